@@ -17,7 +17,7 @@ pytestmark = pytest.mark.skipif(not MPIEXEC, reason="no mpiexec: pip install mpi
 
 
 def mpiexec(ranks, *args):
-    env = {**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "backends")])}
+    env = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
     command = [MPIEXEC, "-n", str(ranks), sys.executable, *map(str, args)]
     pipes = dict(stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)  # noqa: C408
     with subprocess.Popen(command, cwd=ROOT, env=env, text=True, **pipes) as job:

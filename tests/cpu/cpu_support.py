@@ -5,7 +5,6 @@ import os
 import subprocess
 import sys
 import textwrap
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -17,7 +16,6 @@ from ka.runtime.routine import Routine, compile_kernel
 from ka_cpu import target
 from ka_cpu.device import CpuDevice
 
-ROOT = Path(__file__).parents[2]
 LEVELS = ["", "avx2", "sse2", "wide"]
 
 
@@ -56,7 +54,7 @@ def run_script(folder, source, **environment):
     """What a script prints, in a process of its own with two threads."""
     path = folder / "script.py"
     path.write_text("import os, sys, threading\nimport numpy as np\nimport ka\n" + textwrap.dedent(source))
-    paths = os.pathsep.join([str(ROOT), str(ROOT / "backends")])
+    paths = os.pathsep.join(sys.path)
     environment = {**os.environ, "PYTHONPATH": paths, "KA_BACKEND": "cpu", "NUMBA_NUM_THREADS": "2", **environment}
     done = subprocess.run([sys.executable, path], env=environment, capture_output=True, text=True, timeout=120)
     assert done.returncode == 0, done.stderr

@@ -29,7 +29,7 @@ def test_the_python_blocks_run(page, tmp_path):
             pytest.skip(f"could not import '{package}'")
     script = tmp_path / f"{page.stem}_page.py"
     script.write_text(python_of(page), encoding="utf-8")
-    env = {**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "backends")])}
+    env = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
     done = subprocess.run([sys.executable, script], cwd=tmp_path, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
 
@@ -45,7 +45,7 @@ def test_the_reference_is_current():
     for package in ("torch", "jax", "mpi4py"):
         if not importlib.util.find_spec(package):
             pytest.skip(f"could not import '{package}'")
-    env = {**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "backends"), str(ROOT / "docs")])}
+    env = {**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT / "docs"), *sys.path])}
     script = "import make_reference as m; assert m.page() == m.PAGE.read_text('utf-8'), 'run docs/make_reference.py'"
     done = subprocess.run([sys.executable, "-c", script], env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

@@ -2,13 +2,10 @@ import os
 import subprocess
 import sys
 import textwrap
-from pathlib import Path
 
 import pytest
 
 import ka
-
-ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture
@@ -21,7 +18,7 @@ def python(tmp_path):
             if not script.exists() or script.read_text() != text:
                 script.write_text(text)
             source = [script]
-        paths = os.pathsep.join(map(str, (ROOT, ROOT / "backends", tmp_path)))
+        paths = os.pathsep.join([str(tmp_path), *sys.path])
         usual = {"PYTHONPATH": paths, "KA_CACHE_DIR": str(tmp_path / "cache"), "KA_BACKEND": ""}
         options = {"env": os.environ | usual | environment, "text": True, "cwd": tmp_path}
         if not wait:

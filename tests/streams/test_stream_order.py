@@ -6,7 +6,6 @@ import sys
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -225,8 +224,7 @@ for wait in (b.synchronize, x.numpy, b.default_stream.record().synchronize):
 threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT)).start()
 b.synchronize()
 """
-    here = Path(__file__).parent
-    paths = os.pathsep.join(map(str, (here, here.parents[1], here.parents[1] / "backends", *sys.path)))
+    paths = os.pathsep.join(sys.path)
     options = {"env": os.environ | {"PYTHONPATH": paths}, "capture_output": True, "text": True, "timeout": 60}
     done = subprocess.run([sys.executable, "-c", script], **options)
     assert done.stdout.split() == ["interrupted"] * 3, done.stderr
