@@ -13,7 +13,7 @@ from ka_cuda.driver import INSTALL
 if TYPE_CHECKING:
     from ka.ir import Kernel
 
-_LONG_SOURCE = 100_000
+_MANY_STATEMENTS = 1000
 
 
 class Target(NamedTuple):
@@ -89,7 +89,7 @@ def translate(program: Program, variant: Variant, target: Target, as_ptx: bool =
     capability = max(arch for arch in known if arch <= target.capability)
     as_ptx = as_ptx or capability != target.capability
     options = [f"-arch={'compute' if as_ptx else 'sm'}_{capability}", "-lineinfo", "-w"]
-    if variant is program.general and len(variant.source) > _LONG_SOURCE:
+    if variant is program.general and variant.source.count(";") > _MANY_STATEMENTS:
         options.append("-Xptxas=-O1")  # it seldom runs, and would hold up the first launch by seconds
     if program.fastmath:
         options += ["--prec-div=false", "--prec-sqrt=false"]

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import re
+
 from ka.codegen import ptx
 from ka.codegen.dialect import C_TYPES, Dialect, Header
 from ka.codegen.program import PIECE
 from ka.ir import F32, F64, I64, U32, U64, Scope, Type
+from ka.location import Location
 from ka.runtime.reports import REPORT_WORDS
 from ka_cuda.compiler import Target
 
@@ -16,6 +19,7 @@ _REINTERPRET = {
     U64: "(u64)__double_as_longlong({})",
 }
 _ATOMICS = {"exchange": "Exch", "cas": "CAS"}
+_UNSPELLABLE = re.compile(r'[^ -~]|["?]')  # the assembler garbles the escapes that these would need in a file's name
 
 
 class Cuda(Dialect):
@@ -33,7 +37,6 @@ extern __shared__ __align__(16) u8 ka_shared[];"""
     barrier = "__syncthreads();"
     fence = "__threadfence();"
     after_report = f"*(volatile u32 *)reports[{REPORT_WORDS}] = 1;"  # a flag in host memory: see `CudaStream`
-    has_line_marks = True
     static_local_bytes = 48 << 10
 
     def __init__(self, target: Target) -> None:
@@ -56,6 +59,12 @@ extern __shared__ __align__(16) u8 ka_shared[];"""
         parameters += ["i64 first_x, i64 first_y, i64 first_z, i64 rounds, i64 *reports"]
         signature = f"void __launch_bounds__({header.items}) {header.entry}({', '.join(parameters)})"
         return [f'extern "C" __global__ {signature} {{', "  const int repeats = rounds;", *lines]
+
+    def located(self, line: str, location: Location | None) -> str:
+        if location is None:
+            return line
+        file = _UNSPELLABLE.sub("_", location.file.replace("\\", "/"))
+        return f'#line {max(location.line, 1)} "{file}"\n{line}'
 
     def word(self, number: int, spilled: bool) -> str:
         return f"block[{number}]" if spilled else f"w{number}"

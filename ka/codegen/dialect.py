@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from typing import NamedTuple
 
 from ka.ir import BOOL, F16, F32, F64, Scope, Type
+from ka.location import Location
 
 # Integer types are typedefs that each dialect's preamble makes. A float16 is held as its bits.
 C_TYPES = {type: str(type) for type in Type} | {BOOL: "bool", F16: "u16", F32: "float", F64: "double"}
@@ -53,7 +54,6 @@ class Dialect(ABC):
     after_report = ""  # run by an item that has written a record
     ptx_version = 0  # the compute capability, such as 90, where PTX can be inlined and warps are 32 wide
     isolates_regions = False  # its compiler needs the pass of that name
-    has_line_marks = False
     has_float64 = True
     has_atomics64 = True
     local_bytes: int
@@ -101,6 +101,10 @@ class Dialect(ABC):
 
         "cas" and "exchange" are asked for on unsigned types only, and must exist.
         """
+
+    def located(self, line: str, location: Location | None) -> str:
+        """`line`, marked for profilers. Every line needs a mark, or it counts as the next line of the Python file."""
+        return line
 
     def peek(self, type: Type, scope: Scope) -> str:
         """Reads the unsigned `*p` while other items change it."""

@@ -68,8 +68,10 @@ def _variant(
     entry = f"{stem}_{'fast' if plan.is_fast else 'general'}"
     header = Header(entry, words, pointers, printer.items, bool(kernel.workgroup), spills_block, shares_buffer)
     declarations, local_bytes, is_dynamic = _scratch_arrays(printer)
-    lines = [dialect.preamble, *printer.scalars.helpers.values(), *dialect.opening(header), *declarations]
-    source = "\n".join([*lines, *definitions, *code, "}\n"])
+    *opening, closing = (
+        dialect.located(line, kernel.location) for line in (*dialect.opening(header), *declarations, *definitions, "}")
+    )
+    source = "\n".join([dialect.preamble, *printer.scalars.helpers.values(), *opening, *code, closing, ""])
     dynamic_bytes = local_bytes * is_dynamic
     return Variant(source, entry, local_bytes, dynamic_bytes, plan.interleaved, plan.repeats, printer.reports)
 

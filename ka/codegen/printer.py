@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -43,6 +42,7 @@ class Printer:
         self._names: dict[Value, str] = {}
         self._lines: list[str] = []
         self._indent = "  "
+        self._location = plan.kernel.location
 
     def statements(self) -> tuple[list[str], list[str]]:
         """What defines the parameters and ids, and the code."""
@@ -85,7 +85,7 @@ class Printer:
         return C_TYPES[self._held_as(value)]
 
     def _line(self, text: str) -> None:
-        self._lines.append(self._indent + text)
+        self._lines.append(self.dialect.located(self._indent + text, self._location))
 
     def _define(self, value: Value, expression: str) -> None:
         self._line(f"const {self._c_type(value)} {self._name(value)} = {expression};")
@@ -93,8 +93,9 @@ class Printer:
     # Control
 
     def _block(self, block: Block) -> None:
+        enclosing = self._location
         for op in block.ops:
-            start = len(self._lines)
+            self._location = op.location or enclosing
             if op.name in ELEMENTWISE:
                 self._define(op.result, self._elementwise(op))
             elif op.name in IDS:
@@ -103,9 +104,7 @@ class Printer:
                 self._group_op(op)
             else:
                 getattr(self, f"_{op.name}")(op)
-            if self.dialect.has_line_marks and op.location and not op.blocks:
-                file = re.sub(r"[^\w./ :-]", "_", op.location.file.replace("\\", "/"), flags=re.ASCII)
-                self._lines.insert(start, f'#line {max(op.location.line, 1)} "{file}"')
+        self._location = enclosing
 
     def _nested(self, opening: str, block: Block, targets: Sequence[Value | str]) -> None:
         self._line(opening)

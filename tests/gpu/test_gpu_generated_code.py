@@ -2,6 +2,7 @@
 
 import math
 import re
+import runpy
 
 import numpy as np
 import pytest
@@ -196,10 +197,39 @@ def test_colliding_adds_share_shuffles_unless_the_kernel_could_tell(generate):
     assert "ka_colliding_adds2_" not in generate(seeing, zeros(), zeros(), zeros()).fast.source
 
 
-def test_a_kernel_keeps_its_name_and_lines(generate):
-    program = generate(triad, zeros(), zeros(), zeros(), 1.5)
-    assert program.fast.entry == "triad_fast"
-    assert re.search(rf'#line {triad.__code__.co_firstlineno + 2} ".*test_gpu_generated_code.py"', program.fast.source)
+ROW_SUMS = """\
+import ka
+
+
+def row_sums(y, x, n):
+    i = ka.global_id()
+    total = x[i]
+    for k in range(n):
+
+        total += x[i + k]
+
+    y[i] = total
+"""
+
+
+@pytest.mark.parametrize("variant", ["fast", "general"])
+def test_a_kernel_keeps_its_name_and_lines(generate, nvrtc, tmp_path, variant):
+    path = tmp_path / "a+b (1).py"
+    path.write_text(ROW_SUMS)
+    program = generate(runpy.run_path(str(path))["row_sums"], zeros(), zeros(), 3)
+    code = nvrtc.translate(program, getattr(program, variant), nvrtc.Target(), as_ptx=True).decode()
+    assert f".entry row_sums_{variant}(" in code
+    (file,) = re.findall(rf'\.file\s+(\d+) "{re.escape(path.as_posix())}"', code)
+    by_line = {}
+    for number, line, instructions in re.findall(r"(?s)\.loc\s+(\d+) (\d+) (.*?)(?=\.loc\s|$)", code):
+        if number == file:
+            by_line[int(line)] = by_line.get(int(line), "") + instructions
+        else:
+            assert "inlined_at" in instructions.splitlines()[0]
+    assert by_line.keys() <= {0, 4, 5, 6, 7, 9, 11}  # 0 is for instructions that several lines share
+    assert "bra" in by_line[7]
+    assert "add.f32" in by_line[9]
+    assert "st.global.f32" in by_line[11]
 
 
 @pytest.mark.parametrize("groups", [(1 << 32,), (1 << 20, 2), (70000, 70000, 3), (300, 300, 2, 2)])
