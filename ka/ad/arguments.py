@@ -14,7 +14,7 @@ from ka.runtime import overlap, trees
 from ka.runtime.arguments import leaf_names
 from ka.runtime.arrays import DTYPES, Array
 from ka.runtime.dispatch import Kernel
-from ka.runtime.foreign import as_array
+from ka.runtime.foreign import as_array, is_tensor
 from ka.runtime.interception import concrete
 from ka.runtime.parameters import LAUNCH_OPTIONS
 from ka.runtime.wrappers import Offset
@@ -41,6 +41,7 @@ class Annotated:
         self.call = kernel._resolve(tuple(map(_bare, args)), {name: _bare(value) for name, value in kwargs.items()})
         self.array_names = leaf_names(self.call.trace.specs.items())[0]
         self.shadows: dict[int, list[Array]] = {}
+        self.shadow_tensors: dict[tuple[int, int], Any] = {}  # those of torch, by position and direction
         self.tangents: dict[int, list[Any]] = {}  # by scalar position; empty for an `Active`
         self.constant: set[int] = set()
         self._returned: list[tuple[Any, Spec] | None] = []
@@ -81,6 +82,9 @@ class Annotated:
             if shadows and _differentiable(spec):
                 array = self.call.arrays[self._arrays]
                 self.shadows[self._arrays] = [_checked_shadow(name, value, array, shadow) for shadow in shadows]
+                for direction, shadow in enumerate(map(_without_origin, shadows)):
+                    if is_tensor(shadow):
+                        self.shadow_tensors[self._arrays, direction] = shadow
             self._arrays += 1
             self._scalars += spec.ndim * spec.has_origin
         elif isinstance(spec, ScalarSpec):
@@ -204,6 +208,10 @@ def _members_like(name: str, spec: RecordSpec, shadow: Any) -> Sequence[Any]:
     return [members[names.index(member)] for member in spec.names] if names and spec.names else members
 
 
+def _without_origin(given: Any) -> Any:
+    return given.array if isinstance(given, Offset) else given
+
+
 def _checked_shadow(name: str, value: Any, array: Array, given: Any) -> Array:
     origin, shadow_origin = (tree.origin if isinstance(tree, Offset) else None for tree in (value, given))
     if origin != shadow_origin:
@@ -211,7 +219,7 @@ def _checked_shadow(name: str, value: Any, array: Array, given: Any) -> Array:
             f"the shadow of {name} has the origin {shadow_origin}, but {name} has {origin}. Give both one ka.offset."
         )
     try:
-        shadow = as_array(given.array if isinstance(given, Offset) else given)
+        shadow = as_array(_without_origin(given))
     except LaunchError as error:
         raise DifferentiationError(f"the shadow of {name} cannot be used: {error.message}") from None
     if shadow is None:

@@ -14,6 +14,7 @@ from ka.ad.stages import Stage, stage_of
 from ka.errors import Error, LaunchError
 from ka.runtime.blame import for_user
 from ka.runtime.dispatch import Kernel
+from ka.runtime.foreign import mark_written
 from ka.runtime.lanes import refuse_in_capture
 from ka.runtime.staging import Staged
 
@@ -38,6 +39,7 @@ class _StagedShadows:
     def __init__(self, annotated: Annotated) -> None:
         owners = [(n, direction) for n in annotated.shadows for direction in range(annotated.width)]
         self._index = {owner: index for index, owner in enumerate(owners)}
+        self._tensors = annotated.shadow_tensors
         call = annotated.call
         originals = [annotated.shadows[n][direction] for n, direction in owners]
         self._staged = Staged(originals, call.backend, call.stream)
@@ -45,7 +47,9 @@ class _StagedShadows:
         self.arrays: Shadows = {n: staged[self._index[n, 0] :][: annotated.width] for n in annotated.shadows}
 
     def write_back(self, written: Iterable[Extra]) -> None:
-        self._staged.write_back([self._index[extra.number, extra.direction] for extra in written])
+        owners = [(extra.number, extra.direction) for extra in written]
+        mark_written(self._tensors, owners)
+        self._staged.write_back([self._index[owner] for owner in owners])
 
 
 class _Launch:
@@ -80,6 +84,7 @@ class _Launch:
         return own
 
     def finish(self) -> None:
+        mark_written(self.annotated.call.tensors, self.stage.interface.written)
         self.job.settle()
         self.staged.write_back(self.stage.interface.written)
 

@@ -12,7 +12,7 @@ import numpy as np
 from ka.errors import LaunchError
 from ka.runtime import trees
 from ka.runtime.arrays import DTYPES, SUPPORTED, Array
-from ka.runtime.foreign import as_array, borrow
+from ka.runtime.foreign import as_array, borrow, is_tensor
 from ka.runtime.interception import Tracked
 from ka.runtime.wrappers import Offset, Static
 from ka.signature import ArraySpec, RecordSpec, ScalarSpec, Spec, StaticSpec
@@ -49,11 +49,12 @@ class _Refusal(Exception):
 class Leaves:
     """The contents of named arguments. `types` stands for their specs, layout aside, and is much cheaper to hash."""
 
-    __slots__ = ("_statics", "arrays", "layouts", "scalars", "types")
+    __slots__ = ("_statics", "arrays", "layouts", "scalars", "tensors", "types")
 
     def __init__(self, arguments: Iterable[tuple[str, Any]]) -> None:
         self.arrays: list[Array] = []
         self.scalars: list[Any] = []
+        self.tensors: dict[int, Any] = {}  # the torch tensors among the arrays, by position
         self.layouts: list[bool] = []  # each array's `unit_stride`
         self.types: list[Any] = []  # one entry a node, parents first
         self._statics: list[Any] = []
@@ -89,6 +90,11 @@ class Leaves:
             not shape or array._strides[-1] == dtype.itemsize or 0 in shape or (shape[-1], array._strides[-1]) == (1, 0)
         )
 
+    def _add_foreign(self, value: Any, array: Array, has_origin: bool) -> None:
+        if is_tensor(value):
+            self.tensors[len(self.arrays)] = value
+        self._add_array(array, has_origin)
+
     def _add_other(self, value: Any, depth: int) -> None:
         if isinstance(value, np.number | np.bool_):
             self._add_strong(value)
@@ -103,14 +109,14 @@ class Leaves:
             array = as_array(value.array)
             if array is None or array.ndim != len(value.origin):
                 raise _Refusal(f"has the origin {value.origin}, which no longer suits its array. Call ka.offset again.")
-            self._add_array(array, True)
+            self._add_foreign(value.array, array, True)
             self.scalars += value.origin
         elif value is None or isinstance(value, str | np.dtype | Enum):
             self._add_static(value)
         elif record := trees.members(value):
             self._add_record(type(value), *record, depth)
         elif (array := as_array(value)) is not None:
-            self._add_array(array, False)
+            self._add_foreign(value, array, False)
         elif callable(value):
             self._add_static(value)
         else:

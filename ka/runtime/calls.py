@@ -33,6 +33,7 @@ class Call(NamedTuple):
     family: Family
     trace: Trace
     arguments: dict[str, Any]  # as the user gave them
+    tensors: dict[int, Any]  # the torch tensors among the arrays, by position
 
 
 def resolve(family: Family, arguments: dict[str, Any], given: dict[str, Any], fixed: FixedTypes | None) -> Call:
@@ -53,7 +54,7 @@ def resolve(family: Family, arguments: dict[str, Any], given: dict[str, Any], fi
     if trace.kernel.whole_groups:
         _check_whole_groups(trace, ranges)
     overload = family.overload(trace, backend, overlap.find(arrays, trace.written))
-    return Call(backend, stream, ranges, overload, arrays, leaves.scalars, family, trace, arguments)
+    return Call(backend, stream, ranges, overload, arrays, leaves.scalars, family, trace, arguments, leaves.tensors)
 
 
 def _cannot_write(trace: Trace, position: int, name: str, array: Array) -> LaunchError:

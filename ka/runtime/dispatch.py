@@ -14,6 +14,7 @@ from ka.runtime import calls, interception, options
 from ka.runtime.blame import for_user
 from ka.runtime.calls import Call
 from ka.runtime.contract import Resources
+from ka.runtime.foreign import mark_written
 from ka.runtime.native import switch
 from ka.runtime.overloads import Family, Overload, Signature
 from ka.runtime.parameters import LAUNCH_OPTIONS, Parameters
@@ -64,6 +65,7 @@ class Kernel:
         try:
             began = perf_counter()
             call = self._resolve(args, kwargs)
+            mark_written(call.tensors, call.trace.written)
             if interception.observer and interception.observer.launch(call):
                 return
             calls.run(call)

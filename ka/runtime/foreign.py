@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import ctypes
 import sys
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from ka.runtime.arrays import DTYPES, SUPPORTED, Array, HostArray
 from ka.runtime.backends import backend
 from ka.runtime.contract import Allocation
 
+_Key = TypeVar("_Key")
 _DATA_FIELD = object.__basicsize__
 
 
@@ -96,6 +97,16 @@ def as_array(value: Any) -> Array | None:
     return None
 
 
+def is_tensor(value: Any) -> bool:
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def mark_written(tensors: Mapping[_Key, Any], written: Iterable[_Key]) -> None:
+    """Tell torch, which then refuses a backward pass that needs their old values."""
+    if tensors:
+        sys.modules["torch"].autograd.graph.increment_version([tensors[key] for key in written if key in tensors])
+
+
 def is_transformed(tensor: Any) -> bool:
     """Whether a torch tensor stands for another under `torch.func`."""
     return bool(sys.modules["torch"]._C._functorch.is_functorch_wrapped_tensor(tensor))
@@ -103,9 +114,9 @@ def is_transformed(tensor: Any) -> bool:
 
 def _without_autograd(tensor: Any) -> Any:
     """A torch tensor that can be shared, unless torch is following a derivative that a launch would lose."""
-    torch = sys.modules.get("torch")
-    if torch is None or not isinstance(tensor, torch.Tensor):
+    if not is_tensor(tensor):
         return tensor
+    torch = sys.modules["torch"]
     if is_transformed(tensor):
         raise LaunchError(
             "this tensor is being transformed by torch.func, and has no memory of its own. Make it an argument of a "

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import ka
+from ka import ad
 
 torch = pytest.importorskip("torch")
 close = torch.testing.assert_close
@@ -189,6 +190,40 @@ def test_a_plain_launch_refuses_to_lose_a_derivative(random):
     with torch.no_grad():
         models.square(x, ndrange=3)
     close(x.detach(), want)
+
+
+@ka.kernel
+def triple(y, x):
+    y[ka.global_id()] = 3 * x[ka.global_id()]
+
+
+WRITES = {
+    "plain": lambda y, x: triple(y, x, ndrange=3),
+    "offset": lambda y, x: triple(ka.offset(y, 0), x, ndrange=3),
+    "forward": lambda y, x: ad.forward(triple, ad.Duplicated(y, x * 0), ad.Duplicated(x, x * 0), ndrange=3),
+    "tangent": lambda y, x: ad.forward(triple, ad.Duplicated(x * 0, y), ad.Duplicated(x * 0, x), ndrange=3),
+    "reverse": lambda y, x: ad.reverse(triple, ad.Duplicated(y, x * 0), ad.Duplicated(x, x * 0), ndrange=3),
+    "gradient": lambda y, x: ad.reverse(triple, ad.Duplicated(x * 0, x * 1), ad.Duplicated(x, y), ndrange=3),
+}
+
+
+@pytest.mark.parametrize("write", WRITES.values(), ids=WRITES)
+def test_torch_refuses_a_backward_pass_whose_tensor_a_launch_overwrote(write, random):
+    x, scratch = random(3), random(3, requires_grad=False)
+    for _ in range(6):  # the later ones would take the native path
+        y = x.exp()  # saved for the backward pass
+        write(scratch, y.detach())
+        close(torch.autograd.grad(y.sum(), x, retain_graph=True)[0], x.exp())
+        write(y.detach(), scratch)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            y.sum().backward()
+
+
+def test_a_launch_writes_tensors_made_for_inference(random):
+    with torch.inference_mode():
+        x, y = random(3, requires_grad=False), random(3, requires_grad=False)
+        triple(y, x, ndrange=3)
+    close(y, 3 * x)
 
 
 def test_a_tangent_passes_through_a_backward_pass_that_makes_no_graph(random):
