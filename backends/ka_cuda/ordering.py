@@ -6,7 +6,9 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from ka.errors import LaunchError
 from ka.runtime import waiting
+from ka.runtime.blame import calling_line
 from ka.runtime.contract import Allocation, Mark, Timeline
 from ka_cuda.driver import Context, checked, cu
 
@@ -119,10 +121,24 @@ def _current_streams(index: int) -> Iterator[int]:
         yield cupy.cuda.get_current_stream(index).ptr
 
 
+def _refuse_capturing(context: Context, handle: int) -> None:
+    """Ordering a stream with ka's, or even asking whether an event has happened, would ruin its capture."""
+    with context.if_needed():
+        status, capture = cu.cuStreamIsCapturing(handle)
+    if not status and int(capture):
+        raise LaunchError(
+            "another library is capturing a CUDA graph, which cannot hold ka's work. Launch between its graphs, or "
+            "record ka's launches with backend.capture().",
+            calling_line(),
+        )
+
+
 def foreign_streams(context: Context, index: int, allocations: Sequence[Allocation], own: int) -> list[Timeline]:
     """The legacy stream is left out, as CUDA orders it with all of ka's."""
     handles = {getattr(allocation, "source", None) for allocation in allocations}
+    named: set[Any] = handles.union(_current_streams(index)).difference((None, -1, *_LEGACY))
+    for handle in named:
+        _refuse_capturing(context, handle)
     if -1 in handles:
         return [EveryStream(context)]
-    handles.update(_current_streams(index))
-    return [CudaTimeline(context, cu.CUstream(handle)) for handle in handles.difference((None, own, *_LEGACY))]
+    return [CudaTimeline(context, cu.CUstream(handle)) for handle in named if handle != own]

@@ -124,10 +124,10 @@ class Lane(Stream):
 
     def _submit_tied(self, step: Step) -> None:
         inner = self.inner
+        shared = [allocation for allocation in step.allocations if allocation.shared]
+        others = self._device.foreign_streams(shared, inner) if shared else ()  # first, as it may refuse
         self._join()
         self._tidy()
-        shared = [allocation for allocation in step.allocations if allocation.shared]
-        others = self._device.foreign_streams(shared, inner) if shared else ()
         for other in others:
             inner.follow(other.mark())
         for allocation in step.allocations if self.is_side else shared:

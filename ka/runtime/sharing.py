@@ -27,6 +27,8 @@ _ASKABLE = ("torch", "cupy", "jax", "jaxlib")  # ka can ask the first two for th
 def from_dlpack(value: Any, index: int) -> Array:
     backend = backends.backend(f"cuda:{index}")
     library = dlpack.library_of(value.__class__)
+    if library == "cupy":  # refuses a capturing stream before CuPy's export spoils the capture
+        backend.device.foreign_streams((), backend._default.inner)
     with value.device if library == "cupy" else nullcontext():  # it orders the stream of its current device
         capsule = dlpack.request(value, stream=LEGACY_STREAM)
     layout = dlpack.read(capsule)

@@ -100,6 +100,21 @@ def test_an_export_does_not_lose_a_derivative_silently(place):
         ad.grad(lambda x: x.__dlpack__())(place.ones(2))
 
 
+def replay_in_torch(torch, work):
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        work()
+    graph.replay()
+
+
+def replay_in_cupy(cupy, work):
+    with cupy.cuda.Stream() as stream:
+        stream.begin_capture()
+        work()
+        stream.end_capture().launch(stream)
+    stream.synchronize()
+
+
 @pytest.fixture(params=["torch", "cupy"])
 def library(request, cuda):
     """`side()` enters a stream that CUDA does not order with the default one, and `delay()` keeps it busy."""
@@ -112,6 +127,7 @@ def library(request, cuda):
             from_dlpack=module.from_dlpack,
             from_interface=lambda array: module.as_tensor(ByInterface(array), device="cuda"),
             stream=lambda: module.cuda.current_stream().cuda_stream or 1,
+            capture_and_replay=lambda work: replay_in_torch(module, work),
         )
     source = 'extern "C" __global__ void nap() { long long t = clock64(); while (clock64() - t < 100000000); }'
     return SimpleNamespace(
@@ -121,6 +137,7 @@ def library(request, cuda):
         from_dlpack=module.from_dlpack,
         from_interface=lambda array: module.asarray(ByInterface(array)),
         stream=lambda: module.cuda.get_current_stream().ptr or 1,
+        capture_and_replay=lambda work: replay_in_cupy(module, work),
     )
 
 
@@ -162,6 +179,26 @@ def test_an_export_is_ready_on_the_consumers_stream(cuda, library):
             del x, theirs
             others = [cuda.zeros(8) for _ in range(20)]
             assert float(total) == 8 * 15 and others
+
+
+def test_a_capture_by_another_library_is_refused_and_unharmed(cuda, library):
+    x, y = library.zeros(8), library.zeros(8)
+    y += 1
+    wrapped, stream = cuda.asarray(x), cuda.stream()
+    for _ in range(6):  # so that it would take the native path
+        add(wrapped, 1.0, ndrange=8)
+    cuda.synchronize()
+
+    def work():
+        nonlocal y
+        for array, on in (x, None), (wrapped, None), (x, stream), (wrapped, stream):
+            with pytest.raises(ka.LaunchError, match=r"(?s)capturing.*backend\.capture\(\).*test_shared_arrays"):
+                add(array, 1.0, ndrange=8, stream=on)
+        y += 1
+
+    library.capture_and_replay(work)
+    add(x, 1.0, ndrange=8)
+    assert (x.tolist(), y.tolist()) == ([7] * 8, [2] * 8)
 
 
 def test_bad_cuda_interfaces(cuda):
