@@ -36,6 +36,7 @@ class NDRange:
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self._ranges)
 
     @property

@@ -82,10 +82,12 @@ class Array(Operators):
 
     @property
     def backend(self) -> Backend:
+        """The backend that holds its memory."""
         return self._backend
 
     @property
     def shape(self) -> Ints:
+        """The extent of each axis."""
         return self._shape
 
     @property
@@ -95,22 +97,27 @@ class Array(Operators):
 
     @property
     def dtype(self) -> np.dtype[Any]:
+        """A NumPy dtype."""
         return self._dtype
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self._shape)
 
     @property
     def size(self) -> int:
+        """The number of elements."""
         return math.prod(self._shape)
 
     @property
     def itemsize(self) -> int:
+        """The bytes in one element."""
         return self._dtype.itemsize
 
     @property
     def nbytes(self) -> int:
+        """The bytes in all its elements."""
         return self.size * self.itemsize
 
     def _span(self) -> tuple[int, int]:
@@ -257,6 +264,7 @@ class Array(Operators):
         return chosen._read().item()
 
     def tolist(self) -> Any:
+        """The elements in nested Python lists. This waits for the device."""
         return self._read().tolist()
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> HostArray:

@@ -47,6 +47,7 @@ class Backend:
 
     @property
     def limits(self) -> Limits:
+        """What the device allows, such as the items in a workgroup and the bytes of local memory."""
         return self.device.limits
 
     def synchronize(self) -> None:
@@ -114,9 +115,11 @@ class Backend:
         return Array._at(self, allocation, allocation.address, shape, geometry.c_strides(shape, dtype.itemsize), dtype)
 
     def zeros(self, shape: Any, dtype: Any = np.float64) -> Array:
+        """A C-contiguous array of zeros."""
         return self.full(shape, 0, np.dtype(dtype))
 
     def ones(self, shape: Any, dtype: Any = np.float64) -> Array:
+        """A C-contiguous array of ones."""
         return self.full(shape, 1, np.dtype(dtype))
 
     def full(self, shape: Any, value: Any, dtype: Any = None) -> Array:
