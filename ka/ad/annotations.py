@@ -11,7 +11,7 @@ from ka.errors import DifferentiationError
 from ka.runtime import overlap, trees
 from ka.runtime.arrays import Array
 from ka.runtime.blame import calling_line
-from ka.runtime.foreign import as_array
+from ka.runtime.foreign import as_array, mark_written
 from ka.runtime.interception import concrete
 from ka.runtime.staging import mirror
 
@@ -119,6 +119,7 @@ def remake_zero(tree: Any) -> Any:
 
     def zero(leaf: Any) -> None:
         if (array := as_array(leaf)) is not None:
+            mark_written([leaf])
             array.fill(0)
 
     trees.map_leaves(zero, tree)

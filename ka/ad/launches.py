@@ -13,6 +13,7 @@ from ka.ad.running import Job, array_work, stand_ins, thread
 from ka.ad.stages import Stage, stage_of
 from ka.errors import Error, LaunchError
 from ka.runtime.blame import for_user
+from ka.runtime.calls import announce_writes
 from ka.runtime.dispatch import Kernel
 from ka.runtime.foreign import mark_written
 from ka.runtime.lanes import refuse_in_capture
@@ -46,10 +47,11 @@ class _StagedShadows:
         staged = stand_ins(self._staged, originals)
         self.arrays: Shadows = {n: staged[self._index[n, 0] :][: annotated.width] for n in annotated.shadows}
 
+    def announce_writes(self, written: Iterable[Extra]) -> None:
+        mark_written(self._tensors.get((extra.number, extra.direction)) for extra in written)
+
     def write_back(self, written: Iterable[Extra]) -> None:
-        owners = [(extra.number, extra.direction) for extra in written]
-        mark_written(self._tensors, owners)
-        self._staged.write_back([self._index[owner] for owner in owners])
+        self._staged.write_back([self._index[extra.number, extra.direction] for extra in written])
 
 
 class _Launch:
@@ -84,7 +86,6 @@ class _Launch:
         return own
 
     def finish(self) -> None:
-        mark_written(self.annotated.call.tensors, self.stage.interface.written)
         self.job.settle()
         self.staged.write_back(self.stage.interface.written)
 
@@ -107,6 +108,7 @@ class Tape:
         self._annotated = launch.annotated
         self._recording = recording = Recording(launch.stage, launch.job, launch.request, fuse)
         self._written = launch.shadows_to_write(recording.plan.backward)
+        announce_writes(launch.annotated.call)
         recording.forward()
         launch.job.settle()
         kept = recording.needed if overwritten and all(launch.job.shape) else []
@@ -129,6 +131,7 @@ class Tape:
     def _reverse(self, shadows: _StagedShadows) -> tuple[Any, ...]:
         recording = self._recording
         totals = recording.new_totals() if recording.request.scalars else None
+        shadows.announce_writes(self._written)
         recording.backward(shadows.arrays, totals)
         recording.job.settle()
         shadows.write_back(self._written)
@@ -150,6 +153,8 @@ def forward(kernel: Kernel, /, *args: Any, **kwargs: Any) -> None:
     launch = _Launch(kernel, args, kwargs, "forward")
     written = launch.shadows_to_write([launch.stage.tangent(launch.request)])
     tangents = [tangent for row in launch.annotated.tangents.values() for tangent in row]
+    announce_writes(launch.annotated.call)
+    launch.shadows.announce_writes(written)
     run_tangent(launch.stage, launch.job, launch.request, launch.shadows.arrays, tangents)
     launch.finish()
     launch.shadows.write_back(written)

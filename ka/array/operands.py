@@ -15,7 +15,7 @@ from ka.runtime import backends, geometry, interception
 from ka.runtime.arrays import Array
 from ka.runtime.backends import Backend
 from ka.runtime.dispatch import Kernel, kernel
-from ka.runtime.foreign import Borrowed, as_array
+from ka.runtime.foreign import Borrowed, as_array, mark_written
 from ka.runtime.geometry import Ints
 from ka.runtime.interception import Tracked
 from ka.runtime.transfers import check_writable
@@ -125,6 +125,8 @@ def output(out: Any) -> Array:
     target = as_array(out)
     if target is None:
         raise TypeError(f"out must be an array, not a {type(out).__name__}.")
+    if target is not out:
+        mark_written([out])
     return target
 
 

@@ -18,7 +18,7 @@ from ka.mpi.halos import Exchange, Halo
 from ka.runtime import backends, options, registry, trees
 from ka.runtime.arrays import Array
 from ka.runtime.backends import Backend
-from ka.runtime.foreign import as_array
+from ka.runtime.foreign import as_array, mark_written
 from ka.runtime.wrappers import Offset
 from ndrange import NDRange
 
@@ -159,6 +159,7 @@ class Decomposition:
                 for member in record[1]:
                     add(member)
             elif (array := self._array_of(field))._writable:
+                mark_written([field.array if isinstance(field, Offset) else field])
                 arrays.append(array)
             else:
                 raise LaunchError("the halos of a read-only array cannot be filled. Exchange a copy of it.")

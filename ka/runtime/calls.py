@@ -12,7 +12,7 @@ from ka.runtime import options, overlap, trees
 from ka.runtime.arguments import Leaves, leaf_names
 from ka.runtime.arrays import Array
 from ka.runtime.backends import Backend
-from ka.runtime.foreign import Irregular, as_array
+from ka.runtime.foreign import Irregular, as_array, mark_written
 from ka.runtime.interception import concrete
 from ka.runtime.lanes import Lane, Step
 from ka.runtime.overloads import Family, Overload, Trace
@@ -73,6 +73,12 @@ def _check_whole_groups(trace: Trace, ranges: Sequence[range]) -> None:
             "workgroup, or say @ka.kernel(masked=True) if padding items may do nothing, or masked=False if they "
             "run the body and the kernel guards itself."
         )
+
+
+def announce_writes(call: Call) -> None:
+    """Before the launch, as one that faults may have written too."""
+    if call.tensors and all(call.ranges):
+        mark_written(map(call.tensors.get, call.trace.written))
 
 
 def make_ready(call: Call) -> None:

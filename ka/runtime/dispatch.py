@@ -14,7 +14,7 @@ from ka.runtime import calls, interception, options
 from ka.runtime.blame import for_user
 from ka.runtime.calls import Call
 from ka.runtime.contract import Resources
-from ka.runtime.foreign import mark_written
+from ka.runtime.foreign import uncompiled
 from ka.runtime.native import switch
 from ka.runtime.overloads import Family, Overload, Signature
 from ka.runtime.parameters import LAUNCH_OPTIONS, Parameters
@@ -62,10 +62,13 @@ class Kernel:
 
     def _launch(self, /, *args: Any, **kwargs: Any) -> None:
         """Every launch that the native launcher does not take."""
+        uncompiled(Kernel._launch_in_python)(self, args, kwargs)
+
+    def _launch_in_python(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         try:
             began = perf_counter()
             call = self._resolve(args, kwargs)
-            mark_written(call.tensors, call.trace.written)
+            calls.announce_writes(call)
             if interception.observer and interception.observer.launch(call):
                 return
             calls.run(call)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import numpy as np
@@ -14,10 +14,12 @@ from ka.runtime import geometry
 from ka.runtime.array_operators import operation
 from ka.runtime.arrays import DTYPES, SUPPORTED, Array, HostArray
 from ka.runtime.backends import backend
+from ka.runtime.blame import calling_line
 from ka.runtime.contract import Allocation
 
-_Key = TypeVar("_Key")
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 _DATA_FIELD = object.__basicsize__
+_uncompiled: dict[Callable[..., Any], Any] = {}
 
 
 class Borrowed(Array):
@@ -101,10 +103,28 @@ def is_tensor(value: Any) -> bool:
     return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
-def mark_written(tensors: Mapping[_Key, Any], written: Iterable[_Key]) -> None:
-    """Tell torch, which then refuses a backward pass that needs their old values."""
-    if tensors:
-        sys.modules["torch"].autograd.graph.increment_version([tensors[key] for key in written if key in tensors])
+def mark_written(values: Iterable[Any]) -> None:
+    """Tell torch of the tensors among them, so that it refuses a backward pass that needs their old contents."""
+    if (torch := sys.modules.get("torch")) and (tensors := list(filter(is_tensor, values))):
+        torch.autograd.graph.increment_version(tensors)
+
+
+def uncompiled(function: _Function) -> _Function:
+    """A lasting `function` as one that torch.compile calls between its graphs. It would fail to trace ka."""
+    if "torch._dynamo" not in sys.modules:  # it is not in use, and importing it is slow
+        return function
+    if function not in _uncompiled:
+        _uncompiled[function] = sys.modules["torch"].compiler.disable(function)
+    disabled: _Function = _uncompiled[function]
+    return disabled
+
+
+def _refuse_compiling() -> None:
+    raise LaunchError(
+        "torch.compile cannot trace this use of a tensor by ka. Put it in a function wrapped in ka.torch.function or "
+        "torch.compiler.disable.",
+        calling_line(),
+    )
 
 
 def is_transformed(tensor: Any) -> bool:
@@ -117,6 +137,8 @@ def _without_autograd(tensor: Any) -> Any:
     if not is_tensor(tensor):
         return tensor
     torch = sys.modules["torch"]
+    if torch.compiler.is_dynamo_compiling():
+        uncompiled(_refuse_compiling)()  # an error that torch.compile traced would only make it try the next frame
     if is_transformed(tensor):
         raise LaunchError(
             "this tensor is being transformed by torch.func, and has no memory of its own. Make it an argument of a "

@@ -42,6 +42,7 @@ class Stream:
 
     @property
     def backend(self) -> Backend:
+        """The backend whose work it runs."""
         return self._lane.backend
 
     @property
@@ -83,7 +84,7 @@ class Stream:
         One of them may be a C-contiguous host array, which must then be left alone until this stream has been waited
         for. The call returns before the copy ends if that array is from `backend.pinned`.
         """
-        from ka.runtime.foreign import as_array
+        from ka.runtime.foreign import as_array, mark_written
 
         backend, (to, given) = self.backend, map(as_array, (target, source))
         if to is None or given is None:
@@ -101,6 +102,7 @@ class Stream:
             )
         if away and not away[0]._is_contiguous():
             raise ValueError("the host array must be C-contiguous. Use backend.pinned, or write target[...] = source.")
+        mark_written([target])
         with self._lane.current():
             if not away or interception.observer:
                 to._assign(given)

@@ -92,3 +92,15 @@ def test_only_some_ranks_need_finalize_mpi_themselves():
 def test_the_weak_scaling_benchmark_checks_itself():
     status, output = mpiexec(2, "-m", "benchmarks.programs.scaling", "--tiny")
     assert status == 0 and len(re.findall(r"(?m)^ +[12] ", output)) == 2, output
+
+
+def test_torch_is_told_that_an_exchange_writes_a_tensor():
+    pytest.importorskip("torch")
+    script = """
+import ka, torch
+field = torch.ones(3, requires_grad=True).exp()
+ka.mpi.Decomposition(1, halo=1, periodic=True, backend="cpu").exchange(field.detach())
+field.sum().backward()
+"""
+    status, output = mpiexec(1, "-c", script)
+    assert status and "modified by an inplace operation" in output, output

@@ -197,6 +197,12 @@ def triple(y, x):
     y[ka.global_id()] = 3 * x[ka.global_id()]
 
 
+def fault_under_reverse_mode(y, x):
+    with pytest.raises(IndexError):
+        ad.reverse(triple, ad.Duplicated(y, x * 0), ad.Duplicated(x[:2], x[:2] * 0), ndrange=3)
+        ka.get_backend(y).synchronize()
+
+
 WRITES = {
     "plain": lambda y, x: triple(y, x, ndrange=3),
     "offset": lambda y, x: triple(ka.offset(y, 0), x, ndrange=3),
@@ -204,6 +210,13 @@ WRITES = {
     "tangent": lambda y, x: ad.forward(triple, ad.Duplicated(x * 0, y), ad.Duplicated(x * 0, x), ndrange=3),
     "reverse": lambda y, x: ad.reverse(triple, ad.Duplicated(y, x * 0), ad.Duplicated(x, x * 0), ndrange=3),
     "gradient": lambda y, x: ad.reverse(triple, ad.Duplicated(x * 0, x * 1), ad.Duplicated(x, y), ndrange=3),
+    "fault": fault_under_reverse_mode,
+    "elementwise": lambda y, x: ka.array.add(x, x, out=y),
+    "map": lambda y, x: ka.array.map(abs, x, out=y),
+    "reduction": lambda y, x: ka.array.sum(x[None], axis=0, out=y),
+    "scan": lambda y, x: ka.array.cumulative_sum(x, out=y),
+    "copy": lambda y, x: ka.get_backend(y).default_stream.copy(y, x),
+    "zero": lambda y, x: ad.remake_zero({"y": y}),
 }
 
 
@@ -213,10 +226,37 @@ def test_torch_refuses_a_backward_pass_whose_tensor_a_launch_overwrote(write, ra
     for _ in range(6):  # the later ones would take the native path
         y = x.exp()  # saved for the backward pass
         write(scratch, y.detach())
+        triple(y.detach(), scratch, ndrange=0)
         close(torch.autograd.grad(y.sum(), x, retain_graph=True)[0], x.exp())
         write(y.detach(), scratch)
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
             y.sum().backward()
+
+
+def test_torch_compile_runs_plain_launches_between_its_graphs(random):
+    class Tripled(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            y = torch.empty_like(x)
+            triple(y, x, ndrange=3)
+            return y
+
+    @torch.compile(backend="aot_eager")
+    def compiled(x):
+        y = torch.empty_like(x)
+        triple(y, x.sin(), ndrange=3)
+        return y + Tripled.apply(x)
+
+    for _ in range(6):
+        x = random(3, requires_grad=False)
+        close(compiled(x), 3 * x.sin() + 3 * x)
+
+
+@pytest.mark.parametrize("name", ["offset", "reverse", "elementwise", "copy"])
+def test_torch_compile_is_refused_other_uses_of_tensors(name, random):
+    x, y = random(3, requires_grad=False), random(3, requires_grad=False)
+    with pytest.raises(ka.LaunchError, match=r"(?s)torch\.compiler\.disable.*test_torch_bridge"):
+        torch.compile(WRITES[name], backend="eager")(y, x)
 
 
 def test_a_launch_writes_tensors_made_for_inference(random):
