@@ -79,7 +79,7 @@ def main():
     args = parser.parse_args()
     if args.flush_subnormals:
         flush_subnormals()
-    block, repeats = ((3, 32, 32), 1) if args.tiny else (args.block, 2)
+    block, repeats = ((3, 32, 32), 1) if args.tiny else (args.block, 5)
     measure((3, 32, 32), 3, WORLD, WORLD, 1)  # compiles
     rows = []
     if WORLD.rank == 0:
