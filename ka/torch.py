@@ -23,7 +23,7 @@ from ka.ad.program.operations import Operation
 from ka.errors import LaunchError
 from ka.runtime import trees
 from ka.runtime.arrays import Array
-from ka.runtime.foreign import is_transformed
+from ka.runtime.tensors import is_transformed, uncompiled
 
 __all__ = ["function"]
 
@@ -40,32 +40,32 @@ def function(f: Callable[..., Any], *, copy: bool = True) -> Callable[..., Any]:
 
     @functools.wraps(f, updated=())
     def call(*args: Any, **kwargs: Any) -> Any:
-        # torch.compile must not trace ka. Asking it not to takes a slow import, so that waits until it is in use.
-        return (torch.compiler.disable(run) if "torch._dynamo" in sys.modules else run)(*args, **kwargs)
-
-    @blaming_the_caller
-    def run(*args: Any, **kwargs: Any) -> Any:
-        tensors = [leaf for leaf in leaves_of((args, kwargs)) if isinstance(leaf, torch.Tensor)]
-        arguments = trees.map_leaves(lambda leaf: _HOLE if isinstance(leaf, torch.Tensor) else leaf, (args, kwargs))
-        layouts: list[Any] = []
-        # A derivative may run `f` again, when it or the caller has changed the arrays that torch does not follow.
-        saved = trees.map_leaves(_copied, arguments) if copy and any(map(_is_varied, tensors)) else None
-
-        def operation(inputs: Sequence[Array]) -> list[Array]:
-            others = trees.map_leaves(_copied, saved) if saved and layouts else arguments
-            given, named = _filled(others, list(map(operations.own, inputs)) if copy else inputs)
-            # Autograd turns both modes off here, which would hide a captured tensor's derivative from the launches.
-            with torch.enable_grad(), forward_ad._set_fwd_grad_enabled(True):
-                result = f(*given, **named)
-            layouts[:] = [trees.map_leaves(lambda leaf: None if leaf is None else _HOLE, result)]
-            outputs = [operations.as_result(leaf, inputs) for leaf in leaves_of(result) if leaf is not None]
-            del result, given, named
-            return _unshared(outputs)
-
-        outputs = _apply(operation, tensors)
-        return _filled(layouts[0], outputs)
+        return uncompiled(_call)(f, copy, args, kwargs)
 
     return call
+
+
+@blaming_the_caller
+def _call(f: Callable[..., Any], copy: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    tensors = [leaf for leaf in leaves_of((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+    arguments = trees.map_leaves(lambda leaf: _HOLE if isinstance(leaf, torch.Tensor) else leaf, (args, kwargs))
+    layouts: list[Any] = []
+    # A derivative may run `f` again, when it or the caller has changed the arrays that torch does not follow.
+    saved = trees.map_leaves(_copied, arguments) if copy and any(map(_is_varied, tensors)) else None
+
+    def operation(inputs: Sequence[Array]) -> list[Array]:
+        others = trees.map_leaves(_copied, saved) if saved and layouts else arguments
+        given, named = _filled(others, list(map(operations.own, inputs)) if copy else inputs)
+        # Autograd turns both modes off here, which would hide a captured tensor's derivative from the launches.
+        with torch.enable_grad(), forward_ad._set_fwd_grad_enabled(True):
+            result = f(*given, **named)
+        layouts[:] = [trees.map_leaves(lambda leaf: None if leaf is None else _HOLE, result)]
+        outputs = [operations.as_result(leaf, inputs) for leaf in leaves_of(result) if leaf is not None]
+        del result, given, named
+        return _unshared(outputs)
+
+    outputs = _apply(operation, tensors)
+    return _filled(layouts[0], outputs)
 
 
 _HOLE = object()

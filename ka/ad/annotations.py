@@ -11,9 +11,10 @@ from ka.errors import DifferentiationError
 from ka.runtime import overlap, trees
 from ka.runtime.arrays import Array
 from ka.runtime.blame import calling_line
-from ka.runtime.foreign import as_array, mark_written
+from ka.runtime.foreign import as_array
 from ka.runtime.interception import concrete
 from ka.runtime.staging import mirror
+from ka.runtime.tensors import mark_written
 
 
 class Annotation:

@@ -14,10 +14,11 @@ from ka.runtime import overlap, trees
 from ka.runtime.arguments import leaf_names
 from ka.runtime.arrays import DTYPES, Array
 from ka.runtime.dispatch import Kernel
-from ka.runtime.foreign import as_array, is_tensor
+from ka.runtime.foreign import as_array
 from ka.runtime.interception import concrete
 from ka.runtime.parameters import LAUNCH_OPTIONS
-from ka.runtime.wrappers import Offset
+from ka.runtime.tensors import is_tensor
+from ka.runtime.wrappers import Offset, without_origin
 from ka.signature import ArraySpec, RecordSpec, ScalarSpec, Spec
 
 _MAX_COMPARED = 1 << 22  # elements whose addresses are compared one by one
@@ -82,7 +83,7 @@ class Annotated:
             if shadows and _differentiable(spec):
                 array = self.call.arrays[self._arrays]
                 self.shadows[self._arrays] = [_checked_shadow(name, value, array, shadow) for shadow in shadows]
-                for direction, shadow in enumerate(map(_without_origin, shadows)):
+                for direction, shadow in enumerate(map(without_origin, shadows)):
                     if is_tensor(shadow):
                         self.shadow_tensors[self._arrays, direction] = shadow
             self._arrays += 1
@@ -208,10 +209,6 @@ def _members_like(name: str, spec: RecordSpec, shadow: Any) -> Sequence[Any]:
     return [members[names.index(member)] for member in spec.names] if names and spec.names else members
 
 
-def _without_origin(given: Any) -> Any:
-    return given.array if isinstance(given, Offset) else given
-
-
 def _checked_shadow(name: str, value: Any, array: Array, given: Any) -> Array:
     origin, shadow_origin = (tree.origin if isinstance(tree, Offset) else None for tree in (value, given))
     if origin != shadow_origin:
@@ -219,7 +216,7 @@ def _checked_shadow(name: str, value: Any, array: Array, given: Any) -> Array:
             f"the shadow of {name} has the origin {shadow_origin}, but {name} has {origin}. Give both one ka.offset."
         )
     try:
-        shadow = as_array(_without_origin(given))
+        shadow = as_array(without_origin(given))
     except LaunchError as error:
         raise DifferentiationError(f"the shadow of {name} cannot be used: {error.message}") from None
     if shadow is None:

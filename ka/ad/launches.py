@@ -15,9 +15,9 @@ from ka.errors import Error, LaunchError
 from ka.runtime.blame import for_user
 from ka.runtime.calls import announce_writes
 from ka.runtime.dispatch import Kernel
-from ka.runtime.foreign import mark_written
 from ka.runtime.lanes import refuse_in_capture
 from ka.runtime.staging import Staged
+from ka.runtime.tensors import mark_written
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")

@@ -15,9 +15,10 @@ from ka.runtime import backends, geometry, interception
 from ka.runtime.arrays import Array
 from ka.runtime.backends import Backend
 from ka.runtime.dispatch import Kernel, kernel
-from ka.runtime.foreign import Borrowed, as_array, mark_written
+from ka.runtime.foreign import Borrowed, as_array
 from ka.runtime.geometry import Ints
 from ka.runtime.interception import Tracked
+from ka.runtime.tensors import mark_written
 from ka.runtime.transfers import check_writable
 
 DType: TypeAlias = "np.dtype[Any]"

@@ -18,8 +18,9 @@ from ka.mpi.halos import Exchange, Halo
 from ka.runtime import backends, options, registry, trees
 from ka.runtime.arrays import Array
 from ka.runtime.backends import Backend
-from ka.runtime.foreign import as_array, mark_written
-from ka.runtime.wrappers import Offset
+from ka.runtime.foreign import as_array
+from ka.runtime.tensors import mark_written
+from ka.runtime.wrappers import Offset, without_origin
 from ndrange import NDRange
 
 
@@ -100,7 +101,7 @@ class Decomposition:
 
     def _array_of(self, field: Any) -> Array:
         self._check_has_fields()
-        array, ndim = as_array(field.array if isinstance(field, Offset) else field), len(self.shape)
+        array, ndim = as_array(without_origin(field)), len(self.shape)
         if array is None or array.shape[-ndim:] != self.shape:
             found = f"is a {type(field).__name__}" if array is None else f"has the shape {array.shape}"
             raise LaunchError(
@@ -126,7 +127,7 @@ class Decomposition:
         """A view of the field without its halos."""
         self._array_of(field)
         box = tuple(range(width, extent - width) for extent, width in zip(self.shape, self.halo))
-        return (field.array if isinstance(field, Offset) else field)[self._within(box)]
+        return without_origin(field)[self._within(box)]
 
     @blaming_the_caller
     def scatter(self, whole: Any) -> Offset:
@@ -159,7 +160,7 @@ class Decomposition:
                 for member in record[1]:
                     add(member)
             elif (array := self._array_of(field))._writable:
-                mark_written([field.array if isinstance(field, Offset) else field])
+                mark_written([without_origin(field)])
                 arrays.append(array)
             else:
                 raise LaunchError("the halos of a read-only array cannot be filled. Exchange a copy of it.")

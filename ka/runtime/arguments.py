@@ -12,8 +12,9 @@ import numpy as np
 from ka.errors import LaunchError
 from ka.runtime import trees
 from ka.runtime.arrays import DTYPES, SUPPORTED, Array
-from ka.runtime.foreign import as_array, borrow, is_tensor
+from ka.runtime.foreign import as_array, borrow
 from ka.runtime.interception import Tracked
+from ka.runtime.tensors import is_tensor
 from ka.runtime.wrappers import Offset, Static
 from ka.signature import ArraySpec, RecordSpec, ScalarSpec, Spec, StaticSpec
 

@@ -252,9 +252,9 @@ def opened() -> list[Backend]:
 def get_backend(array: Any) -> Backend:
     """Where an array lives. NumPy arrays live on "cpu"."""
     from ka.runtime.foreign import as_array
-    from ka.runtime.wrappers import Offset
+    from ka.runtime.wrappers import without_origin
 
-    found = as_array(array.array if isinstance(array, Offset) else array)
+    found = as_array(without_origin(array))
     if found is None:
         raise LaunchError(f"ka.get_backend takes an array, not a {type(array).__name__}.")
     return found.backend

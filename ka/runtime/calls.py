@@ -12,12 +12,13 @@ from ka.runtime import options, overlap, trees
 from ka.runtime.arguments import Leaves, leaf_names
 from ka.runtime.arrays import Array
 from ka.runtime.backends import Backend
-from ka.runtime.foreign import Irregular, as_array, mark_written
+from ka.runtime.foreign import Irregular, as_array
 from ka.runtime.interception import concrete
 from ka.runtime.lanes import Lane, Step
 from ka.runtime.overloads import Family, Overload, Trace
 from ka.runtime.routine import check_limits
 from ka.runtime.specialization import FixedTypes
+from ka.runtime.tensors import mark_written
 from ka.runtime.wrappers import Static
 
 

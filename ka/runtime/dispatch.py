@@ -14,12 +14,12 @@ from ka.runtime import calls, interception, options
 from ka.runtime.blame import for_user
 from ka.runtime.calls import Call
 from ka.runtime.contract import Resources
-from ka.runtime.foreign import uncompiled
 from ka.runtime.native import switch
 from ka.runtime.overloads import Family, Overload, Signature
 from ka.runtime.parameters import LAUNCH_OPTIONS, Parameters
 from ka.runtime.routine import local_bytes
 from ka.runtime.specialization import FixedTypes
+from ka.runtime.tensors import uncompiled
 from ka.signature import Options
 
 _STAGES = ("ir", "source", "asm")

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import ctypes
 import sys
-from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -14,12 +14,10 @@ from ka.runtime import geometry
 from ka.runtime.array_operators import operation
 from ka.runtime.arrays import DTYPES, SUPPORTED, Array, HostArray
 from ka.runtime.backends import backend
-from ka.runtime.blame import calling_line
 from ka.runtime.contract import Allocation
+from ka.runtime.tensors import is_dense_cuda_tensor, without_autograd
 
-_Function = TypeVar("_Function", bound=Callable[..., Any])
 _DATA_FIELD = object.__basicsize__
-_uncompiled: dict[Callable[..., Any], Any] = {}
 
 
 class Borrowed(Array):
@@ -80,8 +78,8 @@ def as_array(value: Any) -> Array | None:
             raise LaunchError("a masked array would lose its mask. Pass its .filled(value), or its .data and .mask.")
         return borrow(np.asarray(value))
     if hasattr(value, "requires_grad"):
-        value = _without_autograd(value)
-        if _is_dense_cuda_tensor(value):
+        value = without_autograd(value)
+        if is_dense_cuda_tensor(value):
             return _sharing("from_torch")(value)
     if hasattr(value, "aval") and isinstance(value, getattr(sys.modules.get("jax.core"), "Tracer", ())):
         raise LaunchError(
@@ -97,77 +95,6 @@ def as_array(value: Any) -> Array | None:
     if hasattr(value, "__array_interface__"):
         return borrow(np.asarray(value))
     return None
-
-
-def is_tensor(value: Any) -> bool:
-    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
-
-
-def mark_written(values: Iterable[Any]) -> None:
-    """Tell torch of the tensors among them, so that it refuses a backward pass that needs their old contents."""
-    if (torch := sys.modules.get("torch")) and (tensors := list(filter(is_tensor, values))):
-        torch.autograd.graph.increment_version(tensors)
-
-
-def uncompiled(function: _Function) -> _Function:
-    """A lasting `function` as one that torch.compile calls between its graphs. It would fail to trace ka."""
-    if "torch._dynamo" not in sys.modules:  # it is not in use, and importing it is slow
-        return function
-    if function not in _uncompiled:
-        _uncompiled[function] = sys.modules["torch"].compiler.disable(function)
-    disabled: _Function = _uncompiled[function]
-    return disabled
-
-
-def _refuse_compiling() -> None:
-    raise LaunchError(
-        "torch.compile cannot trace this use of a tensor by ka. Put it in a function wrapped in ka.torch.function or "
-        "torch.compiler.disable.",
-        calling_line(),
-    )
-
-
-def is_transformed(tensor: Any) -> bool:
-    """Whether a torch tensor stands for another under `torch.func`."""
-    return bool(sys.modules["torch"]._C._functorch.is_functorch_wrapped_tensor(tensor))
-
-
-def _without_autograd(tensor: Any) -> Any:
-    """A torch tensor that can be shared, unless torch is following a derivative that a launch would lose."""
-    if not is_tensor(tensor):
-        return tensor
-    torch = sys.modules["torch"]
-    if torch.compiler.is_dynamo_compiling():
-        uncompiled(_refuse_compiling)()  # an error that torch.compile traced would only make it try the next frame
-    if is_transformed(tensor):
-        raise LaunchError(
-            "this tensor is being transformed by torch.func, and has no memory of its own. Make it an argument of a "
-            "function wrapped in ka.torch.function."
-        )
-    if tensor.requires_grad and torch.is_grad_enabled():
-        problem = "requires grad"
-    elif torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None:
-        problem = "has a forward-mode tangent"
-    elif tensor.is_neg() or tensor.is_conj():
-        raise LaunchError("the tensor's memory lacks a sign that torch applies later. Pass its .clone().")
-    else:
-        return tensor.detach() if tensor.requires_grad else tensor
-    raise LaunchError(
-        f"the tensor {problem}, and torch cannot follow its derivative through a plain launch. Make it an argument "
-        "of a function wrapped in ka.torch.function, or pass its .detach() if no derivative is needed."
-    )
-
-
-def _is_dense_cuda_tensor(value: Any) -> bool:
-    torch = sys.modules.get("torch")
-    if torch is None or type(value) not in (torch.Tensor, torch.nn.Parameter) or not value.is_cuda:
-        return False
-    try:
-        return bool(
-            value.layout is torch.strided and not value.is_nested and not torch.version.hip and value.data_ptr()
-        )
-    except RuntimeError:  # it has no memory, which DLPack will explain
-        return False
 
 
 def _sharing(name: str) -> Callable[..., Array]:

@@ -84,7 +84,8 @@ class Stream:
         One of them may be a C-contiguous host array, which must then be left alone until this stream has been waited
         for. The call returns before the copy ends if that array is from `backend.pinned`.
         """
-        from ka.runtime.foreign import as_array, mark_written
+        from ka.runtime.foreign import as_array
+        from ka.runtime.tensors import mark_written
 
         backend, (to, given) = self.backend, map(as_array, (target, source))
         if to is None or given is None:

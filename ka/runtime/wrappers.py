@@ -46,12 +46,15 @@ class Offset:
         return f"ka.offset({self.array!r}, {self.origin})"
 
 
+def without_origin(value: Any) -> Any:
+    return value.array if isinstance(value, Offset) else value
+
+
 def offset(array: Any, origin: int | Sequence[int]) -> Offset:
     """`array` as a kernel argument whose indices start at `origin` and never wrap. One int stands for every axis."""
     from ka.runtime.foreign import as_array
 
-    if isinstance(array, Offset):
-        array = array.array
+    array = without_origin(array)
     wrapped = as_array(array)
     if wrapped is None:
         raise LaunchError(f"ka.offset takes an array, not a {type(array).__name__}.")
