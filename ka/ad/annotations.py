@@ -11,9 +11,8 @@ from ka.errors import DifferentiationError
 from ka.runtime import overlap, trees
 from ka.runtime.arrays import Array
 from ka.runtime.blame import calling_line
-from ka.runtime.foreign import as_array
 from ka.runtime.interception import concrete
-from ka.runtime.staging import mirror
+from ka.runtime.staging import arrays_in, mirror
 from ka.runtime.tensors import mark_written
 
 
@@ -39,11 +38,10 @@ class Active(Annotation):
     __slots__ = ()
 
     def __init__(self, value: Any) -> None:
-        leaves = leaves_of(value)
-        if not any(map(is_inexact, leaves)):
+        if not any(map(is_inexact, leaves_of(value))):
             remedy = (
                 "An array needs a shadow: use ad.Duplicated."
-                if any(as_array(leaf) is not None for leaf in leaves)
+                if arrays_in(value)
                 else "Write an integer as a float, such as 2.0."
             )
             raise DifferentiationError(
@@ -79,9 +77,7 @@ class BatchDuplicated(Annotation):
 
 
 def leaves_of(tree: Any) -> list[Any]:
-    leaves: list[Any] = []
-    trees.map_leaves(leaves.append, tree)
-    return leaves
+    return trees.leaves(tree)
 
 
 def is_inexact(value: Any) -> bool:
@@ -90,18 +86,13 @@ def is_inexact(value: Any) -> bool:
 
 def make_zero(tree: Any) -> Any:
     """A shadow for `tree`: zeroed arrays that overlap as its own do, zeros for its floats, and the rest as it is."""
-    found: dict[int, tuple[Any, Array]] = {}
-
-    def collect(leaf: Any) -> None:
-        if (array := as_array(leaf)) is not None:
-            found[id(leaf)] = leaf, array
+    found = arrays_in(tree)
 
     def zero(leaf: Any) -> Any:
         if id(leaf) in found:
             return shadows[id(leaf)]._as_numpy() if isinstance(leaf, np.ndarray) else shadows[id(leaf)]
         return type(concrete(leaf))(0) if is_inexact(leaf) else leaf
 
-    trees.map_leaves(collect, tree)
     shadows = dict(zip(found, zeros_like_all([array for _, array in found.values()])))
     return trees.map_leaves(zero, tree)
 
@@ -117,11 +108,7 @@ def zeros_like_all(arrays: Sequence[Array]) -> list[Array]:
 
 def remake_zero(tree: Any) -> Any:
     """Zero the arrays of a shadow in place, and return it."""
-
-    def zero(leaf: Any) -> None:
-        if (array := as_array(leaf)) is not None:
-            mark_written([leaf])
-            array.fill(0)
-
-    trees.map_leaves(zero, tree)
+    for leaf, array in arrays_in(tree).values():
+        mark_written([leaf])
+        array.fill(0)
     return tree

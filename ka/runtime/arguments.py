@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import is_dataclass
 from enum import Enum
 from types import FunctionType
 from typing import Any, NamedTuple
@@ -19,6 +20,8 @@ from ka.runtime.wrappers import Offset, Static
 from ka.signature import ArraySpec, RecordSpec, ScalarSpec, Spec, StaticSpec
 
 _ALWAYS_STATIC = frozenset({type(None), type, FunctionType, np.ufunc})
+MAX_DEPTH = 64
+TOO_DEEP = f"contains itself, or is nested more than {MAX_DEPTH} deep. Pass a tree without cycles."
 _INT64_END = 1 << 63
 _WEAK = {bool: np.dtype(bool), int: np.dtype(np.int64), float: np.dtype(np.float64), complex: np.dtype(np.complex128)}
 
@@ -114,7 +117,7 @@ class Leaves:
             self.scalars += value.origin
         elif value is None or isinstance(value, str | np.dtype | Enum):
             self._add_static(value)
-        elif record := trees.members(value):
+        elif (isinstance(value, tuple | dict) or is_dataclass(value)) and (record := trees.members(value)):
             self._add_record(type(value), *record, depth)
         elif (array := as_array(value)) is not None:
             self._add_foreign(value, array, False)
@@ -151,8 +154,8 @@ class Leaves:
         self._statics.append(value)
 
     def _add_record(self, cls: type, names: tuple[str, ...] | None, members: Sequence[Any], depth: int) -> None:
-        if depth >= trees.MAX_DEPTH:
-            raise _Refusal(trees.TOO_DEEP)
+        if depth >= MAX_DEPTH:
+            raise _Refusal(TOO_DEEP)
         if issubclass(cls, dict) and not all(isinstance(name, str) for name in names or ()):
             raise _Refusal("is a dict with keys that are not strings. Use string keys, or a tuple.")
         self.types.append((RecordSpec, cls, names, len(members)))
@@ -160,7 +163,7 @@ class Leaves:
             try:
                 self._add(member, depth + 1)
             except _Refusal as refusal:
-                if refusal.reason is not trees.TOO_DEEP:
+                if refusal.reason is not TOO_DEEP:
                     refusal.path = trees.path("", cls, names, position) + refusal.path
                 raise
 

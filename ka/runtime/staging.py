@@ -155,15 +155,22 @@ def mirror(arrays: Sequence[Array], backend: Backend, stream: Stream) -> list[Ar
     return [mirrors[position] for position in range(len(arrays))]
 
 
+def arrays_in(tree: Any) -> dict[int, tuple[Any, Array]]:
+    """Each leaf that is an array, and a view of it, by the leaf's `id`. An object may hold arrays that ka refuses."""
+    found: dict[int, tuple[Any, Array]] = {}
+    for leaf in trees.leaves(tree):
+        try:
+            if id(leaf) not in found and (array := as_array(leaf)) is not None:
+                found[id(leaf)] = leaf, array
+        except LaunchError:
+            if any(leaf is loose for loose in trees.loose_leaves(tree)):
+                raise
+    return found
+
+
 def adapt_tree(backend: Backend, tree: Any) -> Any:
     """`ka.adapt`. An array that appears twice is moved once."""
-    leaves: dict[int, tuple[Any, Array]] = {}
-
-    def collect(leaf: Any) -> None:
-        if id(leaf) not in leaves and (array := as_array(leaf)) is not None:
-            leaves[id(leaf)] = leaf, array
-
-    trees.map_leaves(collect, tree)
+    leaves = arrays_in(tree)
     moved = {key: array for key, (_, array) in leaves.items()}
     stream = backend._lane
     if interception.observer:  # it sees assignments, and carries derivatives along them

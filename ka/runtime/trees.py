@@ -1,80 +1,317 @@
-"""The containers that kernel arguments nest in: tuples, named tuples, dataclasses and dicts."""
+"""The structures that arguments nest in: tuples, lists, dicts, ordinary objects and their bound methods.
+
+A structure's members are what it stores. None of the user's code runs here: no property, operator or constructor.
+Tuples, lists, dicts and dataclasses are values, as in JAX: one that is met twice counts twice. Any other object has
+an identity, as has a cycle. What can be reached from those counts once, and stays shared in a copy.
+"""
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Callable, Sequence
-from functools import cached_property
-from types import FunctionType
-from typing import Any
+import functools
+import os
+import sys
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from enum import Enum
+from types import BuiltinFunctionType, MemberDescriptorType, MethodType, SimpleNamespace
+from typing import Any, NamedTuple
 
-from ka.errors import LaunchError
 from ka.runtime.wrappers import Offset
 
-MAX_DEPTH = 64
-TOO_DEEP = f"contains itself, or is nested more than {MAX_DEPTH} deep. Pass a tree without cycles."
+_STANDARD = os.path.dirname(functools.__file__)
+_OPAQUE_PACKAGES = frozenset("astropy jax jaxlib mpi4py numba numpy pandas pint pyopencl torch unyt xarray".split())
+_OWN_PACKAGES = frozenset("ka ka_cpu ka_cuda ka_debug ka_opencl ndrange".split())
+_OPEN_CLASSES = frozenset({"Namespace", "SimpleNamespace", "UserDict", "UserList"})  # of the standard library
+_ARRAY_PROTOCOLS = ("__dlpack__", "__array_interface__", "__cuda_array_interface__")
 
 
-def members(value: Any) -> tuple[tuple[str, ...] | None, Sequence[Any]] | None:
-    """A record's names (None for a plain tuple) and values, or None if `value` is not a record."""
-    if isinstance(value, tuple):
-        return getattr(value, "_fields", None), value
-    if isinstance(value, dict):
-        return tuple(value), tuple(value.values())
-    if hasattr(type(value), "__dataclass_fields__"):
+class Attribute(NamedTuple):
+    """The name of an attribute that a subclass of tuple, list or dict holds beside its items."""
+
+    name: str
+
+
+def _native_base(cls: type) -> type:
+    return next(base for base in cls.__mro__ if isinstance(vars(base).get("__new__"), BuiltinFunctionType))
+
+
+def _package(cls: type) -> str:
+    return str(cls.__module__).partition(".")[0]
+
+
+def _is_standard(cls: type) -> bool:
+    """Not for one in the user's own wave.py, nor for one that `types.new_class` made for them."""
+    module = sys.modules.get(cls.__module__) if _package(cls) in sys.stdlib_module_names else None
+    file = getattr(module, "__file__", None) or _STANDARD
+    return getattr(module, cls.__name__, None) is cls and file.startswith(_STANDARD)
+
+
+@functools.lru_cache(maxsize=1024)
+def is_structure(cls: type) -> bool:
+    """Whether instances have members. Arrays, numbers, functions, files, locks and the like are leaves."""
+    if issubclass(cls, Enum):
+        return False
+    if issubclass(cls, tuple | list | dict | MethodType):
+        return True
+    if _native_base(cls) not in (object, SimpleNamespace):
+        return False
+    if hasattr(cls, "__dataclass_fields__"):
+        return True
+    if any(hasattr(cls, name) for name in _ARRAY_PROTOCOLS) or _OPAQUE_PACKAGES & set(map(_package, cls.__mro__)):
+        return False
+    return cls.__name__ in _OPEN_CLASSES if _is_standard(cls) else _package(cls) not in _OWN_PACKAGES
+
+
+@functools.lru_cache(maxsize=1024)
+def _slots(cls: type) -> dict[str, Any]:
+    return {
+        name: slot
+        for base in cls.__mro__[::-1]
+        if "__slots__" in vars(base)
+        for name, slot in vars(base).items()
+        if isinstance(slot, MemberDescriptorType)
+    }
+
+
+def instance_dict(value: Any) -> dict[str, Any] | None:
+    """`vars(value)`, whatever its class does to attribute access."""
+    try:
+        found = object.__getattribute__(value, "__dict__")
+    except AttributeError:
+        return None
+    return found if isinstance(found, dict) else None
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    cls, found = type(value), {}
+    for name, slot in _slots(cls).items():
+        with suppress(AttributeError):
+            found[name] = slot.__get__(value)
+    if (own := instance_dict(value)) and own is not value:
+        found.update(dict.items(own))
+    if hasattr(cls, "__dataclass_fields__"):
         from dataclasses import fields
 
-        names = tuple([field.name for field in fields(value) if hasattr(value, field.name)])
-        names += tuple(
-            [name for name in getattr(value, "__dict__", ()) if name not in names and _is_extra(value, name)]
-        )
-        return names, [getattr(value, name) for name in names]
-    return None
+        def has_default(name: str) -> bool:
+            return hasattr(cls, name) and not hasattr(type(getattr(cls, name)), "__get__")
+
+        names = [field.name for field in fields(cls) if field.name in found or has_default(field.name)]
+        return {name: getattr(cls, name, None) for name in names} | found
+    return found
 
 
-def _is_extra(record: Any, name: str) -> bool:
-    """Whether an attribute that is no field, as `__post_init__` may set, goes with the fields."""
-    return not isinstance(getattr(type(record), name, None), cached_property) and _is_plain(getattr(record, name), 4)
+def members(value: Any) -> tuple[tuple[Any, ...] | None, Sequence[Any]] | None:
+    """A structure's names (None for a plain sequence) and values, or None if `value` is a leaf."""
+    cls = type(value)
+    if cls is tuple or cls is list:
+        return None, value
+    if cls is dict:
+        return tuple(value), tuple(value.values())
+    if not is_structure(cls):
+        return None
+    if cls is MethodType:
+        return (("__self__",), (value.__self__,)) if members(value.__self__) else None
+    attributes = _attributes(value)
+    names: tuple[Any, ...] | None
+    if issubclass(cls, dict):
+        items = dict((OrderedDict if issubclass(cls, OrderedDict) else dict).items(value))
+        names, values = tuple(items), tuple(items.values())
+    elif issubclass(cls, tuple | list):
+        base: Any = tuple if issubclass(cls, tuple) else list
+        names, values = getattr(cls, "_fields", None), tuple(base.__iter__(value))
+    elif any(name in attributes for name in _ARRAY_PROTOCOLS):
+        return None
+    else:
+        return tuple(attributes), tuple(attributes.values())
+    if attributes:
+        return (*(names or range(len(values))), *map(Attribute, attributes)), (*values, *attributes.values())
+    return names, values
 
 
-def _is_plain(value: Any, depth: int) -> bool:
-    if isinstance(value, tuple):
-        return depth > 0 and all(_is_plain(member, depth - 1) for member in value)
-    if hasattr(value, "shape") and not isinstance(value, type):
-        return getattr(getattr(value, "dtype", None), "kind", "O") in "biufc"
-    return value is None or isinstance(value, int | float | complex | str | FunctionType | Offset)
+def path(parent: str, cls: type, names: Sequence[Any] | None, position: int) -> str:
+    """How the user writes a member of the structure `parent`."""
+    name = position if names is None else names[position]
+    if isinstance(name, Attribute):
+        return f"{parent}.{name.name}"
+    return f"{parent}.{name}" if isinstance(name, str) and not issubclass(cls, dict) else f"{parent}[{name!r}]"
 
 
-def path(parent: str, cls: type, names: Sequence[str] | None, position: int) -> str:
-    """How the user writes a member of the record `parent`."""
-    if names is None:
-        return f"{parent}[{position}]"
-    return f"{parent}[{names[position]!r}]" if issubclass(cls, dict) else f"{parent}.{names[position]}"
+def _is_immutable(value: Any) -> bool:
+    return issubclass(type(value), tuple | MethodType | Offset)
 
 
-def rebuild(record: Any, values: Sequence[Any]) -> Any:
-    """A record like `record` with other members. No constructor of the user's runs, as it may check or convert."""
-    if isinstance(record, tuple):
-        return tuple.__new__(type(record), values)
-    names, _ = members(record) or ((), ())
-    other = copy.copy(record)
-    for name, value in zip(names or (), values):
-        if isinstance(other, dict):
-            other[name] = value
-        else:
-            object.__setattr__(other, name, value)
+def _empty_like(value: Any) -> Any:
+    cls = type(value)
+    other: Any = _native_base(cls).__new__(cls)  # type: ignore[call-overload]
+    if issubclass(cls, defaultdict):
+        object.__setattr__(other, "default_factory", value.default_factory)
+    if cls is not dict and issubclass(cls, dict) and instance_dict(value) is value:
+        object.__setattr__(other, "__dict__", other)
     return other
 
 
-def map_leaves(function: Callable[[Any], Any], tree: Any, depth: int = 0) -> Any:
-    """The same structure with `function` applied to each leaf, depth first. It goes into lists and `ka.offset` too."""
-    if depth > MAX_DEPTH:
-        raise LaunchError(f"the argument {TOO_DEEP}")
-    if isinstance(tree, Offset):
-        return Offset(function(tree.array), tree.origin)
-    if type(tree) is list:
-        return [map_leaves(function, member, depth + 1) for member in tree]
-    record = members(tree)
-    if record is None:
-        return function(tree)
-    return rebuild(tree, [map_leaves(function, member, depth + 1) for member in record[1]])
+def _fill(other: Any, names: Sequence[Any] | None, values: Sequence[Any]) -> Any:
+    cls = type(other)
+    if names is None:
+        list.extend(other, values)
+        return other
+    for name, value in zip(names, values):
+        if isinstance(name, Attribute) or not issubclass(cls, tuple | list | dict):
+            name = name.name if isinstance(name, Attribute) else name
+            if slot := _slots(cls).get(name):
+                slot.__set__(other, value)
+            else:
+                object.__getattribute__(other, "__dict__")[name] = value
+        elif issubclass(cls, dict):
+            (OrderedDict if issubclass(cls, OrderedDict) else dict).__setitem__(other, name, value)
+        elif issubclass(cls, list):
+            list.append(other, value)
+    return other
+
+
+def _rebuilt(record: Any, names: Sequence[Any] | None, values: Sequence[Any]) -> Any:
+    cls = type(record)
+    if cls is Offset:
+        return Offset(values[0], record.origin)
+    if cls is MethodType:
+        return MethodType(record.__func__, values[0])
+    if not issubclass(cls, tuple):
+        return _fill(_empty_like(record), names, values)
+    items = values[: tuple.__len__(record)]
+    other = tuple.__new__(cls, items) if _native_base(cls) is tuple else cls(items)
+    return _fill(other, names, values) if len(values) > len(items) else other
+
+
+def rebuild(record: Any, values: Sequence[Any]) -> Any:
+    """A structure like `record` with other members."""
+    return _rebuilt(record, (members(record) or (None,))[0], values)
+
+
+def _opened(value: Any) -> tuple[tuple[Any, ...] | None, Sequence[Any]] | None:
+    return (("array",), (value.array,)) if type(value) is Offset else members(value)
+
+
+def _has_identity(value: Any) -> bool:
+    cls = type(value)
+    return not (issubclass(cls, tuple | list | dict | MethodType | Offset) or hasattr(cls, "__dataclass_fields__"))
+
+
+def _shared(tree: Any) -> set[int]:
+    """The addresses of the structures that can be reached from an object with an identity, or from a cycle."""
+    inner: dict[int, Sequence[Any]] = {}
+    entered: set[int] = set()
+    roots: list[int] = []
+    pending = [(tree, False)]
+    while pending:
+        value, is_leaving = pending.pop()
+        address = id(value)
+        if is_leaving:
+            entered.remove(address)
+        elif address in entered:
+            roots.append(address)
+        elif address not in inner and (record := members(value)):
+            inner[address] = [member for member in record[1] if is_structure(type(member))]
+            entered.add(address)
+            roots += [address] * _has_identity(value)
+            pending += [(value, True), *[(member, False) for member in inner[address]]]
+    found: set[int] = set()
+    while roots:
+        if (address := roots.pop()) not in found and address in inner:
+            found.add(address)
+            roots += map(id, inner[address])
+    return found
+
+
+class _Node:
+    __slots__ = ("children", "is_shared", "names", "parents", "position", "result", "value")
+
+    def __init__(self, value: Any, parent: _Node | None, position: int) -> None:
+        self.value = self.result = value
+        self.parents = [parent] if parent else []
+        self.position = position  # in its first parent, or -1 for the root
+        self.names: tuple[Any, ...] | None = None
+        self.children: list[_Node] | None = None  # None for a leaf
+        self.is_shared = False
+
+    def lineage(self) -> Iterator[tuple[_Node, int]]:
+        """The structures that it was first found in, innermost first, each with the position that leads to it."""
+        node = self
+        while node.position >= 0:
+            yield node.parents[0], node.position
+            node = node.parents[0]
+
+
+def _nodes(tree: Any) -> list[_Node]:
+    """Depth first. It does not recurse, as objects may be linked to any depth."""
+    shared, nodes = _shared(tree), []
+    seen: dict[int, _Node] = {}
+    pending: list[tuple[Any, _Node | None, int]] = [(tree, None, -1)]
+    while pending:
+        value, parent, position = pending.pop()
+        if (node := seen.get(id(value))) and parent:
+            node.parents.append(parent)
+        else:
+            nodes.append(node := _Node(value, parent, position))
+            if record := _opened(value):
+                node.names, node.children = record[0], []
+                node.is_shared = id(value) in shared or type(value) is Offset
+                if node.is_shared and not _is_immutable(value):
+                    seen[id(value)] = node
+                pending += [(member, node, n) for n, member in enumerate(record[1])][::-1]
+        if parent and parent.children is not None:
+            parent.children.append(node)
+    return nodes
+
+
+def leaves(tree: Any) -> list[Any]:
+    """In the order that `map_leaves` takes them."""
+    return [node.value for node in _nodes(tree) if node.children is None]
+
+
+def named_leaves(name: str, tree: Any) -> Iterator[tuple[str, Any]]:
+    """Each leaf, with how the user writes it."""
+    for node in _nodes(tree):
+        if node.children is None:
+            steps = [path("", type(p.value), p.names, n) for p, n in node.lineage() if type(p.value) is not Offset]
+            yield name + "".join(steps[::-1]), node.value
+
+
+def loose_leaves(tree: Any) -> list[Any]:
+    """The leaves that are in no object, and so were given on purpose. An object may hold anything."""
+    found, pending, seen = [], [tree], set()
+    while pending:
+        value = pending.pop()
+        if not (record := _opened(value)):
+            found.append(value)
+        elif issubclass(type(value), tuple | list | dict | Offset) and id(value) not in seen:
+            seen.add(id(value))
+            pending += record[1]
+    return found
+
+
+def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
+    """The same structure with `function` applied to each leaf, depth first. It goes into `ka.offset` too.
+
+    What has an identity is copied only if some leaf that it leads to is replaced.
+    """
+    nodes = _nodes(tree)
+    for node in nodes:
+        if node.children is None:
+            node.result = function(node.value)
+    pending = [parent for node in nodes if node.result is not node.value for parent in node.parents]
+    changed = set()
+    while pending:
+        if (node := pending.pop()) not in changed:
+            changed.add(node)
+            pending += node.parents
+    copied = [node for node in nodes if node.children is not None and (node in changed or not node.is_shared)]
+    mutable = [node for node in copied if not _is_immutable(node.value)]
+    for node in mutable:
+        node.result = _empty_like(node.value)
+    for node in reversed(copied):
+        if _is_immutable(node.value):
+            node.result = _rebuilt(node.value, node.names, [child.result for child in node.children or ()])
+    for node in mutable:
+        _fill(node.result, node.names, [child.result for child in node.children or ()])
+    return nodes[0].result
