@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import heapq
+from collections.abc import Mapping
 from typing import Any
 
 from ka.ad.modes import Recording
 from ka.ad.program.floats import Float, times
-from ka.ad.program.regions import ShadowBuffers
+from ka.ad.program.regions import Region, ShadowBuffers
 from ka.ad.program.tracer import numbers
 from ka.language import global_id
 from ka.runtime import overlap, transfers
@@ -43,6 +44,15 @@ class Sweep:
     def adjoint(self, number: Float) -> Any:
         """Complete once `propagate` has passed it."""
         return self._adjoints.get(number.serial, (number, 0.0))[1]
+
+    def undo(self, recording: Recording, places: Mapping[int, tuple[Region, Array, int]], floats: list[Float]) -> None:
+        """Run one launch's reverse pass. `places` gives the region, layout and address of its arrays, by position."""
+        shadows = {n: [self.shadows.view(*place)] for n, place in places.items()}
+        recording.backward(shadows, self.totals_for(recording, floats) if floats else None)
+
+    def gradient(self, region: Region, like: Array, address: int) -> Array:
+        """A finished adjoint, in the dtype of `like`."""
+        return self.shadows.view(region, like, address).astype(like.dtype, copy=False)
 
     def totals_for(self, recording: Recording, floats: list[Float]) -> Array:
         """Launches that take the same floats add to one array, which the host reads only at the end."""
