@@ -130,7 +130,7 @@ def _start_adjoint(tracer: ReverseTracer, operation: Linear, source: Array, regi
         like, at = tracer._outline(target), target._address
 
         def start_transposed(sweep: Sweep) -> None:
-            adjoint = sweep.shadows.view(born, like, at) if born else like.backend.zeros(like.shape, like.dtype)
+            adjoint = sweep.gradient(born, like, at) if born else like.backend.zeros(like.shape, like.dtype)
             in_flight.append(start(operation.transposed, adjoint))
             if born:
                 del sweep.shadows.buffers[born]

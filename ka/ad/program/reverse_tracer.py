@@ -85,8 +85,7 @@ class ReverseTracer(Tracer):
 
         def backward(sweep: Sweep) -> None:
             recording.move_to_current_stream()
-            shadows = {n: [sweep.shadows.view(*place)] for n, place in places.items()}
-            recording.backward(shadows, sweep.totals_for(recording, floats) if floats else None)
+            sweep.undo(recording, places, floats)
             for region in born:
                 sweep.shadows.buffers.pop(region, None)
 
@@ -109,10 +108,11 @@ class ReverseTracer(Tracer):
 
         def backward(sweep: Sweep) -> None:
             sweep.propagate(floats[-1].serial)
-            adjoints = array.backend.empty(array.size, array.dtype)
+            shadow = sweep.shadows.of(region, array)
+            adjoints = array.backend.empty(array.size, shadow.dtype)
             for n, number in enumerate(floats):
                 adjoints[n] = sweep.adjoint(number)
-            add_into(sweep.shadows.of(region, array), adjoints.reshape(array.shape))
+            add_into(shadow, adjoints.reshape(array.shape))
 
         if self.nodes is not None and floats:
             self.nodes.append(backward)

@@ -152,7 +152,7 @@ class _Pullback:
             if tracer.owns(leaf):
                 return sweep.adjoint(leaf)
             region = tracer.regions.find(leaf) if isinstance(leaf, Array) else None
-            return region and sweep.shadows.of(region, leaf)
+            return region and sweep.gradient(region, leaf, leaf._address)
 
         totals = [replicas.total(tracer.peers, gradient(leaf)) for leaf in self.inputs]
         found = list(map(_in_form_of, leaves_of(self.args), totals))
