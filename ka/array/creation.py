@@ -10,6 +10,7 @@ import numpy as np
 
 from ka.array import elementwise, manipulation, mapping
 from ka.array.operands import array_of, is_scalar, kernel_of, promotable
+from ka.containers import contents
 from ka.language import global_id
 from ka.runtime import backends, geometry
 from ka.runtime.arrays import Array, as_dtype
@@ -36,6 +37,7 @@ def asarray(
     obj: Any, /, dtype: Any = None, *, device: Any = None, copy: bool | None = None, backend: Any = None
 ) -> Array:
     """`obj` as a ka.Array, sharing its memory if that is on the device already. A ka.Array stays where it is."""
+    obj = contents(obj)
     if _holds_arrays(obj) and copy is not False:  # joined on the device, which keeps derivatives
         rows = [asarray(row, device=device, backend=backend) if _holds_arrays(row) else row for row in obj]
         obj, copy = manipulation.stack(rows), None
@@ -105,7 +107,8 @@ def arange(
 ) -> Array:
     """Evenly spaced numbers from `start` up to, but without, `stop`."""
     start, stop = (0, start) if stop is None else (start, stop)
-    start, stop, step = [each.item() if isinstance(each, Array | np.generic) else each for each in (start, stop, step)]
+    given = map(contents, (start, stop, step))
+    start, stop, step = [each.item() if isinstance(each, Array | np.ndarray | np.generic) else each for each in given]
     is_whole = all(isinstance(each, int) for each in (start, stop, step))
     if step == 0:
         raise ZeroDivisionError("the step of arange cannot be zero.")

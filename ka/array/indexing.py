@@ -20,6 +20,7 @@ from ka.array.operands import (
     placed,
     stretched,
 )
+from ka.containers import require_plain
 from ka.language import atomic_exchange, atomic_max, global_id
 from ka.runtime import interception, overlap
 from ka.runtime.arrays import Array, HostArray
@@ -90,6 +91,7 @@ def _as_index(part: Any, x: Array) -> Any:
     if part is None or part is ... or isinstance(part, slice):
         return part
     if type(part) is not Array or part.backend is not x.backend:
+        require_plain(part)
         is_typed = hasattr(part, "dtype")
         part = np.asarray(part)
         if not part.size and not is_typed:
@@ -137,7 +139,8 @@ def _parse(x: Array, key: Any) -> _Subscript:
 
 def _positions(mask: Any, extents: Ints) -> list[Any]:
     mask = mask.reshape(mask.shape or 1)
-    if mask.shape != extents[: mask.ndim]:
+    # As in NumPy, an empty axis of a mask suits any extent.
+    if mask.ndim > len(extents) or any(own not in (0, extent) for own, extent in zip(mask.shape, extents)):
         raise IndexError(f"a mask of shape {mask.shape} does not suit axes of shape {extents[: mask.ndim]}.")
     return list(selection.nonzero(mask) if isinstance(mask, Array) else np.nonzero(mask))
 

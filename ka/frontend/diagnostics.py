@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterable
+from itertools import takewhile
 from typing import Any
 
 from ka.frontend.values import Abstract, Choice, Record, kind_of
@@ -31,10 +33,16 @@ def describe(value: Any) -> str:
 
 def name_of(function: Any) -> str:
     name = getattr(function, "__name__", None)
-    module = (getattr(function, "__module__", None) or "builtins").lstrip("_").partition(".")[0]
     if name is None:
         return describe(function)
-    return str(name) if module in ("builtins", "main__") else f"{module}.{name}"
+    parts = (getattr(function, "__module__", None) or "builtins").lstrip("_").split(".")
+    if parts[0] in ("builtins", "main__"):
+        return str(name)
+    # The shortest path that leads to it, since a package may offer what a private module defines.
+    modules = [".".join(parts[: n + 1]) for n in range(len(parts))]
+    offering = (module for module in modules if getattr(sys.modules.get(module), "__dict__", {}).get(name) is function)
+    public = ".".join(takewhile(lambda part: not part.startswith("_"), parts))
+    return f"{next(offering, public)}.{name}"
 
 
 def suggestion(name: Any, known: Iterable[Any]) -> str:

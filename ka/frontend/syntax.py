@@ -43,6 +43,11 @@ def is_loop_variable(function: ast.FunctionDef | ast.Lambda, name: str) -> bool:
     return any(isinstance(node, ast.For | ast.While) and name in assigned_names(node) for node in ast.walk(function))
 
 
+def is_holder(root: ast.AST, node: ast.expr) -> bool:
+    """Whether only an attribute of `node` is read."""
+    return any(isinstance(outer, ast.Attribute) and outer.value is node for outer in ast.walk(root))
+
+
 def last_calls(body: Sequence[ast.stmt], is_last: bool = True) -> set[ast.AST]:
     """The calls, as statements or as what is returned, that only the function's return follows."""
     calls: set[ast.AST] = set()

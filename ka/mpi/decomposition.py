@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import operator
-import os
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -191,7 +190,7 @@ def _per_axis(name: str, given: Any, ndim: int) -> tuple[int, ...]:
 
 
 def _own_device(wanted: str | Backend | None, rank_on_node: int) -> Backend:
-    wanted = wanted or os.environ.get("KA_BACKEND")
+    wanted = wanted or backends.chosen()
     if not wanted:
         with suppress(BackendError):
             return _own_device("cuda", rank_on_node)  # without opening the first GPU from every rank

@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from ka.containers import is_container, require_plain
+from ka.errors import LaunchError
 from ka.runtime.interception import Tracked
 
 _OPERANDS = (int, float, complex, np.number, np.bool_, np.ndarray, list, tuple, Tracked)
@@ -22,7 +24,10 @@ def operation(name: str, module: str = "ka.array") -> Any:
 
 
 def _is_operand(value: Any) -> bool:
-    return isinstance(value, _OPERANDS) or hasattr(value, "__dlpack__")
+    if isinstance(value, _OPERANDS) or isinstance(value, Operators):
+        return True
+    require_plain(value)
+    return hasattr(value, "__dlpack__") or is_container(value)
 
 
 def _operator(name: str) -> Callable[[Any, Any], Any]:
@@ -49,7 +54,7 @@ def _method(name: str) -> Callable[..., Any]:
 def is_advanced(key: Any) -> bool:
     """Whether a subscript holds a mask or an array of indices."""
     for part in key if isinstance(key, tuple) else (key,):
-        if type(part) not in _BASIC and isinstance(part, (Operators, np.ndarray, list, tuple, range, bool, np.bool_)):
+        if type(part) not in _BASIC and (isinstance(part, _ADVANCED) or is_container(part)):
             return True
     return False
 
@@ -103,9 +108,14 @@ class Operators:
         """The Array API's name for `backend`."""
         return self.backend
 
-    def to_device(self, device: Any, /) -> Any:
-        """This array if it is on that backend, else a copy there."""
-        return operation("asarray")(self, device=device)
+    def to_device(self, device: Any, /, *, stream: Any = None) -> Any:
+        """This array if it is on that backend, else a copy there, made on `stream` if one is given."""
+        if stream is None:
+            return operation("asarray")(self, device=device)
+        if not hasattr(stream, "backend") or not hasattr(stream, "__enter__"):
+            raise LaunchError(f"stream must be a ka.Stream, such as backend.stream() gives, not {stream!r}.")
+        with stream:
+            return self.to_device(device)
 
     def __array_namespace__(self, /, *, api_version: str | None = None) -> Any:
         if api_version not in _API_VERSIONS:
@@ -118,6 +128,7 @@ class Operators:
         own = operation("matmul") if ufunc is np.matmul else operation("BY_UFUNC", "ka.array.elementwise").get(ufunc)
         if own and method == "__call__" and not options and all(map(_is_operand, inputs)):
             return own(*inputs, out=outs[0] if outs else None)
+        require_plain(inputs)
         changed = (*outs, *inputs[: method == "at"])
         on_host = {id(x): x.numpy() for x in (*inputs, *outs, *options.values()) if isinstance(x, Operators)}  # type: ignore[attr-defined]
         options = {name: on_host.get(id(x), x) for name, x in options.items()}
@@ -128,3 +139,6 @@ class Operators:
             if id(x) in on_host:
                 x[...] = on_host[id(x)]
         return outs[0] if len(outs) == 1 else result
+
+
+_ADVANCED = (Operators, np.ndarray, list, tuple, range, bool, np.bool_)

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 import numpy as np
 
+from ka.containers import contents, require_plain
 from ka.runtime import geometry, interception
 from ka.runtime.array_operators import Operators, is_advanced, operation
 from ka.runtime.geometry import Ints
@@ -148,6 +149,8 @@ class Array(Operators):
         from ka.runtime.transfers import assign, check_writable
 
         check_writable(self)
+        if type(value) is not Array:
+            require_plain(value)
         if not (interception.observer and interception.observer.assign(self, value)):
             assign(self, interception.concrete(value))
 
@@ -240,7 +243,7 @@ class Array(Operators):
 
     def fill(self, value: Any) -> None:
         """Set every element."""
-        if np.ndim(interception.concrete(value)):
+        if np.ndim(contents(interception.concrete(value))):
             raise ValueError("fill takes one number. To broadcast an array, write a[...] = value.")
         self._assign(value)
 

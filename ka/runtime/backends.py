@@ -6,13 +6,15 @@ import atexit
 import math
 import os
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
+from ka.containers import contents, require_plain
 from ka.errors import BackendError, Error, LaunchError
 from ka.runtime import geometry, interception, lanes, registry, waiting
 from ka.runtime.arrays import DTYPES, Array, as_dtype
@@ -28,7 +30,7 @@ if TYPE_CHECKING:
 
 
 class Backend:
-    """One device. There is one object for each, which `ka.backend` returns."""
+    """One device. There is one object for each, which `ka.backend` returns. `with backend:` makes it the default."""
 
     __module__ = "ka"
 
@@ -125,6 +127,7 @@ class Backend:
     def full(self, shape: Any, value: Any, dtype: Any = None) -> Array:
         """An array filled with `value`, whose dtype it takes if none is given."""
         if dtype is None:
+            require_plain(value)
             dtype = value.dtype if isinstance(value, Array) else np.asarray(concrete(value)).dtype
         array = self.empty(shape, dtype)
         array._assign(value)
@@ -136,11 +139,13 @@ class Backend:
 
         if isinstance(values, Tracked):
             return self.full((), values, dtype)
+        values = contents(values)
         needs_conversion = type(values) is np.ndarray and values.dtype not in DTYPES
         source = None if needs_conversion else as_array(values)
         if source is None:
             if copy is False:
                 raise ValueError(f"a {type(values).__name__} cannot become an array without a copy.")
+            require_plain(values)
             made = np.array(values, dtype)
             as_dtype(made.dtype)
             source, copy = borrow(made), True if lanes.thread.graph else None  # each replay starts from these values
@@ -168,6 +173,14 @@ class Backend:
         """Whether this device can work on the array's memory in place."""
         return array._backend is self or (self.device.is_host and array._backend.device.is_host)
 
+    def __enter__(self) -> Self:
+        _thread.entered.append(self)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        entered = _thread.entered
+        del entered[~entered[::-1].index(self)]  # not always the last: a generator may have left its block open
+
     def __reduce__(self) -> tuple[Any, ...]:
         return backend, (self.name,)
 
@@ -175,19 +188,30 @@ class Backend:
         return f"ka.backend({self.name!r})"
 
 
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.entered: list[Backend] = []
+
+
+_thread = _Thread()
 _by_name: dict[str | None, Backend] = {}  # under every spelling so far; None is the best device
 _lock = Lock()
 
 
+def chosen() -> Backend | str | None:
+    """What the user has made the default, if anything."""
+    return _thread.entered[-1] if _thread.entered else os.environ.get("KA_BACKEND") or None
+
+
 def backend(name: str | Backend | None = None) -> Backend:
-    """The backend of that name. With none: `$KA_BACKEND`, else a GPU if one works, else the CPU."""
+    """The backend of that name. With none: this thread's `with backend:`, `$KA_BACKEND`, a GPU, or else the CPU."""
     if type(name) is str and name in _by_name:
         return _by_name[name]
+    if name is None:
+        name = chosen()
     if isinstance(name, Backend):
         return name
-    if name is None:
-        name = os.environ.get("KA_BACKEND") or None
-    elif not isinstance(name, str):
+    if not isinstance(name, str | None):
         raise BackendError(f"a backend is given by a name such as 'cpu' or 'cuda:1', not by {name!r}.")
     found = _by_name.get(name)
     if found is None:

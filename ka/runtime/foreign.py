@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from ka.containers import contents
 from ka.errors import LaunchError
 from ka.runtime import geometry
 from ka.runtime.array_operators import operation
@@ -66,16 +67,17 @@ def borrow(array: HostArray) -> Borrowed:
 
 
 def as_array(value: Any) -> Array | None:
-    """A view of `value`'s memory, or None if it is not an array."""
+    """A view of `value`'s memory, or None if it is not an array. Raises for one with units or a mask."""
     if type(value) is np.ndarray:
         return borrow(value)
     if isinstance(value, Array):
         return value
     if isinstance(value, np.generic | type):
         return None
+    value = contents(value)
+    if isinstance(value, Array):
+        return value
     if isinstance(value, np.ndarray):
-        if hasattr(value, "mask") and hasattr(value, "filled"):
-            raise LaunchError("a masked array would lose its mask. Pass its .filled(value), or its .data and .mask.")
         return borrow(np.asarray(value))
     if hasattr(value, "requires_grad"):
         value = without_autograd(value)
