@@ -14,7 +14,7 @@ import threading
 import tokenize
 import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import lru_cache, partial
 from itertools import islice
 from types import CodeType, FunctionType, MethodType, ModuleType
@@ -34,9 +34,11 @@ _WRAPPERS = {
     MethodType: "__func__",
     partial: "func",
 }
+_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef, ast.alias)
 _warnings_lock = threading.RLock()
 _STANDARD = os.path.dirname(os.__file__)
 _snapshots: dict[str, dict[tuple[int, int, int], list[str]]] = {}
+_received: dict[str, dict[str, None]] = {}  # each file's texts that came with pickles
 _imported: dict[str, int] = {}  # the address of each module that has been looked at
 _found: dict[int, Source] = {}  # by the address of a code object, while that lives
 
@@ -55,7 +57,14 @@ class NoSource(Exception):
 
 def remember(function: Any) -> None:
     """Keep the present text of the files that `function` is likely to need."""
-    pending, seen, files = [function], {}, set(islice(_newly_imported(), _FILES_KEPT_UNASKED))
+    files = {each.__code__.co_filename for each in functions_reached([function]) if _is_editable(each.__globals__)}
+    for file in files.union(islice(_newly_imported(), _FILES_KEPT_UNASKED)):
+        _snapshot(file)
+
+
+def functions_reached(roots: list[Any]) -> list[FunctionType]:
+    """The functions among `roots`, and those that the user's own code leads to from there."""
+    pending, seen = roots.copy(), {}
     while pending:
         value = pending.pop()
         if id(value) in seen:
@@ -64,8 +73,8 @@ def remember(function: Any) -> None:
         cls = type(value)
         if cls is FunctionType:
             if _is_editable(value.__globals__):
-                files.add(value.__code__.co_filename)
                 pending += _mentioned(value)
+            pending += vars(value).values()  # its custom rule, or what it wraps
         elif issubclass(cls, type):
             if _is_editable(getattr(sys.modules.get(value.__module__), "__dict__", {})):
                 pending += [*vars(value).values(), *value.__bases__]
@@ -77,8 +86,39 @@ def remember(function: Any) -> None:
             pending.append(cls)
             if callable(value):  # perhaps a kernel, or a function under numba.njit
                 pending.append(getattr(value, "__dict__", {}).get("__wrapped__"))
-    for file in files:
-        _snapshot(file)
+    return [value for value in seen.values() if type(value) is FunctionType]
+
+
+def definitions_of(functions: Iterable[FunctionType]) -> list[tuple[str, str]]:
+    """File names and texts that let another process `find` copies of these functions."""
+    texts = {}
+    for function in functions:
+        with suppress(NoSource):  # an error only if a kernel calls it
+            found = find(function)
+            texts[found.file, "".join(found.lines)] = None
+    return [(file, _only_definitions(text)) for file, text in texts]
+
+
+@lru_cache(maxsize=256)
+def _only_definitions(text: str) -> str:
+    """The same lines, but blank for a statement that neither defines nor imports anything."""
+    lines = text.split("\n")
+    with without_warnings():
+        statements = _parse(text).body
+    blank: set[int] = set()
+    kept: set[int] = set()  # two statements may share a line
+    for statement in statements:
+        is_needed = any(isinstance(node, _DEFINITIONS) for node in ast.walk(statement))
+        (kept if is_needed else blank).update(range(statement.lineno - 1, statement.end_lineno or 0))
+    for number in blank - kept:
+        lines[number] = ""
+    return "\n".join(lines)
+
+
+def receive(texts: Iterable[tuple[str, str]]) -> None:
+    """Take what `definitions_of` gave in another process."""
+    for file, text in texts:
+        _received.setdefault(file, {})[text] = None
 
 
 def _newly_imported() -> Iterator[str]:
@@ -192,6 +232,8 @@ def _texts(function: FunctionType) -> Iterator[list[str]]:
     yield from reversed(known)
     _snapshot(file)
     yield from [lines for lines in _snapshots.get(file, {}).values() if lines not in known]
+    for text in reversed(list(_received.get(file, ()))):
+        yield [line + "\n" for line in text.split("\n")]
     yield linecache.getlines(file, function.__globals__)
     if interactive := getattr(linecache, "_getlines_from_code", None):  # the prompt of Python 3.13
         yield interactive(function.__code__)
