@@ -27,6 +27,16 @@ LAYOUTS = [
 _sources = tempfile.TemporaryDirectory(prefix="ka-random-")
 
 
+def kernel_of(source):
+    descriptor, path = tempfile.mkstemp(".py", dir=_sources.name)
+    os.close(descriptor)
+    Path(path).write_text(source)
+    spec = importlib.util.spec_from_file_location(Path(path).stem, path)
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module.kernel
+
+
 @dataclass(frozen=True)
 class Case:
     seed: int
@@ -44,13 +54,7 @@ class Case:
         return {"ndrange": self.ndrange, "workgroup": self.workgroup}
 
     def kernel(self):
-        descriptor, path = tempfile.mkstemp(".py", dir=_sources.name)
-        os.close(descriptor)
-        Path(path).write_text(self.source)
-        spec = importlib.util.spec_from_file_location(Path(path).stem, path)
-        module = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(module)
-        return module.kernel
+        return kernel_of(self.source)
 
     def arguments(self):
         """New arrays with the same contents and strides each time."""
