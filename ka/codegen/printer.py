@@ -12,6 +12,7 @@ from ka.codegen.batch_loads import VECTOR_BYTES
 from ka.codegen.dialect import C_TYPES, STORED_TYPES, Dialect, unsigned
 from ka.codegen.ids import Ids
 from ka.codegen.launch_test import INT32_MAX
+from ka.codegen.loop_bounds import opaque_bounds
 from ka.codegen.narrow import split_index
 from ka.codegen.plan import Plan
 from ka.codegen.program import MAX_CHOSEN_ITEMS
@@ -37,6 +38,7 @@ class Printer:
         self.scratch: dict[Type, int] = {}  # the length of the local array that group ops on each type share
         self.reports = False
         self._spills = spills_block
+        self._opaque = opaque_bounds(plan.kernel, plan.accesses.read_only) if dialect.ptx_version else {}
         self._words = layout(plan.kernel).params
         self._params: list[str] = []
         self._names: dict[Value, str] = {}
@@ -77,6 +79,13 @@ class Printer:
 
     def _as(self, value: Value, type: Type) -> str:
         return self._name(value) if self._held_as(value) is type else f"({type}){self._name(value)}"
+
+    def _operand(self, op: Op, value: Value, type: Type) -> str:
+        if value not in self._opaque.get(op, ()):
+            return self._as(value, type)
+        hidden = Value(type)
+        self._line(f"const {C_TYPES[type]} {self._name(hidden)} = {self.scalars.opaque(self._as(value, type), type)};")
+        return self._name(hidden)
 
     def _c_type(self, value: Value) -> str:
         if value.type is F64 and not self.dialect.has_float64:
@@ -133,10 +142,10 @@ class Printer:
     def _for(self, op: Op) -> None:
         (body,) = op.blocks
         copies = self._carry(op, op.args[1:], body.params[1:])
-        i = self._name(body.params[0])
+        i, count = self._name(body.params[0]), self._operand(op, op.args[0], self._held_as(op.args[0]))
         if op.attr == "rolled":
             self._line("#pragma unroll 1")
-        header = f"for ({self._c_type(body.params[0])} {i} = 0; {i} < {self._name(op.args[0])}; {i}++) {{"
+        header = f"for ({self._c_type(body.params[0])} {i} = 0; {i} < {count}; {i}++) {{"
         self._nested(header + copies, body, op.results)
         self._line("}")
 
@@ -161,8 +170,8 @@ class Printer:
         if type is I64 and op.name in _IN_32_BITS and I64 not in map(self._held_as, (*op.args, op.result)):
             type = I32
             if op.name in OPERATORS:  # the launch test rules overflow out, and the compiler gains by knowing
-                return f" {OPERATORS[op.name]} ".join(map(self._name, op.args))
-        operands = [self._as(arg, type) for arg in op.args]
+                return f" {OPERATORS[op.name]} ".join(self._operand(op, arg, type) for arg in op.args)
+        operands = [self._operand(op, arg, type) for arg in op.args]
         if type.is_integer and isinstance(op.args[-1], Const):
             if cheaper := self.scalars.by_constant(op.name, type, operands[0], op.args[-1].value):
                 return cheaper

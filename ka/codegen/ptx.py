@@ -34,6 +34,14 @@ def extreme(name: str) -> str:
     return f'float r; asm("{name}.NaN.f32 %0, %1, %2;" : "=f"(r) : "f"(a), "f"(b)); return r;'
 
 
+def opaque(type: Type) -> str:
+    """`a`, of 32 or 64 bits, through a permutation that moves no byte: ptxas folds plainer copies away."""
+    code = "prmt.b32 %0, %1, 0, 0x3210;"
+    if type.size == 8:
+        code = "{ .reg .b32 l, h; mov.b64 {l, h}, %1; prmt.b32 h, h, 0, 0x3210; mov.b64 %0, {l, h}; }"
+    return f'{C_TYPES[type]} r; asm("{code}" : "={_register(type)}"(r) : "{_register(type)}"(a)); return r;'
+
+
 def saturate(source: Type, result: Type) -> str:
     """The instruction clamps, but what it makes of NaN depends on the types."""
     code = f"cvt.rzi.{_suffix(result)}.{_suffix(source)} %0, %1;"

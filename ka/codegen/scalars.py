@@ -71,6 +71,11 @@ class Scalars:
             return self._call(f"{result}_of", source, result, self._saturation(source, result), a)
         return f"({C_TYPES[result]}){a}"
 
+    def opaque(self, a: str, type: Type) -> str:
+        """`a`, with its origin hidden from NVIDIA's compilers."""
+        held = type if type.size >= 4 else I32
+        return self._call("opaque", held, held, ptx.opaque(held), a)
+
     def _saturation(self, source: Type, result: Type) -> str:
         if self.dialect.ptx_version and result.size >= 4:
             return ptx.saturate(source, result)
