@@ -8,6 +8,7 @@ from typing import Any
 
 from ka.codegen.forks import ForkGuard
 from ka.errors import BackendError
+from ka.runtime.locks import Lock
 
 INSTALL = "Install it with: pip install 'kernel-abstractions[cuda]'"
 
@@ -67,6 +68,7 @@ class Context:
         self.handle = checked(cu.cuDevicePrimaryCtxRetain(device), "open the device")
         self.address = int(self.handle)
         self.guard = guard  # module globals may be gone when the last finalisers run
+        self.capture_lock = Lock()  # an event or a wait for the whole context ruins any stream's capture
         self._cu = cu
 
     def if_needed(self) -> AbstractContextManager[None]:

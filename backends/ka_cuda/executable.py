@@ -106,11 +106,12 @@ class CudaExecutable(Executable):
         stream: Stream,
     ) -> Allocation | None:
         assert isinstance(stream, CudaStream)
+        # Allocating may wait for a capture, which takes these locks.
+        spilled = self._device.allocate(len(block)) if self._program.spills_block else None
         with self._device.context, self._lock, stream.lock:
             function, shared_bytes, parts = self._launches.find(block, groups, workgroup, self._prepare)
-            head, spilled = block, None
-            if self._program.spills_block:
-                spilled = self._device.allocate(len(block))
+            head = block
+            if spilled is not None:
                 stream.upload(spilled, spilled.address, np.frombuffer(block, np.uint8))
                 head = _ADDRESS.pack(spilled.address)
             for piece in parts:

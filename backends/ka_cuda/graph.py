@@ -18,7 +18,8 @@ class CudaGraph:
     def __init__(self, context: Context, works: Sequence[Callable[[Stream], Any]], stream: CudaStream) -> None:
         self._context, self._handle = context, None
         with context:
-            graph = _capture(works, stream)
+            with context.capture_lock:
+                graph = _capture(works, stream)
             try:
                 self._handle = checked(cu.cuGraphInstantiate(graph, 0), _ACTION)
             finally:

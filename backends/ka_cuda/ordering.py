@@ -98,7 +98,7 @@ class EveryStream(Timeline):
             return False
 
     def mark(self, timed: bool = False) -> Mark:
-        with self._context:
+        with self._context, self._context.capture_lock:
             mark = CudaMark(self._context)  # it counts as done until it is recorded
             if not self._succeeds("cuCtxRecordEvent", mark):
                 checked(cu.cuCtxSynchronize(), _ACTION)
@@ -106,7 +106,7 @@ class EveryStream(Timeline):
 
     def follow(self, mark: Mark) -> None:
         assert isinstance(mark, CudaMark)
-        with self._context:
+        with self._context, self._context.capture_lock:
             if not self._succeeds("cuCtxWaitEvent", mark):
                 mark.wait()
 
