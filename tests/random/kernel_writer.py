@@ -328,7 +328,19 @@ class Writer:
         if self.rng.random() < 0.35:
             also = "" if meets else self.pick("", f" and {self.condition(place, 0)}")
             return [f"{counter} = {count}", f"while {counter} > 0{also}:", f"    {counter} -= 1", *body]
-        span = self.pick(f"range({count})", f"range({count})", f"range({count}, 0, -1)", f"range(1, 2 * ({count}), 2)")
+        if self.rng.random() < 0.15:
+            bound, kind = self.fresh("e"), self.pick("int", "np.int32", "np.float64")
+            test = f"while {counter} < {self.pick(f'-{bound}', f'abs({bound})')}:"
+            start = f"{counter}, {bound} = 0, {kind}(-2 * ({count}))"
+            return [start, test, f"    {counter} += 1", *body, f"    {bound} += n > 0"]
+        span = self.pick(
+            *[f"range({count})"] * 3,
+            f"range({count}, 0, -1)",
+            f"reversed(range({count}))",
+            f"range(1, 2 * ({count}), 2)",
+            "range(0, x.shape[0], 4)",
+            "range(-(-len(x) // 4))",
+        )
         return [f"for {counter} in {span}:", *body]
 
 

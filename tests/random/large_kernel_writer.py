@@ -132,10 +132,8 @@ class LargeWriter:
     # Statements
 
     def for_each(self, statement, span="LIVE"):
-        return [
-            f"for r in {f'range({span})' if self.in_private_array else f'ka.unroll(range({span}))'}:",
-            f"    {statement}",
-        ]
+        loop = f"for r in range({span}):" if self.in_private_array else f"for r in ka.unroll(range({span})):"
+        return [loop, f"    {statement}"]
 
     def update(self, place):
         """Changes every live float."""
@@ -163,15 +161,16 @@ class LargeWriter:
         if self.rng.random() < 0.4:
             value += f" if {place.counters[-1]} + lane < {self.pick(*self.sizes)} else 0.25"
         inside = replace(place, has_tile=True)
-        return [f"tile[lane] = {value}", "ka.barrier()", *self.over_tile(inside), "ka.barrier()"]
+        return [f"tile[lane] = {value}", "ka.barrier()", *self.short_loop(inside), "ka.barrier()"]
 
-    def over_tile(self, place):
-        """A short loop, of the kind that a device's compiler unrolls."""
+    def short_loop(self, place):
+        """Of the kind that a device's compiler unrolls, wholly or in part."""
         counter = self.counter()
         count = max([2, *(count for count in (4, 8, 16, 32) if count * place.trips <= self.most_trips)])
         span = self.pick(
             *[f"range({count})"] * 4,
             f"range({count - 1}, -1, -1)",
+            f"range({count} * k[1])",
             f"range(min({count}, {self.pick(*self.sizes)} - {place.counters[-1]}))",
         )
         inside = replace(place, trips=place.trips * count, counters=(*place.counters, counter))
@@ -181,7 +180,11 @@ class LargeWriter:
         choice = self.rng.random()
         if place.uniform and not place.has_tile and choice < 0.7:
             lines = self.tiled(place)
-        elif 4 * place.trips <= self.most_trips and len(place.counters) < 3 and choice > 0.8:
+        elif len(place.counters) == 1 and choice < 0.85:
+            lines = self.short_loop(place)
+        elif len(place.counters) == 1 or (
+            4 * place.trips <= self.most_trips and len(place.counters) == 2 and choice > 0.8
+        ):
             lines = self.loop(place)
         elif self.rng.random() < 0.15:
             lines = [f"if ({self.whole(place)} + lane) % 5 != 1:", *indented(self.update(place))]
@@ -191,14 +194,24 @@ class LargeWriter:
 
     def loop(self, place):
         counter, (n, size) = self.counter(), self.rng.choice(list(self.sizes.items()))
-        room = min(self.most_trips // place.trips, 12)
-        step = self.pick(*[step for step in (8, 12, 16, 16, 24, 32, 32, 32, 64) if size <= room * step] or [64])
+        room = min(self.most_trips // place.trips, 8)
+        step = self.pick(*[step for step in (8, 16, 16, 24, 32, 32, 32, 64) if size <= room * step] or [64])
         uniform = place.uniform and self.rng.random() < 0.85
         first = self.pick("1", "group", "i0 % 4") if uniform else self.pick("lane", "i5 % 32")
         ceiling = self.pick(*CEILINGS).format(n=n, step=step, bits=(step - 1).bit_length())
         trips = place.trips * -(-size // step)
         body = self.body(replace(place, trips=trips, uniform=uniform, counters=(*place.counters, counter)))
-        if self.rng.random() < 0.1:
+        if self.rng.random() < 0.15:
+            return self.to_a_moving_bound(counter, -(-size // step), body)
+        if self.rng.random() < 0.08:
             return [f"{counter} = {first}", f"while {counter} < {n}:", *indented([*body, f"{counter} += {step}"])]
         span = self.pick(*SPANS).format(n=n, step=step, first=first, ceiling=ceiling)
         return [f"for {counter} in {span}:", *indented(body)]
+
+    def to_a_moving_bound(self, counter, trips, body):
+        """The bound is the negation of a number that the end of each trip changes. `k[1]` is 1."""
+        count, bound, kind = f"count_{counter}", f"bound_{counter}", self.pick("np.int32", "np.int32", "int", "REAL")
+        test = self.pick(f"{count} < -{bound}", f"{count} < abs({bound})", f"{count} + {bound} != 0")
+        start = f"{count}, {bound} = {kind}(0), {kind}(k[1] * {-2 * trips})"
+        end = [f"{bound} += {kind}(k[1 + {counter} // 99])", f"{count} += 1"]
+        return [start, f"while {test}:", *indented([f"{counter} = int({count})", *body, *end])]

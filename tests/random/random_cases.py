@@ -7,6 +7,7 @@ import importlib.util
 import math
 import os
 import random
+import re
 import tempfile
 import time
 from dataclasses import dataclass, replace
@@ -144,7 +145,7 @@ def _without(lines, at):
     def indent(line):
         return len(line) - len(line.lstrip())
 
-    if lines[at].lstrip().endswith("-= 1") or lines[at].startswith(("@", "def kernel")):
+    if re.fullmatch(r" *t\d+ [-+]= 1", lines[at]) or lines[at].startswith(("@", "def kernel")):
         return  # a loop must still end
     end = next((n for n in range(at + 1, len(lines)) if indent(lines[n]) <= indent(lines[at])), len(lines))
     yield lines[:at] + lines[end:]

@@ -31,7 +31,9 @@ class LargeCase:
         self.dtype = rng.choice(["float32", "float32", "float64"])
         self.size, self.groups = rng.choice([(32, 1), (32, 1), (32, 2), (64, 1)])
         n, m, loaded, length = (rng.choice([rng.randint(70, 200), 96, 128]) for _ in range(4))
-        sizes = {"n": n, "m": m, "k[0]": loaded, "x.shape[0]": length}
+        # A compiler knows that extents are not negative, and so writes their loops in another way.
+        extents = {"x.shape[0]": length, "len(x)": length, "k.shape[0]": loaded, "k.size": loaded}
+        sizes = {"n": n, "m": m, "k[0]": loaded} | extents
         writer = LargeWriter(rng, self.dtype, self.size, self.groups, sizes)
         self.source = writer.module()
         print(self.source)  # pytest shows it after a failure
@@ -39,7 +41,7 @@ class LargeCase:
         self.launch = {"ndrange": items, "workgroup": self.size, "backend": backend}
         self.y, self.tallies = np.zeros((items, writer.live), self.dtype), np.zeros((items, INTEGERS), np.int64)
         self.x, self.a = self.random(length), 0.75
-        self.integers = np.int32([loaded]), n, np.int32(m), rng.choice([24, 32, 50])
+        self.integers = np.int32([loaded] + [1] * (loaded - 1)), n, np.int32(m), rng.choice([24, 32, 50])
 
     def random(self, shape):
         return self.numbers.uniform(-1, 1, shape).astype(self.dtype)
@@ -61,6 +63,7 @@ class LargeCase:
                 unroll=iter,
             )
             names = {"ka": ka, "math": functions, "REAL": float, "SIZE": self.size, "LIVE": y.shape[1]}
+            names["np"] = SimpleNamespace(int32=int)
             exec(code, names)
             return names["kernel"](y, tallies, x.astype(object), k.astype(object), a, *map(int, scalars))
 

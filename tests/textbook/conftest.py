@@ -98,6 +98,9 @@ class Trial:
 @pytest.fixture(params=["value", "forward", "reverse", "taped"])
 def verify(request, ka_backend):
     """Call it with the kernel, its reference, its arguments by name, the names to differentiate, and launch options."""
+    is_pocl = ka_backend.name.startswith("opencl") and not ka_backend.device.is_gpu
+    if is_pocl and request.param in ("forward", "taped") and not request.config.getoption("ka_backend"):
+        pytest.skip("OpenCL on a CPU compiles slowly: --ka-backend=opencl runs these modes too")
 
     def check(kernel, reference, arguments, inputs, **launch):
         trial = Trial(kernel, reference, arguments, inputs, launch | {"backend": ka_backend})
