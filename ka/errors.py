@@ -44,7 +44,7 @@ class DifferentiationError(Error):
 
 
 class RaceError(Error):
-    """The debug backend saw work-items conflict without synchronisation."""
+    """Work-items conflict without synchronisation: a launch would make them, or the debug backend saw them."""
 
     __module__ = "ka"
 

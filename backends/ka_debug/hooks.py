@@ -14,20 +14,11 @@ from ka.frontend import numba_calls, source
 from ka.runtime.reports import index_error
 from ka_debug import arithmetic, library, rewrite
 from ka_debug.arithmetic import OPERATORS, Fault, is_number
+from ka_debug.updates import SUMS, Cells, Forwarder, Write
 from ka_debug.views import Buffer, FromEnd, View, number
 
 if TYPE_CHECKING:
     from ka_debug.player import Launch
-
-
-class _Cells:
-    """Subscripting this reads an element, and keeps the place for `Hooks.update`."""
-
-    def __init__(self, holder: Any) -> None:
-        self._holder = holder
-
-    def __getitem__(self, index: Any) -> tuple[Any, Any, Any]:
-        return self._holder, index, self._holder[index]
 
 
 class _Indexed:
@@ -56,6 +47,7 @@ def _plain(index: Any) -> Any:
 class Hooks:
     def __init__(self, launch: Launch) -> None:
         self.launch = launch
+        self.forwarder: Forwarder | None = None  # while an object's own subscript runs for `+=` or `-=`
         self.lines: dict[int, list[str]] = {}  # by the id of each recompiled code object
         self._codes: dict[int, tuple[CodeType, CodeType]] = {}  # by the id of the original, which is kept alive
         self._library = library.replacements(self)
@@ -166,7 +158,7 @@ class Hooks:
 
     def in_place(self, name: str, a: Any, b: Any) -> Any:
         if type(a) is View:
-            a.update(functools.partial(self.binary, name), b)
+            a.update(functools.partial(self.binary, name), b, name in SUMS)
             return a
         method = None if is_number(a) else getattr(a, f"__i{OPERATORS[name][1]}__", None)
         return self.callee(method)(b) if method else self.binary(name, a, b)
@@ -182,7 +174,9 @@ class Hooks:
     # Arrays
 
     from_end = FromEnd
-    cells = _Cells
+
+    def cells(self, holder: Any, name: str) -> Cells:
+        return Cells(self, holder, name)
 
     def indexable(self, holder: Any, name: str) -> Any:
         if type(holder) is View or isinstance(holder, type):
@@ -191,11 +185,9 @@ class Hooks:
             View(holder, Buffer(self.launch, name)) if isinstance(holder, np.ndarray) else _Indexed(self, holder, name)
         )
 
-    def update(self, name: str, cell: tuple[Any, Any, Any], operand: Any) -> None:
-        holder, index, old = cell
-        new = self.in_place(name, old, operand)
-        if not (type(holder) is View and type(old) is View):  # which has been changed in place
-            holder[index] = new
+    def update(self, name: str, cell: tuple[Any, Write], operand: Any) -> None:
+        old, write = cell
+        write(functools.partial(self.in_place, name), old, operand)
 
     def named(self, value: Any, name: str) -> Any:
         """A new local or private array takes the name of its variable."""

@@ -1,8 +1,8 @@
 """Finds conflicting accesses that nothing orders.
 
-Two accesses to the same bytes conflict if different items make them, unless both are reads or both are atomic.
-Only a barrier orders them, and only within its group. The verdict does not depend on the order in which the
-items ran, provided that groups run one after another.
+Two accesses to the same bytes conflict if different items make them, unless both are reads or both are atomic,
+as `+=` and `-=` on an argument are. Only a barrier orders them, and only within its group. The verdict does not
+depend on the order in which the items ran, provided that groups run one after another.
 """
 
 from __future__ import annotations
@@ -17,9 +17,9 @@ from ka.errors import RaceError
 from ka.location import Location
 from ka_debug.items import Item
 
-READ, WRITE, ATOMIC = range(3)
-_VERBS = ("reads", "writes", "atomically updates")
-_CONFLICTS = ((WRITE, ATOMIC), (WRITE, READ, ATOMIC), (WRITE, READ))
+READ, WRITE, ATOMIC, ADD = range(4)
+_VERBS = ("reads", "writes", "atomically updates", "adds to")
+_CONFLICTS = ((WRITE, ATOMIC, ADD), (WRITE, READ, ATOMIC, ADD), (WRITE, READ), (WRITE, READ))
 
 
 class Access(NamedTuple):
@@ -39,10 +39,13 @@ class Races:
         self.granule = granule
         self.locate = locate
         # For each kind and cell: the first access of all, then those of up to two items in the latest phase.
-        self._seen: tuple[dict[int, list[Access]], ...] = ({}, {}, {})
+        self._seen: tuple[dict[int, list[Access]], ...] = ({}, {}, {}, {})
+        self.last_writer: dict[int, Item] = {}  # by address
 
     def record(self, address: int, nbytes: int, access: Access) -> None:
         item, phase = access.item, access.phase
+        if access.kind != READ:
+            self.last_writer[address] = item
         for cell in range(address, address + nbytes, self.granule):
             for kind in _CONFLICTS[access.kind]:
                 for other in self._seen[kind].get(cell, ()):

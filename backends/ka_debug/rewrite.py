@@ -94,7 +94,7 @@ class _Rewriter(ast.NodeTransformer):
         name, old = type(node.op).__name__, self.visit(_as_load(node.target))
         if isinstance(node.target, ast.Subscript):
             # The array and the index are evaluated once, and the load comes before the right-hand side.
-            old.value = _hook(node.target, "cells", old.value)
+            old.value = _hook(node.target, "cells", old.value, name)
             return _at(node, ast.Expr(_hook(node, "update", name, old, self.visit(node.value))))
         return _at(
             node, ast.Assign([self.visit(node.target)], _hook(node, "in_place", name, old, self.visit(node.value)))

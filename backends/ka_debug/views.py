@@ -14,10 +14,11 @@ from ka.errors import KernelAssertionError, KernelIndexError, KernelZeroDivision
 from ka.runtime.reports import index_error
 from ka_debug import shared_ops
 from ka_debug.arithmetic import Fault, convert
-from ka_debug.races import ATOMIC, READ, WRITE, Access, Races, address_of, subscript
+from ka_debug.races import ADD, ATOMIC, READ, WRITE, Access, Races, address_of, subscript
 
 if TYPE_CHECKING:
     from ka_debug.player import Launch
+    from ka_debug.updates import Write
 
 Array = np.ndarray[Any, Any]
 _WHOLE = slice(None)
@@ -36,6 +37,9 @@ class Buffer:
     races: Races | None = None
     written: set[int] | None = None  # the addresses that hold a value, if it was not filled
     is_named: bool = True
+
+    def __post_init__(self) -> None:
+        self.is_argument = self.is_named and self.races is not None
 
 
 def number(x: Any) -> Any:
@@ -104,14 +108,37 @@ class View:
 
     __matmul__ = dot
 
-    def update(self, combine: Callable[[Any, Any], Any], operand: Any) -> None:
+    def update(self, combine: Callable[[Any, Any], Any], operand: Any, is_sum: bool) -> None:
         """An operator in place, such as `a[i, :] += operand`."""
         operands = np.asarray(operand) if isinstance(operand, View) and operand.ndim else number(operand)
         if np.ndim(operands) and np.shape(operands) != self.shape:
             raise Fault(KernelIndexError, f"what is assigned differs in shape from {self._name}")
         for index, position in zip(self._indices(), np.ndindex(self.shape)):
             given = reduce(operator.getitem, position, operands) if np.ndim(operands) else operands
-            self[index] = combine(self[index], given)
+            old, write = self.place(index, is_sum)
+            write(combine, old, given)
+
+    def place(self, index: Any, is_sum: bool) -> tuple[Any, Write]:
+        """An element's value, and the function `(combine, old, operand)` that ends an update of it."""
+        parts, positions = self._resolve(index)
+        races = self._buffer.races
+        if not (is_sum and races and self._buffer.is_argument):
+            return self[index], lambda combine, old, operand: self.__setitem__(index, combine(old, operand))
+
+        def add(combine: Callable[[Any, Any], Any], old: Any, operand: Any) -> None:
+            # Others may have added while the operand waited for the group. What it stored itself is lost, as in Python.
+            if races.last_writer.get(self._address_of(positions)) is not self._buffer.launch.item:
+                old = self._array[positions]
+            self._touch(ADD, parts, positions)
+            self._array[positions] = convert(number(combine(old, operand)), self.dtype)
+
+        return self._array[positions], add
+
+    def address(self, index: Any) -> int:
+        return self._address_of(self._resolve(index)[1])
+
+    def names_element(self, index: Any) -> bool:
+        return slice not in map(type, self._resolve(index)[0])
 
     @property
     def T(self) -> View:
@@ -126,6 +153,8 @@ class View:
             kept = [(part, first) for part, first in zip(parts, self._origins) if type(part) is slice]
             origins = [first if part == _WHOLE else None for part, first in kept]
             return View(self._array[positions], self._buffer, origins, self._path + subscript(parts))
+        if self._buffer.is_argument and (forwarder := self._buffer.launch.hooks.forwarder):
+            return forwarder.read(self, index)
         self._touch(READ, parts, positions)
         return self._array[positions]
 
@@ -133,6 +162,8 @@ class View:
         parts, positions = self._resolve(index)
         value = number(value)
         if slice not in map(type, parts):
+            if self._buffer.is_argument and (forwarder := self._buffer.launch.hooks.forwarder):
+                return forwarder.write(self, index, value)
             self._touch(WRITE, parts, positions)
             self._array[positions] = convert(value, self.dtype)
             return
@@ -178,11 +209,14 @@ class View:
             positions.append(position)
         return parts, tuple(positions)
 
+    def _address_of(self, positions: tuple[int, ...]) -> int:
+        return self._address + sum(map(operator.mul, positions, self._array.strides))
+
     def _touch(self, kind: int, parts: tuple[Any, ...], positions: tuple[int, ...]) -> None:
         buffer, launch = self._buffer, self._buffer.launch
         if not (buffer.races or buffer.written is not None) or not (stack := launch.stack()):
             return
-        address = self._address + sum(map(operator.mul, positions, self._array.strides))
+        address = self._address_of(positions)
         if buffer.races:
             access = Access(launch.item, launch.phase, kind, buffer.name, parts, stack, self._path)
             buffer.races.record(address, self.itemsize, access)

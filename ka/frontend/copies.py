@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import ast
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from ka.frontend.arrays import addresses, load, memory_of, restrict, select
@@ -12,6 +14,15 @@ from ka.frontend.values import List, View
 from ka.ir import Memory, Scope, Value, const
 
 Combine = Callable[[Any, Any], Any] | None  # makes what is stored from an element and the given number
+
+
+@contextmanager
+def noting_adds(t: Trace, operator: ast.operator) -> Iterator[None]:
+    """Around the end of an augmented assignment. `ka.passes.updates` decides what becomes of its stores."""
+    ops, first = t.block.ops, len(t.block.ops)
+    yield
+    if isinstance(operator, ast.Add | ast.Sub):
+        t.kernel.adds.update(inner for op in ops[first:] for inner in op.walk() if inner.name == "store")
 
 
 def put(t: Trace, view: View, key: Any, value: Any) -> None:

@@ -21,6 +21,7 @@ from ka.frontend.context import (
     Trace,
     Unreachable,
 )
+from ka.frontend.copies import noting_adds
 from ka.frontend.diagnostics import describe
 from ka.frontend.syntax import assigned_names, mangled
 from ka.frontend.values import List, View
@@ -154,7 +155,8 @@ def _augmented(t: Trace, node: ast.AugAssign) -> None:
     old = read()
     operand = expressions.evaluate(t, node.value)
     t.at(node)
-    write(operators.in_place(t, type(node.op), old, operand))
+    with noting_adds(t, node.op):
+        write(operators.in_place(t, type(node.op), old, operand))
 
 
 def _expression(t: Trace, node: ast.Expr) -> None:

@@ -228,6 +228,7 @@ class Kernel:
         self.body = Block()
         self.overlaps: tuple[tuple[int, ...], ...] = ()  # sets of positions in `arrays` that may share bytes
         self.copies: list[tuple[Memory, Memory, Location | None]] = []  # whole views, whose arrays must not overlap
+        self.adds: set[Op] = set()  # the front end's stores that `+=` and `-=` made
         self.skips_padding = True  # padding items are inactive; else they run the body
         self.whole_groups = False  # launches with a partial group are refused, so there is no padding
         self.boundscheck = True

@@ -54,7 +54,9 @@ def resolve(family: Family, arguments: dict[str, Any], given: dict[str, Any], fi
             raise _cannot_write(trace, position, array_names()[position], arrays[position])
     if trace.kernel.whole_groups:
         _check_whole_groups(trace, ranges)
-    overload = family.overload(trace, backend, overlap.find(arrays, trace.written))
+    overlaps = overlap.find(arrays, trace.written)
+    atomic = trace.updates[overlaps].settle(ranges, arrays, leaves.scalars)
+    overload = family.overload(trace, backend, overlaps, atomic)
     return Call(backend, stream, ranges, overload, arrays, leaves.scalars, family, trace, arguments, leaves.tensors)
 
 

@@ -12,6 +12,7 @@ from ka.runtime.backends import Backend
 from ka.runtime.locks import Lock
 from ka.runtime.overlap import Overlaps
 from ka.runtime.routine import Routine, check_workgroup, compile_kernel
+from ka.runtime.updates import Updates
 from ka.signature import Options, Space, Spec
 
 if TYPE_CHECKING:
@@ -79,7 +80,8 @@ class Trace:
             self.kernel, self.guards = trace(function, specs, space, options)
         written = self.kernel.written()
         self.written = tuple([position for position, array in enumerate(self.kernel.arrays) if array in written])
-        self.overloads: dict[Overlaps, Overload] = {}
+        self.updates = Updates(self.kernel)
+        self.overloads: dict[tuple[Overlaps, frozenset[ir.Memory]], Overload] = {}
         self.listed: set[Overlaps] = set()  # those that are in `Family.overloads`
 
 
@@ -123,19 +125,18 @@ class Family:
             _keep(self._traces, key, by_layout, _MAX_SIGNATURES)
             return found
 
-    def overload(self, trace: Trace, backend: Backend, overlaps: Overlaps) -> Overload:
+    def overload(self, trace: Trace, backend: Backend, overlaps: Overlaps, atomic: frozenset[ir.Memory]) -> Overload:
         """Traces that print alike share an overload, so a global that changes back compiles nothing."""
-        if found := trace.overloads.get(overlaps):
+        if found := trace.overloads.get((overlaps, atomic)):
             return found
         from ka.ir.printer import show
 
-        kernel = trace.kernel.with_body(trace.kernel.body)
-        kernel.overlaps = overlaps
+        kernel = trace.updates[overlaps].kernel_with(atomic)
         digest = cache.digest(show(kernel, exact=True))
         with self._lock:
             found = self._by_digest.get((backend, digest)) or Overload(kernel, digest, trace.written, backend)
             _keep(self._by_digest, (backend, digest), found, len(self.overloads) + _MAX_RETIRED)
-            return trace.overloads.setdefault(overlaps, found)
+            return trace.overloads.setdefault((overlaps, atomic), found)
 
     def publish(self, trace: Trace, overload: Overload) -> None:
         """List an overload that is ready to run, in place of one that older globals gave."""

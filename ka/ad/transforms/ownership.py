@@ -3,27 +3,16 @@
 from __future__ import annotations
 
 from ka.ad.transforms.flow import dependences, reachable
-from ka.ir import Const, Kernel, Memory, Op, Scope, Value, const
-from ka.passes.uniformity import Level, Uniformity
+from ka.ir import Kernel, Memory, Op, Scope, const
+from ka.passes.indices import Indices, Paths
+from ka.passes.ownership import is_owned
+from ka.passes.uniformity import Uniformity
 
 
-def owned_arrays(kernel: Kernel, uniformity: Uniformity) -> set[Memory]:
-    """An array is owned if, for every axis of the range, all its accesses share an index that tells items apart."""
-    shared: dict[Memory, set[tuple[int, Value]]] = {}
-    for op in kernel.body.walk():
-        if op.memory:
-            indices = set(enumerate(op.indices))
-            shared[op.memory] = shared.get(op.memory, indices) & indices
-    owned = set()
-    for memory, indices in shared.items():
-        needed: set[int] = set()
-        if memory.scope is not Scope.PRIVATE:
-            local = memory.scope is Scope.LOCAL
-            needed = {n for n, axis in enumerate(kernel.axes) if not (local and axis.workgroup is const(1))}
-            needed -= {_axis_told_apart(kernel, uniformity, index, local) for _, index in indices}
-        if not needed and len(kernel.aliases(memory)) == 1:
-            owned.add(memory)
-    return owned
+def owned_arrays(kernel: Kernel, uniformity: Uniformity | None = None) -> set[Memory]:
+    indices = Indices(Paths(kernel), {})
+    accesses = indices.paths.accesses
+    return {memory for memory, ops in accesses.items() if len(kernel.aliases(memory)) == 1 and is_owned(indices, ops)}
 
 
 def repeated_stores(kernel: Kernel) -> set[Op]:
@@ -41,22 +30,3 @@ def repeated_stores(kernel: Kernel) -> set[Op]:
             if across_items or (op.array.scope is Scope.GLOBAL and by_group.isdisjoint(op.indices)):
                 repeated.add(op)
     return repeated
-
-
-def _axis_told_apart(kernel: Kernel, uniformity: Uniformity, index: Value, within_group: bool) -> int | None:
-    """The axis of which `index` is a one-to-one function."""
-    steps = {axis.step for axis in kernel.axes}
-    while op := index.op:
-        if op.name == "position" or (op.name == "local_id" and within_group):
-            axis: int = op.attr
-            return axis
-        # An offset that changes round a loop could lead two items to one cell at different times.
-        offsets = [arg for arg in op.args if uniformity[arg] is Level.LAUNCH]
-        varying = [arg for arg in op.args if arg not in offsets]
-        if len(varying) != 1:
-            return None
-        scales = op.name == "mul" and (offsets[0] in steps or (isinstance(offsets[0], Const) and offsets[0].value))
-        if op.name not in ("add", "sub", "neg") and not scales:
-            return None
-        index = varying[0]
-    return None

@@ -71,7 +71,8 @@ def attempt(plan: int, args: int, count: int, names: int) -> int:
     set_word(work, HELD, stack(word(plan, at.HELD)))
     set_word(work, HELD_COUNT, 0)
     outcome = contract.DECLINED
-    if call_fits(plan, args, names, work) and overlap_fits(plan, work) and fill_groups(plan, block + 8):
+    fitting = call_fits(plan, args, names, work) and overlap_fits(plan, work) and fill_groups(plan, block + 8)
+    if fitting and (not word(plan, at.APPROVE) or is_approved(plan, block)):
         thread = api.PyEval_SaveThread()
         outcome = call_entry(word(plan, at.ENTRY_ADDRESS), word(plan, at.ENTRY_CONTEXT), block)
         api.PyEval_RestoreThread(thread)
@@ -277,6 +278,21 @@ def overlap_fits(plan: int, work: int) -> int:
         if word(block, word(rows, 1 + 3 * n)) - word(block, word(rows, 2 + 3 * n)) != word(rows, 3 + 3 * n):
             return 0
     return 1
+
+
+def is_approved(plan: int, block: int) -> int:
+    rows = word(plan, at.WATCHED)
+    numbers = api.PyTuple_New(word(rows, 0))
+    if not numbers:
+        return 0
+    complete = 1
+    for n in range(word(rows, 0)):
+        number = api.PyLong_FromLongLong(word(block, word(rows, 1 + n)))
+        set_word(numbers, at.ITEMS + n, number)
+        complete &= number != 0
+    approved = complete and satisfies(word(plan, at.APPROVE), numbers)
+    api.Py_DecRef(numbers)
+    return approved
 
 
 def fill_groups(plan: int, axes: int) -> int:

@@ -57,7 +57,9 @@ MAY_SHARE = 11  # a predicate for an allocation that another library can reach, 
     ENTRY_ADDRESS,
     ENTRY_CONTEXT,
     DELIVER,  # the function that raises faults and writes prints
-) = range(15)
+    WATCHED,  # a list: the words of the block that `APPROVE` takes
+    APPROVE,  # a predicate on a tuple of those words, or 0
+) = range(17)
 
 # The launcher's `shared` words: three objects, and the C string that names the Python path.
 NONE, TRUE, EXCEPTION, FALLBACK_NAME = range(4)

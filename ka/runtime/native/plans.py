@@ -103,6 +103,7 @@ class _Planner:
             template += [len(span), start, step, workgroup[axis] if workgroup else 0, 0]
         disjoint, distances = self.overlap()
         address, context = self.routine.executable.native_entry or (0, 0)
+        watched, approve = call.trace.updates[call.overload.kernel.overlaps].guard(call)
         header = {
             at.POSITIONAL: positional,
             at.KEYWORDS: self.equal(keywords) if keywords else 0,
@@ -119,6 +120,8 @@ class _Planner:
             at.ENTRY_ADDRESS: address,
             at.ENTRY_CONTEXT: context,
             at.DELIVER: self.pin(call.backend.synchronize),
+            at.WATCHED: self.rows(watched, 1),
+            at.APPROVE: self.pin(approve) if approve else 0,
         }
         self.pin(self.routine)
         return Plan(self.words(*[header[field] for field in range(len(header))]), self.kept)
