@@ -6,15 +6,13 @@ None of those libraries is imported: a value of theirs can exist only once they 
 from __future__ import annotations
 
 import sys
-from itertools import chain
 from typing import Any
 
 import numpy as np
 
 from ka.errors import LaunchError
 
-_PLAIN = frozenset({bool, int, float, complex, np.ndarray, *np.sctypeDict.values()})
-_MAX_AXES = 64  # NumPy refuses lists that nest deeper
+PLAIN = frozenset({bool, int, float, complex, np.ndarray, *np.sctypeDict.values()})
 
 
 def _is_any(value: Any, module: str, *classes: str) -> bool:
@@ -39,7 +37,7 @@ def is_container(value: Any) -> bool:
 
 def contents(value: Any) -> Any:
     """The array in a container, and anything else as it is. Raises if the numbers alone would mean something else."""
-    if type(value) in _PLAIN or not hasattr(type(value), "__array__"):
+    if type(value) in PLAIN or not hasattr(type(value), "__array__"):
         return value
     if _is_xarray(value):
         data = contents(value.data)
@@ -51,20 +49,6 @@ def contents(value: Any) -> Any:
         return _writable_if_own(np.asarray(value), None if is_index else np.asarray(value))
     _require_no_meaning(value)
     return value
-
-
-def require_plain(value: Any) -> None:
-    """Raise as `contents` would, for a value or for any member of nested lists that NumPy is about to convert."""
-    level = [value]
-    for _ in range(_MAX_AXES):
-        classes = set(map(type, level)) - _PLAIN
-        if not classes:
-            return
-        if not classes <= {list, tuple}:
-            for member in level:
-                contents(member)
-        rows = {id(row): row for row in level if isinstance(row, list | tuple)}  # once each, as they may form a cycle
-        level = list(chain.from_iterable(rows.values()))
 
 
 def _writable_if_own(data: np.ndarray[Any, Any], again: Any) -> np.ndarray[Any, Any]:

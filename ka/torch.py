@@ -6,6 +6,9 @@ import functools
 import sys
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from copy import deepcopy
+from types import MethodType
 from typing import Any
 
 import numpy as np
@@ -21,9 +24,10 @@ from ka.ad.launches import blaming_the_caller
 from ka.ad.program import operations
 from ka.ad.program.operations import Operation
 from ka.errors import LaunchError
-from ka.runtime import trees
+from ka.runtime import backends, trees
 from ka.runtime.arrays import Array
-from ka.runtime.tensors import is_transformed, uncompiled
+from ka.runtime.pickling import FunctionWrapper
+from ka.runtime.tensors import is_transformed, refuse_tracing, uncompiled
 
 __all__ = ["function"]
 
@@ -37,12 +41,33 @@ def function(f: Callable[..., Any], *, copy: bool = True) -> Callable[..., Any]:
     """
     if not callable(f):
         raise TypeError(f"ka.torch.function takes a function, not a {type(f).__name__}.")
+    return _Op(f, copy)
 
-    @functools.wraps(f, updated=())
-    def call(*args: Any, **kwargs: Any) -> Any:
-        return uncompiled(_call)(f, copy, args, kwargs)
 
-    return call
+class _Op(FunctionWrapper):
+    """What `function` returns. Pickles hold this name."""
+
+    def __init__(self, f: Callable[..., Any], copy: bool) -> None:
+        self.__name__ = self.__qualname__ = type(f).__name__  # unless it has a name of its own
+        functools.update_wrapper(self, f, updated=())
+        self._function, self._copy = f, copy
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return uncompiled(_call)(self._function, self._copy, args, kwargs)
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
+    def _recipe(self) -> tuple[type[_Op], Callable[..., Any], bool]:
+        return _Op, self._function, self._copy
+
+    def __deepcopy__(self, memo: Any) -> _Op:
+        """The copy of a module gets ops of its own methods."""
+        function = deepcopy(self._function, memo)
+        return self if function is self._function else _Op(function, self._copy)
+
+    def __repr__(self) -> str:
+        return f"<ka.torch.function {self.__name__}>"
 
 
 @blaming_the_caller
@@ -50,6 +75,8 @@ def _call(f: Callable[..., Any], copy: bool, args: tuple[Any, ...], kwargs: dict
     tensors = [leaf for leaf in leaves_of((args, kwargs)) if isinstance(leaf, torch.Tensor)]
     arguments = trees.map_leaves(lambda leaf: _HOLE if isinstance(leaf, torch.Tensor) else leaf, (args, kwargs))
     layouts: list[Any] = []
+    default = backends.chosen()  # autograd may run `f` again later, on a thread of its own
+    scope = default if isinstance(default, backends.Backend) else nullcontext()
     # A derivative may run `f` again, when it or the caller has changed the arrays that torch does not follow.
     saved = trees.map_leaves(_copied, arguments) if copy and any(map(_is_varied, tensors)) else None
 
@@ -57,7 +84,7 @@ def _call(f: Callable[..., Any], copy: bool, args: tuple[Any, ...], kwargs: dict
         others = trees.map_leaves(_copied, saved) if saved and layouts else arguments
         given, named = _filled(others, list(map(operations.own, inputs)) if copy else inputs)
         # Autograd turns both modes off here, which would hide a captured tensor's derivative from the launches.
-        with torch.enable_grad(), forward_ad._set_fwd_grad_enabled(True):
+        with scope, torch.enable_grad(), forward_ad._set_fwd_grad_enabled(True):
             result = f(*given, **named)
         layouts[:] = [trees.map_leaves(lambda leaf: None if leaf is None else _HOLE, result)]
         outputs = [operations.as_result(leaf, inputs) for leaf in leaves_of(result) if leaf is not None]
@@ -125,6 +152,8 @@ def _is_varied(tensor: torch.Tensor) -> bool:
 
 
 def _apply(operation: Operation, tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
+    for tensor in tensors:
+        refuse_tracing(tensor)
     varied = [n for n, tensor in enumerate(tensors) if _needs_gradient(tensor)]
     outputs: tuple[torch.Tensor, ...] = KaFunction.apply(_Run(operation, varied), *tensors)
     return outputs

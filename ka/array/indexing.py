@@ -20,10 +20,10 @@ from ka.array.operands import (
     placed,
     stretched,
 )
-from ka.containers import require_plain
 from ka.language import atomic_exchange, atomic_max, global_id
 from ka.runtime import interception, overlap
 from ka.runtime.arrays import Array, HostArray
+from ka.runtime.conversion import require_plain
 from ka.runtime.geometry import Ints
 from ka.runtime.transfers import check_writable
 from ndrange import MAX_RANK

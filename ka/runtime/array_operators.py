@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from ka.containers import is_container, require_plain
+from ka.containers import is_container
 from ka.errors import LaunchError
+from ka.runtime.conversion import require_plain
 from ka.runtime.interception import Tracked
 
 _OPERANDS = (int, float, complex, np.number, np.bool_, np.ndarray, list, tuple, Tracked)

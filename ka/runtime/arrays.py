@@ -15,9 +15,10 @@ from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 import numpy as np
 
-from ka.containers import contents, require_plain
+from ka.containers import contents
 from ka.runtime import geometry, interception
 from ka.runtime.array_operators import Operators, is_advanced, operation
+from ka.runtime.conversion import require_plain
 from ka.runtime.geometry import Ints
 
 if TYPE_CHECKING:

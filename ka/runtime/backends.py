@@ -14,10 +14,11 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from ka.containers import contents, require_plain
+from ka.containers import contents
 from ka.errors import BackendError, Error, LaunchError
 from ka.runtime import geometry, interception, lanes, registry, waiting
 from ka.runtime.arrays import DTYPES, Array, as_dtype
+from ka.runtime.conversion import require_plain
 from ka.runtime.duplicates import duplicate
 from ka.runtime.interception import Tracked, concrete
 from ka.runtime.locks import Lock

@@ -12,6 +12,7 @@ import pickle
 import sys
 from collections.abc import Callable
 from functools import cached_property
+from types import FunctionType
 from typing import Any, Self, SupportsIndex
 
 from ka.custom_rules import RULE_ATTRIBUTE
@@ -44,8 +45,7 @@ class FunctionWrapper:
             # Older protocols reach a dotted name through its parent, which would be `self` again.
             return (_unpack, (self._carrier,)) if int(protocol) >= 4 else str(self.__qualname__)
         make, function, options = self._recipe()
-        is_named = _is_found_by_name(function) or not hasattr(function, "__code__")
-        return _rebuild, (make, function if is_named else _ByValue(function), options, *_belongings(function))
+        return _rebuild, (make, _picklable(function), options, *_belongings(function))
 
     def __copy__(self) -> Self:
         return self
@@ -59,6 +59,10 @@ def _is_found_by_name(named: Any) -> bool:
     for name in getattr(named, "__qualname__", "").split("."):
         holder = getattr(holder, name, None)
     return holder is named
+
+
+def _picklable(function: Any) -> Any:
+    return _ByValue(function) if isinstance(function, FunctionType) and not _is_found_by_name(function) else function
 
 
 class _Parcel:
@@ -87,7 +91,7 @@ def _belongings(function: Any) -> tuple[Any, ...]:
     others = source.functions_reached(list(scope.values())) if scope.get("__name__") == "__main__" else []
     own = [each for each in (*reached, *others) if each.__globals__ is scope or each.__module__ == "__main__"]
     rules = [
-        (each, rule if _is_found_by_name(rule) else _ByValue(rule))
+        (each, _picklable(rule))
         for each in reached
         if getattr(rule := vars(each).get(RULE_ATTRIBUTE), "__module__", None) == "__main__" != each.__module__
         and _is_found_by_name(each)

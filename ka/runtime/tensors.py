@@ -41,6 +41,45 @@ def _refuse_compiling() -> None:
     )
 
 
+def refuse_tracing(value: Any) -> None:
+    """Raise for a tensor that torch is tracing, since the trace would keep ka's results as constants."""
+    if not _is_tensor_or_proxy(value):
+        return
+    torch = sys.modules["torch"]
+    if torch.compiler.is_dynamo_compiling():
+        uncompiled(_refuse_compiling)()  # an error that torch.compile traced would only make it try the next frame
+    if tracer := _tracer(torch, value):
+        raise LaunchError(
+            f"{tracer} cannot see the work that ka does, and would record a wrong program. Run this eagerly or under "
+            "torch.compile, or register the function that uses ka with torch.library.custom_op.",
+            calling_line(),
+        )
+    if type(value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        raise LaunchError(
+            f"a {type(value).__name__} has arithmetic of its own, which would be lost. Pass a plain tensor.",
+            calling_line(),
+        )
+
+
+def _is_tensor_or_proxy(value: Any) -> bool:
+    return is_tensor(value) or isinstance(value, getattr(sys.modules.get("torch.fx"), "Proxy", ()))
+
+
+def _tracer(torch: Any, value: Any) -> str | None:
+    """What is recording operations, or running them without values. Modes that only watch, as counters do, are not."""
+    if not is_tensor(value):
+        return "torch.fx.symbolic_trace"
+    if torch.jit.is_tracing():
+        return "torch.jit.trace"
+    proxies = sys.modules.get("torch.fx.experimental.proxy_tensor")
+    if hasattr(proxies, "get_proxy_mode") and proxies.get_proxy_mode():  # type: ignore[union-attr]
+        return "make_fx, which torch.export and torch.func.linearize use too,"
+    is_fake = isinstance(value, getattr(sys.modules.get("torch._subclasses"), "FakeTensor", ()))
+    if is_fake or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE):
+        return "tracing with fake tensors"
+    return None
+
+
 def is_transformed(tensor: Any) -> bool:
     """Whether a torch tensor stands for another under `torch.func`."""
     return bool(sys.modules["torch"]._C._functorch.is_functorch_wrapped_tensor(tensor))
@@ -48,11 +87,10 @@ def is_transformed(tensor: Any) -> bool:
 
 def without_autograd(tensor: Any) -> Any:
     """A torch tensor that can be shared, unless torch is following a derivative that a launch would lose."""
+    refuse_tracing(tensor)
     if not is_tensor(tensor):
         return tensor
     torch = sys.modules["torch"]
-    if torch.compiler.is_dynamo_compiling():
-        uncompiled(_refuse_compiling)()  # an error that torch.compile traced would only make it try the next frame
     if is_transformed(tensor):
         raise LaunchError(
             "this tensor is being transformed by torch.func, and has no memory of its own. Make it an argument of a "
