@@ -10,7 +10,6 @@ import ast
 import linecache
 import os
 import sys
-import threading
 import tokenize
 import warnings
 from collections.abc import Iterable, Iterator
@@ -22,6 +21,7 @@ from typing import Any, NamedTuple
 from weakref import finalize
 
 from ka.frontend.guards import same_constant
+from ka.runtime.locks import Lock
 
 _KEPT_VERSIONS = 8
 _MEMBERS_SEARCHED = 32
@@ -35,7 +35,7 @@ _WRAPPERS = {
     partial: "func",
 }
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef, ast.alias)
-_warnings_lock = threading.RLock()
+_warnings_lock = Lock(delays_forks=True)
 _STANDARD = os.path.dirname(os.__file__)
 _snapshots: dict[str, dict[tuple[int, int, int], list[str]]] = {}
 _received: dict[str, dict[str, None]] = {}  # each file's texts that came with pickles

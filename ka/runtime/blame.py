@@ -17,7 +17,7 @@ def line_of(file: str, line: int, function: str) -> Location:
     return Location(file, line, function, linecache.getline(file, line).rstrip("\r\n"))
 
 
-def _is_own(module: str) -> bool:
+def is_own(module: str) -> bool:
     """The wrapper that hides ka from torch.compile counts too."""
     return module.partition(".")[0] in _OWN_PACKAGES or module == "torch._dynamo.eval_frame"
 
@@ -25,7 +25,7 @@ def _is_own(module: str) -> bool:
 def calling_line() -> Location | None:
     """The innermost running line outside ka."""
     frame: FrameType | None = sys._getframe(1)
-    while frame and _is_own(str(frame.f_globals.get("__name__"))):
+    while frame and is_own(str(frame.f_globals.get("__name__"))):
         frame = frame.f_back
     return line_of(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name) if frame else None
 

@@ -7,15 +7,19 @@ import threading
 import weakref
 from collections.abc import Callable
 
+from ka.runtime import forking
+
 
 class Lock:
-    """Re-entrant, and used only in `with`."""
+    """Re-entrant, and used only in `with`. One that `delays_forks` guards a passing change to global state."""
 
     __slots__ = ("__weakref__", "_lock")
 
-    def __init__(self) -> None:
+    def __init__(self, delays_forks: bool = False) -> None:
         self._lock = threading.RLock()
         _all.add(self)
+        if delays_forks:
+            forking.held_across_forks.append(self)
 
     def __enter__(self) -> None:
         self._lock.acquire()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from ka.ir import BOOL, I64, Block, Op
+from ka.ir import BOOL, I64, Block, Const, Op
 from ka.ir.ops import PURE
 from ka_cpu.codegen import atomics, memory, reporting
 from ka_cpu.codegen.arithmetic import identity, reduce_lanes
@@ -19,6 +19,7 @@ _SPECULATED = frozenset(
     "position local_id group_id in_range".split()
 )
 _MAX_SPECULATED = 16
+_UNPOLLED_TRIPS = 1 << 16  # of an innermost `for`, between two looks for a fault or Ctrl-C
 
 Handler = Callable[[Frame, Op], Sequence[Reg] | Reg | None]
 
@@ -67,6 +68,30 @@ def _if(frame: Frame, op: Op) -> list[Reg]:
     return [w.select(condition, a, b) for a, b in zip(first, second)]
 
 
+def _polls_each_trip(op: Op) -> bool:
+    return op.name == "loop" or any(inner.name in ("for", "loop") for inner in op.blocks[0].walk())
+
+
+def _polls_between_strips(op: Op) -> bool:
+    """Whether an innermost `for` could run for hours. One that walks along an array ends when that does."""
+    if _polls_each_trip(op) or (isinstance(op.args[0], Const) and op.args[0].value <= _UNPOLLED_TRIPS):
+        return False
+    (body,) = op.blocks
+    own = {*body.params, *(result for inner in body.ops for result in inner.results)}
+    walkers = {body.params[0]}
+    for inner in body.ops:
+        varying = [arg for arg in inner.args if arg in own]
+        if inner.name in ("add", "sub") and len(varying) == 1 and varying[0] in walkers:
+            walkers.add(inner.results[0])
+        elif inner.memory and not walkers.isdisjoint(inner.indices):
+            return False
+    return True
+
+
+def _strip_end(frame: Frame, start: Reg, limit: Reg) -> Reg:
+    return frame.w.intrinsic("smin", limit, frame.w.add(start, _UNPOLLED_TRIPS))
+
+
 class _Loop:
     """A `for` is a `loop` that carries its counter first, and is skipped if its count is not positive."""
 
@@ -82,7 +107,7 @@ class _Loop:
         """Gives whether to go again, and the next state. A `for` stops at `limit`."""
         frame, body, w = self.frame.under(mask), self.body, self.frame.w
         frame.values.update(zip(body.params, state))
-        if not self.counted or any(inner.name in ("for", "loop") for inner in body.walk()):
+        if _polls_each_trip(self.op):
             reporting.poll(frame)
         run(frame, body)
         last = [frame.held_like(value, param) for value, param in zip(body.yields[not self.counted :], self.carried)]
@@ -96,7 +121,17 @@ class _Loop:
         limit = self.frame.get(self.op.args[0]) if self.counted else None
         runs = w.compare("sgt", limit, 0) if limit else constant(True, BOOL)
 
+        def strip(*state: Reg) -> list[Reg]:
+            assert limit
+            end = _strip_end(self.frame, state[0], limit)
+            last = w.loop(state, lambda *state: self.trip(mask, state, end))
+            again = w.compare("slt", end, limit)
+            w.branch(again, lambda: reporting.poll(self.frame))
+            return [again, *last]
+
         def trips() -> list[Reg]:
+            if _polls_between_strips(self.op):
+                return w.loop(self.initial, strip)
             return w.loop(self.initial, lambda *state: self.trip(mask, state, limit))
 
         return w.branch(runs, trips, lambda: self.initial)[self.counted :]
@@ -106,6 +141,9 @@ class _Loop:
         w = self.frame.w
         if counts:
             limit = reduce_lanes(w, "min", w.select(mask.flags, counts, identity("min", counts.type, counts.lanes)))
+            if _polls_between_strips(self.op):
+                reporting.poll(self.frame)
+                limit = w.convert("trunc", _strip_end(self.frame, state[0], w.convert("sext", limit, I64)), limit.type)
             last = w.loop(state, lambda *state: self.trip(mask, state, w.convert("sext", limit, I64)))
             return [w.binary("and", w.bits(w.compare("sgt", counts, w.splat(limit, counts.lanes))), mask.bits), *last]
 
@@ -159,7 +197,15 @@ def _in_vectors(frame: Frame, op: Op, lanes: Lanes) -> list[Reg]:
 
     count = w.intrinsic("smax", frame.get(op.args[0]), constant(0))
     whole = w.binary("and", count, -width)
-    trips(constant(0), whole, lanes, width)
+
+    def strip(start: Reg) -> None:
+        reporting.poll(frame)
+        trips(start, _strip_end(frame, start, whole), lanes, width)
+
+    if _polls_between_strips(op):
+        w.count(constant(0), whole, strip, _UNPOLLED_TRIPS)
+    else:
+        trips(constant(0), whole, lanes, width)
     trips(whole, count, frame.lanes, 1)
     return []
 
