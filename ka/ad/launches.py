@@ -74,7 +74,8 @@ class _Launch:
             annotated.tangents,
             write_only,
             annotated.width,
-            mode != "forward",
+            accumulates=mode != "forward",
+            wide_halves=False,
         )
 
     def shadows_to_write(self, stages: Iterable[Stage]) -> list[Extra]:

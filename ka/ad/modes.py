@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -12,6 +13,7 @@ from ka.ad import tape_storage
 from ka.ad.plans import LOCKS, Extra, Layout, Request
 from ka.ad.running import Job, array_work, run, zeros
 from ka.ad.stages import Stage, shards
+from ka.ad.wide_shadows import WideShadows, layout_of, real_type
 from ka.errors import DifferentiationError
 from ka.runtime import overlap
 from ka.runtime.arrays import Array
@@ -19,6 +21,7 @@ from ka.runtime.lanes import refuse_in_capture
 from ka.runtime.staging import mirror
 
 Shadows: TypeAlias = Mapping[int, Sequence[Array]]  # by position, one a direction
+Postpone: TypeAlias = Callable[[int, Hashable, Callable[[], WideShadows]], WideShadows]  # position, layouts, maker
 _MAX_RECORDINGS = 6
 
 
@@ -30,15 +33,22 @@ def make_request(
     write_only: Iterable[int],
     width: int,
     accumulates: bool = True,
+    wide_halves: bool = True,
 ) -> Request:
-    """`shadows` need only have the layouts of the real ones. Reverse mode `accumulates` into those of inputs too."""
+    """`shadows` need only have the layouts of the real ones. Reverse mode `accumulates` into those of inputs too.
+
+    With `wide_halves`, it will be given float32 shadows for float16 arrays, as a program's sweep has.
+    """
     shadowed = tuple((n, _layout(job.arrays[n], shadows[n])) for n in sorted(shadows))
-    overlaps: overlap.Overlaps = ()
-    if accumulates:
-        # Listing an array twice says that it overlaps itself, so that no index is taken to own a cell.
-        folded = tuple((n, n) for n, _ in shadowed if any(map(overlap.overlaps_itself, shadows[n])))
-        overlaps = overlap.find(job.arrays, {*stage.interface.written, *shadows}) + folded
-    return Request(shadowed, tuple(scalars), tuple(write_only), width, overlaps)
+    if not accumulates:
+        return Request(shadowed, tuple(scalars), tuple(write_only), width, ())
+    # Listing an array twice says that it overlaps itself, so that no index is taken to own a cell.
+    folded = tuple((n, n) for n, _ in shadowed if any(map(overlap.overlaps_itself, shadows[n])))
+    overlaps = overlap.find(job.arrays, {*stage.interface.written, *shadows}) + folded
+    widening = stage.share_counter(overlaps).widening(
+        job, shadows, stage.interface.written, overlaps, width, wide_halves
+    )
+    return Request(shadowed, tuple(scalars), tuple(write_only), width, overlaps, widening)
 
 
 def _layout(array: Array, shadows: Sequence[Array]) -> Layout:
@@ -90,7 +100,7 @@ class Recording:
         self.plan = plan = stage.adjoint(request, fuse)
         self.arrays = list(job.arrays)
         self.tables: dict[Extra, Array] = {}
-        self._written = stage.interface.written
+        self.written = stage.interface.written
         # The tape is indexed by group and item, so both passes need one workgroup.
         halves = [*plan.backward, plan.forward] if plan.slots and plan.forward else plan.backward
         self.workgroup = job.workgroup or min((h.routine().workgroup_for(job.shape) for h in halves), key=math.prod)
@@ -141,7 +151,7 @@ class Recording:
         )
         job.stream.synchronize()  # what is collected below must come from these runs alone
         with array_work(job):
-            before = {n: job.arrays[n].copy() for n in self._written}
+            before = {n: job.arrays[n].copy() for n in self.written}
         room = {loop: np.zeros((math.prod(job.groups), math.prod(job.workgroup)), np.int64) for loop in loops}
         for attempt in range(_MAX_RECORDINGS):
             places = {loop: tape_storage.place_records(needs) for loop, needs in room.items()}
@@ -180,10 +190,12 @@ class Recording:
     def new_totals(self) -> Array:
         """Zeros to which `backward` adds the gradients of `request.scalars`. Sum them over the first axis."""
         device = self._job.backend.device
-        shape = shards(device), len(self.request.scalars), self.request.width
+        rows = shards(device) * (1 if device.limits.has_float64 else 2)  # the second half holds residues
+        shape = rows, len(self.request.scalars), self.request.width
         return zeros(self._job, shape, np.float64 if device.limits.has_float64 else np.float32)
 
-    def backward(self, shadows: Shadows, totals: Array | None) -> None:
+    def backward(self, shadows: Shadows, totals: Array | None, postpone: Postpone | None = None) -> None:
+        """`postpone` takes over the wide shadows of arrays that were only read, to add them back when it must."""
         job = self.job
         if not all(job.shape):
             return
@@ -192,6 +204,9 @@ class Recording:
         tables = dict(self.tables)
         if totals is not None:
             tables[Extra("gradients")] = totals
+            if not job.backend.device.limits.has_float64:
+                tables[Extra("gradients", 1)] = totals[len(totals) // 2 :]
+        finishes = self._widen(shadows, tables, postpone) if self.request.widening.types else []
         for stage in self.plan.backward:
             for level in written_extras(stage, "level"):
                 with array_work(job):
@@ -199,3 +214,47 @@ class Recording:
             launch = _with_extras(stage, job, shadows, tables)
             tables.update(zip(stage.interface.extras, launch.arrays[len(job.arrays) :]))
             run(stage, launch)
+        for finish in finishes:
+            with array_work(job):
+                finish()
+
+    def _widen(
+        self, shadows: Shadows, tables: dict[Extra, Array], postpone: Postpone | None
+    ) -> list[Callable[[], None]]:
+        """Put wide shadows in `tables`. Returns what rounds them into the given ones."""
+        job, (widened, compensated) = self.job, self.request.widening
+        types = dict(widened)
+        kinds: dict[tuple[Any, ...], dict[Extra, Array]] = {}
+        for extra in {extra: None for stage in self.plan.backward for extra in stage.interface.extras}:
+            if extra.kind == "shadow" and (n := extra.number) in types:
+                like = shadows[n][extra.direction] if n in shadows else job.arrays[n]
+                if n not in shadows or n in compensated or real_type(like) != types[n]:
+                    kind = extra.direction, n in shadows, real_type(like), types[n], n in compensated
+                    kinds.setdefault(kind, {})[extra] = like
+        finishes = []
+        for (_, is_given, _, dtype, has_residue), found in kinds.items():
+            for extras in _overlapping(found):
+                members = [found[extra] for extra in extras]
+                make = partial(WideShadows, job, members, dtype, has_residue)
+                if not is_given:
+                    wide = make()
+                elif any(extra.number in self.written for extra in extras):
+                    wide = make()
+                    with array_work(job):
+                        wide.copy_in()
+                    finishes.append(wide.copy_back)
+                elif postpone:
+                    wide = postpone(extras[0].number, tuple(map(layout_of, members)), make)
+                else:
+                    wide = make()
+                    finishes.append(wide.add_back)
+                for extra, parts in zip(extras, wide.parts):
+                    tables.update(zip((extra, extra._replace(kind="residue")), parts))
+        return finishes
+
+
+def _overlapping(arrays: Mapping[Extra, Array]) -> list[list[Extra]]:
+    extras = list(arrays)
+    sets = overlap.find(list(arrays.values()), range(len(extras)))
+    alone = sorted(set(range(len(extras))).difference(*sets))
+    return [[extras[n] for n in members] for members in (*sets, *[(n,) for n in alone])]

@@ -10,6 +10,13 @@ Layout = Literal["same", "unit", "strided"]  # a shadow's strides: its array's, 
 LOCKS = 4096
 
 
+class Widening(NamedTuple):
+    """The shadows that a reverse kernel holds in another type than their arrays. Local and private ones come last."""
+
+    types: tuple[tuple[int, str], ...] = ()  # of real numbers, by position
+    compensated: tuple[int, ...] = ()  # these have a residue too
+
+
 class Request(NamedTuple):
     """An activity pattern. Numbers are positions in the kernel's arrays and scalars."""
 
@@ -18,16 +25,19 @@ class Request(NamedTuple):
     write_only: tuple[int, ...]  # arrays in which a stored derivative would be lost
     width: int
     overlaps: tuple[tuple[int, ...], ...]  # counting shadowed arrays as written
+    widening: Widening = Widening()
 
 
 class Extra(NamedTuple):
     """An array that a derivative takes after the kernel's own.
 
     shadow      of array `number`, in `direction`; zeroed scratch if the user gave none
+    residue     zeros beside a compensated shadow, which gather what its sums round away
     level       a copy of array `number` as the kernel left it
     claims      int64 zeros in the shape of array `number`
     locks       `LOCKS` int32 zeros
-    gradients   zeros of shape (shards, scalars, width), to which scalars' gradients are added
+    gradients   zeros of shape (shards, scalars, width), to which scalars' gradients are added;
+                number 1 is their residue
     slot        tape slot `number`
     base, limit, stride, end
                 where each item's records of dynamic loop `number` start, must stop, how far apart they

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ka.runtime.foreign import Borrowed
@@ -50,13 +50,19 @@ class _Thread(threading.local):
 thread = _Thread()
 
 
-@contextmanager
-def under(tracer: Tracer | None) -> Iterator[None]:
-    outer, thread.tracer = thread.tracer, tracer
-    try:
-        yield
-    finally:
-        thread.tracer = outer
+class under:
+    """Not a generator: one that Ctrl-C left suspended would put its tracer back when it is collected."""
+
+    __slots__ = ("_outer", "_tracer")
+
+    def __init__(self, tracer: Tracer | None) -> None:
+        self._tracer = tracer
+
+    def __enter__(self) -> None:
+        self._outer, thread.tracer = thread.tracer, self._tracer
+
+    def __exit__(self, *exception: object) -> None:
+        thread.tracer = self._outer
 
 
 def run(stage: Stage, job: Job) -> None:

@@ -11,8 +11,10 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from ka.ad.plans import Interface, Request, Slot
+from ka.ad.shares import Reads, ShareCounter
 from ka.runtime import cache
 from ka.runtime.contract import Device
+from ka.runtime.overlap import Overlaps
 from ka.runtime.routine import Compiled, Routine, compile_kernel
 
 if TYPE_CHECKING:
@@ -55,23 +57,36 @@ class Stage:
     def _digest(self, *recipe: object) -> str:
         return hashlib.sha256(repr((self.digest, recipe)).encode()).hexdigest()
 
-    def _source(self, request: Request) -> Kernel:
+    def _source(self, overlaps: Overlaps) -> Kernel:
         prepared = self.prepared()
         kernel = prepared.with_body(prepared.body)
-        kernel.overlaps = (*request.overlaps, *kernel.overlaps)
+        kernel.overlaps = (*overlaps, *kernel.overlaps)
         return kernel
+
+    def share_counter(self, overlaps: Overlaps) -> ShareCounter:
+        def find() -> Reads:
+            from ka.ad.transforms.reads import find_reads, narrow_loads
+            from ka.ad.transforms.reverse import normalised
+
+            source = self._source(overlaps)
+            return find_reads(normalised(source)) if narrow_loads(source) else Reads((), {}, ())
+
+        def make() -> ShareCounter:
+            return ShareCounter(cache.fetch_uncounted(self._digest("reads", overlaps), find)[0])
+
+        return self.remembered(("reads", overlaps), make)
 
     def tangent_ir(self, request: Request) -> Derivative:
         from ka.ad.transforms.forward import forward
 
-        return forward(self._source(request), request)
+        return forward(self._source(request.overlaps), request)
 
     def adjoint_ir(self, request: Request, fuse: bool) -> Halves:
         from ka.ad.transforms.reverse import reverse
         from ka.ir import F32, F64
 
         sum_type = F64 if self.device.limits.has_float64 else F32
-        gather, source = not self.device.is_host, self._source(request)
+        gather, source = not self.device.is_host, self._source(request.overlaps)
         return reverse(source, request, fuse=fuse, gather=gather, shards=shards(self.device), sum_type=sum_type)
 
     def tangent(self, request: Request) -> Stage:

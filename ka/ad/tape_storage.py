@@ -74,7 +74,7 @@ def _evaluate(formula: tuple[Step, ...], job: Job) -> int:
 
     values: list[Const] = []
     for name, dtype, operands in formula:
-        source = _SOURCES.get(name)
+        source = SOURCES.get(name)
         if source:
             values.append(const(source(job, *operands), Type(dtype)))
         else:
@@ -84,10 +84,12 @@ def _evaluate(formula: tuple[Step, ...], job: Job) -> int:
 
 def _axis(job: Job, axis: int, field: int) -> int:
     span = job.ranges[axis]
-    return (len(span), span.start, span.step, job.workgroup[axis], job.groups[axis])[field]
+    if field < 3:  # the workgroup may not be chosen yet
+        return (len(span), span.start, span.step)[field]
+    return (job.workgroup, job.groups)[field - 3][axis]
 
 
-_SOURCES: dict[str, Any] = {
+SOURCES: dict[str, Any] = {
     "const": lambda job, value: value,
     "axis": _axis,
     "shape": lambda job, array, axis: job.arrays[array].shape[axis],

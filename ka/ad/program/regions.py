@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Hashable
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from ka.ad.program.floats import serials
+from ka.ad.wide_shadows import WideShadows
 from ka.errors import DifferentiationError
 from ka.runtime.arrays import Array
 from ka.runtime.contract import Allocation
 
 _ALIGNMENT = 16
+_MAX_WAITING = 8  # bytes of wide shadows for each byte of a region
 
 
 class Region:
@@ -56,8 +59,14 @@ class Regions:
         return region
 
 
+def _zeros(region: Region, scale: int) -> Array:
+    buffer = region.backend.empty(scale * (region.end - region.start), np.uint8)
+    region.backend._lane.clear(buffer._allocation, buffer._address, buffer.size)
+    return buffer
+
+
 class ShadowBuffers:
-    """The shadows of regions, zero until first used."""
+    """The tangents of regions, zero until first used."""
 
     def __init__(self) -> None:
         self.buffers: WeakKeyDictionary[Region, Array] = WeakKeyDictionary()
@@ -66,10 +75,54 @@ class ShadowBuffers:
         """The shadow of the array at `address` that has the layout of `like`."""
         buffer = self.buffers.get(region)
         if buffer is None:
-            buffer = self.buffers[region] = region.backend.empty(region.end - region.start, np.uint8)
-            stream = region.backend._lane
-            stream.clear(buffer._allocation, buffer._address, buffer.size)
+            buffer = self.buffers[region] = _zeros(region, 1)
         return buffer._view(address - region.start, like.shape, like.strides, like.dtype)
 
     def of(self, region: Region, array: Array) -> Array:
         return self.view(region, array, array._address)
+
+
+class _Adjoint:
+    """One region's adjoint is the sum of its mirror and of the wide shadows that are not yet added to that."""
+
+    def __init__(self) -> None:
+        self.mirrors: dict[int, Array] = {}  # by scale: float16's is twice the size
+        self.waiting: dict[Hashable, WideShadows] = {}
+        self.waiting_bytes = 0
+
+    def complete(self) -> None:
+        self.waiting_bytes = 0
+        while self.waiting:
+            self.waiting.popitem()[1].add_back()
+
+
+class AdjointBuffers:
+    """The adjoints of regions, zero until first used. Those of float16 are float32."""
+
+    def __init__(self) -> None:
+        self.buffers: WeakKeyDictionary[Region, _Adjoint] = WeakKeyDictionary()
+
+    def view(self, region: Region, like: Array, address: int, complete: bool = True) -> Array:
+        """The adjoint of the array at `address` that has the layout of `like`. An add needs no `complete` one."""
+        adjoint = self.buffers.get(region) or self.buffers.setdefault(region, _Adjoint())
+        if complete:
+            adjoint.complete()
+        scale, dtype, strides = 1, like.dtype, like.strides
+        if dtype.char == "e":
+            scale, dtype, strides = 2, np.dtype(np.float32), tuple([2 * stride for stride in strides])
+        if scale not in adjoint.mirrors:
+            adjoint.mirrors[scale] = _zeros(region, scale)
+        return adjoint.mirrors[scale]._view(scale * (address - region.start), like.shape, strides, dtype)
+
+    def of(self, region: Region, array: Array) -> Array:
+        return self.view(region, array, array._address)
+
+    def wide(self, region: Region, layouts: Hashable, make: Callable[[], WideShadows]) -> WideShadows:
+        """Launches that read the same views add to the same wide shadows, so a table is cleared and rounded once."""
+        adjoint = self.buffers[region]
+        if layouts not in adjoint.waiting:
+            if adjoint.waiting_bytes > _MAX_WAITING * (region.end - region.start):
+                adjoint.complete()
+            adjoint.waiting[layouts] = make()
+            adjoint.waiting_bytes += adjoint.waiting[layouts].nbytes
+        return adjoint.waiting[layouts]

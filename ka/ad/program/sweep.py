@@ -8,8 +8,9 @@ from typing import Any
 
 from ka.ad.modes import Recording
 from ka.ad.program.floats import Float, times
-from ka.ad.program.regions import Region, ShadowBuffers
+from ka.ad.program.regions import AdjointBuffers, Region
 from ka.ad.program.tracer import numbers
+from ka.ad.shares import distinct
 from ka.language import global_id
 from ka.runtime import overlap, transfers
 from ka.runtime.arrays import Array
@@ -18,13 +19,17 @@ from ka.runtime.dispatch import kernel
 
 @kernel(boundscheck=False)
 def _add(target: Any, source: Any) -> None:
-    target[global_id()] += source[global_id()]
+    target[global_id()] += target.dtype.type(source[global_id()])
 
 
 def add_into(target: Array, source: Array) -> None:
-    """`target += source`, for equal shapes and dtypes. A broadcast target gets the sum of its repeats."""
-    if overlap.overlaps_itself(target):
-        axis = next(n for n, (extent, stride) in enumerate(zip(target.shape, target.strides)) if extent > 1)
+    """`target += source`, for equal shapes. A broadcast target gets the sum of its repeats."""
+    if repeated := tuple(n for n, extent in enumerate(target.shape) if extent > 1 and not target.strides[n]):
+        from ka.array import sum as total
+
+        add_into(distinct(target), total(source, repeated, target.dtype, keepdims=True))
+    elif overlap.overlaps_itself(target):
+        axis = next(n for n, extent in enumerate(target.shape) if extent > 1)
         for n in range(target.shape[axis]):
             index = (*[slice(None)] * axis, slice(n, n + 1))
             add_into(target[index], source[index])
@@ -34,7 +39,7 @@ def add_into(target: Array, source: Array) -> None:
 
 class Sweep:
     def __init__(self) -> None:
-        self.shadows = ShadowBuffers()
+        self.shadows = AdjointBuffers()
         self._adjoints: dict[int, tuple[Float, Any]] = {}  # by serial
         self._totals: dict[tuple[Any, ...], tuple[list[Float], Array]] = {}
 
@@ -47,8 +52,9 @@ class Sweep:
 
     def undo(self, recording: Recording, places: Mapping[int, tuple[Region, Array, int]], floats: list[Float]) -> None:
         """Run one launch's reverse pass. `places` gives the region, layout and address of its arrays, by position."""
-        shadows = {n: [self.shadows.view(*place)] for n, place in places.items()}
-        recording.backward(shadows, self.totals_for(recording, floats) if floats else None)
+        shadows = {n: [self.shadows.view(*place, complete=n in recording.written)] for n, place in places.items()}
+        totals = self.totals_for(recording, floats) if floats else None
+        recording.backward(shadows, totals, lambda n, layouts, make: self.shadows.wide(places[n][0], layouts, make))
 
     def gradient(self, region: Region, like: Array, address: int) -> Array:
         """A finished adjoint, in the dtype of `like`."""

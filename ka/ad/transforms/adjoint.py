@@ -7,6 +7,7 @@ from functools import reduce
 from typing import TypeAlias
 
 from ka.ad.plans import Extra
+from ka.ad.shares import FEW
 from ka.ad.transforms.activity import Carrier, derivative_edges
 from ka.ad.transforms.cells import Cell, find_cells
 from ka.ad.transforms.extras import Extras
@@ -15,9 +16,10 @@ from ka.ad.transforms.group_adjoints import group_adjoint
 from ka.ad.transforms.loops import induction_steps, is_order_free
 from ka.ad.transforms.replay import Replayer
 from ka.ad.transforms.shadow_memory import ShadowMemory
-from ka.ad.transforms.slopes import linearize
+from ka.ad.transforms.slopes import adjoint_type, linearize
+from ka.ad.transforms.sums import LoopSums, add_in_memory
 from ka.ad.transforms.tape_layout import Place
-from ka.ir import I64, Block, Kernel, Op, Type, Value, const
+from ka.ir import F32, I64, Block, Const, Kernel, Op, Type, Value, const
 from ka.ir.ops import GROUP_OPS
 
 Target: TypeAlias = Value | Cell
@@ -25,8 +27,12 @@ Adjoints: TypeAlias = dict[Target, Sequence[Value]]  # one value a direction; a 
 
 
 class Adjoint(Replayer):
-    def __init__(self, source: Kernel, active: set[Carrier], extras: Extras, pinned: Container[Op]) -> None:
+    def __init__(
+        self, source: Kernel, active: set[Carrier], extras: Extras, pinned: Container[Op], sum_type: Type
+    ) -> None:
+        """Long sums are made in `sum_type`, and compensated if that is float32."""
         super().__init__(source, extras, pinned)
+        self.sum_type = sum_type
         self.active = active
         self.width = extras.request.width
         self.shadows = ShadowMemory(self, source, active, extras, self.uniformity)
@@ -34,8 +40,8 @@ class Adjoint(Replayer):
         self.cell_of, self.complete_after = find_cells(loads, self.nesting, self.uniformity)
         self.adjoints: Adjoints = {}
 
-    def differentiate(self, fused: bool, shards: int, sum_type: Type) -> Kernel:
-        """Scalars' gradients are summed in `sum_type`, and spread over `shards` cells to spare the atomics."""
+    def differentiate(self, fused: bool, shards: int) -> Kernel:
+        """Scalars' gradients are spread over `shards` cells to spare the atomics."""
         body = self.source.body
         if fused:
             self.run_for_real()
@@ -47,12 +53,16 @@ class Adjoint(Replayer):
         shard = self.op("and", self.linear_id("group_id"), shards - 1)
         for row, position in enumerate(self.extras.request.scalars):
             for direction, share in enumerate(self.adjoints.get(self.source.scalars[position], ())):
-                totals = self.extras.table(Extra("gradients"), sum_type, 3)
-                self.atomic("add", totals, [shard, const(row), const(direction)], self.cast(share, sum_type))
+                totals, residues = (self.extras.table(Extra("gradients", n), self.sum_type, 3) for n in (0, 1))
+                cell, share = [shard, const(row), const(direction)], self.cast(share, self.sum_type)
+                if self.sum_type is F32:
+                    add_in_memory(self, totals, residues, cell, share, self.atomic)
+                else:
+                    self.atomic("add", totals, cell, share)
         return self.kernel
 
     def _zeros(self, target: Target) -> list[Value]:
-        return [const(0, target.memory.type if isinstance(target, Cell) else target.type)] * self.width
+        return [const(0, adjoint_type(target.memory.type if isinstance(target, Cell) else target.type))] * self.width
 
     def _add(self, target: Target, shares: Sequence[Value] | None) -> None:
         if shares is not None and (isinstance(target, Cell) or target in self.active):
@@ -88,12 +98,14 @@ class Adjoint(Replayer):
                 self._add(op.args[-1], self.shadows.undo_write(op, args, old))
             if seeds and old:
                 self.shadows.undo_read(op.array, args[: len(op.indices)], old, seeds)
-        elif seeds and op.name in GROUP_OPS:
-            self._add(op.args[0], [group_adjoint(self, op, args, self.new(op.result), seed) for seed in seeds])
         elif seeds:
-            for operand, times_slope in linearize(self, op, args, self.new(op.result)):
+            result, *args = [self.cast(value, adjoint_type(value.type)) for value in (self.new(op.result), *args)]
+            if op.name in GROUP_OPS:
+                self._add(op.args[0], [group_adjoint(self, op, args, result, seed, self.sum_type) for seed in seeds])
+                return
+            for operand, times_slope in linearize(self, op, args, result):
                 if operand in self.active:
-                    self._add(operand, [self.cast(times_slope(seed), operand.type) for seed in seeds])
+                    self._add(operand, [self.cast(times_slope(seed), adjoint_type(operand.type)) for seed in seeds])
 
     def _flush(self, cell: Cell, shares: Sequence[Value]) -> None:
         indices = self.all_new(cell.indices)
@@ -156,6 +168,9 @@ class Adjoint(Replayer):
         lost = self.lost_in(op) if forwards else set()
         recomputed = [value for value in values if forwards and value.param not in lost]
         inside = {*body.params, *(result for inner in body.walk() for result in inner.results)}
+        is_long = not (isinstance(count, Const) and count.value <= FEW)
+        zeros = [zero for target in targets for zero in self._zeros(target)]
+        sums = LoopSums(self, zeros, self.sum_type if is_long else None)
         if op in self.layout.dynamic:
             start = self.from_tape(("start", op), I64, self.nesting.block_of[op])
             stride = self.layout.stride(self, op)
@@ -179,19 +194,17 @@ class Adjoint(Replayer):
             yields = [self.new(value.next) for value in recomputed]
             for value in moving:
                 yields += shares.get(value.param) or self._zeros(value.param)
-            for target, totals in zip(targets, groups[len(moving) :]):
-                yields += (
-                    [self.op("add", *pair) for pair in zip(totals, shares[target])] if target in shares else totals
-                )
-            return yields
+            nothing: Sequence[Value | None] = [None] * self.width
+            added = [share for target in targets for share in shares.get(target, nothing)]
+            return yields + sums.add(params[len(yields) :], added)
 
         initial = [self.new(value.initial) for value in recomputed]
         for value in moving:
             initial += self.adjoints.pop(value.result, self._zeros(value.result))
-        initial += [zero for target in targets for zero in self._zeros(target)]
-        results = self.for_(count, initial, trip)
+        results = self.for_(count, [*initial, *sums.initial], trip)
         self.place, self.location = outer_place, op.location
-        self._add_all([*(value.initial for value in moving), *targets], results[len(recomputed) :])
+        self._add_all([value.initial for value in moving], results[len(recomputed) : len(initial)])
+        self._add_all(targets, sums.finish(results[len(initial) :]))
 
     def _induced(self, value: Value, steps: list[tuple[str, Value]], trips: Value) -> Value:
         for name, step in steps:

@@ -5,12 +5,20 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ka.ad.plans import Extra, Interface, Request
-from ka.ir import Kernel, Memory, Scope, Type, Value, const
+from ka.ir import F32, Kernel, Memory, Scope, Type, Value, const
+
+_SUMS = ("shadow", "residue")
 
 
 class Derivative(NamedTuple):
     kernel: Kernel
     interface: Interface
+
+
+def numbered(kernel: Kernel) -> dict[Memory, int]:
+    """The arguments by position, and then the local and private arrays."""
+    arrays = *kernel.arrays, *kernel.memories(Scope.LOCAL), *kernel.memories(Scope.PRIVATE)
+    return {array: number for number, array in enumerate(arrays)}
 
 
 class Extras:
@@ -20,15 +28,23 @@ class Extras:
         self.primal = primal
         self.request = request
         self.arrays: dict[Extra, Memory] = {}
-        self._positions = {array: position for position, array in enumerate(primal.arrays)}
+        self._positions = numbered(primal)
+        self._types = {number: Type(dtype) for number, dtype in request.widening.types}
         self._layouts = dict(request.shadowed)
         self._companions: dict[tuple[str, Memory, int], Memory] = {}
 
     def shadows(self, memory: Memory) -> list[Memory]:
-        return [self.companion("shadow", memory, direction) for direction in range(self.request.width)]
+        type = self._types.get(self._positions[memory])
+        return [self.companion("shadow", memory, direction, type) for direction in range(self.request.width)]
+
+    def residues(self, memory: Memory) -> list[Memory]:
+        """One for each shadow, if those are compensated."""
+        if self._positions[memory] not in self.request.widening.compensated:
+            return []
+        return [self.companion("residue", memory, direction, F32) for direction in range(self.request.width)]
 
     def all_shadows(self) -> set[Memory]:
-        return {memory for (kind, _, _), memory in self._companions.items() if kind == "shadow"}
+        return {memory for (kind, _, _), memory in self._companions.items() if kind in _SUMS}
 
     def companion(self, kind: str, memory: Memory, direction: int = 0, type: Type | None = None) -> Memory:
         """An array in the shape and scope of `memory`. A local one starts zeroed; a private one does not."""
@@ -77,9 +93,10 @@ class Extras:
         kernel.arrays = [*self.primal.arrays, *kept.values()]
         position = {extra: len(self.primal.arrays) + n for n, extra in enumerate(kept)}
         mirrored = [
-            tuple(position[extra] for member in members if (extra := Extra("shadow", member, direction)) in position)
+            tuple(position[extra] for member in members if (extra := Extra(kind, member, direction)) in position)
             for members in self.primal.overlaps
             for direction in range(self.request.width)
+            for kind in _SUMS
         ]
         kernel.overlaps = (*self.primal.overlaps, *(members for members in mirrored if len(members) > 1))
 

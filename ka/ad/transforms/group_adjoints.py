@@ -5,13 +5,16 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from ka.ad.shares import FEW
 from ka.ad.transforms.replay import Replayer
 from ka.ad.transforms.slopes import chain, winner_share
-from ka.ir import Memory, Op, Scope, Value, const
+from ka.ir import Memory, Op, Scope, Type, Value, const
 from ka.passes.uniformity import Level
 
 
-def group_adjoint(builder: Replayer, op: Op, args: Sequence[Value], result: Value, seed: Value) -> Value:
+def group_adjoint(
+    builder: Replayer, op: Op, args: Sequence[Value], result: Value, seed: Value, sum_type: Type
+) -> Value:
     """The adjoint of this item's operand, given that of its result."""
 
     def collective(name: str, *operands: Value, attr: str | None = None) -> Value:
@@ -25,12 +28,13 @@ def group_adjoint(builder: Replayer, op: Op, args: Sequence[Value], result: Valu
         mirrored = collective("group_scan", collective("group_broadcast", seed, opposite))
         return collective("group_broadcast", mirrored, opposite)
     if op.name == "group_broadcast" and builder.uniformity[op.args[1]] is Level.ITEM:
-        inbox = Memory.scratch("the adjoint of a broadcast", Scope.LOCAL, seed.type, (items,), location=op.location)
-        builder.store(inbox, [me], zero)
+        share = builder.cast(seed, sum_type) if items > FEW else seed
+        inbox = Memory.scratch("the adjoint of a broadcast", Scope.LOCAL, share.type, (items,), location=op.location)
+        builder.store(inbox, [me], const(0, share.type))
         builder.emit("barrier")
-        builder.when(builder.bounds(args[1:], inbox.shape), lambda: builder.atomic("add", inbox, args[1:], seed))
+        builder.when(builder.bounds(args[1:], inbox.shape), lambda: builder.atomic("add", inbox, args[1:], share))
         builder.emit("barrier")
-        return builder.load(inbox, [me])
+        return builder.cast(builder.load(inbox, [me]), seed.type)
     total = collective("group_reduce", seed, attr="add")
     if op.name == "group_broadcast":
         return builder.select(builder.op("eq", me, args[1]), total, zero)

@@ -28,19 +28,23 @@ class Halves(NamedTuple):
     slots: dict[int, Slot]
 
 
+def normalised(kernel: Kernel) -> Kernel:
+    return simplify(hoist_indices(kernel))
+
+
 def reverse(kernel: Kernel, request: Request, *, fuse: bool, gather: bool, shards: int, sum_type: Type) -> Halves:
     """With `fuse`, one kernel makes both passes if it can do without a tape.
 
     `gather` is for devices on which atomics cost more than a second launch.
     """
-    kernel = simplify(hoist_indices(kernel))
+    kernel = normalised(kernel)
     active = find_active(kernel, request)
     pinned: set[Op] = set()
     while True:
         extras = Extras(kernel, request)
-        adjoint = Adjoint(kernel, active, extras, pinned)
+        adjoint = Adjoint(kernel, active, extras, pinned, sum_type)
         fuse = fuse and not (adjoint.shadows.exclusive or adjoint.shadows.levelled)
-        backward = simplify(adjoint.differentiate(fuse, shards, sum_type))
+        backward = simplify(adjoint.differentiate(fuse, shards))
         used = {op.memory for op in backward.body.walk()}
         slots = adjoint.layout.slots
         taped: dict[Key, int] = {key: n for key, (n, _, _) in slots.items() if extras.arrays[Extra("slot", n)] in used}
@@ -54,7 +58,7 @@ def reverse(kernel: Kernel, request: Request, *, fuse: bool, gather: bool, shard
         fuse = False
 
     afterwards = None
-    if gather and not taped:
+    if gather and not taped and not request.widening.compensated:
         backward, afterwards = gather_stencils(backward, adjoint.shadows.of_owned_outputs())
     compute_late(backward, extras.all_shadows())
     trusted = {array for extra, array in extras.arrays.items() if extra.kind in ("slot", "stride", "gradients")}

@@ -13,7 +13,8 @@ from collections.abc import Sequence
 from ka.ad.transforms.activity import Carrier, swaps_of_loaded_values
 from ka.ad.transforms.extras import Extras
 from ka.ad.transforms.ownership import owned_arrays, repeated_stores
-from ka.ad.transforms.slopes import replaced
+from ka.ad.transforms.slopes import adjoint_type, replaced
+from ka.ad.transforms.sums import add_in_memory
 from ka.errors import DifferentiationError
 from ka.ir import Builder, Kernel, Memory, Op, Scope, Value, const
 from ka.passes.uniformity import Uniformity
@@ -60,7 +61,7 @@ class ShadowMemory:
                 self._builder.for_(shadow.shape[len(indices)], (), lambda i: clear(shadow, [*indices, i]))
 
         for memory in self._private:
-            for shadow in self._extras.shadows(memory):
+            for shadow in (*self._extras.shadows(memory), *self._extras.residues(memory)):
                 clear(shadow, [])
 
     def _conjugated(self, memory: Memory, indices: Sequence[Value], share: Value) -> Value:
@@ -70,13 +71,25 @@ class ShadowMemory:
         return self._builder.select(self._builder.op("eq", indices[-1], 1), self._builder.op("neg", share), share)
 
     def add(self, memory: Memory, indices: Sequence[Value], shares: Sequence[Value]) -> None:
-        builder = self._builder
-        for shadow, share in zip(self._extras.shadows(memory), shares):
+        builder, residues = self._builder, self._extras.residues(memory)
+        update = self._update_owned if memory in self._owned else self._update_shared
+        for direction, (shadow, share) in enumerate(zip(self._extras.shadows(memory), shares)):
             share = self._conjugated(memory, indices, share)
-            if memory in self._owned:
-                builder.store(shadow, indices, builder.op("add", builder.load(shadow, indices), share))
+            if residues:
+                add_in_memory(builder, shadow, residues[direction], indices, share, update)
             else:
-                builder.atomic("add", shadow, indices, share)
+                update("add", shadow, indices, share)
+
+    def _update_shared(self, kind: str, shadow: Memory, indices: Sequence[Value], value: Value) -> Value:
+        return self._builder.atomic(kind, shadow, indices, self._builder.cast(value, shadow.type))
+
+    def _update_owned(self, kind: str, shadow: Memory, indices: Sequence[Value], value: Value) -> Value:
+        builder, type = self._builder, adjoint_type(shadow.type)
+        old = builder.load(shadow, indices)
+        if kind == "add":
+            value = builder.op("add", builder.cast(old, type), builder.cast(value, type))
+        builder.store(shadow, indices, builder.cast(value, shadow.type))
+        return old
 
     def undo_read(self, memory: Memory, indices: Sequence[Value], seen: Value, shares: Sequence[Value]) -> None:
         if memory in self.levelled:
@@ -87,22 +100,28 @@ class ShadowMemory:
         """The adjoint of the value that a store or atomic wrote."""
         builder, memory = self._builder, op.array
         indices, operands = args[: len(op.indices)], args[len(op.indices) :]
-        shadows, zero = self._extras.shadows(memory), const(0, memory.type)
+        shadows, zero = self._extras.shadows(memory), const(0, adjoint_type(memory.type))
+        parts = [*shadows, *self._extras.residues(memory)]
+
+        def joined(values: list[Value]) -> list[Value]:
+            if residues := values[len(shadows) :]:
+                return [builder.op("add", total, residue) for total, residue in zip(values, residues)]
+            return [builder.cast(value, zero.type) for value in values]
 
         def take(contended: bool) -> list[Value]:
             if contended:
-                return [builder.atomic("exchange", shadow, indices, zero) for shadow in shadows]
-            shares = [builder.load(shadow, indices) for shadow in shadows]
-            for shadow in shadows:
-                builder.store(shadow, indices, zero)
-            return shares
+                return joined([self._update_shared("exchange", part, indices, zero) for part in parts])
+            values = [builder.load(part, indices) for part in parts]
+            for part in parts:
+                builder.store(part, indices, const(0, part.type))
+            return joined(values)
 
         shares: Sequence[Value]
         if old is None:
             # Items that all store one value in one cell must take its adjoint once.
             shares = take(op in self._repeated and memory not in self._owned)
         elif op.attr == "add":
-            shares = [builder.load(shadow, indices) for shadow in shadows]
+            shares = joined([builder.load(part, indices) for part in parts])
         else:
             survived = replaced(builder, op.attr, old, operands)
             if memory in self.levelled:

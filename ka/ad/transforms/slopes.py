@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from typing import Any, TypeAlias
 
-from ka.ir import BOOL, Builder, Const, Op, Type, Value, const
+from ka.ir import BOOL, F16, F32, Builder, Const, Op, Type, Value, const
 from ka.ir.ops import ELEMENTWISE
 
 
@@ -90,6 +90,11 @@ def chain(builder: Builder, a: Value, b: Value) -> Value:
         if isinstance(factor, Const) and math.isfinite(factor.value) and factor.value:
             return builder.op("neg", other) if factor.value == -1 else builder.op("mul", other, factor)
     return builder.op("mul_zero", a, b)
+
+
+def adjoint_type(type: Type) -> Type:
+    """Adjoints of float16 are float32, so that their sums are rounded only when they are stored."""
+    return F32 if type is F16 else type
 
 
 Linear: TypeAlias = Callable[[Value], Value]

@@ -1,0 +1,255 @@
+"""Bounds how many shares one launch adds to a cell of each shadow, and so chooses the type that they are added in.
+
+Note: crowding. A load runs once for each value of its *variables*: the item's position, and the trips of the loops
+around it. Its indices and the conditions that guard it are *clues*, which leave few of those values for any one cell.
+An array is *crowded* unless they prove that it gets at most `FEW`. Whatever is not understood gives no clue, so a
+weakness here costs time, not accuracy. The bound depends on the launch: `i % n` is a stencil or a broadcast.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from ka.ad.plans import Step, Widening
+from ka.ad.running import Job
+from ka.ad.tape_storage import SOURCES
+from ka.runtime import overlap
+from ka.runtime.arrays import Array
+from ka.runtime.contract import Limits
+
+FEW = 64  # shares that float32 adds in turn to within a millionth
+_ENDLESS = 1 << 36  # stands for the trips of a loop that nothing bounds
+_ROOM = 7 / 8  # of local and private memory; backends need some for group operations
+
+
+class Clue(NamedTuple):
+    step: int
+    most: int | None  # its greatest value; None if all the loads of one cell agree on it
+
+
+class Read(NamedTuple):
+    variables: tuple[int, ...]
+    clues: tuple[Clue, ...]
+
+
+class Scratch(NamedTuple):
+    number: int
+    is_local: bool
+    size: int
+    dtype: str
+
+
+class Reads(NamedTuple):
+    """Arrays are numbered by position, and local and private ones follow. It pickles."""
+
+    steps: tuple[Step, ...]
+    by_array: dict[int, tuple[tuple[Read, int], ...]]  # with the number of loads that are alike
+    scratch: tuple[Scratch, ...]
+
+
+class ShareCounter:
+    """For one kernel, with one pattern of overlap."""
+
+    def __init__(self, reads: Reads) -> None:
+        self._reads = reads
+        self._sources = [(SOURCES[step.name], step.operands) for step in reads.steps if step.name in SOURCES]
+        self._count = lru_cache(maxsize=256)(self._count_afresh)
+
+    def _count_afresh(self, *arguments: int) -> dict[int, int]:
+        values = _Values(self._reads.steps, arguments)
+        return {
+            number: sum(alike * values.most_on_one_cell(read) for read, alike in reads)
+            for number, reads in self._reads.by_array.items()
+        }
+
+    def widening(
+        self, job: Job, shadows: Mapping[int, Sequence[Array]], others: Collection[int], overlaps: overlap.Overlaps,
+        width: int, wide_halves: bool,
+    ) -> Widening:  # fmt: skip
+        """`others` may get scratch shadows. With `wide_halves`, the given shadows of float16 arrays are float32."""
+        counts = dict(self._count(*[int(source(job, *operands)) for source, operands in self._sources]))
+        for members in overlaps:
+            together = sum(counts.get(n, 0) * _repeats(shadows.get(n, job.arrays[n : n + 1])) for n in set(members))
+            counts.update(dict.fromkeys(members, together))
+        limits = job.backend.device.limits
+        sizes = {}  # of a widened cell, in bytes
+        for n in sorted({*shadows, *others, *(n for members in overlaps for n in members)}):
+            code, count = job.arrays[n].dtype.char, counts.get(n, 0)
+            if code in "efF" and count > FEW:
+                sizes[n] = 8
+            elif code == "e" and (wide_halves or count > 1):
+                sizes[n] = 4
+        if self._reads.scratch:
+            sizes |= self._scratch_sizes(counts, limits, width)
+        types = [(n, "float64" if size == 8 and limits.has_float64 else "float32") for n, size in sizes.items()]
+        return Widening(tuple(types), tuple([n for n, size in sizes.items() if size == 8 and not limits.has_float64]))
+
+    def _scratch_sizes(self, counts: Mapping[int, int], limits: Limits, width: int) -> dict[int, int]:
+        """As wide as there is room for: float16 to float32 first, and then eight bytes for the most crowded."""
+        sizes = {each: np.dtype(each.dtype).itemsize for each in self._reads.scratch}
+        room = {True: limits.local_bytes * _ROOM, False: limits.private_bytes * _ROOM}
+        for each, size in sizes.items():
+            room[each.is_local] -= each.size * size * (1 + width * each.dtype.startswith("float"))
+        narrow = [each for each in sizes if each.dtype in ("float16", "float32")]
+        narrow.sort(key=lambda each: -counts.get(each.number, 0))
+        wishes = [(each, 4) for each in narrow if each.dtype == "float16"]
+        wishes += [(each, 8) for each in narrow if counts.get(each.number, 0) > FEW]
+        granted = {}
+        for each, size in wishes:
+            if (more := each.size * width * (size - sizes[each])) <= room[each.is_local]:
+                room[each.is_local] -= more
+                granted[each.number] = sizes[each] = size
+        return granted
+
+
+def _repeats(arrays: Iterable[Array]) -> int:
+    """At most how many elements of one of the arrays are one cell."""
+    most = 1
+    for array in filter(overlap.overlaps_itself, arrays):
+        rest = distinct(array)
+        most = max(most, array.size // (max(rest.shape, default=1) if overlap.overlaps_itself(rest) else rest.size))
+    return most
+
+
+def distinct(array: Array) -> Array:
+    """Without its broadcast repeats."""
+    shape = tuple([extent if stride else min(extent, 1) for extent, stride in zip(array.shape, array.strides)])
+    return array._view(0, shape, array.strides)
+
+
+class _Value(NamedTuple):
+    """A sum of multiples of variables, each of which counts from zero, plus anything from `low` to `high`."""
+
+    terms: dict[int, int]
+    low: int
+    high: int
+
+    @property
+    def constant(self) -> int | None:
+        return self.low if self.low == self.high and not self.terms else None
+
+
+def _sum(*parts: tuple[_Value, int]) -> _Value:
+    terms: dict[int, int] = {}
+    low = high = 0
+    for value, scale in parts:
+        for variable, factor in value.terms.items():
+            terms[variable] = terms.get(variable, 0) + scale * factor
+        ends = scale * value.low, scale * value.high
+        low, high = low + min(ends), high + max(ends)
+    return _Value({variable: factor for variable, factor in terms.items() if factor}, low, high)
+
+
+def _anything(dtype: str) -> _Value:
+    limits = np.iinfo(dtype)
+    return _Value({}, limits.min, limits.max)
+
+
+class _Values:
+    """The steps in one launch. A quotient is a variable of its own, tied to the others by its remainder."""
+
+    def __init__(self, steps: Sequence[Step], arguments: Sequence[int]) -> None:
+        self.extents: dict[int, int] = {}
+        self.values: list[_Value] = []
+        self.remainders: dict[int, tuple[_Value, int]] = {}  # for each quotient, with the divisor
+        self._quotients: dict[tuple[int, int], _Value] = {}
+        given = iter(arguments)
+        for step in steps:
+            value = _Value({}, (number := next(given)), number) if step.name in SOURCES else self._compute(step)
+            if step.dtype:
+                (low, high), whole = self._ends(value), _anything(step.dtype)
+                value = value if whole.low <= low and high <= whole.high else whole  # it may have wrapped
+            self.values.append(value)
+
+    def _ends(self, value: _Value) -> tuple[int, int]:
+        reaches = [factor * (self.extents[variable] - 1) for variable, factor in value.terms.items()]
+        return value.low + sum(min(n, 0) for n in reaches), value.high + sum(max(n, 0) for n in reaches)
+
+    def _variable(self, extent: int, first: int = 0) -> _Value:
+        self.extents[len(self.values)] = extent
+        return _Value({len(self.values): 1} if extent > 1 else {}, first, first)
+
+    def _compute(self, step: Step) -> _Value:
+        name, dtype, operands = step
+        if name == "variable":
+            count, multiple = self._ends(self.values[operands[0]])[1], operands[1]
+            return self._variable(max(1, min(count + -count % multiple, _ENDLESS)))
+        if name == "sum":
+            return _sum(*[(self.values[n], factor) for n, factor in operands])
+        if name == "unknown":
+            return _anything(dtype)
+        a, b = self.values[operands[0]], self.values[operands[-1]]
+        if name in ("cast", "neg"):
+            return a if name == "cast" else _sum((a, -1))
+        if name in ("add", "sub"):
+            return _sum((a, 1), (b, 1 if name == "add" else -1))
+        if name in ("min", "max", "select"):
+            return self._either(name, a, b)
+        if name == "mul":
+            for value, factor in ((a, b.constant), (b, a.constant)):
+                if factor is not None:
+                    return _sum((value, factor))
+            products = [x * y for x in self._ends(a) for y in self._ends(b)]
+            return _Value({}, min(products), max(products))
+        number = b.constant
+        if number is not None and name in ("shl", "shr") and 0 <= number < 64:
+            if name == "shl":
+                return _sum((a, 1 << number))
+            name, number = "floordiv", 1 << number
+        elif number is not None and name == "and" and not number & (number + 1):
+            name, number = "mod", number + 1
+        if number is None or number <= 0 or name not in ("floordiv", "mod"):
+            return _anything(dtype)
+        quotient = self._quotient(operands[0], number)
+        if name == "floordiv":
+            return quotient
+        return _sum((a, 1), (quotient, -number)) if a.high - a.low < number else _Value({}, 0, number - 1)
+
+    def _quotient(self, step: int, divisor: int) -> _Value:
+        if (step, divisor) not in self._quotients:
+            low, high = (end // divisor for end in self._ends(self.values[step]))
+            quotient = self._quotients[step, divisor] = self._variable(high - low + 1, low)
+            self.remainders[len(self.values)] = _sum((self.values[step], 1), (quotient, -divisor)), divisor
+        return self._quotients[step, divisor]
+
+    def _either(self, name: str, a: _Value, b: _Value) -> _Value:
+        """One of the two, as whichever has more terms plus how far from that it can be."""
+        if name == "select" and a.terms == b.terms:
+            return _Value(a.terms, min(a.low, b.low), max(a.high, b.high))
+        if name == "select" or not (a.terms or b.terms):
+            lows, highs = zip(self._ends(a), self._ends(b))
+            return _Value({}, (max if name == "max" else min)(lows), (min if name == "min" else max)(highs))
+        a, b = (a, b) if len(a.terms) >= len(b.terms) else (b, a)
+        low, high = map(min if name == "min" else max, self._ends(_sum((b, 1), (a, -1))), (0, 0))
+        return _Value(a.terms, a.low + low, a.high + high)
+
+    def most_on_one_cell(self, read: Read) -> int:
+        """Takes the clues one at a time, the most telling first. Any order would give a true bound."""
+        clues = []  # each is a sum of terms, and the width of a range that holds it
+        for step, most in read.clues:
+            value = self.values[step]
+            clues.append((value.terms, value.high - value.low if most is None else most - self._ends(value)[0]))
+        for quotient, (rest, divisor) in reversed(self.remainders.items()):
+            if any(quotient in terms for terms, _ in clues):
+                clues.append((rest.terms, rest.high - rest.low + divisor - 1))
+        settled: set[int] = set()
+        ways, best = 1, math.prod(self.extents[variable] for variable in read.variables)
+        while clues := [(terms, width) for terms, width in clues if not settled.issuperset(terms)]:
+            count, n = min((self._solutions(terms, width, settled), n) for n, (terms, width) in enumerate(clues))
+            ways *= count
+            settled.update(clues[n][0])
+            best = min(best, ways * math.prod(self.extents[v] for v in read.variables if v not in settled))
+        return best
+
+    def _solutions(self, terms: Mapping[int, int], width: int, settled: Collection[int]) -> int:
+        """A variable has only as many values as the finer ones and the width can make up for."""
+        count, slack = 1, max(width, 0)
+        for factor, extent in sorted((abs(n), self.extents[v]) for v, n in terms.items() if v not in settled):
+            count *= min(extent, slack // factor + 1)
+            slack += factor * (extent - 1)
+        return count

@@ -1,0 +1,97 @@
+"""Stand-ins of a wider type for shadows whose own would round away their shares."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ka.ad.running import Job, zeros
+from ka.ad.shares import distinct
+from ka.language import global_id
+from ka.runtime import overlap, transfers
+from ka.runtime.arrays import Array
+from ka.runtime.dispatch import Kernel, kernel
+from ka.runtime.geometry import Ints
+
+
+@kernel(boundscheck=False)
+def round_gradient(adds: Any, shadow: Any, total: Any, *residue: Any) -> None:
+    at = global_id()
+    value = total[at] + residue[0][at] if residue else total[at]
+    shadow[at] = shadow.dtype.type(value if adds is None else shadow[at] + value)
+
+
+def real_type(array: Array) -> np.dtype[Any]:
+    return np.dtype(array.dtype.char.lower())
+
+
+def _halves(array: Array) -> Array:
+    if array.dtype.kind != "c":
+        return array
+    return array._view(0, (*array.shape, 2), (*array.strides, array.itemsize // 2), real_type(array))
+
+
+def _dense_strides(array: Array, itemsize: int) -> Ints:
+    """In the order of the array's own, and zero where those are."""
+    strides = [0] * array.ndim
+    for axis in sorted(range(array.ndim), key=lambda axis: (abs(array.strides[axis]), -axis)):
+        if array.strides[axis]:
+            strides[axis], itemsize = itemsize, itemsize * array.shape[axis]
+    return tuple(strides)
+
+
+class WideShadows:
+    """For shadows of one real type that overlap each other: `totals` overlap alike, and start as zeros."""
+
+    def __init__(self, job: Job, shadows: Sequence[Array], dtype: str, compensated: bool) -> None:
+        self._backend, self._shadows = job.backend, shadows
+        first, wide = shadows[0], np.dtype(dtype)
+        narrow = real_type(first)
+        cells = distinct(first)
+        if len(set(map(layout_of, shadows))) == 1 and not overlap.overlaps_itself(cells):
+            strides = _dense_strides(cells, first.itemsize // narrow.itemsize * wide.itemsize)
+            places = [(0, strides)] * len(shadows)
+            self._cells = _halves(cells)
+            cell_strides = (*strides, wide.itemsize)[: self._cells.ndim]
+        else:  # all their elements lie on one evenly spaced row
+            low, high = min(each._span()[0] for each in shadows), max(each._span()[1] for each in shadows)
+            steps = [s for each in map(_halves, shadows) for n, s in zip(each.shape, each.strides) if n > 1]
+            step = math.gcd(*steps, *[each._address - low for each in shadows]) or narrow.itemsize
+            places = [
+                ((each._address - low) // step * wide.itemsize, tuple(s // step * wide.itemsize for s in each.strides))
+                for each in shadows
+            ]
+            self._cells = first._view(low - first._address, (-((low - high) // step),), (step,), narrow)
+            cell_strides = (wide.itemsize,)
+        buffers = [zeros(job, (self._cells.size,), wide) for _ in range(1 + compensated)]
+        self.nbytes = sum(buffer.nbytes for buffer in buffers)
+        self._sums = [buffer._view(0, self._cells.shape, cell_strides) for buffer in buffers]
+        self.parts = [  # for each shadow: its total, and its residue if there is one
+            [buffer._view(offset, each.shape, strides, np.promote_types(each.dtype, wide)) for buffer in buffers]
+            for each, (offset, strides) in zip(shadows, places)
+        ]
+
+    def _launch(self, elementwise: Kernel, arrays: list[Array], *first: Any) -> None:
+        if self._cells.size:
+            transfers.launch_elementwise(partial(elementwise, *first, backend=self._backend), arrays)
+
+    def add_back(self) -> None:
+        self._launch(round_gradient, [self._cells, *self._sums], True)
+
+    def copy_in(self) -> None:
+        self._launch(transfers.copy_kernel, [self._sums[0], self._cells])
+
+    def copy_back(self) -> None:
+        """One shadow at a time, as what lies between them may have changed since `copy_in`."""
+        for shadow, parts in zip(self._shadows, self.parts):
+            cells = distinct(shadow)
+            arrays = [cells, *[part._view(0, cells.shape, part.strides) for part in parts]]
+            self._launch(round_gradient, list(map(_halves, arrays)), None)
+
+
+def layout_of(array: Array) -> tuple[Any, ...]:
+    return array._address, array.shape, array.strides, array.dtype
