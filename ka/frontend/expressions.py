@@ -13,6 +13,7 @@ import numpy as np
 from ka.errors import DifferentiationError
 from ka.frontend import arrays, attributes, calls, comprehensions, operators, sequences, subscripts, text
 from ka.frontend.branches import branch
+from ka.frontend.captures import require_bare
 from ka.frontend.context import RUNNING, UNASSIGNED, Frame, Restart, Trace
 from ka.frontend.conversions import without
 from ka.frontend.diagnostics import suggestion
@@ -50,6 +51,7 @@ def _admitted(t: Trace, value: Any, node: ast.expr) -> Any:
     """A value that may have come from outside the kernel, where an array must be a constant table."""
     if type(value) in _PLAIN or isinstance(value, Abstract | type | np.generic):
         return value
+    require_bare(t, value, node)
     if any(hasattr(type(value), protocol) for protocol in _ARRAY_PROTOCOLS):
         t.at(node)
         return arrays.captured(t, value, ast.unparse(node))

@@ -64,7 +64,8 @@ def _cannot_write(trace: Trace, position: int, name: str, array: Array) -> Launc
     memory = trace.kernel.arrays[position]
     write = next(op for op in trace.kernel.body.walk() if op.memory is memory and op.name != "load")
     problem = "has elements that overlap each other, as after broadcasting" if array._writable else "is read-only"
-    return LaunchError(f"kernel {trace.kernel.name} writes {name}, which {problem}. Pass a copy of it.", write.location)
+    remedy = "Pass a writable copy, such as np.array(it) of a host array."
+    return LaunchError(f"kernel {trace.kernel.name} writes {name}, which {problem}. {remedy}", write.location)
 
 
 def _check_whole_groups(trace: Trace, ranges: Sequence[range]) -> None:

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import functools
-import sys
 from collections.abc import Callable
 from time import perf_counter
 from types import FunctionType, MethodType
-from typing import TYPE_CHECKING, Any, overload
+from typing import TYPE_CHECKING, Any, SupportsIndex, overload
 
 from ka.errors import CompileError, Error, LaunchError
 from ka.runtime import calls, interception, options
@@ -17,6 +16,7 @@ from ka.runtime.contract import Resources
 from ka.runtime.native import switch
 from ka.runtime.overloads import Family, Overload, Signature
 from ka.runtime.parameters import LAUNCH_OPTIONS, Parameters
+from ka.runtime.pickling import FunctionWrapper
 from ka.runtime.routine import local_bytes
 from ka.runtime.specialization import FixedTypes
 from ka.runtime.tensors import uncompiled
@@ -26,7 +26,7 @@ _STAGES = ("ir", "source", "asm")
 _MAX_FORMS = 64
 
 
-class Kernel:
+class Kernel(FunctionWrapper):
     """A function that runs once for each index of a range: `kernel(*args, ndrange, workgroup, backend, stream)`."""
 
     __slots__ = ("__dict__", "__weakref__", "_plans")
@@ -188,22 +188,13 @@ class Kernel:
     def __getitem__(self, configuration: Any) -> None:
         raise TypeError(f"launch with {self.__name__}(*args, ndrange=items, workgroup=size), not with a subscript.")
 
-    def __reduce__(self) -> str | tuple[Any, ...]:
+    def _recipe(self) -> tuple[Callable[[Any, Any], Kernel], FunctionType, Options]:
+        return _define, self.function, self.options
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
         if self._root:
             return Kernel._with, (self._root, self._fixed, self._types)
-        if _found_by_name(self) is self:
-            return str(self.function.__qualname__)
-        if _found_by_name(self.function) is self.function:
-            return _define, (self.function, self.options)
-        from numba import cloudpickle
-
-        return _define_from_pickle, (cloudpickle.dumps(self.function), self.options)
-
-    def __copy__(self) -> Kernel:
-        return self
-
-    def __deepcopy__(self, memo: Any) -> Kernel:
-        return self
+        return super().__reduce_ex__(protocol)
 
     def __repr__(self) -> str:
         fixed = "".join(f", {name}={value}" for name, value in self._fixed.items())
@@ -214,14 +205,8 @@ def _normalized(given: dict[str, Any]) -> dict[str, Any]:
     return {name: options.normalized(name, value) for name, value in given.items() if value is not None}
 
 
-def _found_by_name(named: Any) -> Any:
-    holder = sys.modules.get(named.__module__)
-    for name in named.__qualname__.split("."):
-        holder = getattr(holder, name, None)
-    return holder
-
-
 def _define_from_pickle(function: bytes, given: Options) -> Kernel:
+    """Older pickles call this."""
     import pickle
 
     return _define(pickle.loads(function), given)

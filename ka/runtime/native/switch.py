@@ -59,10 +59,8 @@ def consider(kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any], call
 def bypass(reason: Hashable, on: bool) -> None:
     """While there is any reason, every launch of every thread goes through `Kernel._launch`."""
     with _lock:
-        before = bool(_bypassed)
         (_bypassed.add if on else _bypassed.discard)(reason)
-        if before != bool(_bypassed):
-            _install()
+        _install()
 
 
 @contextmanager
@@ -78,8 +76,9 @@ def bypassed() -> Iterator[None]:
 def _install() -> None:
     from ka.runtime.dispatch import Kernel
 
-    if _method:
-        Kernel.__call__ = Kernel._launch if _bypassed else _method  # type: ignore[method-assign]
+    wanted = Kernel._launch if _bypassed else _method
+    if _method and vars(Kernel)["__call__"] is not wanted:
+        Kernel.__call__ = wanted  # type: ignore[method-assign]
 
 
 def _load(kernel: Kernel) -> Any:
