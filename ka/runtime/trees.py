@@ -32,7 +32,8 @@ class Attribute(NamedTuple):
     name: str
 
 
-def _native_base(cls: type) -> type:
+def native_base(cls: type) -> type:
+    """The built-in class that makes its instances."""
     return next(base for base in cls.__mro__ if isinstance(vars(base).get("__new__"), BuiltinFunctionType))
 
 
@@ -54,7 +55,7 @@ def is_structure(cls: type) -> bool:
         return False
     if issubclass(cls, tuple | list | dict | MethodType):
         return True
-    if _native_base(cls) not in (object, SimpleNamespace):
+    if native_base(cls) not in (object, SimpleNamespace):
         return False
     if hasattr(cls, "__dataclass_fields__"):
         return True
@@ -64,7 +65,8 @@ def is_structure(cls: type) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def _slots(cls: type) -> dict[str, Any]:
+def slots(cls: type) -> dict[str, Any]:
+    """The descriptor of each name in `__slots__`, its bases' too."""
     return {
         name: slot
         for base in cls.__mro__[::-1]
@@ -85,7 +87,7 @@ def instance_dict(value: Any) -> dict[str, Any] | None:
 
 def _attributes(value: Any) -> dict[str, Any]:
     cls, found = type(value), {}
-    for name, slot in _slots(cls).items():
+    for name, slot in slots(cls).items():
         with suppress(AttributeError):
             found[name] = slot.__get__(value)
     if (own := instance_dict(value)) and own is not value:
@@ -143,7 +145,7 @@ def _is_immutable(value: Any) -> bool:
 
 def _empty_like(value: Any) -> Any:
     cls = type(value)
-    other: Any = _native_base(cls).__new__(cls)  # type: ignore[call-overload]
+    other: Any = native_base(cls).__new__(cls)  # type: ignore[call-overload]
     if issubclass(cls, defaultdict):
         object.__setattr__(other, "default_factory", value.default_factory)
     if cls is not dict and issubclass(cls, dict) and instance_dict(value) is value:
@@ -159,7 +161,7 @@ def _fill(other: Any, names: Sequence[Any] | None, values: Sequence[Any]) -> Any
     for name, value in zip(names, values):
         if isinstance(name, Attribute) or not issubclass(cls, tuple | list | dict):
             name = name.name if isinstance(name, Attribute) else name
-            if slot := _slots(cls).get(name):
+            if slot := slots(cls).get(name):
                 slot.__set__(other, value)
             else:
                 object.__getattribute__(other, "__dict__")[name] = value
@@ -179,7 +181,7 @@ def _rebuilt(record: Any, names: Sequence[Any] | None, values: Sequence[Any]) ->
     if not issubclass(cls, tuple):
         return _fill(_empty_like(record), names, values)
     items = values[: tuple.__len__(record)]
-    other = tuple.__new__(cls, items) if _native_base(cls) is tuple else cls(items)
+    other = tuple.__new__(cls, items) if native_base(cls) is tuple else cls(items)
     return _fill(other, names, values) if len(values) > len(items) else other
 
 
@@ -224,43 +226,45 @@ def _shared(tree: Any) -> set[int]:
 
 
 class _Node:
-    __slots__ = ("children", "is_shared", "names", "parents", "position", "result", "value")
+    """Nodes form no cycle, so that they let go of the arrays at once."""
+
+    __slots__ = ("children", "is_shared", "names", "parent", "position", "value")
 
     def __init__(self, value: Any, parent: _Node | None, position: int) -> None:
-        self.value = self.result = value
-        self.parents = [parent] if parent else []
-        self.position = position  # in its first parent, or -1 for the root
+        self.value = value
+        self.parent = parent  # the structure that it was first found in
+        self.position = position  # in that
         self.names: tuple[Any, ...] | None = None
-        self.children: list[_Node] | None = None  # None for a leaf
+        self.children: list[int] | None = None  # positions among the nodes, or None for a leaf
         self.is_shared = False
 
     def lineage(self) -> Iterator[tuple[_Node, int]]:
-        """The structures that it was first found in, innermost first, each with the position that leads to it."""
+        """The structures that it is in, innermost first, each with the position that leads to it."""
         node = self
-        while node.position >= 0:
-            yield node.parents[0], node.position
-            node = node.parents[0]
+        while node.parent:
+            yield node.parent, node.position
+            node = node.parent
 
 
-def _nodes(tree: Any) -> list[_Node]:
+def _nodes(tree: Any, opened: Callable[[Any], Any] = _opened) -> list[_Node]:
     """Depth first. It does not recurse, as objects may be linked to any depth."""
-    shared, nodes = _shared(tree), []
-    seen: dict[int, _Node] = {}
-    pending: list[tuple[Any, _Node | None, int]] = [(tree, None, -1)]
+    shared = _shared(tree)
+    nodes: list[_Node] = []
+    seen: dict[int, int] = {}
+    pending: list[tuple[Any, _Node | None, int]] = [(tree, None, 0)]
     while pending:
         value, parent, position = pending.pop()
-        if (node := seen.get(id(value))) and parent:
-            node.parents.append(parent)
-        else:
+        index = seen.get(id(value), len(nodes))
+        if parent and parent.children is not None:
+            parent.children.append(index)
+        if index == len(nodes):
             nodes.append(node := _Node(value, parent, position))
-            if record := _opened(value):
+            if record := opened(value):
                 node.names, node.children = record[0], []
                 node.is_shared = id(value) in shared or type(value) is Offset
                 if node.is_shared and not _is_immutable(value):
-                    seen[id(value)] = node
+                    seen[id(value)] = index
                 pending += [(member, node, n) for n, member in enumerate(record[1])][::-1]
-        if parent and parent.children is not None:
-            parent.children.append(node)
     return nodes
 
 
@@ -271,10 +275,16 @@ def leaves(tree: Any) -> list[Any]:
 
 def named_leaves(name: str, tree: Any) -> Iterator[tuple[str, Any]]:
     """Each leaf, with how the user writes it."""
+    return ((found, leaf) for found, leaf, _ in routed_leaves(name, tree))
+
+
+def routed_leaves(name: str, tree: Any) -> Iterator[tuple[str, Any, list[tuple[Any, Any]]]]:
+    """As `named_leaves`, and the way to each: the structures that it is in, outermost first, with a key for each."""
     for node in _nodes(tree):
         if node.children is None:
-            steps = [path("", type(p.value), p.names, n) for p, n in node.lineage() if type(p.value) is not Offset]
-            yield name + "".join(steps[::-1]), node.value
+            way = [(parent, n) for parent, n in node.lineage() if type(parent.value) is not Offset][::-1]
+            steps = [path("", type(parent.value), parent.names, n) for parent, n in way]
+            yield name + "".join(steps), node.value, [(p.value, n if p.names is None else p.names[n]) for p, n in way]
 
 
 def loose_leaves(tree: Any) -> list[Any]:
@@ -290,28 +300,31 @@ def loose_leaves(tree: Any) -> list[Any]:
     return found
 
 
-def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
-    """The same structure with `function` applied to each leaf, depth first. It goes into `ka.offset` too.
+def map_leaves(function: Callable[[Any], Any], tree: Any, whole_offsets: bool = False) -> Any:
+    """The same structure with `function` applied to each leaf, depth first.
 
-    What has an identity is copied only if some leaf that it leads to is replaced.
+    It goes into a `ka.offset`, unless `whole_offsets`. What has an identity is copied only if a leaf that it leads to
+    is replaced.
     """
-    nodes = _nodes(tree)
-    for node in nodes:
-        if node.children is None:
-            node.result = function(node.value)
-    pending = [parent for node in nodes if node.result is not node.value for parent in node.parents]
-    changed = set()
+    nodes = _nodes(tree, members if whole_offsets else _opened)
+    results = [function(node.value) if node.children is None else node.value for node in nodes]
+    structures = {n: node.children for n, node in enumerate(nodes) if node.children is not None}
+    parents: defaultdict[int, list[int]] = defaultdict(list)
+    for n, children in structures.items():
+        for child in children:
+            parents[child].append(n)
+    pending, changed = [n for n, node in enumerate(nodes) if results[n] is not node.value], set()
     while pending:
-        if (node := pending.pop()) not in changed:
-            changed.add(node)
-            pending += node.parents
-    copied = [node for node in nodes if node.children is not None and (node in changed or not node.is_shared)]
-    mutable = [node for node in copied if not _is_immutable(node.value)]
-    for node in mutable:
-        node.result = _empty_like(node.value)
-    for node in reversed(copied):
-        if _is_immutable(node.value):
-            node.result = _rebuilt(node.value, node.names, [child.result for child in node.children or ()])
-    for node in mutable:
-        _fill(node.result, node.names, [child.result for child in node.children or ()])
-    return nodes[0].result
+        if (n := pending.pop()) not in changed:
+            changed.add(n)
+            pending += parents[n]
+    copied = [n for n in structures if n in changed or not nodes[n].is_shared]
+    mutable = [n for n in copied if not _is_immutable(nodes[n].value)]
+    for n in mutable:
+        results[n] = _empty_like(nodes[n].value)
+    for n in reversed(copied):
+        if _is_immutable(nodes[n].value):
+            results[n] = _rebuilt(nodes[n].value, nodes[n].names, [results[child] for child in structures[n]])
+    for n in mutable:
+        _fill(results[n], nodes[n].names, [results[child] for child in structures[n]])
+    return results[0]
