@@ -28,6 +28,7 @@ class Subscript(NamedTuple):
 class Access(NamedTuple):
     array: str
     subscripts: tuple[Subscript, ...]
+    item: tuple[Term, ...]  # the global id of the item that it is made for; empty unless that is another
     location: Location | None
 
 
@@ -79,4 +80,4 @@ def check_index(
         Subscript(term(index), term(extent), term(origin[n]) if origin else Term(None), bool(from_end and from_end[n]))
         for n, (index, extent) in enumerate(zip(indices, shape))
     )
-    builder.emit("check", (ok, *payload), attr=IndexSite((Access(array, subscripts, builder.location),)))
+    builder.emit("check", (ok, *payload), attr=IndexSite((Access(array, subscripts, (), builder.location),)))

@@ -99,9 +99,9 @@ class _Run:
             new = terms[term.slot]
             return Term(new.slot, new.offset + term.offset) if term.offset else new
 
-        for array, subscripts, location in check.attr.accesses:
+        for array, subscripts, item, location in check.attr.accesses:
             axes = [Subscript(moved(at), moved(extent), moved(origin), end) for at, extent, origin, end in subscripts]
-            self.accesses.append(Access(array, tuple(axes), location))
+            self.accesses.append(Access(array, tuple(axes), tuple(map(moved, item)), location))
         for index, extent in pairs:
             base, offset = _near(index)
             self.offsets.setdefault(base, {}).setdefault(extent, set()).add(offset)

@@ -92,9 +92,9 @@ def _fault(record: list[int]) -> errors.Error:
 
     table, (site, words) = _site(record[0])
     payload = record[1 : 1 + words]
-    where = f"work-item {_shown(payload[-table.rank :])} of kernel {table.kernel}"
     if isinstance(site, IndexSite):
-        return _index_error(site, payload, where)
+        return _index_error(table, site, payload)
+    where = _where(table, payload)
     error: errors.Error = getattr(errors, site.kind)(f"{_text(site, payload)} (in {where})", site.location)
     return error
 
@@ -103,7 +103,11 @@ def _shown(numbers: Sequence[int]) -> str:
     return str(numbers[0] if len(numbers) == 1 else tuple(numbers))
 
 
-def _index_error(site: IndexSite, payload: list[int], where: str) -> errors.Error:
+def _where(table: SiteTable, words: list[int]) -> str:
+    return f"work-item {_shown(words[-table.rank :])} of kernel {table.kernel}"
+
+
+def _index_error(table: SiteTable, site: IndexSite, payload: list[int]) -> errors.Error:
     def number(term: Term) -> int:
         return term.offset + (0 if term.slot is None else payload[term.slot])
 
@@ -113,6 +117,7 @@ def _index_error(site: IndexSite, payload: list[int], where: str) -> errors.Erro
             break
     written = [i + origin - n * axis.from_end for (i, n, origin), axis in zip(axes, access.subscripts)]
     shape, origins = [extent for _, extent, _ in axes], [origin for _, _, origin in axes]
+    where = _where(table, [*map(number, access.item)] or payload)
     return index_error(access.array, written, shape, origins, where, access.location)
 
 

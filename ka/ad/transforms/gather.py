@@ -16,6 +16,7 @@ from ka.ir import BOOL, Kernel, Memory, Op, Rewriter, Scope, Value, const
 from ka.ir.ops import COLLECTIVES, PURE
 from ka.passes.affine import Affine
 from ka.passes.dead_code import Slice, keep_only
+from ka.passes.neighbour_checks import NeighbourChecks
 from ka.passes.simplify import simplify
 from ka.passes.uniformity import Level, Uniformity
 
@@ -105,6 +106,7 @@ class _Gatherer(Rewriter):
     def __init__(self, source: Kernel, stencils: dict[Op, list[_Point]], dropped: set[Op]) -> None:
         super().__init__(source)
         self.stencils = stencils
+        self.checks = NeighbourChecks(source)
         self.dropped = dropped | {point.add for points in stencils.values() for point in points}
 
     def rewrite(self, op: Op, args: list[Value]) -> Sequence[Value]:
@@ -150,7 +152,13 @@ class _Gatherer(Rewriter):
         if not any(point.shift):
             return [self.new(point.add.args[-1])]
         theirs: dict[Value, Value] = {}
+        item = [
+            self.op("sub", self.global_id(n), self.op("mul", axis.step, shift))
+            for n, (axis, shift) in enumerate(zip(self.kernel.axes, point.shift))
+        ]
         for op in point.recipe:
+            if op.name == "load" and self.kernel.boundscheck:
+                self.checks.emit(self, op, lambda value: theirs.get(value) or self.new(value), item)
             if op.name == "position":
                 theirs[op.result] = self.op("sub", self.id("position", op.attr), point.shift[op.attr])
             else:
