@@ -10,8 +10,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from functools import lru_cache
-from typing import NamedTuple
+from functools import cache, lru_cache
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -23,6 +23,7 @@ from ka.runtime.arrays import Array
 from ka.runtime.contract import Limits
 
 FEW = 64  # shares that float32 adds in turn to within a millionth
+_FEW_IF_LARGE, _LARGE = 512, 1 << 15  # to within 1e-5: a convolution's image would pay for float64 in bandwidth
 _ENDLESS = 1 << 36  # stands for the trips of a loop that nothing bounds
 _ROOM = 7 / 8  # of local and private memory; backends need some for group operations
 
@@ -37,6 +38,9 @@ class Read(NamedTuple):
     clues: tuple[Clue, ...]
 
 
+Part: TypeAlias = tuple[tuple[Read, int], ...]  # the loads of cells that no others reach, and how many are alike
+
+
 class Scratch(NamedTuple):
     number: int
     is_local: bool
@@ -48,7 +52,7 @@ class Reads(NamedTuple):
     """Arrays are numbered by position, and local and private ones follow. It pickles."""
 
     steps: tuple[Step, ...]
-    by_array: dict[int, tuple[tuple[Read, int], ...]]  # with the number of loads that are alike
+    by_array: dict[int, tuple[Part, ...]]
     scratch: tuple[Scratch, ...]
 
 
@@ -61,10 +65,10 @@ class ShareCounter:
         self._count = lru_cache(maxsize=256)(self._count_afresh)
 
     def _count_afresh(self, *arguments: int) -> dict[int, int]:
-        values = _Values(self._reads.steps, arguments)
+        most = cache(_Values(self._reads.steps, arguments).most_on_one_cell)
         return {
-            number: sum(alike * values.most_on_one_cell(read) for read, alike in reads)
-            for number, reads in self._reads.by_array.items()
+            number: max(sum(alike * most(read) for read, alike in part) for part in parts)
+            for number, parts in self._reads.by_array.items()
         }
 
     def widening(
@@ -73,17 +77,21 @@ class ShareCounter:
     ) -> Widening:  # fmt: skip
         """`others` may get scratch shadows. With `wide_halves`, the given shadows of float16 arrays are float32."""
         counts = dict(self._count(*[int(source(job, *operands)) for source, operands in self._sources]))
+        for n in {n for members in overlaps for n in members} & counts.keys():
+            counts[n] *= _repeats(shadows.get(n, job.arrays[n : n + 1]))
         for members in overlaps:
-            together = sum(counts.get(n, 0) * _repeats(shadows.get(n, job.arrays[n : n + 1])) for n in set(members))
-            counts.update(dict.fromkeys(members, together))
+            counts.update(dict.fromkeys(members, sum(counts.get(n, 0) for n in set(members))))
         limits = job.backend.device.limits
         sizes = {}  # of a widened cell, in bytes
         for n in sorted({*shadows, *others, *(n for members in overlaps for n in members)}):
             code, count = job.arrays[n].dtype.char, counts.get(n, 0)
-            if code in "efF" and count > FEW:
+            if code in "efF" and count > FEW and (count > _FEW_IF_LARGE or distinct(job.arrays[n]).size < _LARGE):
                 sizes[n] = 8
             elif code == "e" and (wide_halves or count > 1):
                 sizes[n] = 4
+        for members in overlaps:  # their shadows share bytes
+            if any(sizes.get(n) == 8 for n in members):
+                sizes.update({n: 8 for n in members if job.arrays[n].dtype.char in "efF"})
         if self._reads.scratch:
             sizes |= self._scratch_sizes(counts, limits, width)
         types = [(n, "float64" if size == 8 and limits.has_float64 else "float32") for n, size in sizes.items()]
@@ -151,13 +159,13 @@ def _anything(dtype: str) -> _Value:
 
 
 class _Values:
-    """The steps in one launch. A quotient is a variable of its own, tied to the others by its remainder."""
+    """The steps in one launch. Quotients and remainders are variables of their own."""
 
     def __init__(self, steps: Sequence[Step], arguments: Sequence[int]) -> None:
         self.extents: dict[int, int] = {}
         self.values: list[_Value] = []
-        self.remainders: dict[int, tuple[_Value, int]] = {}  # for each quotient, with the divisor
-        self._quotients: dict[tuple[int, int], _Value] = {}
+        self.zeros: list[tuple[set[int], _Value]] = []  # each quotient and remainder, and the sum that ties them
+        self._divisions: dict[tuple[int, int], tuple[_Value, _Value]] = {}
         given = iter(arguments)
         for step in steps:
             value = _Value({}, (number := next(given)), number) if step.name in SOURCES else self._compute(step)
@@ -170,15 +178,15 @@ class _Values:
         reaches = [factor * (self.extents[variable] - 1) for variable, factor in value.terms.items()]
         return value.low + sum(min(n, 0) for n in reaches), value.high + sum(max(n, 0) for n in reaches)
 
-    def _variable(self, extent: int, first: int = 0) -> _Value:
-        self.extents[len(self.values)] = extent
-        return _Value({len(self.values): 1} if extent > 1 else {}, first, first)
+    def _variable(self, number: int, extent: int, first: int = 0) -> _Value:
+        self.extents[number] = extent
+        return _Value({number: 1} if extent > 1 else {}, first, first)
 
     def _compute(self, step: Step) -> _Value:
         name, dtype, operands = step
         if name == "variable":
             count, multiple = self._ends(self.values[operands[0]])[1], operands[1]
-            return self._variable(max(1, min(count + -count % multiple, _ENDLESS)))
+            return self._variable(len(self.values), max(1, min(count + -count % multiple, _ENDLESS)))
         if name == "sum":
             return _sum(*[(self.values[n], factor) for n, factor in operands])
         if name == "unknown":
@@ -205,17 +213,19 @@ class _Values:
             name, number = "mod", number + 1
         if number is None or number <= 0 or name not in ("floordiv", "mod"):
             return _anything(dtype)
-        quotient = self._quotient(operands[0], number)
-        if name == "floordiv":
-            return quotient
-        return _sum((a, 1), (quotient, -number)) if a.high - a.low < number else _Value({}, 0, number - 1)
+        return self._divided(operands[0], number)[name == "mod"]
 
-    def _quotient(self, step: int, divisor: int) -> _Value:
-        if (step, divisor) not in self._quotients:
-            low, high = (end // divisor for end in self._ends(self.values[step]))
-            quotient = self._quotients[step, divisor] = self._variable(high - low + 1, low)
-            self.remainders[len(self.values)] = _sum((self.values[step], 1), (quotient, -divisor)), divisor
-        return self._quotients[step, divisor]
+    def _divided(self, step: int, divisor: int) -> tuple[_Value, _Value]:
+        if (step, divisor) not in self._divisions:
+            whole, here = self.values[step], len(self.values)
+            low, high = (end // divisor for end in self._ends(whole))
+            quotient = self._variable(here, high - low + 1, low)
+            remainder = _sum((whole, 1), (quotient, -divisor))
+            if low < high:
+                exact, remainder = remainder, self._variable(~here, divisor)
+                self.zeros.append(({here, ~here}, _sum((exact, 1), (remainder, -1))))
+            self._divisions[step, divisor] = quotient, remainder
+        return self._divisions[step, divisor]
 
     def _either(self, name: str, a: _Value, b: _Value) -> _Value:
         """One of the two, as whichever has more terms plus how far from that it can be."""
@@ -234,9 +244,9 @@ class _Values:
         for step, most in read.clues:
             value = self.values[step]
             clues.append((value.terms, value.high - value.low if most is None else most - self._ends(value)[0]))
-        for quotient, (rest, divisor) in reversed(self.remainders.items()):
-            if any(quotient in terms for terms, _ in clues):
-                clues.append((rest.terms, rest.high - rest.low + divisor - 1))
+        for parts, zero in reversed(self.zeros):
+            if any(parts & terms.keys() for terms, _ in clues):
+                clues.append((zero.terms, zero.high - zero.low))
         settled: set[int] = set()
         ways, best = 1, math.prod(self.extents[variable] for variable in read.variables)
         while clues := [(terms, width) for terms, width in clues if not settled.issuperset(terms)]:

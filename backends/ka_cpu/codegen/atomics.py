@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ka.ir import BOOL, F16, F32, I64, Const, Memory, Op, Param, Type
+from ka.ir.hints import unwidened
 from ka_cpu.codegen import memory
 from ka_cpu.codegen.arithmetic import apply, identity, reduce_lanes
 from ka_cpu.codegen.conversions import cast
@@ -37,16 +38,20 @@ def atomic(frame: Frame, op: Op) -> Reg | None:
     elif place.stride.number == 1:
         _update_run(frame, array, kind, place.start(w), value, frame.mask)
     else:
-        value = w.select(frame.mask.flags, value, identity(kind, value.type, value.lanes))
         is_fixed = all(isinstance(index, Const | Param) for index in op.indices)
-        if accumulates and is_fixed and len(context.totals) < _MAX_TOTALS:
+        is_gathered = accumulates and is_fixed and len(context.totals) < _MAX_TOTALS
+        value = value if is_gathered else frame.vector(unwidened(op.args[-1]))
+        value = w.select(frame.mask.flags, value, identity(kind, value.type, value.lanes))
+        if is_gathered:
             key = (array, op.indices, frame.width)
             if key not in context.totals:
                 context.totals[key] = op, w.variable(identity(kind, value.type, value.lanes))
             total = context.totals[key][1]
             w.store(apply(w, kind, (w.load(total, value.type, value.lanes), value)), total)
         else:
-            _update_one(frame, array, kind, place.start(w), [reduce_lanes(w, kind, value)])
+            total = reduce_lanes(w, kind, value)
+            total = total if total.type is array.type else cast(w, context.target, total, array.type)
+            _update_one(frame, array, kind, place.start(w), [total])
     return None
 
 

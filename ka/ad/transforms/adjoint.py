@@ -35,7 +35,7 @@ class Adjoint(Replayer):
         self.sum_type = sum_type
         self.active = active
         self.width = extras.request.width
-        self.shadows = ShadowMemory(self, source, active, extras, self.uniformity)
+        self.shadows = ShadowMemory(self, source, active, extras)
         loads = [op for op in self.nesting.order if op.memory in self.stable and op.result in active]
         self.cell_of, self.complete_after = find_cells(loads, self.nesting, self.uniformity)
         self.adjoints: Adjoints = {}

@@ -15,7 +15,6 @@ from ka.ir import BOOL, I32, Block, Kernel, Memory, Op, Param, Rewriter, Scope, 
 from ka.ir.ops import GROUP_OPS
 from ka.ir.sites import TextSite
 from ka.passes.simplify import simplify
-from ka.passes.uniformity import Uniformity
 
 _STALE = (
     "another item changed the derivative of this cell of {name} but not its value, so the compare-and-swap would "
@@ -49,7 +48,7 @@ class _Forward(Rewriter):
             for alias in source.aliases(op.array)
         }
         self.chained = swaps_of_loaded_values(source, self.active)
-        self.locked = order_matters and order_matters - owned_arrays(source, Uniformity(source))
+        self.locked = order_matters and order_matters - owned_arrays(source)
         self.swapped = {op.array for op in self.chained} & self.locked  # loads of these race with the swaps
 
     def tangents_of(self, value: Value) -> Sequence[Value]:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
 from ka.ad.plans import Step
-from ka.ad.shares import Clue, Read, Reads, Scratch
+from ka.ad.shares import Clue, Part, Read, Reads, Scratch
 from ka.ad.transforms.cells import find_cells
 from ka.ad.transforms.extras import numbered
 from ka.ad.transforms.nesting import Nesting
@@ -29,15 +29,16 @@ def narrow_loads(kernel: Kernel) -> list[Op]:
 
 def find_reads(kernel: Kernel) -> Reads:
     finder, numbers = _Finder(kernel), numbered(kernel)
-    reads: dict[int, Counter[Read]] = defaultdict(Counter)
+    by_memory = defaultdict(list)
     for load in finder.loads:
-        reads[numbers[load.array]].update(finder.reads(load))
+        by_memory[load.array].append(load)
+    reads = {numbers[memory]: finder.parts(loads) for memory, loads in by_memory.items()}
     scratch = [
         Scratch(number, memory.scope is Scope.LOCAL, memory.size, memory.type.value)
         for memory, number in numbers.items()
         if memory.scope is not Scope.GLOBAL
     ]
-    return Reads(tuple(finder.steps), {n: tuple(found.items()) for n, found in reads.items()}, tuple(scratch))
+    return Reads(tuple(finder.steps), reads, tuple(scratch))
 
 
 class _Finder:
@@ -63,7 +64,16 @@ class _Finder:
         for n, array in enumerate(kernel.arrays):
             self.arguments |= {extent: ("shape", n, axis) for axis, extent in enumerate(array.shape)}
 
-    def reads(self, load: Op) -> Iterator[Read]:
+    def parts(self, loads: list[Op]) -> tuple[Part, ...]:
+        """On an axis where all the loads have constant indices, those that differ never meet."""
+        columns = zip(*[load.indices for load in loads])
+        fixed = [axis for axis, column in enumerate(columns) if all(isinstance(index, Const) for index in column)]
+        parts: dict[tuple[Value, ...], Counter[Read]] = defaultdict(Counter)
+        for load in loads:
+            parts[tuple([load.indices[axis] for axis in fixed])].update(self._reads(load))
+        return tuple({tuple(part.items()): None for part in parts.values()})
+
+    def _reads(self, load: Op) -> Iterator[Read]:
         memory, path = load.array, self.nesting.path(load)
         axes = [] if memory.scope is Scope.PRIVATE else list(range(len(self.kernel.axes)))
         # A register sums the trips of the loops that a cell outlasts, and a store takes what a cell has gathered.

@@ -16,19 +16,17 @@ from ka.ad.transforms.ownership import owned_arrays, repeated_stores
 from ka.ad.transforms.slopes import adjoint_type, replaced
 from ka.ad.transforms.sums import add_in_memory
 from ka.errors import DifferentiationError
-from ka.ir import Builder, Kernel, Memory, Op, Scope, Value, const
-from ka.passes.uniformity import Uniformity
+from ka.ir import F64, Builder, Kernel, Memory, Op, Scope, Value, const
+from ka.ir.hints import SHARE
 
 
 class ShadowMemory:
-    def __init__(
-        self, builder: Builder, source: Kernel, active: set[Carrier], extras: Extras, uniformity: Uniformity
-    ) -> None:
+    def __init__(self, builder: Builder, source: Kernel, active: set[Carrier], extras: Extras) -> None:
         self._builder = builder
         self._extras = extras
         self._repeated = repeated_stores(source)
         self._private = [memory for memory in source.memories(Scope.PRIVATE) if memory in active]
-        self._owned = owned_arrays(source, uniformity)
+        self._owned = owned_arrays(source)
         self._outputs = {memory for memory in source.written() if memory in active and memory.scope is Scope.GLOBAL}
         atomics = [op for op in source.body.walk() if op.name == "atomic" and op.memory in active]
         shared = [op for op in atomics if op.memory not in self._owned]
@@ -81,7 +79,8 @@ class ShadowMemory:
                 update("add", shadow, indices, share)
 
     def _update_shared(self, kind: str, shadow: Memory, indices: Sequence[Value], value: Value) -> Value:
-        return self._builder.atomic(kind, shadow, indices, self._builder.cast(value, shadow.type))
+        value = self._builder.pure("cast", (value,), shadow.type, SHARE if shadow.type is F64 else None)
+        return self._builder.atomic(kind, shadow, indices, value)
 
     def _update_owned(self, kind: str, shadow: Memory, indices: Sequence[Value], value: Value) -> Value:
         builder, type = self._builder, adjoint_type(shadow.type)
