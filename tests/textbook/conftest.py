@@ -9,7 +9,8 @@ import pytest
 
 from ka import ad
 
-TOLERANCES = {"float32": 2e-5, "float64": 1e-12}  # relative to the largest element, or to the norm of a sum's terms
+# Relative to the largest element, or to the norm of a sum's terms.
+TOLERANCES = {"float16": 2e-3, "float32": 2e-5, "float64": 1e-12}
 STEP = 1e-30
 DIRECTIONS = 2  # for each input. One wrong element of a gradient shows in any random direction.
 
@@ -53,9 +54,9 @@ class Trial:
         tolerance = self.tolerance * np.abs(expected).max() if is_float(found) else 0
         np.testing.assert_allclose(found, expected, rtol=0, atol=tolerance, equal_nan=False, err_msg=what)
 
-    def run(self, mode, annotate):
+    def run(self, launcher, annotate):
         arguments = self.copies()
-        result = mode(self.kernel, *(annotate(name, value) for name, value in arguments.items()), **self.launch)
+        result = launcher(self.kernel, *(annotate(name, value) for name, value in arguments.items()), **self.launch)
         for name, expected in self.expected.items():
             self.compare(f"the value of {name}", arguments[name], expected)
         return result
@@ -96,15 +97,20 @@ class Trial:
 
 
 @pytest.fixture(params=["value", "forward", "reverse", "taped"])
-def verify(request, ka_backend):
+def mode(request):
+    return request.param
+
+
+@pytest.fixture
+def verify(mode, ka_backend, pytestconfig):
     """Call it with the kernel, its reference, its arguments by name, the names to differentiate, and launch options."""
     is_pocl = ka_backend.name.startswith("opencl") and not ka_backend.device.is_gpu
-    if is_pocl and request.param in ("forward", "taped") and not request.config.getoption("ka_backend"):
+    if is_pocl and mode in ("forward", "taped") and not pytestconfig.getoption("ka_backend"):
         pytest.skip("OpenCL on a CPU compiles slowly: --ka-backend=opencl runs these modes too")
 
     def check(kernel, reference, arguments, inputs, **launch):
         trial = Trial(kernel, reference, arguments, inputs, launch | {"backend": ka_backend})
-        getattr(trial, request.param)()
+        getattr(trial, mode)()
 
     return check
 

@@ -248,3 +248,38 @@ def test_gaussian_splatting(verify, rng):
         "colours": rng.random((600, 3)),
     }
     verify(splat, reference, arguments, list(arguments)[1:], ndrange=(32, 32), workgroup=(16, 16))
+
+
+@ka.kernel
+def nearest_neighbours(distances, indices, queries, points):
+    """An item keeps its 8 nearest in a sorted list, while tiles of points pass through local memory."""
+    i, me = ka.global_id(), ka.local_id()
+    tile = ka.local_array((64, 32), points.dtype)
+    query = [queries[min(i, len(queries) - 1), d] for d in range(32)]
+    best, where = [float("inf")] * 8, [-1] * 8
+    for start in range(0, len(points), 64):
+        if start + me < len(points):
+            tile[me] = points[start + me]
+        ka.barrier()
+        for j in range(min(64, len(points) - start)):
+            distance = sum((q - tile[j, d]) ** 2 for d, q in enumerate(query))
+            if distance < best[-1]:
+                slot = 7
+                while slot > 0 and best[slot - 1] > distance:
+                    best[slot], where[slot] = best[slot - 1], where[slot - 1]
+                    slot -= 1
+                best[slot], where[slot] = distance, start + j
+        ka.barrier()
+    if i < len(queries):
+        distances[i], indices[i] = best, where
+
+
+def test_nearest_neighbours(verify, rng):
+    def reference(distances, indices, queries, points):
+        squares = ((queries[:, None] - points) ** 2).sum(-1)
+        indices = squares.real.argsort(1)[:, :8]
+        return {"distances": np.take_along_axis(squares, indices, 1), "indices": indices}
+
+    arguments = {"distances": np.zeros((70, 8)), "indices": np.zeros((70, 8), np.int32)}
+    arguments |= {"queries": rng.random((70, 32)), "points": rng.random((150, 32))}
+    verify(nearest_neighbours, reference, arguments, ["queries", "points"], ndrange=128, workgroup=64)

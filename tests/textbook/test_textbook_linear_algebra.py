@@ -89,6 +89,37 @@ def test_double_buffered_matmul(verify, rng):
 
 
 @ka.kernel
+def half_precision_matmul(c, a, b):
+    """Stored in float16 and summed in float32. An item makes 4 x 8, and no loop is marked for unrolling."""
+    (ty, tx), (M, K), N = ka.local_id(), a.shape, b.shape[1]
+    row0, col0 = ka.group_id(0) * 32, ka.group_id(1) * 64
+    a_tile, b_tile = ka.local_array((32, 32), np.float32), ka.local_array((32, 64), np.float32)
+    acc = [[np.float32(0) for j in range(8)] for i in range(4)]
+    for t in range((K + 31) // 32):
+        for k in range(32):
+            me = 8 * ty + tx
+            if me < 32:
+                a_tile[me, k] = a[row0 + me, 32 * t + k] if row0 + me < M and 32 * t + k < K else 0
+            b_tile[k, me] = b[32 * t + k, col0 + me] if col0 + me < N and 32 * t + k < K else 0
+        ka.barrier()
+        for k in range(32):
+            for i in range(4):
+                for j in range(8):
+                    acc[i][j] += a_tile[4 * ty + i, k] * b_tile[k, 8 * tx + j]
+        ka.barrier()
+    for i in range(4):
+        for j in range(8):
+            if row0 + 4 * ty + i < M and col0 + 8 * tx + j < N:
+                c[row0 + 4 * ty + i, col0 + 8 * tx + j] = acc[i][j]
+
+
+def test_half_precision_matmul(verify, rng):
+    shapes = {"c": (50, 70), "a": (50, 100), "b": (100, 70)}
+    arguments = {name: rng.standard_normal(shape).astype(np.float16) for name, shape in shapes.items()}
+    verify(half_precision_matmul, lambda c, a, b: {"c": a @ b}, arguments, "ab", ndrange=(16, 16), workgroup=(8, 8))
+
+
+@ka.kernel
 def transpose(out, a):
     tile = ka.local_array((32, 33), a.dtype)
     ty, tx = ka.local_id()

@@ -226,3 +226,80 @@ def test_binomial_tree(verify, rng):
     arguments = {"price": np.ones(3), "spot": rng.uniform(95, 110, 3), "strike": rng.uniform(90, 105, 3)}
     arguments |= {"volatility": rng.uniform(0.2, 0.4, 3), "steps": 150}
     verify(binomial_option, reference, arguments, ["spot", "strike", "volatility"], ndrange=3 * 64, workgroup=64)
+
+
+def weno5(a, b, c, d, e):
+    """The value at the right face of cell `c`. It serves for numbers and for arrays."""
+    candidates = (2 * a - 7 * b + 11 * c) / 6, (-b + 5 * c + 2 * d) / 6, (2 * c + 5 * d - e) / 6
+    roughness = (
+        13 / 12 * (a - 2 * b + c) ** 2 + (a - 4 * b + 3 * c) ** 2 / 4,
+        13 / 12 * (b - 2 * c + d) ** 2 + (b - d) ** 2 / 4,
+        13 / 12 * (c - 2 * d + e) ** 2 + (3 * c - 4 * d + e) ** 2 / 4,
+    )
+    weights = [ideal / (1e-6 + beta) ** 2 for ideal, beta in zip((0.1, 0.6, 0.3), roughness)]
+    return sum(w * value for w, value in zip(weights, candidates)) / sum(weights)
+
+
+@ka.kernel
+def burgers_step(new, u, ratio):
+    """Finite volumes with Rusanov's flux, periodic. A group walks along its row, a tile at a time."""
+    row, me, n = ka.group_id(), ka.local_id(), u.shape[1]
+    cells, fluxes = ka.local_array(128 + 6, u.dtype), ka.local_array(128 + 1, u.dtype)
+    for tile in range(math.ceil(n / 128)):
+        for at in range(me, len(cells), 128):
+            cells[at] = u[row, (128 * tile + at - 3) % n]
+        ka.barrier()
+        for face in range(me, len(fluxes), 128):
+            near = [cells[face + k] for k in range(6)]
+            left, right = weno5(*near[:5]), weno5(*reversed(near[1:]))
+            fluxes[face] = (left**2 + right**2) / 4 - max(abs(left), abs(right)) * (right - left) / 2
+        ka.barrier()
+        if (i := 128 * tile + me) < n:
+            new[row, i] = u[row, i] - ratio * (fluxes[me + 1] - fluxes[me])
+
+
+def test_weno_finite_volumes(verify, rng):
+    def reference(new, u, ratio):
+        near = [np.roll(u, 3 - k, 1) for k in range(6)]
+        left, right = weno5(*near[:5]), weno5(*near[:0:-1])
+        faster = np.where(abs(left.real) > abs(right.real), left, right)
+        flux = (left**2 + right**2) / 4 - faster * np.sign(faster.real) * (right - left) / 2
+        return {"new": u - ratio * (np.roll(flux, -1, 1) - flux)}
+
+    arguments = {"new": np.zeros((2, 300)), "u": rng.standard_normal((2, 300)), "ratio": 0.2}
+    verify(burgers_step, reference, arguments, ["u", "ratio"], ndrange=256, workgroup=128)
+
+
+@ka.kernel
+def line_integrals(sums, volume, origins, directions, lengths):
+    """Rays march through a periodic volume, which is interpolated trilinearly."""
+    ray = ka.global_id()
+    t, total = 0.25, 0.0
+    while t < abs(lengths[ray]):
+        point = [origins[ray, a] + t * directions[ray, a] for a in range(3)]
+        for corner in range(8):
+            weight, cell = 1.0, []
+            for axis in range(3):
+                low, is_high = math.floor(point[axis]), corner >> axis & 1
+                weight *= point[axis] - low if is_high else low + 1 - point[axis]
+                cell.append((low + is_high) % volume.shape[axis])
+            total += weight * volume[tuple(cell)]
+        t += 0.5
+    sums[ray] = 0.5 * total
+
+
+def test_ray_marching(verify, rng):
+    def reference(sums, volume, origins, directions, lengths):
+        t = np.arange(0.25, 12, 0.5)
+        points, hats = origins[:, None] + t[:, None] * directions[:, None], []
+        for axis, n in enumerate(volume.shape):
+            d = points[..., axis, None] - np.arange(n)
+            d = d - n * np.round(d.real / n)
+            hats.append(np.where(abs(d.real) < 1, 1 - d * np.sign(d.real), 0))
+        samples = np.einsum("zyx,rtz,rty,rtx->rt", volume, *hats, optimize=True)
+        return {"sums": 0.5 * (samples * (t < abs(lengths)[:, None])).sum(1)}
+
+    shapes = {"sums": 100, "volume": (5, 6, 7), "origins": (100, 3), "directions": (100, 3)}
+    arguments = {name: rng.uniform(-1, 1, shape) for name, shape in shapes.items()}
+    arguments["lengths"] = rng.uniform(-12, 12, 100)
+    verify(line_integrals, reference, arguments, list(shapes)[1:], ndrange=100)
