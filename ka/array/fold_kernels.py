@@ -90,8 +90,13 @@ def keep_position(op: Any, state: Any, extra: Any) -> Any:
     return (state[1],)
 
 
+def start_from_zero(op: Any, state: Any, extra: Any) -> Any:
+    """NumPy's sums do, so none is -0.0."""
+    return (state[0] + type(state[0])(0),)
+
+
 def divide_by_extra(op: Any, state: Any, count: Any) -> Any:
-    return (state[0] / count,)
+    return (start_from_zero(op, state, None)[0] / count,)
 
 
 def start_from_extra(op: Any, state: Any, init: Any) -> Any:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ka.array import manipulation
+from ka.array.fold_kernels import start_from_zero
 from ka.array.folding import Fold, accumulator, fold
 from ka.array.operands import arrays_of, axes_of, axis_of, deliver, kernel_of, moved_last, pieces, stretched
 from ka.language import global_id, unroll
@@ -37,7 +38,7 @@ def _dots(f: Any, a: Array, b: Array) -> Array:
     shape, dtype = np.broadcast_shapes(a.shape, b.shape), np.result_type(a.dtype, b.dtype)
     if not shape[-1]:
         return a.backend.zeros(shape[:-1], dtype)
-    how = Fold(accumulator(dtype, a.backend, True), dtype, tag=f)
+    how = Fold(accumulator(dtype, a.backend, True), dtype, finish=start_from_zero, tag=f)
     return fold(how, f, np.add, (stretched(a, shape), stretched(b, shape)), -1, False)
 
 

@@ -29,7 +29,7 @@ class _Kind(NamedTuple):
     result: DType | None = None  # else the operand's
 
 
-_SUM, _PROD = _Kind("sum", np.add, 0), _Kind("prod", np.multiply, 1)
+_SUM, _PROD = _Kind("sum", np.add, 0, finish=kernels.start_from_zero), _Kind("prod", np.multiply, 1)
 _MIN, _MAX = _Kind("min", formulas.minimum), _Kind("max", formulas.maximum)
 _MEAN = _Kind("mean", np.add, math.nan, finish=kernels.divide_by_extra)
 _SQUARES = _MEAN._replace(f=formulas.squared_size)

@@ -6,8 +6,28 @@ import pytest
 import ka
 from ka import ad
 from ka import array as xp
+from ka.runtime.backends import Backend
+from ka_cpu.device import CpuDevice
 
 F16, F32, C64 = np.float16, np.float32, np.complex64
+
+
+class _WithoutFloat64(CpuDevice):
+    def __init__(self):
+        super().__init__()
+        self.limits = self.limits._replace(has_float64=False)
+
+    def cache_key(self):
+        return f"{super().cache_key()} without float64"
+
+    def compile(self, kernel):
+        assert all(value.type.dtype != np.float64 for op in kernel.body.walk() for value in op.results)
+        return super().compile(kernel)
+
+
+@pytest.fixture(scope="module")
+def without_float64():
+    return Backend("without_float64", _WithoutFloat64())
 
 
 def size_on(backend, large, small=300):
@@ -266,3 +286,46 @@ def test_second_order(ka_backend, dtype):
 
     assert_rounded_once(ad.hvp(cost, (zero,), (zero + 1,))[0].numpy(), 2 * n * tenth(dtype))
     assert_rounded_once(ad.grad(lambda w: ad.grad(cost)(w).sum())(zero).numpy(), 2 * n * tenth(dtype))
+
+
+@pytest.mark.parametrize("dtype", [F16, F32])
+def test_a_device_without_float64(without_float64, dtype):
+    for kernel, cells, items in [(first, 1, None), (one_item, 1, 1), (through_private, 2, 1), (through_tile, 4, 4)]:
+        test_a_cell_that_is_read_many_times(without_float64, kernel, cells, items, dtype)
+    test_a_crowded_array_that_is_written_and_overlaps_another(without_float64, dtype)
+    test_active_scalars(without_float64, dtype, in_a_loop=False)
+    test_array_operations(without_float64, "broadcast", dtype)
+
+
+def test_millions_of_shares_and_infinite_ones_without_float64(without_float64):
+    n = 5_000_000
+    seeds, dw = tenths(2 * n, F32), np.zeros(2, F32)
+    seeds[1] = np.inf
+    args = ad.Duplicated(np.zeros(2 * n, F32), seeds), ad.Duplicated(np.ones(2, F32), dw)
+    ad.reverse(alternate, *args, ndrange=2 * n, backend=without_float64)
+    np.testing.assert_allclose(dw, [n * tenth(F32), np.inf], rtol=1e-6)
+
+
+def weigh(w, x):
+    return w * x
+
+
+@pytest.mark.parametrize("dtype", [F16, F32])
+def test_through_torch(dtype):
+    torch = pytest.importorskip("torch")
+    import ka.torch
+
+    w = torch.from_numpy(np.ones(4, dtype)).requires_grad_()
+    y = ka.torch.function(weigh)(w, torch.from_numpy(tenths((100_000, 4), dtype)))
+    y.backward(torch.ones_like(y))
+    assert_rounded_once(w.grad.numpy(), 100_000 * tenth(dtype))
+
+
+@pytest.mark.parametrize("dtype", [F16, F32])
+def test_through_jax(dtype):
+    jax = pytest.importorskip("jax")
+    import ka.jax
+
+    x = jax.numpy.asarray(tenths((100_000, 4), dtype))
+    weighed = ka.jax.function(weigh, out_shapes=lambda w, x: x)
+    assert_rounded_once(jax.grad(lambda w: weighed(w, x).sum())(jax.numpy.ones(4, dtype)), 100_000 * tenth(dtype))
