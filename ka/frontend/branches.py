@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 from ka.errors import CompileError
@@ -12,11 +12,12 @@ from ka.frontend.changes import Changes, Slot, name_of, settle
 from ka.frontend.context import NO_EXIT, RESULT, RETURN, RUNNING, STOPPED, State, Trace, Unreachable, is_everywhere
 from ka.frontend.guards import MISSING
 from ka.frontend.layouts import Layout, Mismatch, layout_of, or_zero, unify
-from ka.frontend.values import Choice, Mutable, Unusable
+from ka.frontend.values import Choice, Mutable, Unusable, integer
 from ka.ir import BOOL, Block, Const, Value, const
 from ka.ir.ops import PURE
 
 _VALUE = "<value>"
+MAX_NESTED = 32  # tests of a chain that each go inside the one before; compilers recurse as deep as they nest
 _MAX_DEFERRED = 16
 _MAX_SPECULATED = 12  # ops of `a and b` that are cheaper to run than to branch round
 
@@ -77,6 +78,42 @@ def branch(t: Trace, condition: Value, then: Callable[[], Any], otherwise: Calla
     if isinstance(value, Unusable):
         t.refuse(f"this expression {value.reason}.")
     return value
+
+
+def first_true(t: Trace, arms: Sequence[tuple[Callable[[], Value], Callable[[], Any]]], otherwise: Any) -> Any:
+    """The value of the first arm whose test holds, without a level of nesting for each. No test may bind a name.
+
+    The tests run in a row until one has set a selector, and then a bisection leads to its arm.
+    """
+    location, undecided = t.location, len(arms)
+    possible: list[tuple[int, Callable[[], Any]]] = []
+    selector: Value = const(undecided)
+
+    def test(number: int) -> Any:
+        nonlocal otherwise
+        holds, body = arms[number][0](), arms[number][1]
+        if not isinstance(holds, Const) or holds.value:
+            possible.append((number, body))
+        if isinstance(holds, Const) and holds.value:
+            otherwise = None
+        return integer(t.select(holds, const(number), const(undecided)))
+
+    for number in range(undecided):
+        found = branch(t, t.op("eq", selector, undecided), partial(test, number), partial(integer, selector))
+        selector = const(found) if isinstance(found, int) else found.parts[0]
+        if otherwise is None:
+            break
+    else:
+        possible.append((undecided, otherwise))
+
+    def bisect(bodies: Sequence[tuple[int, Callable[[], Any]]]) -> Any:
+        if len(bodies) == 1:
+            return bodies[0][1]()
+        t.location, half = location, len(bodies) // 2
+        is_low = t.op("lt", selector, bodies[half][0])
+        return branch(t, is_low, lambda: bisect(bodies[:half]), lambda: bisect(bodies[half:]))
+
+    return bisect(possible)
 
 
 def _join(t: Trace, condition: Value, first: _Side, second: _Side) -> State:
@@ -189,6 +226,9 @@ def when_running(t: Trace, body: Callable[[], Any], stopped: Callable[[], Any] =
 
 def each_option(t: Trace, choice: Choice, action: Callable[[Any], Any], first: int = 0) -> Any:
     """The result of `action` on whichever option is chosen."""
+    if len(choice.options) > MAX_NESTED:
+        *bodies, last = [partial(action, option) for option in choice.options]
+        return first_true(t, [(partial(t.op, "eq", choice.selector, n), body) for n, body in enumerate(bodies)], last)
     if first == len(choice.options) - 1:
         return action(choice.options[first])
     chosen = t.op("eq", choice.selector, first)

@@ -214,16 +214,44 @@ def _search(function: FunctionType) -> Source:
             for node, offset, imported in _candidates(function, lines):
                 if _compiles_to(function, node, imported):
                     return Source(node, code.co_filename, lines, offset, _owner(code))
+            if node := _before_typeguard(code, lines):
+                return Source(node, code.co_filename, lines, 0, _owner(code))
     if any_text and not code.co_filename.startswith("<"):
         raise NoSource(
-            f"the source of {code.co_name} in {code.co_filename} has changed since it was imported. "
-            "Reload the module, or restart Python."
+            f"the source of {code.co_name} in {code.co_filename} has changed since it was imported, unless a decorator "
+            "or an import hook rewrote its code. Reload the module or restart Python, or leave out the rewriting."
         )
     raise NoSource(
         f"Python kept no source for {code.co_name}, which was defined in {code.co_filename}. "
         "Define it in a file, a notebook, IPython or `python -c`; for exec(), put the text in `linecache.cache` "
         "under the file name given to compile()."
     )
+
+
+def _before_typeguard(code: CodeType, lines: list[str]) -> ast.FunctionDef | None:
+    """The definition that typeguard compiles to `code` by adding its checks, which a kernel does without."""
+    if "typeguard" not in sys.modules or not any("TypeCheckMemo" in inner.co_names for inner in _codes(code)):
+        return None
+    from typeguard._transformer import TypeguardTransformer
+
+    text = "".join(lines)
+    definitions = [node for node in ast.walk(_parse_file(text)[0]) if isinstance(node, ast.FunctionDef)]
+    around = [node for node in definitions if _first_line(node) <= code.co_firstlineno <= (node.end_lineno or 0)]
+    if not around or around[-1].name != code.co_name:
+        return None
+    path = [name for name in code.co_qualname.split(".") if name != "<locals>"]
+    # The decorator may be on this function or on one around it, and the import hook takes the whole module.
+    for depth in range(len(path), -1, -1):
+        TypeguardTransformer(path[:depth]).visit(tree := _parse(text))
+        module = compile(ast.fix_missing_locations(tree), code.co_filename, "exec", dont_inherit=True)
+        for made in _codes(module):
+            if _first_line(around[-1]) <= made.co_firstlineno <= around[-1].lineno and _same_code(code, made):
+                return around[-1]
+    return None
+
+
+def _first_line(node: ast.FunctionDef) -> int:
+    return min([node.lineno, *[decorator.lineno for decorator in node.decorator_list]])
 
 
 def _texts(function: FunctionType) -> Iterator[list[str]]:

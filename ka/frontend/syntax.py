@@ -5,7 +5,9 @@ from __future__ import annotations
 import ast
 from collections.abc import Sequence
 from functools import lru_cache
+from typing import Any, TypeVar
 
+_Conditional = TypeVar("_Conditional", ast.If, ast.IfExp)
 _OWN_SCOPE = (ast.Lambda, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 
 
@@ -48,17 +50,38 @@ def is_holder(root: ast.AST, node: ast.expr) -> bool:
     return any(isinstance(outer, ast.Attribute) and outer.value is node for outer in ast.walk(root))
 
 
-def last_calls(body: Sequence[ast.stmt], is_last: bool = True) -> set[ast.AST]:
+def binds_names(root: ast.AST) -> bool:
+    """Whether a test or a pattern assigns to a variable."""
+    return any(isinstance(node, ast.NamedExpr) or _captures(node) for node in ast.walk(root))
+
+
+def _captures(node: ast.AST) -> bool:
+    return isinstance(node, ast.pattern) and bool(getattr(node, "name", None) or getattr(node, "rest", None))
+
+
+def chain(first: _Conditional) -> list[_Conditional]:
+    """An `if` and its `elif`s, or the links of `a if b else c if d else e`, up to a test that binds a name."""
+    links = []
+    node: Any = first
+    while type(node) is type(first) and not binds_names(node.test):
+        links.append(node)
+        node = node.orelse[0] if isinstance(node.orelse, list) and len(node.orelse) == 1 else node.orelse
+    return links
+
+
+def last_calls(body: Sequence[ast.stmt]) -> set[ast.AST]:
     """The calls, as statements or as what is returned, that only the function's return follows."""
     calls: set[ast.AST] = set()
-    for statement, after in zip(body, [*body[1:], None]):
-        ends = is_last if after is None else isinstance(after, ast.Return) and after.value is None
-        if isinstance(statement, ast.Return) or (ends and isinstance(statement, ast.Expr)):
-            if isinstance(statement.value, ast.Call):
-                calls.add(statement.value)
-        elif isinstance(statement, ast.If | ast.For | ast.While):
-            calls |= last_calls(statement.body, ends and isinstance(statement, ast.If))
-            calls |= last_calls(statement.orelse, ends)
+    pending = [(body, True)]
+    while pending:
+        body, is_last = pending.pop()
+        for statement, after in zip(body, [*body[1:], None]):
+            ends = is_last if after is None else isinstance(after, ast.Return) and after.value is None
+            if isinstance(statement, ast.Return) or (ends and isinstance(statement, ast.Expr)):
+                if isinstance(statement.value, ast.Call):
+                    calls.add(statement.value)
+            elif isinstance(statement, ast.If | ast.For | ast.While):
+                pending += [(statement.body, ends and isinstance(statement, ast.If)), (statement.orelse, ends)]
     return calls
 
 
