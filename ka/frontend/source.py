@@ -25,6 +25,7 @@ from ka.runtime.locks import Lock
 
 _KEPT_VERSIONS = 8
 _MEMBERS_SEARCHED = 32
+_TREE_FRAMES = 20_000
 _FILES_KEPT_UNASKED = 100  # at one decoration, so that a large program still starts quickly
 _OWN_PACKAGES = ("ka", "ka_cpu", "ka_cuda", "ka_debug", "ka_opencl", "ndrange")
 _WRAPPERS = {
@@ -34,11 +35,12 @@ _WRAPPERS = {
     MethodType: "__func__",
     partial: "func",
 }
+_CLOUDPICKLED = "<dynamic-code>"  # the file name that cloudpickle gives to all code
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef, ast.alias)
-_warnings_lock = Lock(delays_forks=True)
+_settings_lock = Lock(delays_forks=True)
 _STANDARD = os.path.dirname(os.__file__)
 _snapshots: dict[str, dict[tuple[int, int, int], list[str]]] = {}
-_received: dict[str, dict[str, None]] = {}  # each file's texts that came with pickles
+_received: dict[tuple[str, str], None] = {}  # the file names and texts that came with pickles
 _imported: dict[str, int] = {}  # the address of each module that has been looked at
 _found: dict[int, Source] = {}  # by the address of a code object, while that lives
 
@@ -103,7 +105,7 @@ def definitions_of(functions: Iterable[FunctionType]) -> list[tuple[str, str]]:
 def _only_definitions(text: str) -> str:
     """The same lines, but blank for a statement that neither defines nor imports anything."""
     lines = text.split("\n")
-    with without_warnings():
+    with room_for_deep_trees(), without_warnings():
         statements = _parse(text).body
     blank: set[int] = set()
     kept: set[int] = set()  # two statements may share a line
@@ -117,8 +119,7 @@ def _only_definitions(text: str) -> str:
 
 def receive(texts: Iterable[tuple[str, str]]) -> None:
     """Take what `definitions_of` gave in another process."""
-    for file, text in texts:
-        _received.setdefault(file, {})[text] = None
+    _received.update(dict.fromkeys(texts))
 
 
 def _newly_imported() -> Iterator[str]:
@@ -139,9 +140,21 @@ def _is_editable(scope: dict[str, Any]) -> bool:
 
 @contextmanager
 def without_warnings() -> Iterator[None]:
-    with _warnings_lock, warnings.catch_warnings():  # two threads in there could leave the filter on for good
+    with _settings_lock, warnings.catch_warnings():  # two threads in there could leave the filter on for good
         warnings.simplefilter("ignore")
         yield
+
+
+@contextmanager
+def room_for_deep_trees() -> Iterator[None]:
+    """Each `elif` is a level of the tree, and Python compiles more levels from text than it lets a function recurse."""
+    with _settings_lock:
+        limit = sys.getrecursionlimit()
+        sys.setrecursionlimit(limit + _TREE_FRAMES)
+        try:
+            yield
+        finally:
+            sys.setrecursionlimit(limit)
 
 
 def is_library(module: Any) -> bool:
@@ -208,14 +221,19 @@ def find(function: FunctionType) -> Source:
 
 def _search(function: FunctionType) -> Source:
     code, any_text = function.__code__, False
-    with without_warnings():  # Python gave the text's warnings when it first compiled it
-        for lines in _texts(function):
+    with room_for_deep_trees(), without_warnings():  # Python gave the text's warnings when it first compiled it
+        for file, lines in _files(function):
             any_text = any_text or bool(lines)
             for node, offset, imported in _candidates(function, lines):
                 if _compiles_to(function, node, imported):
-                    return Source(node, code.co_filename, lines, offset, _owner(code))
+                    return Source(node, file, lines, offset, _owner(code))
             if node := _before_typeguard(code, lines):
-                return Source(node, code.co_filename, lines, 0, _owner(code))
+                return Source(node, file, lines, 0, _owner(code))
+    if code.co_filename == _CLOUDPICKLED:
+        raise NoSource(
+            f"{code.co_name} came from another process without its source. Define it in a module, or use it in a "
+            "kernel that is made before the work is sent: a pickled kernel takes its script's definitions along."
+        )
     if any_text and not code.co_filename.startswith("<"):
         raise NoSource(
             f"the source of {code.co_name} in {code.co_filename} has changed since it was imported, unless a decorator "
@@ -254,14 +272,23 @@ def _first_line(node: ast.FunctionDef) -> int:
     return min([node.lineno, *[decorator.lineno for decorator in node.decorator_list]])
 
 
-def _texts(function: FunctionType) -> Iterator[list[str]]:
-    file = function.__code__.co_filename
+def _files(function: FunctionType) -> Iterator[tuple[str, list[str]]]:
+    """The names and texts of the files that may define it."""
+    code = function.__code__
+    is_nameless = code.co_filename == _CLOUDPICKLED
+    for file, text in reversed(list(_received)):
+        if (is_nameless or file == code.co_filename) and code.co_name.strip("<>") in text:
+            yield file, [line + "\n" for line in text.split("\n")]
+    file = str(function.__globals__.get("__file__", _CLOUDPICKLED)) if is_nameless else code.co_filename
+    for lines in _texts(function, file):
+        yield file, lines
+
+
+def _texts(function: FunctionType, file: str) -> Iterator[list[str]]:
     known = list(_snapshots.get(file, {}).values())
     yield from reversed(known)
     _snapshot(file)
     yield from [lines for lines in _snapshots.get(file, {}).values() if lines not in known]
-    for text in reversed(list(_received.get(file, ()))):
-        yield [line + "\n" for line in text.split("\n")]
     yield linecache.getlines(file, function.__globals__)
     if interactive := getattr(linecache, "_getlines_from_code", None):  # the prompt of Python 3.13
         yield interactive(function.__code__)

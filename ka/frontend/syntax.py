@@ -59,7 +59,7 @@ def _captures(node: ast.AST) -> bool:
     return isinstance(node, ast.pattern) and bool(getattr(node, "name", None) or getattr(node, "rest", None))
 
 
-def chain(first: _Conditional) -> list[_Conditional]:
+def else_chain(first: _Conditional) -> list[_Conditional]:
     """An `if` and its `elif`s, or the links of `a if b else c if d else e`, up to a test that binds a name."""
     links = []
     node: Any = first

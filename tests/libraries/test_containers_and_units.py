@@ -184,3 +184,21 @@ def test_a_list_that_holds_itself_is_refused(ka_backend):
     cycle += [cycle]
     with pytest.raises(ValueError):
         ka_backend.asarray(cycle)
+
+
+@pytest.mark.parametrize("name", MEANINGFUL)
+def test_a_captured_quantity_is_refused(ka_backend, name):
+    make, words = MEANINGFUL[name]
+    captured = make()
+    if isinstance(captured, np.ndarray) and captured is not np.ma.masked:
+        captured.flags.writeable = False
+    for use in (lambda x: x * captured, lambda x: x + captured[0], lambda x: np.sqrt(captured)):
+        with pytest.raises(ka.CompileError, match=words):
+            xp.map(use, ka_backend.ones(3))
+
+
+def test_a_kernel_may_capture_a_magnitude_but_not_a_container(ka_backend):
+    gravity, table = 9.5 * UNITS.m, xr.DataArray(X)
+    assert xp.map(lambda x: x * gravity.magnitude, ka_backend.ones(1)).tolist() == [9.5]
+    with pytest.raises(ka.CompileError, match="DataArray 'table'.*argument"):
+        xp.map(lambda x: x * table[0], ka_backend.ones(1))
