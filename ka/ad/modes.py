@@ -12,6 +12,7 @@ import numpy as np
 from ka.ad import tape_storage
 from ka.ad.plans import LOCKS, Extra, Layout, Request
 from ka.ad.running import Job, array_work, run, zeros
+from ka.ad.shares import sum_dtype
 from ka.ad.stages import Stage, shards
 from ka.ad.wide_shadows import WideShadows, layout_of, real_type
 from ka.errors import DifferentiationError
@@ -101,6 +102,7 @@ class Recording:
         self.arrays = list(job.arrays)
         self.tables: dict[Extra, Array] = {}
         self.written = stage.interface.written
+        self.shares = stage.share_counter(request.overlaps).counts(job)
         # The tape is indexed by group and item, so both passes need one workgroup.
         halves = [*plan.backward, plan.forward] if plan.slots and plan.forward else plan.backward
         self.workgroup = job.workgroup or min((h.routine().workgroup_for(job.shape) for h in halves), key=math.prod)
@@ -190,9 +192,9 @@ class Recording:
     def new_totals(self) -> Array:
         """Zeros to which `backward` adds the gradients of `request.scalars`. Sum them over the first axis."""
         device = self._job.backend.device
-        rows = shards(device) * (1 if device.limits.has_float64 else 2)  # the second half holds residues
-        shape = rows, len(self.request.scalars), self.request.width
-        return zeros(self._job, shape, np.float64 if device.limits.has_float64 else np.float32)
+        dtype = sum_dtype(device.limits)
+        rows = shards(device) * (1 if dtype == "float64" else 2)  # the second half holds residues
+        return zeros(self._job, (rows, len(self.request.scalars), self.request.width), dtype)
 
     def backward(self, shadows: Shadows, totals: Array | None, postpone: Postpone | None = None) -> None:
         """`postpone` takes over the wide shadows of arrays that were only read, to add them back when it must."""
@@ -204,7 +206,7 @@ class Recording:
         tables = dict(self.tables)
         if totals is not None:
             tables[Extra("gradients")] = totals
-            if not job.backend.device.limits.has_float64:
+            if totals.dtype.char == "f":
                 tables[Extra("gradients", 1)] = totals[len(totals) // 2 :]
         finishes = self._widen(shadows, tables, postpone) if self.request.widening.types else []
         for stage in self.plan.backward:

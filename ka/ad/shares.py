@@ -23,7 +23,8 @@ from ka.runtime.arrays import Array
 from ka.runtime.contract import Limits
 
 FEW = 64  # shares that float32 adds in turn to within a millionth
-_FEW_IF_LARGE, _LARGE = 512, 1 << 15  # to within 1e-5: a convolution's image would pay for float64 in bandwidth
+TOLERABLE = 512  # to within 1e-5, where widening has a price: in a convolution's image, or between launches
+_LARGE = 1 << 15
 _ENDLESS = 1 << 36  # stands for the trips of a loop that nothing bounds
 _ROOM = 7 / 8  # of local and private memory; backends need some for group operations
 
@@ -56,6 +57,11 @@ class Reads(NamedTuple):
     scratch: tuple[Scratch, ...]
 
 
+def sum_dtype(limits: Limits) -> str:
+    """Of long sums. Those in float32 are compensated."""
+    return "float64" if limits.has_float64 else "float32"
+
+
 class ShareCounter:
     """For one kernel, with one pattern of overlap."""
 
@@ -71,21 +77,25 @@ class ShareCounter:
             for number, parts in self._reads.by_array.items()
         }
 
+    def counts(self, job: Job) -> Mapping[int, int]:
+        """For each array, the most shares that one element gets."""
+        return self._count(*[int(source(job, *operands)) for source, operands in self._sources])
+
     def widening(
         self, job: Job, shadows: Mapping[int, Sequence[Array]], others: Collection[int], overlaps: overlap.Overlaps,
         width: int, wide_halves: bool,
     ) -> Widening:  # fmt: skip
         """`others` may get scratch shadows. With `wide_halves`, the given shadows of float16 arrays are float32."""
-        counts = dict(self._count(*[int(source(job, *operands)) for source, operands in self._sources]))
+        counts = dict(self.counts(job))
         for n in {n for members in overlaps for n in members} & counts.keys():
-            counts[n] *= _repeats(shadows.get(n, job.arrays[n : n + 1]))
+            counts[n] *= repeats(shadows.get(n, job.arrays[n : n + 1]))
         for members in overlaps:
             counts.update(dict.fromkeys(members, sum(counts.get(n, 0) for n in set(members))))
         limits = job.backend.device.limits
         sizes = {}  # of a widened cell, in bytes
         for n in sorted({*shadows, *others, *(n for members in overlaps for n in members)}):
             code, count = job.arrays[n].dtype.char, counts.get(n, 0)
-            if code in "efF" and count > FEW and (count > _FEW_IF_LARGE or distinct(job.arrays[n]).size < _LARGE):
+            if code in "efF" and count > FEW and (count > TOLERABLE or distinct(job.arrays[n]).size < _LARGE):
                 sizes[n] = 8
             elif code == "e" and (wide_halves or count > 1):
                 sizes[n] = 4
@@ -94,8 +104,9 @@ class ShareCounter:
                 sizes.update({n: 8 for n in members if job.arrays[n].dtype.char in "efF"})
         if self._reads.scratch:
             sizes |= self._scratch_sizes(counts, limits, width)
-        types = [(n, "float64" if size == 8 and limits.has_float64 else "float32") for n, size in sizes.items()]
-        return Widening(tuple(types), tuple([n for n, size in sizes.items() if size == 8 and not limits.has_float64]))
+        widest = sum_dtype(limits)
+        types = tuple([(n, widest if size == 8 else "float32") for n, size in sizes.items()])
+        return Widening(types, tuple([n for n, size in sizes.items() if size == 8 and widest == "float32"]))
 
     def _scratch_sizes(self, counts: Mapping[int, int], limits: Limits, width: int) -> dict[int, int]:
         """As wide as there is room for: float16 to float32 first, and then eight bytes for the most crowded."""
@@ -115,7 +126,7 @@ class ShareCounter:
         return granted
 
 
-def _repeats(arrays: Iterable[Array]) -> int:
+def repeats(arrays: Iterable[Array]) -> int:
     """At most how many elements of one of the arrays are one cell."""
     most = 1
     for array in filter(overlap.overlaps_itself, arrays):

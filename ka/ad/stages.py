@@ -11,7 +11,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from ka.ad.plans import Interface, Request, Slot
-from ka.ad.shares import Reads, ShareCounter
+from ka.ad.shares import Reads, ShareCounter, sum_dtype
 from ka.runtime import cache
 from ka.runtime.contract import Device
 from ka.runtime.overlap import Overlaps
@@ -83,9 +83,9 @@ class Stage:
 
     def adjoint_ir(self, request: Request, fuse: bool) -> Halves:
         from ka.ad.transforms.reverse import reverse
-        from ka.ir import F32, F64
+        from ka.ir import Type
 
-        sum_type = F64 if self.device.limits.has_float64 else F32
+        sum_type = Type(sum_dtype(self.device.limits))
         gather, source = not self.device.is_host, self._source(request.overlaps)
         return reverse(source, request, fuse=fuse, gather=gather, shards=shards(self.device), sum_type=sum_type)
 

@@ -25,6 +25,13 @@ def round_gradient(adds: Any, shadow: Any, total: Any, *residue: Any) -> None:
     shadow[at] = shadow.dtype.type(value if adds is None else shadow[at] + value)
 
 
+@kernel(boundscheck=False)
+def drain_gradient(shadow: Any, total: Any) -> None:
+    at = global_id()
+    total[at] += shadow[at]
+    shadow[at] = 0
+
+
 def real_type(array: Array) -> np.dtype[Any]:
     return np.dtype(array.dtype.char.lower())
 
@@ -81,6 +88,10 @@ class WideShadows:
 
     def add_back(self) -> None:
         self._launch(round_gradient, [self._cells, *self._sums], True)
+
+    def drain(self) -> None:
+        """Take over what the shadows hold."""
+        self._launch(drain_gradient, [self._cells, self._sums[0]])
 
     def copy_in(self) -> None:
         self._launch(transfers.copy_kernel, [self._sums[0], self._cells])

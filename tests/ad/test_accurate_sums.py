@@ -263,6 +263,18 @@ def test_a_float16_weight_in_many_launches(ka_backend):
     assert_rounded_once(ad.grad(cost)(ka_backend.ones(2, F16)).numpy(), n * tenth(F16))
 
 
+def test_a_small_broadcast_in_many_launches(ka_backend):
+    n, x = size_on(ka_backend, 600, 60), ka_backend.full((50, 2), 0.1, F32)
+
+    def cost(w):
+        total = x * 0
+        for _ in range(n):
+            total += w * x
+        return total.sum()
+
+    np.testing.assert_allclose(ad.grad(cost)(ka_backend.ones(2, F32)).numpy(), 50 * n * tenth(F32), rtol=1e-5)
+
+
 def test_a_crowded_array_that_changes_between_launches(ka_backend):
     x = ka_backend.ones((100, 2), F32)
 

@@ -7,7 +7,6 @@ from collections import Counter
 import numpy as np
 import pytest
 
-import ka
 from ka import ad
 from ka.ad.shares import FEW
 

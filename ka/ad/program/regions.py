@@ -8,7 +8,8 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from ka.ad.program.floats import serials
-from ka.ad.wide_shadows import WideShadows
+from ka.ad.shares import TOLERABLE
+from ka.ad.wide_shadows import WideShadows, layout_of
 from ka.errors import DifferentiationError
 from ka.runtime.arrays import Array
 from ka.runtime.contract import Allocation
@@ -89,9 +90,11 @@ class _Adjoint:
         self.mirrors: dict[int, Array] = {}  # by scale: float16's is twice the size
         self.waiting: dict[Hashable, WideShadows] = {}
         self.waiting_bytes = 0
+        self.shares: dict[Hashable, int] = {}  # the most that a cell of each view of the mirrors holds
 
     def complete(self) -> None:
         self.waiting_bytes = 0
+        self.shares.clear()
         while self.waiting:
             self.waiting.popitem()[1].add_back()
 
@@ -116,6 +119,14 @@ class AdjointBuffers:
 
     def of(self, region: Region, array: Array) -> Array:
         return self.view(region, array, array._address)
+
+    def has_filled(self, region: Region, view: Array, shares: int) -> bool:
+        """Whether these shares, with those before, are as many as float32 should sum. If so, the count starts again."""
+        counts, key = self.buffers[region].shares, layout_of(view)
+        total = counts.pop(key, 0) + shares
+        if total < TOLERABLE:
+            counts[key] = total
+        return total >= TOLERABLE
 
     def wide(self, region: Region, layouts: Hashable, make: Callable[[], WideShadows]) -> WideShadows:
         """Launches that read the same views add to the same wide shadows, so a table is cleared and rounded once."""

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import heapq
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from ka.ad.modes import Recording
 from ka.ad.program.floats import Float, times
 from ka.ad.program.regions import AdjointBuffers, Region
 from ka.ad.program.tracer import numbers
-from ka.ad.shares import distinct
+from ka.ad.shares import distinct, repeats, sum_dtype
+from ka.ad.wide_shadows import WideShadows, layout_of
 from ka.language import global_id
 from ka.runtime import overlap, transfers
 from ka.runtime.arrays import Array
@@ -55,6 +57,16 @@ class Sweep:
         shadows = {n: [self.shadows.view(*place, complete=n in recording.written)] for n, place in places.items()}
         totals = self.totals_for(recording, floats) if floats else None
         recording.backward(shadows, totals, lambda n, layouts, make: self.shadows.wide(places[n][0], layouts, make))
+        # A few shares in each of many launches are many too.
+        types, compensated = recording.request.widening
+        crowded = {*compensated, *[n for n, dtype in types if dtype == "float64"]}
+        for n, (shadow,) in shadows.items():
+            if n in recording.shares and n not in recording.written and n not in crowded:
+                shares = recording.shares[n] * (repeats([shadow]) if recording.request.overlaps else 1)
+                if self.shadows.has_filled(places[n][0], shadow, shares):
+                    dtype = sum_dtype(shadow.backend.limits)
+                    make = partial(WideShadows, recording.job, [shadow], dtype, dtype == "float32")
+                    self.shadows.wide(places[n][0], (layout_of(shadow),), make).drain()
 
     def gradient(self, region: Region, like: Array, address: int) -> Array:
         """A finished adjoint, in the dtype of `like`."""
