@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,11 +18,12 @@ from jax.experimental.buffer_callback import buffer_callback
 
 from ka.ad.annotations import leaves_of
 from ka.ad.launches import blaming_the_caller
-from ka.ad.program import operations
+from ka.ad.program import operations, reruns
 from ka.ad.program.operations import Operation
 from ka.errors import LaunchError
 from ka.runtime import backends, dlpack
 from ka.runtime.arrays import DTYPES, SUPPORTED, Array
+from ka.runtime.blame import calling_line
 
 __all__ = ["function"]
 
@@ -40,6 +41,8 @@ def function(f: Callable[..., Any], out_shapes: Any, *, copy: bool = True) -> Ca
     if not callable(f):
         raise TypeError(f"ka.jax.function takes a function, not a {type(f).__name__}.")
 
+    place = calling_line()
+
     @functools.lru_cache(_REMEMBERED_CALLS)
     def specialized(structure: Any, others: tuple[_Plain | None, ...], layout: Any, shapes: tuple[Any, ...]) -> Any:
         """JAX compiles a callback once for each object, so like calls must share theirs."""
@@ -52,7 +55,7 @@ def function(f: Callable[..., Any], out_shapes: Any, *, copy: bool = True) -> Ca
                 raise LaunchError(f"the function returned {found}, but out_shapes is {layout}. Make them alike.")
             return [_checked(result, shape, inputs) for result, shape in zip(results, shapes)]
 
-        return _differentiable(operation, shapes)
+        return _differentiable(operation, shapes, _Rerun(reruns.verifying(operation, place), False))
 
     @functools.wraps(f, updated=())
     @blaming_the_caller
@@ -148,7 +151,18 @@ def _varying_with(sources: Sequence[Any], arrays: Sequence[Any]) -> list[Any]:
     return [jax.lax.pcast(a, tuple(sorted(axes - _varying(a), key=str)), to="varying") for a in arrays]
 
 
-def _differentiable(operation: Operation, shapes: Sequence[Any]) -> Callable[..., list[Any]]:
+class _Rerun(NamedTuple):
+    """How a backward pass runs the user's function again, when what that captures may have changed."""
+
+    operation: Operation  # takes the signature of the forward pass after the arguments
+    is_signed: bool  # whether that signature is the last result already
+
+
+def _differentiable(
+    operation: Operation, shapes: Sequence[Any], rerun: _Rerun | None = None
+) -> Callable[..., list[Any]]:
+    """Without `rerun`, the operation is a derivative, which has a signature among its arguments."""
+
     def callback(context: Any, outputs: list[Any], *inputs: Any) -> None:
         targets = [_viewed(context, buffer, True) for buffer in outputs]
         sources = [_viewed(context, buffer, False) for buffer in inputs]
@@ -169,13 +183,19 @@ def _differentiable(operation: Operation, shapes: Sequence[Any]) -> Callable[...
 
     @functools.cache
     def pullback(count: int, varied: tuple[int, ...], alike: tuple[Any, ...]) -> Callable[..., list[Any]]:
-        return _differentiable(operations.pulled_back(operation, count, varied), alike)
+        return _differentiable(operations.pulled_back(rerun.operation if rerun else operation, count, varied), alike)
+
+    @functools.cache
+    def signed(rerun: _Rerun) -> Callable[..., list[Any]]:
+        signature = jax.ShapeDtypeStruct((reruns.SIGNATURE_WORDS,), np.uint32)
+        return _differentiable(reruns.signing(operation), (*shapes, signature), rerun._replace(is_signed=True))
 
     def forward(*primals: Any) -> tuple[list[Any], Any]:
         arrays = [primal.value for primal in primals]
         # A dict's keys are not traced, so they can tell the backward pass which gradients are wanted.
         varied = {n: None for n, p in enumerate(primals) if p.perturbed and p.value.dtype.kind in "fc"}
-        return apply(*arrays), (arrays, varied)
+        results = signed(rerun)(*arrays) if rerun and not rerun.is_signed else apply(*arrays)
+        return results[: len(shapes)], ([*arrays, results[-1]] if rerun else arrays, varied)
 
     def backward(saved: Any, cotangents: list[Any]) -> tuple[Any, ...]:
         arrays, varied = saved[0], tuple(sorted(saved[1]))
@@ -186,7 +206,7 @@ def _differentiable(operation: Operation, shapes: Sequence[Any]) -> Callable[...
         ]
         alike = tuple(jax.ShapeDtypeStruct(arrays[n].shape, arrays[n].dtype) for n in varied)
         found = dict(zip(varied, pullback(len(arrays), varied, alike)(*arrays, *seeds) if varied else ()))
-        return tuple(map(found.get, range(len(arrays))))
+        return tuple(map(found.get, range(len(arrays) - bool(rerun))))
 
     apply.defvjp(forward, backward, symbolic_zeros=True)
     return lambda *arrays: apply(*_varying_with(arrays, arrays))

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from types import FunctionType
 from typing import Any
 
-from ka.custom_rules import RULE_ATTRIBUTE
+from ka.custom_rules import RULE_ATTRIBUTE, detour_of
 from ka.errors import CompileError
 from ka.frontend import calls
 from ka.frontend.changes import Changes
@@ -23,6 +23,8 @@ MAX_NESTING = 2  # a rule that calls its own function is good for this many deri
 
 
 def rule_of(t: Trace, function: Any, plain: FunctionType) -> Any:
+    if detour := detour_of(plain):
+        return t.guards.item(vars(detour), "rule")
     for holder in (function, plain):
         own = getattr(holder, "__dict__", None)
         if own is not None and not is_library(plain.__globals__.get("__name__")):
@@ -32,6 +34,8 @@ def rule_of(t: Trace, function: Any, plain: FunctionType) -> Any:
 
 
 def call_with_rule(t: Trace, function: FunctionType, rule: Any, args: list[Any], keywords: dict[str, Any]) -> Any:
+    if detour := detour_of(function):
+        function = t.guards.attribute(detour, "body")
     start = len(t.block.ops)
     result = calls.inline(t, function, args, keywords)
     body = [inner for op in t.block.ops[start:] for inner in op.walk()]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from itertools import count
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
@@ -26,6 +27,7 @@ class Limits(NamedTuple):
     workgroup_items: int
     has_float64: bool
     compute_units: int
+    has_atomics64: bool = True
 
 
 class Resources(NamedTuple):
@@ -38,6 +40,9 @@ class Resources(NamedTuple):
     occupancy: float | None = None  # the share of a compute unit's threads that can be resident
 
 
+allocation_stamps = count()
+
+
 class Allocation:
     """Device memory, freed when the last reference goes and earlier work on it has ended.
 
@@ -45,7 +50,7 @@ class Allocation:
     the platform hides its pointers, the backend invents the addresses.
     """
 
-    __slots__ = ("__weakref__", "address", "handle", "lanes", "nbytes", "shared")
+    __slots__ = ("__weakref__", "address", "handle", "lanes", "nbytes", "shared", "stamp", "was_blank")
 
     def __init__(self, address: int, nbytes: int, handle: Any, shared: bool = False) -> None:
         self.address = address
@@ -53,6 +58,8 @@ class Allocation:
         self.handle = handle  # the backend's own object, or the foreign array that owns the bytes
         self.shared = shared  # another library can reach the bytes, and change them unseen
         self.lanes: tuple[Any, ...] = ()  # the runtime's notes of where it was used
+        self.stamp = next(allocation_stamps)  # tells what a function made from what it found
+        self.was_blank = not shared  # it came without contents
 
 
 class Mark:

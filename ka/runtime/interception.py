@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Protocol
 
 from ka.runtime.native import switch
 
 if TYPE_CHECKING:
+    from ka.errors import Error
     from ka.runtime.arrays import Array
     from ka.runtime.calls import Call
+    from ka.runtime.lanes import Lane
 
 
 class Observer(Protocol):
@@ -40,6 +43,8 @@ def concrete(value: Any) -> Any:
 
 
 observer: Observer | None = None  # for all threads; read it as `interception.observer`
+# Likewise. It is told when a stream's work so far has ended, and of the fault that is about to be raised.
+on_report: Callable[[Lane, Error | None], None] | None = None
 profiler: Any = None  # likewise, while a `ka.profile` is open
 
 

@@ -227,12 +227,14 @@ class Lane(Stream):
                 for key in [key for key, held in self._held.items() if held.serial < serial or held.until.is_done()]:
                     self._release(key)
         self._collected = serial
+        if on_report := interception.on_report:
+            on_report(self, reports.fault if reports else None)
         return reports
 
     def settle(self) -> None:
         """A host backend raises its faults at once."""
         if self._device.is_host and not thread.graph:
-            self.inner.synchronize()
+            (self if interception.on_report else self.inner).synchronize()
 
     def check_faults(self) -> None:
         """Raise any fault before going on. Unlike `synchronize`, this can be captured."""

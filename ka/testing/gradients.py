@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ka import ad
 from ka.ad.annotations import is_inexact, zeros_like_all
+from ka.ad.program.argument_copies import array_or_none
 from ka.runtime import trees
 from ka.runtime.arrays import Array, HostArray
 from ka.runtime.backends import backend
 from ka.runtime.dispatch import Kernel
 from ka.runtime.foreign import as_array
 from ka.runtime.parameters import LAUNCH_OPTIONS
-from ka.runtime.wrappers import Offset
 
 _ALL_ELEMENTS = 64  # an array up to this size has every element probed
 _SAMPLED_ELEMENTS = 12
@@ -34,6 +34,15 @@ class _Leaf(NamedTuple):
     @property
     def varies(self) -> bool:
         return np.asarray(self.value).dtype.kind in "fc" and np.size(self.value) > 0
+
+
+class _Difference(NamedTuple):
+    slope: HostArray
+    excess: HostArray  # of its distance from the derivative, over what rounding explains
+
+
+class _Position(int):
+    """Of a leaf, in whose place it stands."""
 
 
 def check_gradients(kernel: Kernel, /, *args: Any, **kwargs: Any) -> None:
@@ -59,7 +68,13 @@ class _Checker:
         self.arguments = args, own
         self.random = np.random.default_rng(0)
         names = [*kernel._parameters.positional, *[kernel._parameters.rest] * len(args)]
-        found = [leaf for name, value in (*zip(names, args), *own.items()) for leaf in _leaves(str(name), value)]
+        prefixes = {f"[0][{n}]": str(name) for n, name in enumerate(names[: len(args)])}
+        prefixes |= {f"[1][{name!r}]": name for name in own}
+        found = [
+            (next(name + path[len(prefix) :] for prefix, name in prefixes.items() if path.startswith(prefix)), leaf)
+            for path, leaf in trees.named_leaves("", self.arguments)
+            if _is_leaf(leaf)
+        ]
         self.leaves = [_Leaf(name, value) for (name, _), value in zip(found, _copies([value for _, value in found]))]
         kinds = {np.asarray(leaf.value).dtype for leaf in self.leaves if leaf.varies}
         if not kinds:
@@ -82,19 +97,19 @@ class _Checker:
     def zeros(self) -> list[Any]:
         return list(ad.make_zero(tuple(leaf.value for leaf in self.leaves)))
 
-    def launch(self, how: Any, values: list[Any], shadows: list[Any] | None = None) -> Any:
-        def filled(leaves: list[Any]) -> Any:
-            remaining = iter(leaves)
-            return trees.map_leaves(lambda leaf: next(remaining) if _is_leaf(leaf) else leaf, self.arguments)
+    def filled(self, leaves: Iterable[Any]) -> Any:
+        remaining = iter(leaves)
+        return trees.map_leaves(lambda leaf: next(remaining) if _is_leaf(leaf) else leaf, self.arguments)
 
+    def launch(self, how: Any, values: list[Any], shadows: list[Any] | None = None) -> Any:
         def paired(value: Any, shadow: Any) -> Any:
-            varies = any(_Leaf(name, _host(leaf)).varies for name, leaf in _leaves("", value))
+            varies = any(_Leaf("", leaf).varies for leaf in trees.leaves(value) if _is_leaf(leaf))
             return ad.Duplicated(value, shadow) if varies else value
 
-        args, own = filled(values)
+        args, own = self.filled(values)
         if shadows is None:
             return self.kernel(*args, **own, **self.options)
-        shadow_args, shadow_own = filled(shadows)
+        shadow_args, shadow_own = self.filled(shadows)
         named = {name: paired(own[name], shadow_own[name]) for name in own}
         return how(self.kernel, *map(paired, args, shadow_args), **named, **self.options)
 
@@ -105,8 +120,14 @@ class _Checker:
         order = [name for name in self.kernel._parameters.names if name in own]
         order += [name for name in own if name not in order]
         by_name = dict(zip(order, entries[len(args) :]))
-        floats = iter([v for _, v in _leaves("", (entries[: len(args)], tuple(by_name[name] for name in own)))])
-        return [shadow if leaf.is_array else next(floats) for leaf, shadow in zip(self.leaves, shadows)]
+        named_args, named_own = self.filled(map(_Position, range(len(self.leaves))))
+        totals = [shadow if leaf.is_array else 0.0 for leaf, shadow in zip(self.leaves, shadows)]
+        for numbers, entry in (*zip(named_args, entries), *[(named_own[name], by_name[name]) for name in own]):
+            gradients = dict(trees.named_leaves("", entry))
+            for path, number in trees.named_leaves("", numbers):
+                if isinstance(number, _Position) and not self.leaves[number].is_array:
+                    totals[number] += gradients.get(path) or 0.0
+        return totals
 
     def directions(self, leaf: _Leaf) -> Iterator[tuple[str, HostArray]]:
         value = np.asarray(leaf.value)
@@ -157,28 +178,45 @@ class _Checker:
         sizes = np.abs(np.asarray(self.leaves[number].value))[direction != 0]
         typical = float(np.median(sizes[np.isfinite(sizes)])) if np.isfinite(sizes).any() else 0.0
         failing = {n: np.ones(tangents[n].shape, bool) for n in self.outputs()}
-        first: dict[int, HostArray] = {}
         steps = [2.0 ** round(np.log2(scale * self.epsilon ** (1 / 3))) for scale in _scales(typical or 1.0)]
-        for step in steps:
+
+        def differences(step: float) -> dict[int, _Difference]:
             above, below = (self.moved(self.values(), number, sign * step * direction) for sign in (1, -1))
             self.launch(None, above)
             self.launch(None, below)
+            found = {}
             for n in failing:
                 with np.errstate(all="ignore"):
                     high, low = above[n].astype(np.complex128), below[n].astype(np.complex128)
                     slope = (high - low) / (2 * step)
                     # A small step earns no more slack than the first, or it would excuse anything.
                     rounding = 2 * self.epsilon * (np.abs(high) + np.abs(low)) / max(step, steps[0])
-                    error = np.abs(slope - tangents[n])
-                    allowed = self.epsilon**0.4 * np.abs(slope) + rounding
-                failing[n] &= np.isfinite(high) & np.isfinite(low) & ~(error <= allowed)
-                first.setdefault(n, slope if tangents[n].dtype.kind == "c" else slope.real)
+                    excess = np.abs(slope - tangents[n]) - self.epsilon**0.4 * np.abs(slope) - rounding
+                found[n] = _Difference(slope, np.where(np.isfinite(high) & np.isfinite(low), excess, 0))
+            return found
+
+        tried = {}
+        for step in steps:
+            tried[step] = differences(step)
+            for n in failing:
+                failing[n] &= ~(tried[step][n].excess <= 0)
             if not any(mask.any() for mask in failing.values()):
                 return
+        # Near a flat point, the difference's own error is all there is to see. Two steps estimate it, for the finest.
+        # Noise could pass for that error, and so could a jump within the first step, but not both at once.
+        first, finest, doubled = tried[steps[0]], tried[min(steps)], differences(2 * min(steps))
+        for n in failing:
+            with np.errstate(all="ignore"):
+                near, far = (np.abs(other[n].slope - finest[n].slope) for other in (doubled, first))
+                failing[n] &= ~(finest[n].excess <= np.minimum(3 * near, far / 16))
+        if not any(mask.any() for mask in failing.values()):
+            return
         n, flat = next((n, int(np.argmax(mask))) for n, mask in failing.items() if mask.any())
+        slope = first[n].slope.flat[flat]
         raise AssertionError(
             f"the derivative of {_element(self.leaves[n].name, flat, tangents[n].shape)} with respect to {label} is "
-            f"{tangents[n].flat[flat]} in forward mode, but {first[n].flat[flat]} by finite differences"
+            f"{tangents[n].flat[flat]} in forward mode, but "
+            f"{slope if tangents[n].dtype.kind == 'c' else slope.real} by finite differences"
         )
 
 
@@ -187,22 +225,7 @@ def _scales(typical: float) -> tuple[float, ...]:
 
 
 def _is_leaf(value: Any) -> bool:
-    return is_inexact(value) or as_array(value) is not None
-
-
-def _leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, Offset):
-        yield name, value.array
-    elif record := trees.members(value):
-        for n, member in enumerate(record[1]):
-            yield from _leaves(trees.path(name, type(value), record[0], n), member)
-    elif _is_leaf(value):
-        yield name, value
-
-
-def _host(value: Any) -> Any:
-    array = as_array(value)
-    return value if array is None else array.numpy()
+    return is_inexact(value) or array_or_none(value) is not None
 
 
 def _copies(values: list[Any]) -> list[Any]:

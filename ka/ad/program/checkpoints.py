@@ -112,6 +112,7 @@ class _Loop:
                 self.log.outside[allocation].whole(allocation)._assign(contents)
             for array, contents in zip(self.arrays, state):
                 array._assign(contents)
+        self.tracer.shared.renew()
 
     @contextmanager
     def _recording_into(self, nodes: list[Node] | None) -> Iterator[None]:
@@ -177,14 +178,18 @@ class _Loop:
         tracer = self.tracer
         outer, tracer.saver = (tracer.saver, tracer.logs), Saver()
         tracer.logs = []
-        with tracer.opened(), _rebound(self.cells):
-            present = self._take_snapshot(self.steps, everything=True)
-            try:
-                self._restore([], self.inputs)
-                self._reverse_steps(sweep)
-            finally:
-                self._restore(present.state, present.outside)
-                tracer.saver, tracer.logs = outer
+
+        def reverse() -> None:
+            with _rebound(self.cells):
+                present = self._take_snapshot(self.steps, everything=True)
+                try:
+                    self._restore([], self.inputs)
+                    self._reverse_steps(sweep)
+                finally:
+                    self._restore(present.state, present.outside)
+                    tracer.saver, tracer.logs = outer
+
+        tracer.follow(reverse)
         if any(region not in self.log.rewritten for region in escaped):
             raise self._error(
                 "a step made a differentiated array that is used after it",
@@ -209,8 +214,7 @@ class _Loop:
                         "Put every array that carries values from one step to the next in the state, and work out "
                         "random numbers from n",
                     )
-            with self.tracer.paused():
-                run_backward(nodes, sweep)
+            self.tracer.pause_for(partial(run_backward, nodes, sweep))
 
     def _record_step(self, n: int) -> list[Node]:
         start = self.snapshots[-1]

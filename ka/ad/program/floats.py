@@ -128,7 +128,13 @@ def _arithmetic(name: str, compute: Callable[..., Any], reflected: bool = False)
 
 
 def _comparison(compare: Callable[[Any, Any], Any]) -> Any:
-    return lambda self, other: compare(self.concrete, concrete(other))
+    def method(self: Float, other: Any) -> Any:
+        for number in (self, other):
+            if isinstance(number, Float):
+                number.tracer.uses += 1
+        return compare(self.concrete, concrete(other))
+
+    return method
 
 
 class Float(Tracked):

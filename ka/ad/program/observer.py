@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from ka.ad.program import witness
 from ka.ad.program.floats import Float, settled
-from ka.ad.program.tracer import Tracer, move, open_tracers
+from ka.ad.program.tracer import chain, move, open_tracers
 from ka.ad.running import Job, run, stand_ins, thread, under
 from ka.ad.stages import stage_of
+from ka.custom_rules import warn_if_ruled
 from ka.errors import DifferentiationError
 from ka.runtime import geometry, overlap, transfers
 from ka.runtime.arrays import Array
@@ -21,15 +24,8 @@ from ka.runtime.foreign import as_array
 from ka.runtime.staging import Staged
 
 
-def _chain() -> Iterator[Tracer]:
-    tracer = thread.tracer
-    while tracer:
-        yield tracer
-        tracer = tracer.below
-
-
 def is_differentiated(array: Array) -> bool:
-    return any(tracer.regions.find(array) for tracer in _chain())
+    return any(tracer.regions.find(array) for tracer in chain())
 
 
 def _refuse_other_threads(arrays: Sequence[Array], scalars: Sequence[Any], written: Sequence[Array] = ()) -> None:
@@ -57,11 +53,15 @@ class _Observer:
         _refuse_other_threads(call.arrays, call.scalars, [call.arrays[n] for n in call.overload.written])
         if thread.tracer is None:
             return False
+        warn_if_ruled(call.family.function)
         staged = Staged(call.arrays, call.backend, call.stream)
         job = Job(call.backend, call.stream, call.ranges, stand_ins(staged, call.arrays), call.scalars)
         run(stage_of(call.overload, call.backend.device), job)
         job.settle()
         staged.write_back(call.overload.written)
+        if copied_back := [call.arrays[n] for n in call.overload.written if job.arrays[n] is not call.arrays[n]]:
+            for tracer in chain():
+                tracer.arguments.accessed([], copied_back)
         return True
 
     def assign(self, target: Array, value: Any) -> bool:
@@ -69,6 +69,9 @@ class _Observer:
         source = None if isinstance(value, Float | int | float) else as_array(value)
         sources = [] if source is None else [source]
         _refuse_other_threads([target, *sources], [value], [target])
+        if watching := witness.current.witness:
+            watching.assigned(target, source, value)
+            return watching.during(partial(self.assign, target, value), is_watching=False)
         if thread.tracer is None:
             return False
         if isinstance(value, Float):
@@ -76,7 +79,7 @@ class _Observer:
                 _assign_by(transfers.fill_kernel, [target], value)
             return True
         if not any(map(is_differentiated, [target, *sources])):
-            for tracer in _chain():
+            for tracer in chain():
                 with under(tracer.below):
                     tracer.before_access(sources, [target])
             return False
@@ -105,9 +108,15 @@ class _Observer:
                 "ad.stop_gradient(array).",
                 calling_line(),
             )
+        for tracer in chain():
+            tracer.arguments.accessed([array], [])
         if array.backend.device.is_host or array._allocation.shared:  # what is handed out can be written through
-            for tracer in _chain():
+            elsewhere = [tracer for tracer in open_tracers if tracer.owner not in (None, threading.get_ident())]
+            for tracer in chain():
                 with under(tracer.below):
+                    tracer.before_exposure(array)
+            for tracer in elsewhere:
+                with under(None):
                     tracer.before_exposure(array)
 
     def replay(self) -> None:

@@ -12,8 +12,8 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from ka.ad.annotations import is_inexact
+from ka.ad.program.argument_copies import array_or_none
 from ka.errors import DifferentiationError
-from ka.runtime.foreign import as_array
 from ka.runtime.interception import concrete
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ def _scalars(leaves: Sequence[Any]) -> list[Any]:
     for leaf in leaves:
         if is_inexact(leaf):
             found.append(concrete(leaf))
-        elif (array := as_array(leaf)) is not None and not array.ndim and array.dtype.kind in "fc":
+        elif (array := array_or_none(leaf)) is not None and not array.ndim and array.dtype.kind in "fc":
             found.append(array._peek()[()])
     return found
 

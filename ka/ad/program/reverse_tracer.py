@@ -16,8 +16,10 @@ from ka.ad.program.sweep import Sweep, add_into
 from ka.ad.program.tracer import Differentiated, Tracer, move
 from ka.ad.running import Job, array_work, run
 from ka.ad.stages import Stage
+from ka.errors import Error
 from ka.runtime.arrays import Array, HostArray
 from ka.runtime.backends import Backend
+from ka.runtime.lanes import Lane
 
 if TYPE_CHECKING:
     from ka.ad.program.step_log import StepLog
@@ -44,6 +46,7 @@ class ReverseTracer(Tracer):
             super().before_launch(stage, job, part)
 
     def before_access(self, read: Sequence[Array], written: Sequence[Array]) -> None:
+        super().before_access(read, written)
         for log in self.logs:
             log.accessed(read, written)
         for array in written:
@@ -71,9 +74,32 @@ class ReverseTracer(Tracer):
             return
         request = make_request(stage, job, {n: [job.arrays[n]] for n in part.regions}, part.floats, (), 1)
         recording = Recording(stage, job, request)
-        recording.forward()
         outlines = [self._outline(array) for array in job.arrays]
         places = {n: (region, outlines[n], job.arrays[n]._address) for n, region in part.regions.items()}
+        floats, born, backend = list(part.floats.values()), part.born, job.backend
+        outcome = self.outcomes.expect(job.stream, stage.root.kernel.name)
+
+        def undo(sweep: Sweep) -> Lane:
+            recording.move_to_current_stream()
+            sweep.undo(recording, places, floats)
+            return backend._lane
+
+        def backward(sweep: Sweep) -> None:
+            if outcome.fault:
+                seeds = [sweep.shadows.view(*places[n]) for n in stage.interface.written if n in places]
+                outcome.undo(seeds, partial(undo, sweep))
+            else:
+                undo(sweep)
+            for region in born:
+                sweep.shadows.buffers.pop(region, None)
+
+        try:
+            recording.forward()
+        except Error as fault:
+            outcome.fault, outcome.is_certain = fault, True
+            raise
+        finally:
+            self.nodes.append(backward)
         needed = recording.needed
         with array_work(job):
             for n, array in enumerate(job.arrays):
@@ -81,15 +107,6 @@ class ReverseTracer(Tracer):
                     self.saver.keep(array, partial(recording.arrays.__setitem__, n))
                 else:
                     recording.arrays[n] = outlines[n]
-        floats, born = list(part.floats.values()), part.born
-
-        def backward(sweep: Sweep) -> None:
-            recording.move_to_current_stream()
-            sweep.undo(recording, places, floats)
-            for region in born:
-                sweep.shadows.buffers.pop(region, None)
-
-        self.nodes.append(backward)
 
     def derive(self, value: Any, slopes: Sequence[tuple[Float, Any]]) -> Float:
         return Float(self, value, slopes)

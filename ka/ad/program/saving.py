@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable
 
-import numpy as np
-
+from ka.ad.program.aliases import same_bits
 from ka.runtime import overlap
 from ka.runtime.arrays import Array
 from ka.runtime.contract import Allocation
@@ -53,7 +52,7 @@ class Saver:
         from ka.ad.program.observer import is_differentiated
 
         last = self._last_copies.get(view_key(array))
-        if last is None or is_differentiated(array) or not np.array_equal(last._peek(), array._peek()):
+        if last is None or is_differentiated(array) or not same_bits(last, array):
             last = self._last_copies[view_key(array)] = compact_copy(array)
         return last
 

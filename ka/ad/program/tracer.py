@@ -9,25 +9,33 @@ from __future__ import annotations
 import itertools
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from ka import custom_rules
+from ka.ad.program import witness
+from ka.ad.program.aliases import SharedMemory
+from ka.ad.program.argument_copies import ArgumentCopies
+from ka.ad.program.faults import Outcomes
 from ka.ad.program.floats import Float, settled
 from ka.ad.program.regions import Region, Regions
-from ka.ad.running import Job, run, thread, under
+from ka.ad.running import Job, array_work, run, thread, under
 from ka.ad.stages import Stage
-from ka.errors import DifferentiationError
+from ka.errors import DifferentiationError, Error
 from ka.location import Location
 from ka.runtime import interception
 from ka.runtime.arrays import Array, HostArray
 from ka.runtime.backends import Backend
 from ka.runtime.foreign import Borrowed
+from ka.runtime.lanes import Lane
 
 if TYPE_CHECKING:
     from ka.ad.program.external import Peers
+
+_T = TypeVar("_T")
 
 _levels = itertools.count()
 _lock = threading.Lock()
@@ -49,35 +57,47 @@ class Tracer(ABC):
         self.below: Tracer | None = None
         self.owner: int | None = None  # the thread on which it is open
         self.peers: Peers | None = None  # the processes that its function has communicated with
+        self.arguments = ArgumentCopies()
+        self.shared = SharedMemory()
+        self.outcomes = Outcomes()
+        self.uses = 0  # counts the launches and comparisons that took its data
 
     @property
     def is_open(self) -> bool:
         return self.owner is not None
 
-    @contextmanager
-    def opened(self) -> Iterator[None]:
+    def follow(self, work: Callable[[], _T]) -> _T:
+        """`work()`, with this tracer open."""
+        self.below = thread.tracer
+        close = partial(self._switch, None, self.below, thread.assigning, self in open_tracers)  # as when paused
+        try:
+            try:
+                self._switch(threading.get_ident(), self, thread.assigning, True)
+                return work()
+            finally:
+                close()
+        except BaseException:
+            close()  # Ctrl-C may have come in the middle of the first
+            raise
+
+    def _switch(self, owner: int | None, innermost: Tracer | None, assigning: bool, is_listed: bool) -> None:
+        from ka.ad.program import host_rules
         from ka.ad.program.observer import OBSERVER
 
-        self.below, self.owner = thread.tracer, threading.get_ident()
+        self.owner, thread.tracer, thread.assigning = owner, innermost, assigning
         with _lock:
-            open_tracers.append(self)
-            interception.observe(OBSERVER)
-        try:
-            with under(self):
-                yield
-        finally:
-            self.owner = None
-            with _lock:
-                open_tracers.remove(self)
-                interception.observe(OBSERVER if open_tracers else None)
+            open_tracers[:] = [tracer for tracer in open_tracers if tracer is not self] + [self] * is_listed
+            interception.observe(OBSERVER if open_tracers else None)
+            interception.on_report = _pass_on_report if open_tracers else None
+            custom_rules.divert_calls(host_rules.call if open_tracers else None)
 
-    @contextmanager
-    def paused(self) -> Iterator[None]:
-        """Closed for a while, with the tracers below it still open."""
-        below, owner, self.owner = self.below, self.owner, None
+    def pause_for(self, work: Callable[[], None]) -> None:
+        """`work()`, with this tracer closed and those below it still open."""
+        below, owner = self.below, self.owner
         try:
+            self.owner = None
             with under(below):
-                yield
+                work()
         finally:
             self.below, self.owner = below, owner
 
@@ -90,6 +110,10 @@ class Tracer(ABC):
 
     def launch(self, stage: Stage, job: Job) -> None:
         if not all(job.shape):
+            return
+        if (watching := witness.current.witness) and watching.tracer is self:
+            watching.launched(stage, job)
+            watching.during(partial(self.launch, stage, job), is_watching=False)
             return
         scalars = [settled(scalar) for scalar in job.scalars]
         floats = {n: scalar for n, scalar in enumerate(scalars) if self.owns(scalar)}
@@ -106,20 +130,30 @@ class Tracer(ABC):
                     born.append(region := self.regions.add(job.arrays[n]))
                 regions[n] = region
         part = Differentiated(regions, floats, born)
+        self.uses += bool(floats or not regions.keys().isdisjoint(interface.read))
+        written = [job.arrays[n] for n in interface.written if n in regions]
         with under(self.below):
             self.before_launch(stage, job, part)
-            if any(n in regions for n in interface.written):
-                self.differentiate(stage, job, part)
-            else:
-                run(stage, job)
+            try:
+                if written:
+                    self.differentiate(stage, job, part)
+                else:
+                    run(stage, job)
+            finally:
+                for array in written:
+                    if array._allocation.shared:
+                        with array_work(job):
+                            self.shared.note(array)
 
     def before_launch(self, stage: Stage, job: Job, part: Differentiated) -> None:
         self.before_access(
             [job.arrays[n] for n in stage.interface.read], [job.arrays[n] for n in stage.interface.written]
         )
 
-    def before_access(self, read: Sequence[Array], written: Sequence[Array]) -> None:  # noqa: B027
+    def before_access(self, read: Sequence[Array], written: Sequence[Array]) -> None:
         """Called under `below`, whether or not the arrays are differentiated."""
+        self.arguments.accessed(read, written)
+        self.shared.check((*read, *written))
 
     def before_exposure(self, array: Array) -> None:  # noqa: B027
         """NumPy may change this memory unseen from now on. Called under `below`."""
@@ -139,6 +173,19 @@ class Tracer(ABC):
     @abstractmethod
     def lift(self, array: Array, region: Region, values: HostArray) -> Sequence[Float]:
         """Floats for the elements of differentiated data, in C order. Called under `below`."""
+
+
+def _pass_on_report(lane: Lane, fault: Error | None) -> None:
+    for tracer in list(open_tracers):
+        tracer.outcomes.reported(lane, fault)
+
+
+def chain() -> Iterator[Tracer]:
+    """This thread's tracers, innermost first."""
+    tracer = thread.tracer
+    while tracer:
+        yield tracer
+        tracer = tracer.below
 
 
 def numbers(array: Array) -> HostArray:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ import numpy as np
 from ka.ad.annotations import is_inexact, leaves_of
 from ka.ad.launches import blaming_the_caller
 from ka.ad.program import replicas
+from ka.ad.program.argument_copies import array_or_none
 from ka.ad.program.floats import Float, settled
 from ka.ad.program.forward_tracer import ForwardTracer
 from ka.ad.program.observer import is_differentiated
@@ -18,49 +20,115 @@ from ka.ad.program.reverse_tracer import ReverseTracer, run_backward
 from ka.ad.program.sweep import Sweep, add_into
 from ka.ad.program.tracer import Tracer
 from ka.ad.running import under
-from ka.errors import DifferentiationError
+from ka.errors import DifferentiationError, LaunchError
 from ka.runtime import trees
 from ka.runtime.arrays import Array
 from ka.runtime.backends import backend
 from ka.runtime.foreign import Borrowed, as_array
 from ka.runtime.interception import concrete
+from ka.runtime.wrappers import without_origin
 
 
 def _varies(leaf: Any) -> bool:
-    array = None if isinstance(leaf, Float) else as_array(leaf)
+    array = array_or_none(leaf)
     return is_inexact(leaf) if array is None else array.dtype.kind in "fc"
 
 
-def _refilled(tree: Any, leaves: Sequence[Any]) -> Any:
+def _refilled(tree: Any, leaves: Iterable[Any]) -> Any:
     remaining = iter(leaves)
     return trees.map_leaves(lambda _: next(remaining), tree)
 
 
 def _matching(tree: Any, other: Any, name: str) -> Iterator[tuple[str, Any]]:
-    """For each leaf of `tree`, its name and what stands in its place in `other`."""
-    tree, other = (getattr(part, "array", part) if hasattr(part, "origin") else part for part in (tree, other))
-    record, found = (trees.members(tuple(part) if type(part) is list else part) for part in (tree, other))
-    if record is None:
-        yield name, other
-        return
-    names, members = record
-    if other is None and not any(map(_varies, leaves_of(tree))):
-        found = names, [None] * len(members)
-    if found is None or len(found[1]) != len(members) or set(found[0] or ()) != set(names or ()):
-        raise DifferentiationError(f"{name} must have the structure of the {type(tree).__name__} that it goes with.")
-    for n, member in enumerate(members):
-        partner = found[1][found[0].index(names[n]) if names and found[0] else n]
-        yield from _matching(member, partner, trees.path(name, type(tree), names, n))
+    """For each leaf of `tree`, its name and what stands in its place in `other`. Only floats need anything there."""
+    found: dict[str, Any] = {}
+    pending, paired = [(name, tree, other)], set()
+    wanted = dict(trees.named_leaves(name, tree))
+    while pending:
+        path, own, partner = pending.pop()
+        own, partner = without_origin(own), without_origin(partner)
+        if (record := trees.members(own)) is None:
+            found[path] = partner
+            continue
+        names, members = record
+        is_container = isinstance(own, tuple | list | dict) or hasattr(own, "__dataclass_fields__")
+        if id(own) in paired and not any(leaf.startswith((f"{path}.", f"{path}[")) for leaf in wanted):
+            continue  # shared, or a cycle: its leaves go by the first way to them
+        paired.add(id(own))
+        given_names, given = trees.members(partner) or ((), ())
+        partners = dict(zip(given_names or range(len(given)), given))
+        keys = names or range(len(members))
+        if set(partners) != set(keys):
+            lacking = [member for key, member in zip(keys, members) if key not in partners]
+            if (is_container and partner is not None) or any(map(_varies, leaves_of(lacking))):
+                raise DifferentiationError(
+                    f"{path} must have the structure of the {type(own).__name__} that it goes with."
+                )
+        for n in reversed(range(len(members))):
+            pending.append((trees.path(path, type(own), names, n), members[n], partners.get(keys[n])))
+    return ((path, found.get(path)) for path, _ in trees.named_leaves(name, tree))
 
 
-def _own_copy(leaf: Any) -> Any:
-    """What `f` gets for one leaf of a differentiated argument, before it is tracked."""
-    if isinstance(leaf, complex | np.complexfloating):
-        leaf = np.asarray(leaf)
-    array = None if isinstance(leaf, Float) else as_array(leaf)
-    if array is None:
-        return settled(leaf)
-    return (backend() if isinstance(array, Borrowed) else array.backend).asarray(array, copy=True)
+class _Arguments:
+    """The differentiated arguments, with a copy of each array. Each argument is a variable of its own."""
+
+    def __init__(self, tracer: Tracer, args: Sequence[Any], positions: Sequence[int]) -> None:
+        self._tracer, self._positions = tracer, positions
+        self.leaves: list[Any] = []
+        self.inputs: list[Any] = []
+        self._layouts = []  # the function or its caller may change the originals
+        for position in positions:
+            argument = args[position]
+            leaves = leaves_of(argument)
+            self._layouts.append(trees.map_leaves(lambda _: _HOLE, argument))
+            self.leaves += leaves
+            self.inputs += [self._own_copy(leaf, argument, position, n) for n, leaf in enumerate(leaves)]
+
+    def _own_copy(self, leaf: Any, argument: Any, position: int, number: int) -> Any:
+        array = array_or_none(np.asarray(leaf) if isinstance(leaf, complex | np.complexfloating) else leaf)
+        if array is None:
+            if not isinstance(leaf, Float | float | int | str | None):
+                _refuse_bad_array(leaf, argument)
+            return settled(leaf)
+        copy = (backend() if isinstance(array, Borrowed) else array.backend).asarray(array, copy=True)
+        self._tracer.arguments.add(array, copy, functools.partial(_name, argument, position, number))
+        return copy
+
+    def filled(self, leaves: Iterable[Any]) -> tuple[Any, ...]:
+        remaining = iter(leaves)
+        return tuple([_refilled(layout, remaining) for layout in self._layouts])
+
+    def call(self, f: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """`f` under the tracer, with `inputs` in the places of the differentiated arguments."""
+        tracer, given = self._tracer, dict(zip(self._positions, self.filled(self.inputs)))
+        tracer.arguments.watch(f, [*[other for n, other in enumerate(args) if n not in given], *kwargs.values()])
+
+        def checked() -> Any:
+            result = f(*[given.get(n, other) for n, other in enumerate(args)], **kwargs)
+            with under(tracer.below):
+                tracer.before_access([leaf for leaf in leaves_of(result) if isinstance(leaf, Array)], [])
+            return result
+
+        try:
+            return tracer.follow(checked)
+        finally:
+            tracer.arguments.forget()
+            tracer.shared.forget()
+
+
+_HOLE = object()
+
+
+def _refuse_bad_array(leaf: Any, argument: Any) -> None:
+    try:
+        as_array(leaf)
+    except LaunchError:
+        if any(leaf is loose for loose in trees.loose_leaves(argument)):  # an object may hold anything
+            raise
+
+
+def _name(argument: Any, position: int, number: int) -> str:
+    return next(itertools.islice(trees.named_leaves(f"args[{position}]", argument), number, None), ("argument",))[0]
 
 
 def _in_form_of(leaf: Any, derivative: Any) -> Any:
@@ -96,41 +164,44 @@ def _untracked(tracer: Tracer, tree: Any) -> Any:
     return trees.map_leaves(lambda leaf: leaf.value if tracer.owns(leaf) else leaf, tree)
 
 
-def _check_outputs(outputs: Sequence[Any]) -> None:
-    for leaf in outputs:
-        if not (leaf is None or np.isscalar(concrete(leaf)) or as_array(leaf) is not None):
+def _check_outputs(output: Any) -> None:
+    for leaf in trees.loose_leaves(output):
+        if not (leaf is None or np.isscalar(concrete(leaf)) or trees.members(leaf) or as_array(leaf) is not None):
             raise DifferentiationError(
                 f"the function returned a {type(leaf).__name__}, in which no derivative can be followed. Return "
-                "arrays and floats, in tuples, lists, dicts or dataclasses."
+                "arrays and floats, in tuples, lists, dicts or ordinary objects."
             )
 
 
 class _Pullback:
     """Runs `f` under reverse mode, and then gives gradients for cotangents of its result."""
 
-    def __init__(self, f: Callable[..., Any], args: tuple[Any, ...], has_aux: bool) -> None:
-        for argument in args:
+    def __init__(
+        self, f: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], chosen: Sequence[int], has_aux: bool
+    ) -> None:
+        self.tracer = tracer = ReverseTracer()
+        self.arguments = arguments = _Arguments(tracer, args, chosen)
+        for argument in [args[n] for n in chosen]:
             if not any(map(_varies, leaves_of(argument))):
                 raise DifferentiationError(
                     f"a differentiated argument must be, or hold, floats or float arrays, not {argument!r:.60}. "
                     "Write 2.0 for 2, convert an array with astype, or leave the argument out of argnums."
                 )
-        self.tracer = tracer = ReverseTracer()
-        self.args = args
-        self.inputs = [_own_copy(leaf) for leaf in leaves_of(args)]
-        for n, leaf in enumerate(self.inputs):
+        for n, leaf in enumerate(arguments.inputs):
             if isinstance(leaf, Array) and _varies(leaf):
                 tracer.regions.add(leaf)
             elif _varies(leaf):
-                self.inputs[n] = Float(tracer, leaf, ())
-        with tracer.opened():
-            result = f(*_refilled(args, self.inputs))
+                arguments.inputs[n] = Float(tracer, leaf, ())
+        result = arguments.call(f, args, kwargs)
         if has_aux and not (isinstance(result, tuple) and len(result) == 2):
             raise DifferentiationError("with has_aux=True the function must return a pair (value, aux).")
         self.output, aux = result if has_aux else (result, None)
-        _check_outputs(leaves_of(self.output))
-        replicas.check(tracer.peers, leaves_of(args), leaves_of(self.output))
+        _check_outputs(self.output)
+        self._results = leaves_of(self.output)
+        replicas.check(tracer.peers, arguments.leaves, self._results)
         self.value, self.aux = _untracked(tracer, self.output), _untracked(tracer, aux)
+        # The caller may change the objects that it is given, before it calls the pullback.
+        self._layout = trees.map_leaves(lambda leaf: 0.0 if _varies(leaf) else _HOLE, self.output)
 
     @blaming_the_caller
     def __call__(self, cotangent: Any) -> tuple[Any, ...]:
@@ -138,7 +209,7 @@ class _Pullback:
 
     def gradients(self, cotangent: Any, nodes: list[Any]) -> tuple[Any, ...]:
         tracer, sweep = self.tracer, Sweep()
-        for leaf, (name, seed) in zip(leaves_of(self.output), _matching(self.output, cotangent, "the cotangent")):
+        for leaf, (name, seed) in zip(self._results, _matching(self._layout, cotangent, "the cotangent")):
             if tracer.owns(leaf):
                 sweep.add(leaf, replicas.share(tracer.peers, _seed_number(name, seed)))
             elif isinstance(leaf, Array) and _varies(leaf):
@@ -154,16 +225,14 @@ class _Pullback:
             region = tracer.regions.find(leaf) if isinstance(leaf, Array) else None
             return region and sweep.gradient(region, leaf, leaf._address)
 
-        totals = [replicas.total(tracer.peers, gradient(leaf)) for leaf in self.inputs]
-        found = list(map(_in_form_of, leaves_of(self.args), totals))
-        gradients: tuple[Any, ...] = _refilled(self.args, found)
-        return gradients
+        totals = [replicas.total(tracer.peers, gradient(leaf)) for leaf in self.arguments.inputs]
+        return self.arguments.filled(map(_in_form_of, self.arguments.leaves, totals))
 
 
 @blaming_the_caller
 def vjp(f: Callable[..., Any], *args: Any, has_aux: bool = False) -> tuple[Any, ...]:
     """`f(*args)`, and a function from a cotangent of that result to a tuple with the gradient of each argument."""
-    pullback = _Pullback(f, args, has_aux)
+    pullback = _Pullback(f, args, {}, range(len(args)), has_aux)
     pullback.tracer.saver.save_all()  # the caller may now change any array unseen
     return (pullback.value, pullback, pullback.aux) if has_aux else (pullback.value, pullback)
 
@@ -176,13 +245,7 @@ def value_and_grad(
     @functools.wraps(f, updated=())
     @blaming_the_caller
     def both(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        chosen = _positions(argnums, len(args))
-
-        def of_chosen(*differentiated: Any) -> Any:
-            given = dict(zip(chosen, differentiated))
-            return f(*[given.get(n, argument) for n, argument in enumerate(args)], **kwargs)
-
-        pullback = _Pullback(of_chosen, tuple(args[n] for n in chosen), has_aux)
+        pullback = _Pullback(f, args, kwargs, _positions(argnums, len(args)), has_aux)
         _check_scalar(pullback.output)
         pullback.tracer.saver.forget()
         gradients = pullback.gradients(1.0, pullback.tracer.nodes or [])
@@ -234,8 +297,12 @@ def jvp(f: Callable[..., Any], args: Sequence[Any], tangents: Sequence[Any]) -> 
     if not isinstance(args, tuple | list) or not isinstance(tangents, tuple | list):
         raise DifferentiationError("the arguments and their tangents must be tuples, as in ad.jvp(f, (x,), (dx,)).")
     args, tracer = tuple(args), ForwardTracer()
-    inputs = [_own_copy(leaf) for leaf in leaves_of(args)]
-    for n, (name, tangent) in enumerate(_matching(args, tuple(tangents), "tangents")):
+    if len(args) != len(tangents):
+        raise DifferentiationError("tangents must have the structure of the tuple of arguments that it goes with.")
+    arguments = _Arguments(tracer, args, range(len(args)))
+    inputs = arguments.inputs
+    seeds = [pair for n, each in enumerate(args) for pair in _matching(each, tangents[n], f"tangents[{n}]")]
+    for n, (name, tangent) in enumerate(seeds):
         leaf = inputs[n]
         if not _varies(leaf):
             if name.count("[") == 1 and name.endswith("]") and tangent is not None and np.any(tangent):
@@ -244,9 +311,8 @@ def jvp(f: Callable[..., Any], args: Sequence[Any], tangents: Sequence[Any]) -> 
             tracer.tangents.of(tracer.regions.add(leaf), leaf)._assign(_seed_array(name, leaf, tangent))
         else:
             inputs[n] = Float(tracer, leaf, _seed_number(name, tangent))
-    with tracer.opened():
-        output = f(*_refilled(args, inputs))
-    _check_outputs(leaves_of(output))
+    output = arguments.call(f, args, {})
+    _check_outputs(output)
 
     def tangent_of(leaf: Any) -> Any:
         if tracer.owns(leaf):

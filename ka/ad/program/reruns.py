@@ -1,0 +1,85 @@
+"""A framework's backward pass may run the user's function again. These refuse one that then computes something else."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ka.ad.program.operations import Operation, is_inexact, recorded
+from ka.ad.program.reverse_tracer import ReverseTracer
+from ka.ad.program.sketches import differs, sketch
+from ka.ad.program.witness import Witness, is_whole
+from ka.ad.running import thread, under
+from ka.errors import DifferentiationError
+from ka.location import Location
+from ka.runtime.arrays import Array
+from ka.runtime.backends import backend
+
+SIGNATURE_WORDS = 12  # of uint32: a digest, and a sketch of the results
+_AGREEMENT = 0.6  # the share of their digits in which results must agree where no digest can tell
+
+
+def _changed(place: Location | None) -> DifferentiationError:
+    return DifferentiationError(
+        "the function ran again for its derivative and computed something else, so an array or number that it "
+        "captures, or finds in an object, has changed since the forward pass. Pass that value as an array argument, "
+        "or change it only after the backward pass.",
+        place,
+    )
+
+
+def _witnessed(operation: Operation, inputs: Sequence[Array]) -> tuple[list[Array], Witness]:
+    """Always under a tracer, as some array functions launch other kernels when there is none."""
+    if thread.tracer is None:
+        tracer = ReverseTracer()
+        tracer.nodes = None
+        return tracer.follow(lambda: _witnessed(operation, inputs))
+    inputs = [array if is_whole(array) else array.copy() for array in inputs]
+    witness = Witness(thread.tracer, inputs)
+    return witness.during(lambda: operation(inputs)), witness
+
+
+def signing(operation: Operation) -> Operation:
+    """With one more output, the signature, by which `verifying` knows what was computed."""
+
+    def sign(inputs: Sequence[Array]) -> list[Array]:
+        outputs, witness = _witnessed(operation, inputs)
+        if witness.has_left_behind(outputs):
+            outputs, witness = _witnessed(operation, inputs)  # later runs are like this one, and not like the first
+        origin = witness.of_results(outputs)
+        signature = origin.digest + np.array(sketch(outputs) if origin.is_doubtful else (0.0, 0.0)).tobytes()
+        home = inputs[0].backend if inputs else backend("cpu")
+        return [*outputs, home.asarray(np.frombuffer(signature, np.uint32), copy=True)]
+
+    return sign
+
+
+def verifying(operation: Operation, place: Location | None) -> Operation:
+    """With one more input, a signature. It refuses to compute anything but what was signed."""
+
+    def verify(inputs: Sequence[Array]) -> list[Array]:
+        outputs, witness = _witnessed(operation, inputs[:-1])
+        origin, signature = witness.of_results(outputs), inputs[-1]._peek().tobytes()
+        if origin.digest != signature[:32]:
+            raise _changed(place)
+        if origin.is_doubtful and differs(outputs, np.frombuffer(signature[32:]).tolist(), _AGREEMENT):
+            raise _changed(place)
+        return outputs
+
+    return verify
+
+
+def pulled_back_as_taped(operation: Operation, count: int, varied: Sequence[int], tape: Operation) -> Operation:
+    """As `pulled_back`, where the first run left a tape: the two must give one gradient for a random cotangent."""
+
+    def pull_back(arrays: Sequence[Array]) -> list[Array]:
+        outputs, pull = recorded(operation, arrays[:count], varied)
+        with under(None):
+            random = np.random.default_rng(0)
+            seeds = [y.backend.asarray(random.uniform(0.5, 1.5, y.shape), y.dtype) for y in outputs if is_inexact(y)]
+            if differs(pull(seeds), sketch(tape(seeds)), _AGREEMENT):
+                raise _changed(None)
+        return pull(arrays[count:])
+
+    return pull_back
