@@ -2,7 +2,8 @@
 
 Flattening an argument tree depth first gives the IR's parameters. An `ArraySpec` adds one entry to
 `Kernel.arrays` and, if it has an origin, one int64 to `Kernel.scalars` for each axis. A `ScalarSpec`
-adds one scalar, or two if it is complex. A `StaticSpec` adds nothing.
+adds one scalar, or two if it is complex. A `StaticSpec` adds nothing. Neither does an `ObjectSpec`: what the kernel
+reads from objects follows the arguments, in the order of `ka.runtime.reads`.
 """
 
 from __future__ import annotations
@@ -38,14 +39,30 @@ class StaticSpec:
 
 @dataclass(frozen=True, slots=True)
 class RecordSpec:
-    """A tuple, named tuple, dataclass or dict."""
+    """A tuple, a named tuple or a kernel's `**kwargs`."""
 
     cls: type
     names: tuple[str, ...] | None  # None for a plain tuple
     members: tuple[Spec, ...]
 
 
-Spec: TypeAlias = ArraySpec | ScalarSpec | StaticSpec | RecordSpec
+@dataclass(frozen=True, slots=True)
+class ObjectSpec:
+    """A list, a dict, a bound method or an instance of the user's class."""
+
+    cls: type
+    position: int  # among the launch's objects
+    number: ScalarSpec | None = None  # its value, if it is of a subclass of a number
+
+
+@dataclass(frozen=True, slots=True)
+class RefusedSpec:
+    """A member that a kernel cannot take, which is an error only if it is used."""
+
+    reason: str
+
+
+Spec: TypeAlias = ArraySpec | ScalarSpec | StaticSpec | RecordSpec | ObjectSpec | RefusedSpec
 
 
 class Options(NamedTuple):

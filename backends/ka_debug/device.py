@@ -16,6 +16,7 @@ from ka.runtime.reports import Reports
 
 if TYPE_CHECKING:
     from ka.ir import Kernel
+    from ka.runtime.interpreted import Inputs
     from ka.signature import Options
     from ka_debug.program import Program
 
@@ -117,7 +118,7 @@ class DebugDevice(InterpreterDevice):
     def run_function(
         self,
         function: Callable[..., Any],
-        arguments: dict[str, Any],
+        arguments: Inputs,
         ranges: Sequence[range],
         workgroup: tuple[int, ...],
         options: Options,

@@ -131,11 +131,13 @@ class Hooks:
         return construct
 
     def attribute(self, holder: Any, name: str) -> Any:
+        if read := self.launch.looked_up.get((id(holder), name)):
+            return read[1]
         descriptor = getattr(type(holder), name, None)
         if type(descriptor) is property:
             return self.callee(descriptor.fget)(holder)
-        if type(descriptor) is functools.cached_property:  # never cached: items share their arguments here
-            return self.callee(descriptor.func)(holder)
+        if type(descriptor) is functools.cached_property and name not in vars(holder):
+            return self.callee(descriptor.func)(holder)  # never cached: items share their arguments here
         if name == "astype" and isinstance(holder, np.generic):
             return lambda dtype: arithmetic.convert(holder, np.dtype(dtype))
         return getattr(holder, name)

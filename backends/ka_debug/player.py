@@ -16,8 +16,8 @@ import numpy as np
 from ka import language
 from ka.errors import CompileError, Error, KernelAssertionError, KernelIndexError
 from ka.location import Location
-from ka.runtime import trees
-from ka.runtime.wrappers import Offset, Static
+from ka.runtime.arrays import HostArray
+from ka.runtime.interpreted import Inputs
 from ka.signature import Options
 from ka_debug import shared_ops
 from ka_debug.arithmetic import WEAK, Fault, convert, promote, strong
@@ -40,14 +40,14 @@ class Launch:
     player: Player  # the one that is running
     scheduler: Scheduler[Player]
 
-    def __init__(self, function: Callable[..., Any], arguments: dict[str, Any], grid: Grid) -> None:
+    def __init__(self, function: Callable[..., Any], arguments: Inputs, grid: Grid) -> None:
         self.grid = grid
         self.phase = 0
         self.hooks = Hooks(self)
         self.local_arrays: dict[Any, View] = {}
         self._arrays: list[Array] = []
         self._races = Races(1, self.locate)
-        watched = {name: self._watched(value, name) for name, value in arguments.items()}
+        watched, self.looked_up = arguments.watched(self._watch)
         self._races.granule = granule_of(self._arrays)
         bound = inspect.BoundArguments(inspect.signature(function, follow_wrapped=False), watched)
         self._call = functools.partial(self.hooks.callee(function), *bound.args, **bound.kwargs)
@@ -56,18 +56,9 @@ class Launch:
     def item(self) -> Item:
         return self.player.item
 
-    def _watched(self, value: Any, name: str) -> Any:
-        if isinstance(value, Static):
-            return value.value
-        if isinstance(value, Offset | np.ndarray):
-            array, origin = (value.array, value.origin) if isinstance(value, Offset) else (value, ())
-            self._arrays.append(array)
-            return View(array, Buffer(self, name, self._races), origin)
-        if record := trees.members(value):
-            names, members = record
-            paths = (trees.path(name, type(value), names, position) for position in itertools.count())
-            return trees.rebuild(value, list(map(self._watched, members, paths)))
-        return value
+    def _watch(self, name: str, array: HostArray, origin: tuple[int, ...]) -> View:
+        self._arrays.append(array)
+        return View(array, Buffer(self, name, self._races), origin)
 
     def run(self, with_padding: bool) -> None:
         for items in self.grid.teams(with_padding):
@@ -258,7 +249,7 @@ class Player:
 
 def play(
     function: Callable[..., Any],
-    arguments: dict[str, Any],
+    arguments: Inputs,
     ranges: tuple[range, ...],
     workgroup: tuple[int, ...],
     options: Options,

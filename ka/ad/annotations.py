@@ -91,7 +91,10 @@ def make_zero(tree: Any) -> Any:
     def zero(leaf: Any) -> Any:
         if id(leaf) in found:
             return shadows[id(leaf)]._as_numpy() if isinstance(leaf, np.ndarray) else shadows[id(leaf)]
-        return type(concrete(leaf))(0) if is_inexact(leaf) else leaf
+        if not is_inexact(leaf):
+            return leaf
+        number = concrete(leaf)
+        return number.dtype.type(0) if isinstance(number, np.inexact) else 0j if isinstance(number, complex) else 0.0
 
     shadows = dict(zip(found, zeros_like_all([array for _, array in found.values()])))
     return trees.map_leaves(zero, tree)

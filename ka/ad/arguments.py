@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import combinations
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ka.ad.annotations import Active, Annotation, BatchDuplicated, Const, Duplicated, is_inexact
+from ka.ad.members import Members, mismatch
 from ka.errors import DifferentiationError, LaunchError
-from ka.runtime import overlap, trees
+from ka.runtime import overlap, reads, trees
 from ka.runtime.arguments import leaf_names
 from ka.runtime.arrays import DTYPES, Array
 from ka.runtime.dispatch import Kernel
@@ -19,7 +22,7 @@ from ka.runtime.interception import concrete
 from ka.runtime.parameters import LAUNCH_OPTIONS
 from ka.runtime.tensors import is_tensor
 from ka.runtime.wrappers import Offset, without_origin
-from ka.signature import ArraySpec, RecordSpec, ScalarSpec, Spec
+from ka.signature import ArraySpec, ObjectSpec, RecordSpec, ScalarSpec, Spec
 
 _MAX_COMPARED = 1 << 22  # elements whose addresses are compared one by one
 
@@ -28,6 +31,15 @@ class _Given(NamedTuple):
     """Stands for an argument while parameters are bound, as `*args` and defaults would hide which were given."""
 
     argument: Any
+
+
+class _Source(NamedTuple):
+    """Where a value comes from."""
+
+    argument: Any  # with its annotation
+    members: Members | None  # if that is differentiated
+    again: Callable[[], Any]  # finds the same value in `members.probe`
+    is_shared: bool = False  # it may belong to a class, and so be a constant
 
 
 class Annotated:
@@ -40,12 +52,14 @@ class Annotated:
                 "ad.grad or ad.jvp for a function that launches kernels."
             )
         self.call = kernel._resolve(tuple(map(_bare, args)), {name: _bare(value) for name, value in kwargs.items()})
-        self.array_names = leaf_names(self.call.trace.specs.items())[0]
+        self.array_names = leaf_names(self.call.trace.all_specs)[0]
         self.shadows: dict[int, list[Array]] = {}
         self.shadow_tensors: dict[tuple[int, int], Any] = {}  # those of torch, by position and direction
         self.tangents: dict[int, list[Any]] = {}  # by scalar position; empty for an `Active`
         self.constant: set[int] = set()
-        self._returned: list[tuple[Any, Spec] | None] = []
+        self._returned: list[Members | None] = []
+        self._numbers: list[tuple[Members, int, bool]] = []  # each one's argument, leaf, and whether it is complex
+        self._objects: dict[int, _Source] = {}
         self._arrays = self._scalars = 0
 
         marked = {name: value if name in LAUNCH_OPTIONS else _Given(value) for name, value in kwargs.items()}
@@ -53,49 +67,65 @@ class Annotated:
         given = [entry for name, spec in self.call.trace.specs.items() for entry in _entries(name, spec, bound[name])]
         self.width, self.batched = _width([(name, argument) for name, _, argument, _ in given], mode)
         for name, spec, argument, explicit in given:
-            scalars_before = len(self.tangents)
-            self._take(name, spec, argument)
+            members = _members_of(name, spec, argument)
+            self._visit(name, spec, _bare(argument), _Source(argument, members, partial(getattr, members, "probe")))
             if explicit:
-                self._returned.append((argument.value, spec) if len(self.tangents) > scalars_before else None)
+                self._returned.append(members if members and members.has_floats() else None)
+        leaves, specs = self.call.leaves, self.call.trace.all_specs[len(bound) :]
+        for read, answer, (name, spec) in zip(leaves.reads, leaves.answers, specs):
+            holder = self._objects[read.holder]
+            if read.function is reads.itself and holder.members and any(map(_varies, trees.leaves(answer))):
+                raise DifferentiationError(
+                    f"kernel {kernel.__name__} compiles only as {name}, whose members are constants without "
+                    "derivatives. Wrap just those that it needs at compile time in ka.Static."
+                )
+            is_shared = holder.is_shared or (
+                read.function is getattr and reads.in_class(read.cls, read.args[0]) is answer
+            )
+            again = partial(_read_again, read, holder.again)
+            self._visit(name, spec, answer, holder._replace(again=again, is_shared=is_shared))
         self._check_overlaps()
 
-    def _take(self, name: str, spec: Spec, argument: Any) -> None:
-        shadows: Sequence[Any] = ()
-        if isinstance(argument, Duplicated | BatchDuplicated):
-            shadows = argument.shadows if isinstance(argument, BatchDuplicated) else [argument.shadow]
-            if not isinstance(spec, RecordSpec) and not _differentiable(spec):
-                raise DifferentiationError(
-                    f"argument {name} is not a float or an array of floats, so it has no derivative. Pass it bare, "
-                    "or convert it to floats."
-                )
-        first = self._arrays
-        self._visit(name, spec, _bare(argument), shadows, isinstance(argument, Active))
-        if isinstance(argument, Const):
-            self.constant.update(range(first, self._arrays))
-
-    def _visit(self, name: str, spec: Spec, value: Any, shadows: Sequence[Any], active: bool) -> None:
+    def _visit(self, name: str, spec: Spec, value: Any, source: _Source) -> None:
         if isinstance(spec, RecordSpec):
-            columns = [_members_like(name, spec, shadow) for shadow in shadows]
             for n, (member, inner) in enumerate(zip(spec.members, (trees.members(value) or ((), ()))[1])):
-                path = trees.path(name, spec.cls, spec.names, n)
-                self._visit(path, member, inner, [column[n] for column in columns], active)
+                again = partial(_member_again, n, source.again)
+                self._visit(trees.path(name, spec.cls, spec.names, n), member, inner, source._replace(again=again))
+        elif isinstance(spec, ObjectSpec):
+            self._objects[spec.position] = source
+            if spec.number:
+                self._visit(name, spec.number, value, source)
         elif isinstance(spec, ArraySpec):
-            if shadows and _differentiable(spec):
-                array = self.call.arrays[self._arrays]
-                self.shadows[self._arrays] = [_checked_shadow(name, value, array, shadow) for shadow in shadows]
-                for direction, shadow in enumerate(map(without_origin, shadows)):
-                    if is_tensor(shadow):
-                        self.shadow_tensors[self._arrays, direction] = shadow
+            self._visit_array(name, spec, value, source)
             self._arrays += 1
             self._scalars += spec.ndim * spec.has_origin
         elif isinstance(spec, ScalarSpec):
             parts = ("real", "imag") if spec.dtype.kind == "c" else ("real",)
-            if (shadows or active) and _differentiable(spec):
+            if source.members and _differentiable(spec) and (leaf := _leaf(name, value, source)) is not None:
+                shadows = source.members.shadows_at(leaf)
                 for shadow in shadows:
                     _check_tangent(name, spec, shadow)
                 for n, part in enumerate(parts):
                     self.tangents[self._scalars + n] = [_part(shadow, part) for shadow in shadows]
+                self._numbers.append((source.members, leaf, len(parts) == 2))
             self._scalars += len(parts)
+
+    def _visit_array(self, name: str, spec: ArraySpec, value: Any, source: _Source) -> None:
+        if isinstance(source.argument, Const):
+            self.constant.add(self._arrays)
+        if not isinstance(source.argument, Duplicated | BatchDuplicated) or not _differentiable(spec):
+            return
+        if value is source.argument.value:
+            shadows = _shadows_of(source.argument)
+        elif source.members and (leaf := _leaf(name, value, source)) is not None:
+            shadows = source.members.shadows_at(leaf)
+        else:
+            return
+        array = self.call.arrays[self._arrays]
+        self.shadows[self._arrays] = [_checked_shadow(name, value, array, shadow) for shadow in shadows]
+        for direction, shadow in enumerate(map(without_origin, shadows)):
+            if is_tensor(shadow):
+                self.shadow_tensors[self._arrays, direction] = shadow
 
     def check_writable(self, position: int, direction: int, may_fold: bool) -> None:
         shadow = self.shadows[position][direction]
@@ -152,7 +182,11 @@ class Annotated:
         by_direction = []
         for direction in range(self.width):
             numbers = iter([row[direction] for row in totals])
-            by_direction.append([entry and _gradient_tree(*entry, numbers) for entry in self._returned])
+            found: defaultdict[Members, dict[int, Any]] = defaultdict(dict)
+            for members, leaf, is_complex in self._numbers:
+                share = complex(next(numbers), -next(numbers)) if is_complex else next(numbers)  # JAX's convention
+                found[members][leaf] = found[members][leaf] + share if leaf in found[members] else share
+            by_direction.append([entry and entry.gradient(found[entry]) for entry in self._returned])
         if not self.batched:
             return tuple(by_direction[0])
         return tuple(column if entry else None for entry, column in zip(self._returned, zip(*by_direction)))
@@ -196,17 +230,46 @@ def _differentiable(spec: Spec) -> bool:
     return isinstance(spec, ArraySpec | ScalarSpec) and spec.dtype.kind in "fc"
 
 
-def _mismatch(name: str, found: str, wanted: str) -> DifferentiationError:
-    return DifferentiationError(f"the shadow of {name} {found}, but {name} {wanted}. Make one with ad.make_zero.")
+def _varies(leaf: Any) -> bool:
+    return is_inexact(leaf) or getattr(getattr(leaf, "dtype", None), "kind", "") in ("f", "c")
 
 
-def _members_like(name: str, spec: RecordSpec, shadow: Any) -> Sequence[Any]:
-    names, members = trees.members(shadow) or (None, None)
-    if members is None or type(shadow) is not spec.cls:
-        raise _mismatch(name, f"is a {type(shadow).__name__}", f"is a {spec.cls.__name__}")
-    if len(members) != len(spec.members) or set(names or ()) != set(spec.names or ()):
-        raise _mismatch(name, f"has the members {names or len(members)}", f"has {spec.names or len(spec.members)}")
-    return [members[names.index(member)] for member in spec.names] if names and spec.names else members
+def _shadows_of(argument: Annotation) -> Sequence[Any]:
+    if isinstance(argument, BatchDuplicated):
+        return argument.shadows
+    return [argument.shadow] if isinstance(argument, Duplicated) else []
+
+
+def _members_of(name: str, spec: Spec, argument: Any) -> Members | None:
+    if not isinstance(argument, Active | Duplicated | BatchDuplicated):
+        return None
+    spec = spec.number or spec if isinstance(spec, ObjectSpec) else spec
+    if not isinstance(spec, RecordSpec | ObjectSpec) and not _differentiable(spec):
+        raise DifferentiationError(
+            f"argument {name} is not a float or an array of floats, so it has no derivative. Pass it bare, "
+            "or convert it to floats."
+        )
+    return None if isinstance(spec, ArraySpec) else Members(name, argument.value, _shadows_of(argument))
+
+
+def _read_again(read: reads.Read, holder: Callable[[], Any]) -> Any:
+    return read.function(holder(), *read.args)
+
+
+def _member_again(position: int, holder: Callable[[], Any]) -> Any:
+    return (trees.members(holder()) or ((), ()))[1][position]
+
+
+def _leaf(name: str, value: Any, source: _Source) -> int | None:
+    """Which of its argument's leaves a value is, or None for a constant of a class."""
+    assert source.members
+    position = source.members.find(name, value, source.again)
+    if position is None and not source.is_shared:
+        raise DifferentiationError(
+            f"{name} is computed by Python code that cannot be compiled, so its derivative would be lost. Store it in "
+            "the object, pass it as an argument of its own, or write that code as a kernel would."
+        )
+    return position
 
 
 def _checked_shadow(name: str, value: Any, array: Array, given: Any) -> Array:
@@ -220,13 +283,13 @@ def _checked_shadow(name: str, value: Any, array: Array, given: Any) -> Array:
     except LaunchError as error:
         raise DifferentiationError(f"the shadow of {name} cannot be used: {error.message}") from None
     if shadow is None:
-        raise _mismatch(name, f"is a {type(given).__name__}", "is an array")
+        raise mismatch(name, f"is a {type(given).__name__}", "is an array")
     if shadow.shape != array.shape:
-        raise _mismatch(name, f"has the shape {shadow.shape}", f"has {array.shape}")
+        raise mismatch(name, f"has the shape {shadow.shape}", f"has {array.shape}")
     if DTYPES[shadow.dtype] != DTYPES[array.dtype]:
-        raise _mismatch(name, f"has the dtype {shadow.dtype}", f"has {array.dtype}")
+        raise mismatch(name, f"has the dtype {shadow.dtype}", f"has {array.dtype}")
     if not array.backend._reaches(shadow):
-        raise _mismatch(name, f"is on {shadow.backend.name}", f"is on {array.backend.name}")
+        raise mismatch(name, f"is on {shadow.backend.name}", f"is on {array.backend.name}")
     return shadow
 
 
@@ -234,7 +297,7 @@ def _check_tangent(name: str, spec: ScalarSpec, shadow: Any) -> None:
     number = concrete(shadow)
     is_complex = isinstance(number, complex | np.complexfloating)
     if not (is_inexact(number) or isinstance(number, int | np.integer)) or (is_complex and spec.dtype.kind != "c"):
-        raise _mismatch(name, f"is a {type(shadow).__name__}", f"is a {spec.dtype} number")
+        raise mismatch(name, f"is a {type(shadow).__name__}", f"is a {spec.dtype} number")
 
 
 def _part(number: Any, part: str) -> Any:
@@ -260,15 +323,3 @@ def _overlap_alike(a: Array, b: Array, shadow_a: Array, shadow_b: Array) -> bool
 
     own, shadowed = addresses(a, b), addresses(shadow_a, shadow_b)
     return len(np.unique(own)) == len(np.unique(shadowed)) == len(np.unique(np.stack([own, shadowed], 1), axis=0))
-
-
-def _gradient_tree(value: Any, spec: Spec, numbers: Iterator[Any]) -> Any:
-    if isinstance(spec, RecordSpec):
-        members = (trees.members(value) or ((), ()))[1]
-        return trees.rebuild(value, [_gradient_tree(*pair, numbers) for pair in zip(members, spec.members)])
-    if not isinstance(spec, ScalarSpec) or not _differentiable(spec):
-        return None
-    gradient = next(numbers)
-    if spec.dtype.kind == "c":
-        gradient = complex(gradient, -next(numbers))  # JAX's convention
-    return gradient if spec.weak or gradient is not concrete(gradient) else spec.dtype.type(gradient)

@@ -14,6 +14,7 @@ from ka.frontend.static_keys import static_key
 
 if TYPE_CHECKING:
     from ka.ir import Kernel
+    from ka.runtime.arguments import Leaves
     from ka.signature import Options, Space, Spec
 
 __all__ = ["Guards", "Traced", "static_key", "trace"]
@@ -24,8 +25,17 @@ class Traced(NamedTuple):
     guards: Guards
 
 
-def trace(function: Callable[..., Any], arguments: dict[str, Spec], space: Space, options: Options) -> Traced:
-    """The IR of `function`. `arguments` has one entry for each of its parameters, in order."""
+def trace(
+    function: Callable[..., Any],
+    arguments: dict[str, Spec],
+    space: Space,
+    options: Options,
+    leaves: Leaves | None = None,
+) -> Traced:
+    """The IR of `function`. `arguments` has one entry for each of its parameters, in order.
+
+    If they hold objects, `leaves` has those, and gains what the kernel reads from them.
+    """
     from ka.frontend.tracing import trace_kernel  # not before the first launch: `import ka` stays quick
 
-    return Traced(*trace_kernel(function, arguments, space, options))
+    return Traced(*trace_kernel(function, arguments, space, options, leaves))

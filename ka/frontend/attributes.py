@@ -1,24 +1,27 @@
-"""`holder.name`, for every kind of holder."""
+"""`holder.name`, for every kind of holder, in Python's order: data descriptors, the instance, the class."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cached_property
-from types import FunctionType, ModuleType
+from enum import Enum
+from functools import cached_property, partial
+from types import FunctionType, MemberDescriptorType, MethodDescriptorType, ModuleType, WrapperDescriptorType
 from typing import Any, NoReturn
 
 import numpy as np
 
 from ka.errors import CompileError
-from ka.frontend import calls, methods
-from ka.frontend.branches import each_option
+from ka.frontend import arguments, calls, inherited, methods
+from ka.frontend.branches import each_option, pick
 from ka.frontend.changes import Slot, store
 from ka.frontend.context import Trace
-from ka.frontend.conversions import present
+from ka.frontend.conversions import convert, present
 from ka.frontend.diagnostics import describe, suggestion
 from ka.frontend.guards import MISSING
 from ka.frontend.source import is_library
-from ka.frontend.values import Abstract, Choice, Partial, Record, class_of
+from ka.frontend.values import Abstract, Argument, Choice, Number, Partial, Record, class_of
+from ka.runtime import reads, trees
+from ka.runtime.interception import Tracked
 
 
 class Super(Abstract):
@@ -34,29 +37,160 @@ def get(t: Trace, holder: Any, name: str) -> Any:
         return _of_module(t, holder, name)
     holder = present(t, holder)
     if isinstance(holder, Choice):
-        return each_option(t, holder, lambda option: get(t, option, name))
+        return _of_choice(t, holder, name)
     if isinstance(holder, Super):
         order = class_of(holder.instance).__mro__
-        found = _in_classes(t, order[order.index(holder.after) + 1 :], name)
-        return _bound(t, holder.instance, name, found)
-    own = methods.attributes_of(holder)
-    if isinstance(holder, tuple) and name in getattr(holder, "_fields", ()):
-        return holder[holder._fields.index(name)]  # type: ignore[attr-defined]
-    if isinstance(holder, Record) and holder.cls is not dict and name in holder.fields:
-        return holder.fields[name]
-    if name in own and not (isinstance(holder, tuple) and _is_overridden(holder, name)):
-        return own[name](t, holder)
-    if name == "__class__":
+        value = _bound(t, holder.instance, name, _in_classes(t, order[order.index(holder.after) + 1 :], name))
+    elif name == "__class__":
         return class_of(holder)
-    if isinstance(holder, Record) and holder.cls is not dict or isinstance(holder, tuple) and type(holder) is not tuple:
-        return _bound(t, holder, name, _in_classes(t, class_of(holder).__mro__, name))
-    if isinstance(holder, Abstract):
-        _absent(t, holder, name)
-    return _of_constant(t, holder, name)
+    elif isinstance(holder, Argument):
+        value = _of_argument(t, holder, holder, name)
+    elif type(holder) is Number and holder.classes:
+        value = _of_number(t, holder, name)
+    else:
+        value = _of_other(t, holder, name)
+    if value is MISSING:
+        _absent(t, holder.instance if isinstance(holder, Super) else holder, name)
+    return value
 
 
-def _is_overridden(holder: Any, name: str) -> bool:
-    return not name.startswith("_") and getattr(type(holder), name) is not getattr(tuple, name)
+def has(t: Trace, holder: Any, name: str) -> bool:
+    if isinstance(holder, Choice):
+        answers = {has(t, option, name) for option in holder.options}
+        if len(answers) > 1:
+            t.refuse(f"whether {describe(holder)} has '{name}' is not known at compile time. Use isinstance().")
+        return answers.pop()
+    if instance := holder.instance if type(holder) is Number else isinstance(holder, Argument) and holder:
+        return _argument_has(t, instance, name)
+    if not isinstance(holder, Abstract | tuple) or getattr(holder, "__dict__", None) and isinstance(holder, tuple):
+        try:
+            return t.guards.attribute(holder, name) is not MISSING
+        except Exception:  # a property that works only in a kernel
+            return True
+    found = _in_class(t, class_of(holder), name)
+    if _is_instance(holder) and (name in holder.fields or isinstance(found, MemberDescriptorType)):
+        return name in holder.fields
+    if found is MISSING and special_method(t, holder, "__getattr__"):
+        t.refuse(f"only its __getattr__ can tell whether {describe(holder)} has '{name}'. Use isinstance().")
+    return found is not MISSING
+
+
+def _argument_has(t: Trace, holder: Argument, name: str) -> bool:
+    try:
+        return bool(arguments.constant(t, holder, f"hasattr({holder.name}, {name!r})", hasattr, name))
+    except CompileError:
+        if isinstance(_in_class(t, holder.cls, name), property):  # one that works only in a kernel
+            return True
+        raise
+
+
+def _is_instance(holder: Any) -> bool:
+    """Whether its fields are attributes."""
+    return isinstance(holder, Record) and not issubclass(holder.cls, dict)
+
+
+def _of_choice(t: Trace, holder: Choice, name: str) -> Any:
+    """Objects from a long list need no branch each, so long as the lookup runs no code."""
+    options = holder.options
+    if all(isinstance(option, Argument) for option in options):
+        found = [reads.in_class(option.cls, name) for option in options]
+        hooks = [_users(reads.in_class(option.cls, "__getattr__")) for option in options]
+        if not any(hooks) and not any(isinstance(each, property | cached_property) for each in found):
+            return pick(t, holder.selector, [get(t, option, name) for option in options])
+        if isinstance(found[0], property) and all(_in_class(t, option.cls, name) is found[0] for option in options):
+            each = partial(each_option, t, holder, lambda option: get(t, option, name))
+            return arguments.compiled_or_read(t, partial(calls.call, t, found[0].fget, [holder]), each)
+    return each_option(t, holder, lambda option: get(t, option, name))
+
+
+def _of_argument(t: Trace, holder: Argument, instance: Any, name: str) -> Any:
+    """`instance` is what methods get as `self`."""
+    cls, example = holder.cls, arguments.example(t, holder)
+    by_python = partial(arguments.attribute, t, holder, name)
+    if cls in (dict, list):
+        return _of_built_in(t, instance, name)
+    if _users(reads.in_class(cls, "__getattribute__")):
+        return by_python()
+    found, has_hook = reads.in_class(cls, name), _users(reads.in_class(cls, "__getattr__"))
+    is_stored = reads.stored(example, name) is not MISSING
+    is_data = hasattr(type(found), "__set__") or hasattr(type(found), "__delete__")
+    if is_stored and not has_hook and not hasattr(type(found), "__get__"):
+        return by_python()
+    if is_data and not (type(found) is property and _users(found.fget)):
+        return by_python()
+    found = _in_class(t, cls, name)
+    if not is_data and (own := arguments.stored(t, holder, name)) is not MISSING:
+        return own
+    if found is MISSING and not special_method(t, instance, "__getattr__"):
+        return by_python()
+    if found is MISSING or isinstance(found, property | cached_property):
+        return arguments.compiled_or_read(t, partial(_bound, t, instance, name, found), by_python)
+    if name in methods.attributes_of(instance) and not _is_overridden(t, cls, name):
+        return _of_built_in(t, instance, name)
+    is_known = isinstance(found, FunctionType | staticmethod | classmethod) or hasattr(found, "py_func")
+    if (hasattr(type(found), "__get__") and not is_known) or _holds_variables(found):
+        return by_python()
+    return _bound(t, instance, name, found)
+
+
+def _holds_variables(value: Any) -> bool:
+    """A class's values are constants, but for those that cannot be."""
+
+    def varies(leaf: Any) -> bool:
+        if isinstance(leaf, np.ndarray):
+            return bool(leaf.flags.writeable)
+        return isinstance(leaf, Tracked) or hasattr(type(leaf), "__dlpack__")
+
+    return any(map(varies, trees.leaves(value)))
+
+
+def _of_number(t: Trace, holder: Number, name: str) -> Any:
+    """Of a subclass, such as an IntEnum."""
+    if name in methods.attributes_of(holder) and not any(_is_overridden(t, cls, name) for cls in holder.classes):
+        return _of_built_in(t, holder, name)
+    if holder.instance:
+        return _of_argument(t, holder.instance, holder, name)
+    if name == "value" and all(issubclass(cls, Enum) for cls in holder.classes):
+        return convert(t, holder, holder.kind)
+    found = _in_class(t, class_of(holder), name)
+    if not isinstance(found, FunctionType | property):
+        t.refuse(f"'{name}' of a number that was chosen at run time is not known. Read it before the choice.")
+    return _bound(t, holder, name, found)
+
+
+def _of_built_in(t: Trace, holder: Any, name: str) -> Any:
+    getter = methods.attributes_of(holder).get(name)
+    if getter is None:
+        return inherited.method(holder, reads.in_class(class_of(holder), name))
+    return getter(t, holder)
+
+
+def _of_other(t: Trace, holder: Any, name: str) -> Any:
+    cls = class_of(holder)
+    if isinstance(holder, tuple) and cls is not tuple:
+        if name in (getattr(holder, "__dict__", None) or ()):
+            return _guarded(t, holder, name)
+        if name in getattr(cls, "_fields", ()) and not isinstance(reads.in_class(cls, name), property):
+            return tuple.__getitem__(holder, cls._fields.index(name))  # type: ignore[attr-defined]
+    if _is_instance(holder) and name in holder.fields and not isinstance(reads.in_class(cls, name), property):
+        return holder.fields[name]
+    if name in methods.attributes_of(holder) and not _is_overridden(t, cls, name):
+        return _of_built_in(t, holder, name)
+    if isinstance(holder, Record | tuple) and cls not in (dict, tuple):
+        return _bound(t, holder, name, _in_class(t, cls, name))
+    return MISSING if isinstance(holder, Abstract) else _of_constant(t, holder, name)
+
+
+def _is_overridden(t: Trace, cls: type, name: str) -> bool:
+    found = _in_class(t, cls, name)
+    if found is MISSING:
+        return False
+    return _users(found.fget if isinstance(found, property) else found) or not hasattr(type(found), "__get__")
+
+
+def _users(found: Any) -> bool:
+    """Whether it is a function of the user's own."""
+    return isinstance(found, FunctionType) and not is_library(found.__module__) and not is_generated(found)
 
 
 def _of_module(t: Trace, module: ModuleType, name: str) -> Any:
@@ -71,13 +205,15 @@ def _of_module(t: Trace, module: ModuleType, name: str) -> Any:
     return value
 
 
-def _in_classes(t: Trace, order: tuple[type, ...], name: str) -> Any:
+def _in_class(t: Trace, cls: type, name: str) -> Any:
     """A class's attribute, before it is bound."""
+    return reads.in_class(cls, name) if is_library(cls.__module__) else t.guards.in_class(cls, name)
+
+
+def _in_classes(t: Trace, order: tuple[type, ...], name: str) -> Any:
     for cls in order:
+        found = _in_class(t, cls, name)
         if name in vars(cls):
-            found = vars(cls)[name]
-            if not is_library(cls.__module__):
-                t.guards.attribute(order[0], name)
             return found
     return MISSING
 
@@ -95,11 +231,11 @@ def _bound(t: Trace, instance: Any, name: str, found: Any) -> Any:
         return methods.NOTHING
     if hasattr(found, "py_func"):  # a method under numba.njit
         return Partial(found, (instance,))
+    if isinstance(found, WrapperDescriptorType | MethodDescriptorType):
+        return inherited.method(instance, found)
     if found is MISSING and special_method(t, instance, "__getattr__"):
         return call_special(t, instance, "__getattr__", name)
-    if found is MISSING or hasattr(type(found), "__get__"):
-        _absent(t, instance, name)
-    return found
+    return MISSING if hasattr(type(found), "__get__") else found
 
 
 def _of_constant(t: Trace, holder: Any, name: str) -> Any:
@@ -107,34 +243,18 @@ def _of_constant(t: Trace, holder: Any, name: str) -> Any:
     if isinstance(holder, np.dtype | np.generic | np.finfo | np.iinfo | str | int | float | range) and is_library(
         cls.__module__
     ):
-        value = getattr(holder, name, MISSING)
-    else:
-        found = next((vars(base)[name] for base in cls.__mro__ if name in vars(base)), None)
-        own = getattr(holder, "__dict__", {})
-        if isinstance(found, FunctionType) and name not in own and not isinstance(holder, type):
-            if type(own) is dict:
-                t.guards.item(own, name)
-            return Partial(t.guards.attribute(cls, name), (holder,))
-        if isinstance(found, property) and not is_library(getattr(found.fget, "__module__", "builtins")):
-            return _property_of_constant(t, holder, name)
-        value = _guarded(t, holder, name)
-    if value is MISSING:
-        _absent(t, holder, name)
-    return value
-
-
-def _property_of_constant(t: Trace, holder: Any, name: str) -> Any:
-    """Compiled if it can be. Otherwise Python computes it, and again at each launch to see if it has changed."""
-    try:
-        return _bound(t, holder, name, _in_classes(t, type(holder).__mro__, name))
-    except CompileError as error:
-        try:
-            value = t.guards.attribute(holder, name)
-        except Exception:
-            value = MISSING
-        if value is MISSING:
-            raise error from None
-        return value
+        return getattr(holder, name, MISSING)
+    found, own = reads.in_class(cls, name), getattr(holder, "__dict__", {})
+    if _users(reads.in_class(cls, "__getattribute__")):
+        return _guarded(t, holder, name)
+    if isinstance(found, FunctionType) and name not in own and not isinstance(holder, type):
+        if type(own) is dict:
+            t.guards.item(own, name)
+        return Partial(t.guards.in_class(cls, name), (holder,))
+    if isinstance(found, property) and not is_library(getattr(found.fget, "__module__", "builtins")):
+        compiled = partial(_bound, t, holder, name, _in_class(t, cls, name))
+        return arguments.compiled_or_read(t, compiled, partial(_guarded, t, holder, name))
+    return _guarded(t, holder, name)
 
 
 def _guarded(t: Trace, holder: Any, name: str) -> Any:
@@ -146,22 +266,22 @@ def _guarded(t: Trace, holder: Any, name: str) -> Any:
 
 def _absent(t: Trace, holder: Any, name: str) -> NoReturn:
     known = set(methods.attributes_of(holder))
-    if isinstance(holder, Record):
+    if isinstance(holder, Argument):
+        known |= set(object.__dir__(arguments.example(t, holder)))
+    elif isinstance(holder, Record):
         known |= {*holder.fields, *dir(holder.cls)}
     elif not isinstance(holder, Abstract):
         known |= set(dir(holder))
     hint = suggestion(name, known - {name})
-    if not hint and isinstance(holder, Record) and hasattr(holder.cls, "__post_init__"):
-        hint = f" If __post_init__ sets it, declare it: `{name}: ... = field(init=False)`."
-    if isinstance(holder, Abstract) and not isinstance(holder, Record) and hasattr(class_of(holder), name):
+    if isinstance(holder, Abstract) and not isinstance(holder, Record | Argument) and hasattr(class_of(holder), name):
         hint = f" It has: {', '.join(sorted(known))}." if known else ""
     t.refuse(f"{describe(holder)} has no attribute '{name}' in a kernel.{hint}")
 
 
 def put(t: Trace, holder: Any, name: str, value: Any) -> None:
-    if not isinstance(holder, Record) or holder.cls is dict:
+    if not _is_instance(holder):
         t.refuse(f"a kernel cannot assign to an attribute of {describe(holder)}. Store the value in an array argument.")
-    found = _in_classes(t, holder.cls.__mro__, name)
+    found = _in_class(t, holder.cls, name)
     if isinstance(found, property) and found.fset:
         calls.call(t, found.fset, [holder, value])
     elif isinstance(found, property) or getattr(getattr(holder.cls, "__dataclass_params__", None), "frozen", False):
@@ -176,14 +296,15 @@ def set_field(t: Trace, holder: Record, name: str, value: Any) -> None:
 
 def special_method(t: Trace, value: Any, name: str) -> Callable[..., Any] | None:
     """The user's own definition of a method such as `__add__`."""
-    cls = value.cls if isinstance(value, Record) else type(value)
+    if type(value) is Number and len(value.classes) > 1:
+        if any(_users(_in_class(t, cls, name)) for cls in value.classes):
+            t.refuse(f"the class of this number is chosen at run time, and may define {name}. Convert it first.")
+        return None
+    cls = class_of(value)
     if cls is tuple or is_library(cls.__module__):
         return None
-    found = next((vars(base)[name] for base in cls.__mro__ if name in vars(base)), None)
-    if not isinstance(found, FunctionType) or is_library(found.__module__) or is_generated(found):
-        return None
-    t.guards.attribute(cls, name)
-    return found
+    found = t.guards.in_class(cls, name)
+    return found if _users(found) else None
 
 
 def is_generated(function: FunctionType) -> bool:

@@ -16,6 +16,7 @@ from ka.frontend import (
     attributes,
     constant_calls,
     custom_rules,
+    inherited,
     intrinsics,
     mathematics,
     numba_calls,
@@ -118,6 +119,8 @@ def _handler(function: Any) -> Callable[..., Any] | None:
         return intrinsics.HANDLERS.get(name)
     if function is object.__setattr__:
         return attributes.set_field
+    if inherited.is_method(function):
+        return partial(inherited.call, function)
     if not isinstance(module, str) or not source.is_library(module) or not source.is_library(type(function).__module__):
         return None
     package = module.lstrip("_").partition(".")[0]
@@ -218,7 +221,8 @@ def bind_function(t: Trace, function: FunctionType, args: Sequence[Any], keyword
     def defaults() -> dict[str, Any]:
         guards = Guards() if function.__module__ in HIDDEN_MODULES else t.guards
         last = guards.attribute(function, "__defaults__") or ()
-        named = guards.contents(function.__kwdefaults__) if function.__kwdefaults__ else ()
+        by_name = guards.attribute(function, "__kwdefaults__") if parameters.keyword_only else None
+        named = guards.contents(by_name) if by_name else ()
         return dict([*zip(parameters.positional[::-1], last[::-1]), *named])
 
     return bind(t, function.__name__, parameters, defaults, args, keywords)

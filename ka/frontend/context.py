@@ -21,6 +21,7 @@ from ka.signature import Space
 
 if TYPE_CHECKING:
     from ka.frontend.changes import Changes
+    from ka.runtime.arguments import Leaves
 
 # The ways to reach a point: by running up to it, or by skipping to it after one of three statements.
 RUNNING, CONTINUE, BREAK, RETURN = "running", "continue", "break", "return"
@@ -55,6 +56,8 @@ class Lessons:
     def __init__(self) -> None:
         self.tracked: dict[ast.AST, list[str]] = {}  # by function: variables that only run time can tell are assigned
         self.unrolled: set[ast.AST] = set()  # loops that must run at compile time
+        self.met_callables = False  # among the arguments: objects with `__call__`, or bound methods
+        self.constant_callables = False  # those are taken as if in `ka.Static`
 
 
 class State:
@@ -116,12 +119,14 @@ class Frame:
 
 class Trace(Builder):
     frame: Frame
+    leaves: Leaves  # of the launch that is being traced
 
     def __init__(self, kernel: Kernel, space: Space, lessons: Lessons) -> None:
         super().__init__(kernel)
         self.space = space
         self.lessons = lessons
         self.guards = Guards()
+        self.answers: dict[Hashable, Any] = {}  # of the reads from arguments
         self.calls: list[tuple[ast.AST, Location | None]] = []  # the functions being inlined, and from where
         # The calls and unrolled trips that lead here. Trip n is ~n in a loop that the user did not unroll.
         self.path: tuple[tuple[Any, int], ...] = ()

@@ -117,7 +117,8 @@ def _narrowed(t: Trace, value: Value, to: Type, depth: int = 0) -> Value | None:
 
 
 def convert(t: Trace, value: Any, kind: Kind) -> Any:
-    return value if type(value) is Number and value.kind == kind else number(kind, *parts_as(t, value, kind))
+    is_already = type(value) is Number and value.kind == kind and not value.classes
+    return value if is_already else number(kind, *parts_as(t, value, kind))
 
 
 def index_value(t: Trace, value: Any, role: str = "an index") -> Value:

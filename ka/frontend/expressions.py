@@ -19,7 +19,19 @@ from ka.frontend.conversions import without
 from ka.frontend.diagnostics import suggestion
 from ka.frontend.guards import MISSING
 from ka.frontend.syntax import is_loop_variable, is_parameter, mangled
-from ka.frontend.values import Abstract, Choice, Closure, List, Number, Record, Unusable, View, boolean, kind_of
+from ka.frontend.values import (
+    Abstract,
+    Choice,
+    Closure,
+    List,
+    Number,
+    Record,
+    Refused,
+    Unusable,
+    View,
+    boolean,
+    kind_of,
+)
 from ka.ir import BOOL, Const, Value
 from ka.runtime.interception import Tracked
 
@@ -49,6 +61,9 @@ def _unsupported(t: Trace, node: ast.expr) -> None:
 
 def _admitted(t: Trace, value: Any, node: ast.expr) -> Any:
     """A value that may have come from outside the kernel, where an array must be a constant table."""
+    if type(value) is Refused:
+        t.at(node)
+        value.report(t.location)
     if type(value) in _PLAIN or isinstance(value, Abstract | type | np.generic):
         return value
     require_bare(t, value, node)
@@ -266,7 +281,8 @@ def evaluate_call(t: Trace, node: ast.Call, discarded: bool = False) -> Any:
     try:
         if node in t.frame.last_calls:
             return calls.call(t, function, args, keywords, calls.Ending(discarded or t.frame.may_return_value))
-        return calls.call(t, function, args, keywords)
+        result = calls.call(t, function, args, keywords)
+        return result.report(t.location) if type(result) is Refused else result
     finally:
         t.path = outer
 

@@ -8,7 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-MISSING: Any = object()  # the value of what is absent
+from ka.runtime.reads import MISSING as MISSING
+from ka.runtime.reads import in_class
+from ka.runtime.trees import IMMUTABLE_TYPE
+
 _COMPARED_BY_VALUE = (int, str, bytes, range, MethodType, np.dtype)
 
 
@@ -18,7 +21,9 @@ class Watch(NamedTuple):
     "item"       `holder.get(key, MISSING)`, of a dict
     "cell"       `holder.cell_contents`
     "attribute"  `getattr(holder, key, MISSING)`
+    "class"      `in_class(holder, key)`
     "contents"   a snapshot of a list, dict, set or array: a new object each time
+    "stored"     the same of what a subclass of list or dict stores, whatever it overrides
     """
 
     holder: Any
@@ -49,8 +54,14 @@ class Guards:
     def attribute(self, holder: Any, name: str) -> Any:
         return self._watch(holder, name, "attribute")
 
+    def in_class(self, cls: type, name: str) -> Any:
+        return in_class(cls, name) if cls.__flags__ & IMMUTABLE_TYPE else self._watch(cls, name, "class")
+
     def contents(self, holder: Any) -> Any:
         return self._watch(holder, None, "contents")
+
+    def stored_contents(self, holder: Any) -> Any:
+        return self._watch(holder, None, "stored")
 
     def whole(self, value: Any, depth: int = 4) -> Any:
         """Watch what is inside a value that Python itself is about to work on."""
@@ -76,11 +87,15 @@ def _read(holder: Any, key: Any, kind: str) -> Any:
         return getattr(holder, key, MISSING)
     if kind == "item":
         return holder.get(key, MISSING)
+    if kind == "class":
+        return in_class(holder, key)
     if kind == "cell":
         try:
             return holder.cell_contents
         except ValueError:
             return MISSING
+    if kind == "stored":
+        return tuple(dict.items(holder) if isinstance(holder, dict) else list.__iter__(holder))
     if isinstance(holder, np.ndarray):
         return holder.flags.writeable, holder.shape, holder.dtype, holder.tobytes()
     return tuple(holder.items() if hasattr(holder, "items") else holder)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 from ka.frontend import kinds
@@ -12,6 +13,7 @@ from ka.frontend.guards import same_constant
 from ka.frontend.kinds import Kind
 from ka.frontend.syntax import mentioned_names
 from ka.frontend.values import (
+    Argument,
     Choice,
     Closure,
     DictView,
@@ -25,9 +27,11 @@ from ka.frontend.values import (
     Text,
     Unusable,
     View,
+    class_of,
     integer,
     kind_of,
     number,
+    subclasses_of,
 )
 from ka.ir import I64, Memory, Type, Value, const
 
@@ -76,8 +80,9 @@ class Fixed(Layout):
 
 
 class Scalar(Layout):
-    def __init__(self, kind: Kind) -> None:
+    def __init__(self, kind: Kind, classes: frozenset[type]) -> None:
         self.kind = kind
+        self.classes = classes  # as a `Number`'s
 
     def types(self, t: Trace) -> list[Type]:
         return [t.storage(self.kind)] * (1 + self.kind.is_complex)
@@ -86,7 +91,8 @@ class Scalar(Layout):
         return list(parts_as(t, value, self.kind))
 
     def build(self, leaves: Iterator[Value]) -> Any:
-        return number(self.kind, *[next(leaves) for _ in range(1 + self.kind.is_complex)])
+        parts = tuple([next(leaves) for _ in range(1 + self.kind.is_complex)])
+        return Number(self.kind, parts, self.classes) if self.classes else number(self.kind, *parts)
 
 
 class Composite(Layout):
@@ -124,7 +130,9 @@ class Alternatives(Layout):
         positions = []
         for option in options:
             layout = layout_of(option)
-            positions.append(next(n for n, member in enumerate(self.members) if _merged(member, layout)))
+            itself = (n for n, member in enumerate(self.members) if option is not None and _argument(member) is option)
+            alike = (n for n, member in enumerate(self.members) if _holds(member, layout))
+            positions.append(next(chain(itself, alike)))
             rooms[positions[-1]] = self.members[positions[-1]].split(t, option)
         selector: Value = const(positions[0])
         if len(positions) > 1 and positions == list(range(len(positions))):
@@ -142,7 +150,9 @@ def layout_of(value: Any, varying: bool = False, depth: int = 0) -> Layout:
     """With `varying`, numbers are expected to differ between paths."""
     if kind := kind_of(value):
         steady = type(value) is not Number or all(map(is_everywhere, value.parts))
-        return Fixed(value) if steady and not varying else Scalar(kind)
+        return Fixed(value) if steady and not varying else Scalar(kind, subclasses_of(value))
+    if isinstance(value, Argument):
+        return Fixed(value)
     if isinstance(value, Unusable):
         raise Mismatch(value.reason)
     if isinstance(value, Series | Text | DictView):
@@ -169,7 +179,7 @@ def unify(a: Layout, b: Layout) -> Layout:
                 break
         else:
             options.append(new)
-    if len(options) > MAX_OPTIONS:
+    if sum(not _argument(option) for option in options) > MAX_OPTIONS:
         raise Mismatch(f"can hold over {MAX_OPTIONS} different kinds of value. Keep its length and structure fixed")
     return a if isinstance(a, Alternatives) and options == a.members else Alternatives(options)
 
@@ -178,14 +188,50 @@ def _merged(a: Layout, b: Layout) -> Layout | None:
     """A common layout that needs no selector of its own."""
     if isinstance(a, Fixed) and isinstance(b, Fixed) and _same(a.value, b.value):
         return a
+    if _argument(a) or _argument(b):
+        if not _are_copied(a, b):
+            return None
+        a, b = _opened(a), _opened(b)
     if isinstance(a, Composite) and isinstance(b, Composite) and a.key == b.key:
         members = [unify(mine, theirs) for mine, theirs in zip(a.members, b.members)]
         return a if members == a.members else Composite(a.key, a.example, members)
     first, second = _kind(a), _kind(b)
     if first and second:
         kind = kinds.promote(first, second)
-        return a if isinstance(a, Scalar) and kind == first else Scalar(kind)
+        classes = _classes(a) | _classes(b)
+        if classes:
+            classes |= {own.python_type for side, own in ((a, first), (b, second)) if not _classes(side)}
+        return a if isinstance(a, Scalar) and (kind, classes) == (first, a.classes) else Scalar(kind, classes)
     return None
+
+
+def _holds(room: Layout, layout: Layout) -> bool:
+    return not _argument(room) and _merged(room, layout) is not None
+
+
+def _argument(layout: Layout) -> Argument | None:
+    return layout.value if isinstance(layout, Fixed) and isinstance(layout.value, Argument) else None
+
+
+def _are_copied(a: Layout, b: Layout) -> bool:
+    """Whether arguments are joined member by member, as values. Otherwise they stay themselves, as options."""
+    sides = [_argument(side) or (side.example if isinstance(side, Composite) else None) for side in (a, b)]
+    cls = class_of(sides[0])
+    if cls is not class_of(sides[1]):
+        return False
+    if _argument(a) and _argument(b) and not (cls in (dict, list) or hasattr(cls, "__dataclass_fields__")):
+        return False
+    return all(side.is_plain() for side in map(_argument, (a, b)) if side)
+
+
+def _opened(layout: Layout) -> Layout:
+    value = _argument(layout)
+    apart = value and _take_apart(value)
+    return Composite(apart[0], value, list(map(layout_of, apart[1]))) if apart else layout
+
+
+def _classes(layout: Layout) -> frozenset[type]:
+    return layout.classes if isinstance(layout, Scalar) else subclasses_of(layout.value)  # type: ignore[attr-defined]
 
 
 def _kind(layout: Layout) -> Kind | None:
@@ -196,7 +242,7 @@ def _kind(layout: Layout) -> Kind | None:
 
 def _same(a: Any, b: Any) -> bool:
     if type(a) is Number and type(b) is Number:
-        return a.kind == b.kind and a.parts == b.parts
+        return (a.kind, a.parts, a.classes) == (b.kind, b.parts, b.classes)
     return same_constant(a, b)
 
 
@@ -213,11 +259,13 @@ def _take_apart(value: Any) -> tuple[Any, Sequence[Any]] | None:
     """A key, and the members."""
     cls = type(value)
     if isinstance(value, tuple):
-        return (cls, len(value)), value
-    if cls is Record:
-        return (value.cls, *value.fields), list(value.fields.values())
-    if cls is List:
-        return (cls, len(value.members)), value.members
+        members = tuple(tuple.__iter__(value))
+        return (cls, len(members)), members
+    if isinstance(value, Record):
+        fields = value.fields
+        return (value.cls, *fields), list(fields.values())
+    if isinstance(value, List):
+        return (List, len(value.members)), value.members
     if cls is View:
         numbers = (*value.starts, *value.steps, *value.shape, *filter(None, value.origin))
         return (id(value.root), value.axes, tuple(map(bool, value.origin))), [integer(part) for part in numbers]
@@ -250,9 +298,11 @@ def _put_together(example: Any, members: list[Any]) -> Any:
     cls, rest = type(example), iter(members)
     if isinstance(example, tuple):
         return tuple.__new__(cls, members)
-    if cls is Record:
-        return Record(example.cls, dict(zip(example.fields, members)))
-    if cls is List:
+    if isinstance(example, Record):
+        record = Record(example.cls, dict(zip(example.fields, members)))
+        record.is_copy = True
+        return record
+    if isinstance(example, List):
         return List(members)
     if cls is Range:
         return Range(*members)

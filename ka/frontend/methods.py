@@ -159,7 +159,7 @@ _LIST: dict[str, Getter] = {
 _NAMED_TUPLE: dict[str, Getter] = {
     **_SEQUENCE,
     "_replace": _method(lambda t, holder, /, **changes: records.replace(t, holder, **changes)),
-    "_asdict": _method(lambda t, holder: Record(dict, dict(zip(holder._fields, holder)), t.block)),
+    "_asdict": _method(lambda t, holder: Record(dict, records.field_values(t, holder), t.block)),
 }
 
 
@@ -176,7 +176,7 @@ def _dict_view(t: Trace, holder: Any, with_keys: bool) -> Any:
 
 
 _DICT: dict[str, Getter] = {
-    "keys": _method(lambda t, holder: tuple(sequences.entries(t, holder))),
+    "keys": _method(lambda t, holder: tuple(sequences.listed(t, holder) or ())),
     "values": _method(lambda t, holder: _dict_view(t, holder, False)),
     "items": _method(lambda t, holder: _dict_view(t, holder, True)),
     "get": _method(_get),

@@ -6,12 +6,24 @@ import ast
 import dataclasses
 import operator
 from collections.abc import Callable, Sequence
+from enum import Enum
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from ka.frontend import arithmetic, attributes, copies, kinds, mathematics, records, sequences, subscripts, text
+from ka.frontend import (
+    arguments,
+    arithmetic,
+    attributes,
+    copies,
+    kinds,
+    mathematics,
+    records,
+    sequences,
+    subscripts,
+    text,
+)
 from ka.frontend.branches import each_option
 from ka.frontend.context import Trace
 from ka.frontend.conversions import constant_int, index_value, numeric, parts_as, present
@@ -19,16 +31,19 @@ from ka.frontend.diagnostics import describe
 from ka.frontend.guards import MISSING
 from ka.frontend.values import (
     Abstract,
+    Argument,
     Choice,
     List,
     Number,
     Range,
+    Record,
     Text,
     View,
     boolean,
     class_of,
     is_constant,
     kind_of,
+    subclasses_of,
 )
 from ka.ir import BOOL, Value, const
 
@@ -45,7 +60,7 @@ _MIRRORED = {"eq": "eq", "ne": "ne", "lt": "gt", "le": "ge", "gt": "lt", "ge": "
 
 
 def truth(t: Trace, value: Any) -> Value:
-    if type(value) is Number:
+    if type(value) is Number and not (value.classes and attributes.special_method(t, value, "__bool__")):
         return parts_as(t, value, kinds.WEAK_BOOL)[0]
     if isinstance(value, Choice):
         return truth(t, each_option(t, value, lambda option: to_bool(t, option)))
@@ -56,6 +71,8 @@ def truth(t: Trace, value: Any) -> Value:
             return truth(t, attributes.call_special(t, value, name))
     if isinstance(value, Range):
         return truth(t, value.count)
+    if isinstance(value, Argument):
+        return const(arguments.constant(t, value, f"bool({value.name})", operator.truth), BOOL)
     found = sequences.listed(t, value)
     return const(bool(value if found is None else found), BOOL)
 
@@ -79,12 +96,12 @@ def binary(t: Trace, op: Any, a: Any, b: Any) -> Any:
     if not (kind_of(a) and kind_of(b)):
         a, b = _operand(t, a), _operand(t, b)
     if kind_of(a) and kind_of(b) and name != "matmul":
-        return arithmetic.binary(t, name, a, b)
+        result = _of_subclass(t, a, b, name, f"r{name}")
+        return arithmetic.binary(t, name, a, b) if result is NotImplemented else result
     if isinstance(a, Choice) or isinstance(b, Choice):
         return _by_option(t, a, b, lambda left, right: binary(t, op, left, right))
-    for own, other, method in ((a, b, f"__{name}__"), (b, a, f"__r{name}__")):
-        if (result := attributes.call_special(t, own, method, other)) is not NotImplemented:
-            return result
+    if (result := _overloaded(t, a, b, name, f"r{name}")) is not NotImplemented:
+        return result
     if (result := _on_sequences(t, name, a, b)) is not NotImplemented:
         return result
     if is_constant(a) and is_constant(b):
@@ -102,6 +119,29 @@ def binary(t: Trace, op: Any, a: Any, b: Any) -> Any:
     elif isinstance(a, tuple) or isinstance(b, tuple):
         remedy = " Unpack the tuple, and work on its members."
     t.refuse(f"`{symbol}` does not work on {describe(a)} and {describe(b)}.{remedy}")
+
+
+def _overloaded(t: Trace, a: Any, b: Any, name: str, reflected: str) -> Any:
+    """By the operands' own methods. The right one goes first if it is of a subclass that has its own."""
+    attempts = [(a, f"__{name}__", b), (b, f"__{reflected}__", a)]
+    if class_of(a) is not class_of(b) and issubclass(class_of(b), class_of(a)):
+        mine, theirs = (attributes.special_method(t, side, f"__{reflected}__") for side in (a, b))
+        if mine is not theirs:
+            attempts.reverse()
+    for own, method, other in attempts:
+        if (result := attributes.call_special(t, own, method, other)) is not NotImplemented:
+            return result
+    return NotImplemented
+
+
+def _of_subclass(t: Trace, a: Any, b: Any, name: str, reflected: str) -> Any:
+    """An operator that a subclass of a number overrides. A plain left operand defers only where it does in Python."""
+    if not (subclasses_of(a) or subclasses_of(b)):
+        return NotImplemented
+    left, right = class_of(a), class_of(b)
+    if issubclass(right, left) or (issubclass(left, int) and not issubclass(right, int)):
+        return _overloaded(t, a, b, name, reflected)
+    return attributes.call_special(t, a, f"__{name}__", b)
 
 
 def _on_sequences(t: Trace, name: str, a: Any, b: Any) -> Any:
@@ -123,7 +163,7 @@ def _on_sequences(t: Trace, name: str, a: Any, b: Any) -> Any:
 
 
 def in_place(t: Trace, op: Any, a: Any, b: Any) -> Any:
-    if type(a) is not Number:
+    if type(a) is not Number or a.classes:
         if isinstance(a := present(t, a), Choice):
             return each_option(t, a, lambda option: in_place(t, op, option, b))
         if (result := attributes.call_special(t, a, f"__i{BINARY[op][0]}__", b)) is not NotImplemented:
@@ -162,7 +202,9 @@ def unary(t: Trace, op: Any, value: Any) -> Any:
 
 def compare(t: Trace, op: Any, a: Any, b: Any) -> Any:
     if op in COMPARISONS and kind_of(a) and kind_of(b):
-        return arithmetic.compare(t, COMPARISONS[op], a, b)
+        name = COMPARISONS[op]
+        result = _of_subclass(t, a, b, name, _MIRRORED[name])
+        return arithmetic.compare(t, name, a, b) if result is NotImplemented else result
     if op in (ast.IsNot, ast.NotIn):
         return boolean(t.op("not", truth(t, compare(t, ast.Is if op is ast.IsNot else ast.In, a, b))))
     if op in (ast.Lt, ast.LtE, ast.Gt, ast.GtE):
@@ -182,7 +224,16 @@ def _identical(t: Trace, a: Any, b: Any) -> Any:
     if first and second and not is_constant((a, b)):
         if first == second == kinds.WEAK_BOOL:
             return arithmetic.compare(t, "eq", a, b)
+        classes = subclasses_of(a), subclasses_of(b)
+        if all(len(own) == 1 and issubclass(next(iter(own)), Enum) for own in classes):
+            return classes[0] == classes[1] and arithmetic.compare(t, "eq", a, b)
         t.refuse("`is` does not compare numbers. Use ==.")
+    if a is not b and class_of(a) is class_of(b) and (isinstance(a, Argument) or isinstance(b, Argument)):
+        a, b = (a, b) if isinstance(a, Argument) else (b, a)
+        if isinstance(b, Record) and b.is_copy:
+            t.refuse("a kernel cannot tell which object a run-time branch or loop chose. Keep a flag beside it.")
+        if isinstance(b, Argument) or not isinstance(b, Abstract):
+            return arguments.related(t, operator.is_, a, b)
     if isinstance(a, View) and isinstance(b, View) and a is not b:
         t.refuse("a kernel cannot tell whether two arrays are the same object. Test that on the host, and pass a flag.")
     return a is b
@@ -193,6 +244,9 @@ def _contains(t: Trace, container: Any, member: Any) -> Any:
         return to_bool(t, attributes.call_special(t, container, "__contains__", member))
     if sequences.is_mapping(container) and is_constant(member):
         return subscripts.entry(t, container, member) is not MISSING
+    if isinstance(container, Argument) and not isinstance(container, List) and is_constant(member):
+        if hasattr(container.cls, "__contains__"):
+            return arguments.related(t, operator.contains, container, member)
     if isinstance(container, str) and isinstance(member, str):
         return member in container
     if isinstance(container, range | Range):
@@ -208,9 +262,8 @@ def _contains(t: Trace, container: Any, member: Any) -> Any:
 
 def _compare_objects(t: Trace, op: Any, a: Any, b: Any) -> Any:
     name = COMPARISONS[op]
-    for own, other, method in ((a, b, name), (b, a, _MIRRORED[name])):
-        if (result := attributes.call_special(t, own, f"__{method}__", other)) is not NotImplemented:
-            return result
+    if (result := _overloaded(t, a, b, name, _MIRRORED[name])) is not NotImplemented:
+        return result
     if name == "ne":
         return boolean(t.op("not", truth(t, _compare_objects(t, ast.Eq, a, b))))
     first, second = class_of(a), class_of(b)
@@ -222,6 +275,9 @@ def _compare_objects(t: Trace, op: Any, a: Any, b: Any) -> Any:
     if first is second and dataclasses.is_dataclass(first):
         if getattr(first.__dataclass_params__, "eq" if name == "eq" else "order"):  # type: ignore[attr-defined]
             return _compare_members(t, op, *([*records.field_values(t, side, "compare").values()] for side in (a, b)))
+    for own, other, relation in ((a, b, name), (b, a, _MIRRORED[name])):
+        if isinstance(own, Argument) and first is second and (isinstance(other, Argument) or is_constant(other)):
+            return arguments.related(t, getattr(operator, relation), own, other)
     if not isinstance(a, Abstract) and not isinstance(b, Abstract) and is_constant((a, b)):
         try:
             return bool(getattr(operator, name)(*t.guards.whole((a, b))))
@@ -231,7 +287,7 @@ def _compare_objects(t: Trace, op: Any, a: Any, b: Any) -> Any:
         sides = (a, b), (b, a)
         numpy_broadcasts = any(kind_of(one) and issubclass(class_of(other), tuple | list) for one, other in sides)
         if not numpy_broadcasts:
-            return a is b
+            return _identical(t, a, b)
     t.refuse(f"a kernel cannot compare {describe(a)} with {describe(b)}. Compare one number with another.")
 
 

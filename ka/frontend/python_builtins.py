@@ -9,6 +9,7 @@ from functools import partial, reduce
 from typing import Any
 
 from ka.frontend import (
+    arguments,
     arithmetic,
     arrays,
     attributes,
@@ -27,11 +28,12 @@ from ka.frontend.conversions import convert, index_value, numeric, parts_as, pre
 from ka.frontend.diagnostics import describe
 from ka.frontend.guards import MISSING
 from ka.frontend.values import (
-    Abstract,
+    Argument,
     Builtin,
     Choice,
     Closure,
     List,
+    Number,
     Partial,
     Range,
     Record,
@@ -104,6 +106,10 @@ def _range(t: Trace, first: Any, stop: Any = None, step: Any = 1, /) -> Any:
 def _len(t: Trace, value: Any) -> Any:
     if kind_of(value) or isinstance(value, Series) or value is None:
         t.refuse(f"{describe(value)} has no len().")
+    if isinstance(value, Argument):
+        return arguments.constant(t, value, f"len({value.name})", len)
+    if isinstance(value, tuple):
+        return tuple.__len__(value)
     return sequences.series_of(t, value).count
 
 
@@ -237,11 +243,25 @@ def _pow(t: Trace, base: Any, exp: Any, mod: Any = None) -> Any:
 def _isinstance(t: Trace, value: Any, classes: Any) -> Any:
     if isinstance(value, Choice):
         return each_option(t, value, lambda option: _isinstance(t, option, classes))
-    cls = class_of(value)
+    possible = value.classes if type(value) is Number and value.classes else [class_of(value)]
     try:
-        return issubclass(cls, classes) or (cls.__name__ == "ndarray" and issubclass(_device_array(), classes))
+        if isinstance(value, Argument) and not _are_plain(classes):  # such as a Protocol, which asks the instance
+            return arguments.related(t, isinstance, value, classes)
+        answers = {
+            issubclass(cls, classes) or (cls.__name__ == "ndarray" and issubclass(_device_array(), classes))
+            for cls in possible
+        }
     except TypeError:
         t.refuse(f"isinstance() needs a class or a tuple of classes, not {describe(classes)}.")
+    if len(answers) > 1:
+        t.refuse("the class of this number is chosen at run time. Test it before the choice.")
+    return answers.pop()
+
+
+def _are_plain(classes: Any) -> bool:
+    if isinstance(classes, tuple):
+        return all(map(_are_plain, classes))
+    return not getattr(classes, "_is_protocol", False)
 
 
 def _device_array() -> type:
@@ -251,10 +271,14 @@ def _device_array() -> type:
 
 
 def _type(t: Trace, value: Any) -> Any:
+    if type(value) is Number and len(value.classes) > 1:
+        t.refuse("the class of this number is chosen at run time. Test it before the choice.")
     return each_option(t, value, class_of) if isinstance(value, Choice) else class_of(value)
 
 
 def _getattr(t: Trace, holder: Any, name: Any, default: Any = MISSING) -> Any:
+    if isinstance(holder, Choice) and default is not MISSING:
+        return each_option(t, holder, lambda option: _getattr(t, option, name, default))
     if default is not MISSING and not _hasattr(t, holder, name):
         return default
     return attributes.get(t, holder, _attribute_name(t, name))
@@ -267,15 +291,7 @@ def _attribute_name(t: Trace, name: Any) -> str:
 
 
 def _hasattr(t: Trace, holder: Any, name: Any) -> bool:
-    if isinstance(holder, Choice):
-        t.refuse(f"the attributes of {describe(holder)} are not known at compile time. Use isinstance().")
-    if hasattr(class_of(holder), _attribute_name(t, name)):
-        return True
-    if isinstance(holder, Record) and name not in holder.fields and hasattr(holder.cls, "__getattr__"):
-        t.refuse(f"only its __getattr__ can tell whether {describe(holder)} has '{name}'. Use isinstance().")
-    if isinstance(holder, Abstract):
-        return isinstance(holder, Record) and holder.cls is not dict and name in holder.fields
-    return not isinstance(holder, tuple) and t.guards.attribute(holder, name) is not MISSING
+    return attributes.has(t, holder, _attribute_name(t, name))
 
 
 def _callable(t: Trace, value: Any) -> Any:
@@ -353,6 +369,7 @@ _HANDLERS: dict[str, Handler] = {
     "super": _super,
     "tuple": lambda t, iterable=(): tuple(sequences.members(t, iterable)),
     "type": _type,
+    "vars": lambda t, holder: attributes.get(t, holder, "__dict__"),
     "zip": _zip,
     "dataclasses.replace": lambda t, value, /, **changes: records.replace(t, value, **changes),
     "functools.partial": lambda t, function, /, *args, **keywords: Partial(function, args, keywords),

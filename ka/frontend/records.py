@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
-from ka.frontend import attributes, calls
+from ka.frontend import attributes, calls, sequences
 from ka.frontend.context import Trace
 from ka.frontend.diagnostics import describe, suggestion
 from ka.frontend.values import Record, class_of
@@ -58,7 +58,7 @@ def field_values(t: Trace, value: Any, purpose: str = "init") -> dict[str, Any]:
     """A named tuple's fields, or those of a dataclass that are marked for `purpose`."""
     cls = class_of(value)
     if hasattr(cls, "_fields"):
-        return dict(zip(cls._fields, value))
+        return dict(zip(cls._fields, sequences.listed(t, value) or ()))
     if not dataclasses.is_dataclass(cls):
         t.refuse(f"a named tuple or a dataclass is needed here, not {describe(value)}.")
     return {f.name: attributes.get(t, value, f.name) for f in dataclasses.fields(cls) if getattr(f, purpose)}

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from enum import EnumMeta
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from ka.frontend import arithmetic, arrays, attributes
+from ka.frontend import arguments, arithmetic, arrays, attributes
 from ka.frontend.branches import each_option, pick
 from ka.frontend.context import Trace
 from ka.frontend.conversions import index_value, present
 from ka.frontend.diagnostics import describe
-from ka.frontend.values import Choice, DictView, List, Range, Record, Series, View, integer, kind_of
+from ka.frontend.values import Abstract, Argument, Choice, DictView, List, Range, Record, Series, View, integer, kind_of
 from ka.ir import Const, Value
 
 MAX_UNROLLED = 10_000
@@ -37,12 +38,19 @@ def series_of(t: Trace, value: Any) -> Series:
     if isinstance(value, Choice):
         count = each_option(t, value, lambda option: series_of(t, option).count)
         return Series(count, lambda n: each_option(t, value, lambda option: series_of(t, option).member(n)), False)
-    if isinstance(value, List | DictView):
+    if isinstance(value, Abstract | tuple) and attributes.special_method(t, value, "__iter__"):
+        compiled = partial(attributes.call_special, t, value, "__iter__")
+        if not isinstance(value, Argument):
+            return series_of(t, compiled())
+        return series_of(t, arguments.compiled_or_read(t, compiled, partial(arguments.iterated, t, value)))
+    if isinstance(value, List | DictView) and not isinstance(value, Argument):
         return Series(count := len(value.members), lambda n: _current_member(t, value, count, n), True)
     found = listed(t, value)
     if found is None:
         if attributes.special_method(t, value, "__iter__"):
             return series_of(t, attributes.call_special(t, value, "__iter__"))
+        if isinstance(value, Argument) and hasattr(value.cls, "__iter__"):
+            return series_of(t, arguments.iterated(t, value))
         t.refuse(f"{describe(value)} cannot be iterated over or unpacked. Use a range, a tuple or an array.")
     return of_members(t, found)
 
@@ -74,12 +82,14 @@ def range_member(t: Trace, span: Range, position: Any) -> Any:
 
 def listed(t: Trace, value: Any) -> Sequence[Any] | None:
     """The members of a container that the compiler holds."""
-    if isinstance(value, tuple | str | bytes):
+    if isinstance(value, tuple):
+        return value if type(value) is tuple else tuple(tuple.__iter__(value))
+    if isinstance(value, str | bytes):
         return value
     if isinstance(value, List | DictView):
         return tuple(value.members)
     if is_mapping(value):
-        return list(entries(t, value))
+        return arguments.keys(t, value) if isinstance(value, Argument) else list(entries(t, value))
     if isinstance(value, list | set | frozenset | EnumMeta):
         found: Sequence[Any] = t.guards.contents(value) if isinstance(value, list | set) else tuple(value)
         if isinstance(value, set | frozenset) and not all(map(kind_of, found)):
@@ -89,7 +99,7 @@ def listed(t: Trace, value: Any) -> Sequence[Any] | None:
 
 
 def is_mapping(value: Any) -> bool:
-    return value.cls is dict if isinstance(value, Record) else isinstance(value, Mapping)
+    return issubclass(value.cls, dict) if isinstance(value, Record) else isinstance(value, Mapping)
 
 
 def entries(t: Trace, value: Any) -> dict[Any, Any]:

@@ -9,22 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from ka.runtime.reads import Pinned
+
 _BY_VALUE = frozenset({type(None), bool, int, str, bytes})
-
-
-class _Identity:
-    """Keeps its object alive, so that no other can take its address."""
-
-    __slots__ = ("value",)
-
-    def __init__(self, value: Any) -> None:
-        self.value = value
-
-    def __hash__(self) -> int:
-        return id(self.value)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Identity) and other.value is self.value
 
 
 def static_key(value: Any) -> Hashable:
@@ -45,11 +32,11 @@ def _key(value: Any, enclosing: tuple[int, ...]) -> Any:
         return enclosing.index(id(value))
     parts = _parts(value)
     if parts is None:
-        return _Identity(value)
+        return Pinned(value)
     enclosing += (id(value),)
     keys = tuple([_key(part, enclosing) for part in parts])
     if cls is FunctionType:
-        return _Identity(value.__code__), _Identity(value.__globals__), keys
+        return Pinned(value.__code__), Pinned(value.__globals__), keys
     return cls, keys
 
 

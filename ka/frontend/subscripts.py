@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from ka.frontend import arrays, attributes, copies, expressions, operators, sequences
+from ka.frontend import arguments, arrays, attributes, copies, expressions, operators, sequences
 from ka.frontend.branches import branch, each_option, pick
 from ka.frontend.changes import Slot, store
 from ka.frontend.context import Trace
@@ -15,7 +15,19 @@ from ka.frontend.conversions import constant_int, index_value, present
 from ka.frontend.diagnostics import describe, suggestion
 from ka.frontend.guards import MISSING
 from ka.frontend.syntax import is_negative_literal
-from ka.frontend.values import Choice, List, Number, Range, Record, View, integer, is_constant, kind_of
+from ka.frontend.values import (
+    Argument,
+    Choice,
+    List,
+    Number,
+    Range,
+    Record,
+    View,
+    class_of,
+    integer,
+    is_constant,
+    kind_of,
+)
 from ka.ir import I64, Const, Value, const
 from ka.ir.sites import check_index
 
@@ -46,17 +58,24 @@ def get(t: Trace, holder: Any, key: Any) -> Any:
     if type(key) is tuple and not key and (kind := kind_of(holder)) and not kind.weak:
         return holder
     if attributes.special_method(t, holder, "__getitem__"):
-        return attributes.call_special(t, holder, "__getitem__", key)
+        compiled = partial(attributes.call_special, t, holder, "__getitem__", key)
+        if isinstance(holder, Argument) and _is_key(key):
+            return arguments.compiled_or_read(t, compiled, partial(arguments.item, t, holder, key))
+        return compiled()
     if sequences.is_mapping(holder):
         if isinstance(key, Choice):
             return each_option(t, key, lambda option: get(t, holder, option))
         t.prefer_constant(key)
         if type(key) is Number:
             return _search(t, sequences.entries(t, holder), key)
-        value = entry(t, holder, key)
-        if value is MISSING:
-            t.refuse(f"this dict has no key {key!r}.{suggestion(key, sequences.entries(t, holder))}")
-        return value
+        return stored_or_missing(t, holder, holder, key)
+    if isinstance(holder, Argument) and not isinstance(key, slice):
+        t.prefer_constant(key)
+        if not isinstance(holder, List) and hasattr(holder.cls, "__getitem__"):
+            return arguments.item(t, holder, dict_key(t, key))
+        if isinstance(holder, List) and isinstance(index := index_value(t, key), Const):
+            if arguments.has_member(t, holder, index.value):
+                return arguments.member(t, holder, index.value)
     if isinstance(holder, range) and isinstance(key, slice):
         return holder[_constant_slice(t, key)]
     if isinstance(holder, range | Range):
@@ -68,8 +87,26 @@ def get(t: Trace, holder: Any, key: Any) -> Any:
         t.refuse(f"{describe(holder)} cannot be indexed.{remedy}")
     if isinstance(key, slice):
         part = found[_constant_slice(t, key)]
-        return List(list(part), t.block) if isinstance(holder, List | list) else part
+        return List(list(part), t.block) if issubclass(class_of(holder), list) else part
     return _member(t, found, key)
+
+
+def _is_key(key: Any) -> bool:
+    return all(map(_is_key, key)) if type(key) is tuple else is_constant(key) and not isinstance(key, slice | list)
+
+
+def stored_or_missing(t: Trace, holder: Any, entries: Any, key: Any) -> Any:
+    """`dict.__getitem__(holder, key)`, where `entries` is what it stores."""
+    if (value := entry(t, entries, key)) is not MISSING:
+        return value
+    if isinstance(holder, Argument) and hasattr(holder.cls, "__missing__"):
+        by_python = partial(arguments.read, t, holder, f"{holder.name}[{key!r}]", dict.__getitem__, key)
+        if not attributes.special_method(t, holder, "__missing__"):
+            return by_python()
+        return arguments.compiled_or_read(t, partial(attributes.call_special, t, holder, "__missing__", key), by_python)
+    if (value := attributes.call_special(t, holder, "__missing__", key)) is NotImplemented:
+        t.refuse(f"this dict has no key {key!r}.{suggestion(key, sequences.listed(t, entries) or ())}")
+    return value
 
 
 def _search(t: Trace, entries: dict[Any, Any], key: Number) -> Any:
@@ -129,6 +166,8 @@ def dict_key(t: Trace, key: Any) -> Any:
 def entry(t: Trace, mapping: Any, key: Any) -> Any:
     """A dict's value, or MISSING."""
     key = dict_key(t, key)
+    if isinstance(mapping, Argument):
+        return arguments.entry(t, mapping, key)
     return t.guards.item(mapping, key) if type(mapping) is dict else sequences.entries(t, mapping).get(key, MISSING)
 
 
@@ -161,7 +200,7 @@ def put(t: Trace, holder: Any, key: Any, value: Any) -> None:
         attributes.call_special(t, holder, "__setitem__", _plain(key), value)
     elif isinstance(holder, List):
         _put_member(t, holder, key, value)
-    elif isinstance(holder, Record) and holder.cls is dict:
+    elif isinstance(holder, Record) and issubclass(holder.cls, dict):
         store(t, Slot(holder, dict_key(t, _plain(key))), value)
     else:
         t.refuse(f"a kernel cannot store into {describe(holder)}. Pass an array, or use ka.private_array.")

@@ -8,28 +8,57 @@ from contextlib import suppress
 from typing import Any
 
 from ka.errors import CompileError, Error, InternalError
-from ka.frontend import arrays, calls, intrinsics
+from ka.frontend import arguments, calls, intrinsics
 from ka.frontend.context import Lessons, Restart, Trace, Unreachable
-from ka.frontend.conversions import dtype_kind
 from ka.frontend.diagnostics import describe
 from ka.frontend.guards import Guards
-from ka.frontend.values import Number, Record
-from ka.ir import F64, I64, Axis, Block, Kernel, Memory, Param, Scope
+from ka.ir import F64, Axis, Block, Kernel, Memory, Param, Scope
 from ka.location import Location
-from ka.signature import ArraySpec, Options, ScalarSpec, Space, Spec, StaticSpec
+from ka.runtime.arguments import Leaves
+from ka.signature import Options, Space, Spec, StaticSpec
 
 
 def trace_kernel(
-    function: Callable[..., Any], arguments: dict[str, Spec], space: Space, options: Options
+    function: Callable[..., Any], specs: dict[str, Spec], space: Space, options: Options, leaves: Leaves | None
 ) -> tuple[Kernel, Guards]:
-    lessons = Lessons()
+    leaves, lessons = leaves or Leaves(()), Lessons()
+    start = leaves.mark()
+    try:
+        return _trace(function, specs, space, options, leaves, lessons)
+    except CompileError as error:
+        if not lessons.met_callables:
+            raise
+        # A callable stands for a function, so its members may be needed at compile time, as a closure's are.
+        leaves.rewind(start)
+        lessons = Lessons()
+        lessons.constant_callables = True
+        try:
+            return _trace(function, specs, space, options, leaves, lessons)
+        except CompileError:
+            raise error from None
+
+
+def _trace(
+    function: Callable[..., Any],
+    specs: dict[str, Spec],
+    space: Space,
+    options: Options,
+    leaves: Leaves,
+    lessons: Lessons,
+) -> tuple[Kernel, Guards]:
+    start = leaves.mark()
     try:
         while True:
             t = _start(getattr(function, "__name__", "kernel"), space, options, lessons)
-            with suppress(Restart):
-                _run(t, function, arguments)
+            t.leaves = leaves
+            try:
+                _run(t, function, specs)
                 _finish(t, options)
                 return t.kernel, t.guards
+            except Restart:
+                leaves.rewind(start)
+            finally:
+                del t.leaves  # a trace is in cycles, and must not keep the arrays until they are collected
     except Error as error:
         refusal = type(error)(error.message, error.location)
     except RecursionError:
@@ -53,7 +82,7 @@ def _start(name: str, space: Space, options: Options, lessons: Lessons) -> Trace
     return t
 
 
-def _run(t: Trace, function: Any, arguments: dict[str, Spec]) -> None:
+def _run(t: Trace, function: Any, specs: dict[str, Spec]) -> None:
     plain = calls.python_function(function)
     if plain is None:
         t.refuse(f"a kernel must be a Python function, not {describe(function)}. Wrap the call in a `def`.")
@@ -62,39 +91,11 @@ def _run(t: Trace, function: Any, arguments: dict[str, Spec]) -> None:
     node = t.frame.source.node
     t.at(node)
     t.kernel.location = t.location = t.location._replace(column=0, end_column=0)
-    for name, spec in arguments.items():
-        t.frame.state.assign(name, _declare(t, name, spec))
+    declared = {name: arguments.declare(t, name, spec) for name, spec in specs.items()}
+    for name, value in declared.items():
+        t.frame.state.assign(name, value if isinstance(specs[name], StaticSpec) else arguments.resolved(t, value))
     with suppress(Unreachable):
         calls.run_body(t, t.frame, node, calls.Ending(may_return_value=False))
-
-
-def _declare(t: Trace, name: str, spec: Spec) -> Any:
-    """The value of an argument, whose arrays and scalars are added to the kernel's."""
-    kernel = t.kernel
-    if isinstance(spec, StaticSpec):
-        return spec.value
-    if isinstance(spec, ScalarSpec):
-        kind = dtype_kind(t, spec.dtype)._replace(weak=spec.weak)
-        parts = [Param(t.storage(kind), name + part) for part in ((".real", ".imag") if kind.is_complex else ("",))]
-        kernel.scalars += parts
-        return Number(kind, tuple(parts))
-    if isinstance(spec, ArraySpec):
-        kind = dtype_kind(t, spec.dtype)
-        memory = Memory.argument(name, spec.dtype, spec.ndim, spec.unit_stride)
-        origin = [Param(I64, f"{name}.origin[{axis}]") for axis in range(spec.ndim * spec.has_origin)]
-        kernel.arrays.append(memory)
-        kernel.scalars += origin
-        return arrays.whole(memory, name, kind, memory.shape[: spec.ndim], origin)
-    if spec.names is None:
-        return tuple([_declare(t, f"{name}[{n}]", member) for n, member in enumerate(spec.members)])
-    is_dict = issubclass(spec.cls, dict)
-    fields = {
-        field: _declare(t, f"{name}[{field!r}]" if is_dict else f"{name}.{field}", member)
-        for field, member in zip(spec.names, spec.members)
-    }
-    if issubclass(spec.cls, tuple):
-        return tuple.__new__(spec.cls, fields.values())
-    return Record(dict if is_dict else spec.cls, fields)
 
 
 def _finish(t: Trace, options: Options) -> None:
@@ -120,8 +121,8 @@ def _drop_last_retire(block: Block) -> None:
 
 def _require_no_float64(t: Trace) -> None:
     kernel = t.kernel
-    arguments: list[Memory | Param] = [*kernel.arrays, *kernel.scalars]
-    for argument in arguments:
+    given: list[Memory | Param] = [*kernel.arrays, *kernel.scalars]
+    for argument in given:
         if argument.type is F64:
             raise CompileError(f"this device has no float64, which '{argument.name}' is. Use float32.", kernel.location)
     for op in kernel.body.walk():

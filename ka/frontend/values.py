@@ -9,13 +9,15 @@ from __future__ import annotations
 import ast
 from collections.abc import Callable
 from itertools import count
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
+from ka.errors import LaunchError
 from ka.frontend import kinds
 from ka.frontend.kinds import Kind
 from ka.ir import Block, Const, Memory, Value
+from ka.location import Location
 
 if TYPE_CHECKING:
     from ka.frontend.context import Frame
@@ -31,11 +33,19 @@ class Abstract:
 class Number(Abstract):
     """A number known only at run time. Made by `number`."""
 
-    __slots__ = ("kind", "parts")
+    __slots__ = ("classes", "instance", "kind", "parts")
 
-    def __init__(self, kind: Kind, parts: tuple[Value, ...]) -> None:
+    def __init__(
+        self,
+        kind: Kind,
+        parts: tuple[Value, ...],
+        classes: frozenset[type] = frozenset(),
+        instance: Argument | None = None,
+    ) -> None:
         self.kind = kind
         self.parts = parts  # two if complex
+        self.classes = classes  # those that it may have, if any is a subclass such as an IntEnum
+        self.instance = instance  # where such a number's attributes are, if that is known
 
 
 def number(kind: Kind, *parts: Value) -> Any:
@@ -56,6 +66,14 @@ def boolean(value: Value) -> Any:
 
 def kind_of(value: Any) -> Kind | None:
     return value.kind if type(value) is Number else kinds.of_constant(value)
+
+
+def subclasses_of(value: Any) -> frozenset[type]:
+    """`Number.classes`, of any number."""
+    cls = type(value)
+    if cls is Number:
+        return value.classes  # type: ignore[no-any-return]
+    return frozenset() if cls in kinds.WEAK or cls.__module__ == "numpy" else frozenset({cls})
 
 
 class View(Abstract):
@@ -99,6 +117,8 @@ class Mutable(Abstract):
 class Record(Mutable):
     """An instance of a dataclass or another class, or a dict."""
 
+    is_copy = False  # made by a join of paths
+
     def __init__(self, cls: type, fields: dict[Any, Any], owner: Block | None = None) -> None:
         super().__init__(owner)
         self.cls = cls
@@ -111,6 +131,32 @@ class List(Mutable):
     def __init__(self, members: list[Any], owner: Block | None = None) -> None:
         super().__init__(owner)
         self.members = members
+
+
+class Argument(Mutable):
+    """An object of the launch, which is also a `Record` or a `List`. Each member is read when it is first needed."""
+
+    def __init__(self, position: int, name: str, cls: type) -> None:
+        Mutable.__init__(self, None)
+        self.position = position
+        self.name = name
+        self.cls = cls
+
+    def is_plain(self) -> bool:
+        """Whether it is small and holds no cycle, so that it may be copied member by member."""
+        raise NotImplementedError
+
+
+class Refused(Abstract):
+    """A member of an argument that a kernel cannot take. An error only if it is used."""
+
+    description = "a member that a kernel cannot take"
+
+    def __init__(self, message: str) -> None:
+        self.message = message
+
+    def report(self, location: Location | None) -> NoReturn:
+        raise LaunchError(self.message, location)
 
 
 class DictView(Abstract):
@@ -206,7 +252,7 @@ class Text(Abstract):
 
 def is_constant(value: Any) -> bool:
     if isinstance(value, tuple):
-        return all(map(is_constant, value))
+        return all(map(is_constant, tuple.__iter__(value)))
     if isinstance(value, slice):
         return is_constant((value.start, value.stop, value.step))
     return not isinstance(value, Abstract)
@@ -215,8 +261,8 @@ def is_constant(value: Any) -> bool:
 def class_of(value: Any) -> type:
     """The class that the value would have in Python."""
     if isinstance(value, Number):
-        return value.kind.python_type  # type: ignore[no-any-return]
-    if isinstance(value, Record):
+        return next(iter(value.classes)) if len(value.classes) == 1 else value.kind.python_type
+    if isinstance(value, Record | Argument):
         return value.cls
     return _CLASSES.get(type(value), type(value))
 

@@ -2,24 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from ka.errors import LaunchError
-from ka.runtime import options, overlap, trees
-from ka.runtime.arguments import Leaves, leaf_names
+from ka.runtime import options, overlap
+from ka.runtime.arguments import Leaves
 from ka.runtime.arrays import Array
 from ka.runtime.backends import Backend
-from ka.runtime.foreign import Irregular, as_array
+from ka.runtime.foreign import Irregular
 from ka.runtime.interception import concrete
 from ka.runtime.lanes import Lane, Step
-from ka.runtime.overloads import Family, Overload, Trace
+from ka.runtime.overloads import Family, Overload, Target, Trace
 from ka.runtime.routine import check_limits
 from ka.runtime.specialization import FixedTypes
 from ka.runtime.tensors import mark_written
-from ka.runtime.wrappers import Static
 
 
 class Call(NamedTuple):
@@ -35,6 +33,7 @@ class Call(NamedTuple):
     trace: Trace
     arguments: dict[str, Any]  # as the user gave them
     tensors: dict[int, Any]  # the torch tensors among the arrays, by position
+    leaves: Leaves
 
 
 def resolve(family: Family, arguments: dict[str, Any], given: dict[str, Any], fixed: FixedTypes | None) -> Call:
@@ -42,22 +41,54 @@ def resolve(family: Family, arguments: dict[str, Any], given: dict[str, Any], fi
     leaves = Leaves(arguments.items())
     if fixed:
         fixed.check(leaves)
-    arrays = leaves.arrays
+    unit_steps = all(span.step == 1 for span in ranges)
 
-    def array_names() -> list[str]:
-        return leaf_names(zip(arguments, leaves.specs(leaves.layouts)))[0]
+    def place(arrays: Sequence[Array]) -> tuple[Target, Lane]:
+        backend, stream = options.place(given.get("backend"), given.get("stream"), arrays, leaves.array_names)
+        return Target(backend, len(ranges), unit_steps, workgroup), stream
 
-    backend, stream = options.place(given.get("backend"), given.get("stream"), arrays, array_names)
-    trace = family.trace(tuple(arguments), leaves, backend, ranges, workgroup)
+    if leaves.objects:
+        trace, target, stream = _trace_with_reads(family, leaves, place, "backend" in given or "stream" in given)
+        if fixed:
+            fixed.check(leaves)
+    else:
+        target, stream = place(leaves.arrays)
+        trace = family.known(leaves, None, target) or family.trace(leaves, target)
+    arrays, backend = leaves.arrays, target.backend
     for position in trace.written:
         if not arrays[position]._writable or overlap.overlaps_itself(arrays[position]):
-            raise _cannot_write(trace, position, array_names()[position], arrays[position])
+            raise _cannot_write(trace, position, leaves.array_names()[position], arrays[position])
     if trace.kernel.whole_groups:
         _check_whole_groups(trace, ranges)
     overlaps = overlap.find(arrays, trace.written)
     atomic = trace.updates[overlaps].settle(ranges, arrays, leaves.scalars)
     overload = family.overload(trace, backend, overlaps, atomic)
-    return Call(backend, stream, ranges, overload, arrays, leaves.scalars, family, trace, arguments, leaves.tensors)
+    scalars, tensors = leaves.scalars, leaves.tensors
+    return Call(backend, stream, ranges, overload, arrays, scalars, family, trace, arguments, tensors, leaves)
+
+
+def _trace_with_reads(
+    family: Family, leaves: Leaves, place: Callable[[Sequence[Array]], tuple[Target, Lane]], is_placed: bool
+) -> tuple[Trace, Target, Lane]:
+    """The arrays that a kernel reads decide where it runs, and only a trace for some backend tells which they are."""
+    start = leaves.mark()
+    for reading in family.readings(leaves):
+        with suppress(LaunchError):  # if this reading is the right one, a new trace meets the error again
+            if leaves.follow(reading):
+                target, stream = place(leaves.arrays)
+                if trace := family.known(leaves, reading, target):
+                    return trace, target, stream
+        leaves.rewind(start)
+    nearby = None if leaves.arrays or is_placed else leaves.nearby_array()
+    guess, _ = place(leaves.arrays if nearby is None else [nearby])
+    for _ in range(2):
+        leaves.rewind(start)
+        trace = family.trace(leaves, guess)
+        target, stream = place(leaves.arrays)
+        if target == guess:
+            return trace, target, stream
+        guess = target
+    raise LaunchError("this kernel reads arrays on one backend only when it runs on another. Pass backend=...")
 
 
 def _cannot_write(trace: Trace, position: int, name: str, array: Array) -> LaunchError:
@@ -113,7 +144,9 @@ def run(call: Call) -> None:
 def _run_in_place(call: Call, shape: tuple[int, ...], arrays: Sequence[Array]) -> None:
     device = call.backend.device
     if hasattr(device, "run_function"):
-        arguments = _as_python_sees_them(call.arguments, arrays)
+        from ka.runtime.interpreted import Inputs
+
+        arguments = Inputs(call.arguments, call.leaves, call.trace.all_specs, arrays)
         family = call.family
         given = family.function, arguments, call.ranges, call.trace.space.workgroup, family.options
         call.stream.submit(Step(lambda stream: device.run_function(*given), kernel=call.trace.kernel.name))
@@ -122,14 +155,3 @@ def _run_in_place(call: Call, shape: tuple[int, ...], arrays: Sequence[Array]) -
         scalars = list(map(concrete, call.scalars))
         routine.launch(call.ranges, routine.workgroup_for(shape), arrays, scalars, call.stream)
     call.stream.settle()
-
-
-def _as_python_sees_them(arguments: dict[str, Any], arrays: Sequence[Array]) -> dict[str, Any]:
-    remaining = iter(arrays)
-
-    def convert(leaf: Any) -> Any:
-        if isinstance(leaf, int) and leaf >= 1 << 63:
-            return np.uint64(leaf)
-        return concrete(leaf) if isinstance(leaf, Static) or as_array(leaf) is None else next(remaining)._as_numpy()
-
-    return {name: trees.map_leaves(convert, value) for name, value in arguments.items()}

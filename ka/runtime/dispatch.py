@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from contextlib import suppress
 from time import perf_counter
 from types import FunctionType, MethodType
 from typing import TYPE_CHECKING, Any, SupportsIndex, overload
 
 from ka.errors import CompileError, Error, LaunchError
-from ka.runtime import calls, interception, options
+from ka.runtime import calls, interception, options, reloading
 from ka.runtime.blame import for_user
 from ka.runtime.calls import Call
 from ka.runtime.contract import Resources
@@ -26,17 +27,21 @@ _STAGES = ("ir", "source", "asm")
 _MAX_FORMS = 64
 
 
+def _of_function(name: str) -> property:
+    return property(lambda kernel: getattr(kernel.function, name), lambda kernel, v: setattr(kernel.function, name, v))
+
+
 class Kernel(FunctionWrapper):
     """A function that runs once for each index of a range: `kernel(*args, ndrange, workgroup, backend, stream)`."""
 
     __slots__ = ("__dict__", "__weakref__", "_plans")
 
     __name__: str
+    __wrapped__: FunctionType
 
     def __init__(self, family: Family, fixed: dict[str, Any], types: FixedTypes | None, parent: Kernel | None) -> None:
         functools.update_wrapper(self, family.function, updated=())
         self._family = family
-        self._parameters: Parameters = parent._parameters if parent else Parameters(family.function)
         self._fixed = fixed  # launch options
         self._types = types
         self._plans: tuple[Any, ...] = ()  # for the native launcher
@@ -49,6 +54,12 @@ class Kernel(FunctionWrapper):
     def function(self) -> FunctionType:
         """The Python function."""
         return self._family.function
+
+    __defaults__, __kwdefaults__ = map(_of_function, ("__defaults__", "__kwdefaults__"))
+
+    @property
+    def _parameters(self) -> Parameters:
+        return self._family.parameters
 
     @property
     def options(self) -> Options:
@@ -138,7 +149,7 @@ class Kernel(FunctionWrapper):
             call = self._resolve(args, self._with_some_range(kwargs))
             calls.make_ready(call)
             given = {name: kwargs.get(name) for name in LAUNCH_OPTIONS} | {"backend": call.backend}
-            types = FixedTypes(call.trace.specs)
+            types = FixedTypes(dict(call.trace.all_specs))
             types.example = call.overload, tuple(map(len, call.ranges))
             return self._with(_normalized(given), types)
         except Error as error:
@@ -181,7 +192,7 @@ class Kernel(FunctionWrapper):
             raise for_user(error) from error.__cause__
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        """A kernel whose first parameter is `self` is a method, of a dataclass or named tuple."""
+        """A kernel whose first parameter is `self` is a method."""
         is_method = instance is not None and self._parameters.positional[:1] == ("self",)
         return MethodType(self, instance) if is_method else self
 
@@ -212,6 +223,15 @@ def _define_from_pickle(function: bytes, given: Options) -> Kernel:
     return _define(pickle.loads(function), given)
 
 
+def _redefine(old: Kernel, new: Kernel) -> None:
+    """After an edit. Kernels that call `old` watch its function, so that changes too."""
+    for name in ("__code__", "__defaults__", "__kwdefaults__"):
+        with suppress(ValueError):  # its closure has changed
+            setattr(old.__wrapped__, name, getattr(new.function, name))
+    old._family.redefine(new.function, new.options)
+    switch.forget_plans()
+
+
 def _define(function: Any, given: Options) -> Kernel:
     from ka.frontend.source import remember
 
@@ -223,6 +243,7 @@ def _define(function: Any, given: Options) -> Kernel:
                 "and give options by keyword."
             )
         remember(function)
+        reloading.follow_edits(Kernel, _redefine)
         return Kernel(Family(function, given), {}, None, None)
     except Error as error:
         raise for_user(error) from None

@@ -11,6 +11,8 @@ from ka.runtime.arguments import Leaves
 from ka.runtime.backends import Backend
 from ka.runtime.locks import Lock
 from ka.runtime.overlap import Overlaps
+from ka.runtime.parameters import Parameters
+from ka.runtime.reads import Read, Reading
 from ka.runtime.routine import Routine, check_workgroup, compile_kernel
 from ka.runtime.updates import Updates
 from ka.signature import Options, Space, Spec
@@ -21,6 +23,7 @@ if TYPE_CHECKING:
 _T = TypeVar("_T")
 
 _MAX_SIGNATURES = 1024
+_MAX_READINGS = 64  # for one set of argument types
 _MAX_RETIRED = 16  # a global that changes at every step must not hold on to all the code it ever had
 
 
@@ -31,6 +34,15 @@ class Signature(NamedTuple):
     arguments: tuple[Spec, ...]
     space: Space
     overlaps: Overlaps
+
+
+class Target(NamedTuple):
+    """What a trace depends on, beside the arguments."""
+
+    backend: Backend
+    rank: int
+    unit_steps: bool
+    workgroup: tuple[int, ...] | None
 
 
 class Overload:
@@ -71,13 +83,14 @@ class Overload:
 class Trace:
     """The front end's result for some types, layouts and space. It stands while its guards hold."""
 
-    def __init__(self, function: FunctionType, specs: dict[str, Spec], space: Space, options: Options) -> None:
-        self.specs = specs
+    def __init__(self, family: Family, leaves: Leaves, space: Space) -> None:
+        self.specs = dict(leaves.named_specs())  # of the parameters
         self.space = space
         with collector.paused():
             from ka.frontend import trace
 
-            self.kernel, self.guards = trace(function, specs, space, options)
+            self.kernel, self.guards = trace(family.function, self.specs, space, family.options, leaves)
+        self.all_specs = leaves.named_specs()  # with those of the reads
         written = self.kernel.written()
         self.written = tuple([position for position, array in enumerate(self.kernel.arrays) if array in written])
         self.updates = Updates(self.kernel)
@@ -91,38 +104,59 @@ class Family:
         self.options = options
         self.overloads: dict[Signature, Overload] = {}
         self._traces: dict[Hashable, dict[tuple[bool, ...], Trace]] = {}
+        self._readings: dict[Hashable, dict[tuple[Read, ...], Reading]] = {}
+        self._parameters = Parameters(function)
         self._by_digest: dict[tuple[Backend, str], Overload] = {}
         self._lock = Lock()
 
-    def trace(
-        self,
-        names: Sequence[str],
-        leaves: Leaves,
-        backend: Backend,
-        ranges: Sequence[range],
-        workgroup: tuple[int, ...] | None,
-    ) -> Trace:
-        unit_steps = all(span.step == 1 for span in ranges)
-        key = (backend, len(ranges), unit_steps, workgroup, *leaves.types)
-        layouts = tuple(leaves.layouts)
-        by_layout = self._traces.get(key)
-        if by_layout and (found := by_layout.get(layouts)) and found.guards.hold():
-            return found
+    @property
+    def parameters(self) -> Parameters:
+        """A reloader may give the function new code."""
+        if self._parameters.function is not self.function or self._parameters.code is not self.function.__code__:
+            self._parameters = Parameters(self.function)
+        return self._parameters
+
+    def redefine(self, function: FunctionType, options: Options) -> None:
         with self._lock:
-            by_layout = self._traces.get(key, {})
-            for known, found in by_layout.items():
-                if _suits(known, leaves) and found.guards.hold():
-                    return found
-            device = backend.device
+            self.function, self.options = function, options
+            self._traces, self._readings = {}, {}
+            self.overloads.clear()
+
+    def readings(self, leaves: Leaves) -> list[Reading]:
+        """What traces have read from arguments of these types, the latest first."""
+        return list(self._readings.get(tuple(leaves.types), {}).values())[::-1]
+
+    def known(self, leaves: Leaves, reading: Reading | None, target: Target) -> Trace | None:
+        """A trace that serves, once `leaves` has followed `reading`."""
+        by_layout = self._traces.get((target, reading, *leaves.types), {})
+        if (found := by_layout.get(tuple(leaves.layouts))) and found.guards.hold():
+            return found
+        for known, found in list(by_layout.items()):
+            if _suits(known, leaves) and found.guards.hold():
+                return found
+        return None
+
+    def trace(self, leaves: Leaves, target: Target) -> Trace:
+        """A new trace, which adds its reads to `leaves`."""
+        with self._lock:
+            if found := self.known(leaves, None, target):  # by another thread
+                return found
+            backend, rank, unit_steps, workgroup = target
+            device, types = backend.device, tuple(leaves.types)
             check_workgroup(workgroup or (), device)
-            sizes = workgroup or device.default_workgroup(len(ranges))
-            space = Space(len(ranges), unit_steps, sizes, workgroup is not None, device.limits.has_float64)
+            sizes = workgroup or device.default_workgroup(rank)
+            space = Space(rank, unit_steps, sizes, workgroup is not None, device.limits.has_float64)
             stopwatch.start()
-            found = by_layout[layouts] = Trace(
-                self.function, dict(zip(names, leaves.specs(layouts))), space, self.options
-            )
+            found = Trace(self, leaves, space)
             stopwatch.charge(found.kernel.name, device)
-            _keep(self._traces, key, by_layout, _MAX_SIGNATURES)
+            reading = None
+            if leaves.objects:
+                readings, reads = self._readings.get(types, {}), tuple(leaves.reads)
+                reading = readings.get(reads) or Reading(reads)
+                _keep(readings, reads, reading, _MAX_READINGS)
+                _keep(self._readings, types, readings, _MAX_SIGNATURES)
+            key = (target, reading, *leaves.types)
+            _keep(self._traces, key, self._traces.get(key, {}) | {tuple(leaves.layouts): found}, _MAX_SIGNATURES)
             return found
 
     def overload(self, trace: Trace, backend: Backend, overlaps: Overlaps, atomic: frozenset[ir.Memory]) -> Overload:
@@ -142,7 +176,8 @@ class Family:
         """List an overload that is ready to run, in place of one that older globals gave."""
         overlaps = overload.kernel.overlaps
         if overlaps not in trace.listed:
-            signature = Signature(overload.backend.name, tuple(trace.specs.values()), trace.space, overlaps)
+            specs = tuple([spec for _, spec in trace.all_specs])
+            signature = Signature(overload.backend.name, specs, trace.space, overlaps)
             with self._lock:
                 _keep(self.overloads, signature, overload, _MAX_SIGNATURES)
                 trace.listed.add(overlaps)

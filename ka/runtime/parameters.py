@@ -13,9 +13,14 @@ _RESERVED = (*LAUNCH_OPTIONS, "stage", "overwritten")
 _HAS_ARGS, _HAS_KEYWORDS = 0x04, 0x08  # code flags
 
 
+class Keywords(dict[str, Any]):
+    """What `**kwargs` takes: arguments, rather than an object that the user passed."""
+
+
 class Parameters:
     def __init__(self, function: FunctionType) -> None:
-        code = function.__code__
+        self.function = function
+        self.code = code = function.__code__
         names = code.co_varnames
         end = code.co_argcount + code.co_kwonlyargcount
         self.kernel = function.__name__
@@ -26,8 +31,6 @@ class Parameters:
         in_order = (*self.positional, self.rest, *names[code.co_argcount : end], self.keywords)
         self.names = tuple([name for name in in_order if name])
         self.variadic = (self.rest, self.keywords)
-        self.defaults = dict(zip(self.positional[::-1], (function.__defaults__ or ())[::-1]))
-        self.defaults |= function.__kwdefaults__ or {}
         self._all_positional = self.names == self.positional
         for name in self.by_keyword:
             if name in _RESERVED:
@@ -46,7 +49,7 @@ class Parameters:
             given[self.rest] = args[len(self.positional) :]
         elif len(args) > len(self.positional):
             raise self._error(f"takes {len(self.positional)} positional arguments, but got {len(args)}")
-        extra = {}
+        extra = Keywords()
         for name, value in kwargs.items():
             if name not in self.by_keyword:
                 extra[name] = value
@@ -58,9 +61,11 @@ class Parameters:
             given[self.keywords] = extra
         elif extra:
             raise self._unknown(next(iter(extra)))
-        if missing := [name for name in self.names if name not in given and name not in self.defaults]:
+        defaults = dict(zip(self.positional[::-1], (self.function.__defaults__ or ())[::-1]))
+        defaults |= self.function.__kwdefaults__ or {}
+        if missing := [name for name in self.names if name not in given and name not in defaults]:
             raise self._error(f"got no value for {', '.join(map(repr, missing))}")
-        return {name: given[name] if name in given else self.defaults[name] for name in self.names}
+        return {name: given[name] if name in given else defaults[name] for name in self.names}
 
     def _unknown(self, name: str) -> LaunchError:
         from difflib import get_close_matches

@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 
 from ka.runtime.wrappers import Offset
 
+IMMUTABLE_TYPE = 1 << 8  # of a class's flags: it is built in
 _STANDARD = os.path.dirname(functools.__file__)
 _OPAQUE_PACKAGES = frozenset("astropy jax jaxlib mpi4py numba numpy pandas pint pyopencl torch unyt xarray".split())
 _OWN_PACKAGES = frozenset("ka ka_cpu ka_cuda ka_debug ka_opencl ndrange".split())
@@ -34,7 +35,11 @@ class Attribute(NamedTuple):
 
 def native_base(cls: type) -> type:
     """The built-in class that makes its instances."""
-    return next(base for base in cls.__mro__ if isinstance(vars(base).get("__new__"), BuiltinFunctionType))
+    return next(
+        base
+        for base in cls.__mro__
+        if base.__flags__ & IMMUTABLE_TYPE or isinstance(vars(base).get("__new__"), BuiltinFunctionType)
+    )
 
 
 def _package(cls: type) -> str:
@@ -199,7 +204,7 @@ def _has_identity(value: Any) -> bool:
     return not (issubclass(cls, tuple | list | dict | MethodType | Offset) or hasattr(cls, "__dataclass_fields__"))
 
 
-def _shared(tree: Any) -> set[int]:
+def _shared(tree: Any, opened: Callable[[Any], Any]) -> set[int]:
     """The addresses of the structures that can be reached from an object with an identity, or from a cycle."""
     inner: dict[int, Sequence[Any]] = {}
     entered: set[int] = set()
@@ -212,7 +217,7 @@ def _shared(tree: Any) -> set[int]:
             entered.remove(address)
         elif address in entered:
             roots.append(address)
-        elif address not in inner and (record := members(value)):
+        elif address not in inner and (record := opened(value)):
             inner[address] = [member for member in record[1] if is_structure(type(member))]
             entered.add(address)
             roots += [address] * _has_identity(value)
@@ -248,7 +253,7 @@ class _Node:
 
 def _nodes(tree: Any, opened: Callable[[Any], Any] = _opened) -> list[_Node]:
     """Depth first. It does not recurse, as objects may be linked to any depth."""
-    shared = _shared(tree)
+    shared = _shared(tree, opened)
     nodes: list[_Node] = []
     seen: dict[int, int] = {}
     pending: list[tuple[Any, _Node | None, int]] = [(tree, None, 0)]
@@ -300,13 +305,12 @@ def loose_leaves(tree: Any) -> list[Any]:
     return found
 
 
-def map_leaves(function: Callable[[Any], Any], tree: Any, whole_offsets: bool = False) -> Any:
+def map_leaves(function: Callable[[Any], Any], tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> Any:
     """The same structure with `function` applied to each leaf, depth first.
 
-    It goes into a `ka.offset`, unless `whole_offsets`. What has an identity is copied only if a leaf that it leads to
-    is replaced.
+    It goes into `ka.offset` too. What has an identity is copied only if a leaf that it leads to is replaced.
     """
-    nodes = _nodes(tree, members if whole_offsets else _opened)
+    nodes = _nodes(tree, (lambda value: None if is_leaf(value) else _opened(value)) if is_leaf else _opened)
     results = [function(node.value) if node.children is None else node.value for node in nodes]
     structures = {n: node.children for n, node in enumerate(nodes) if node.children is not None}
     parents: defaultdict[int, list[int]] = defaultdict(list)

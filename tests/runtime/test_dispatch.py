@@ -53,10 +53,6 @@ def test_a_parameter_named_like_an_option_must_be_positional_only(name):
         ka.kernel(eval(f"lambda x, {name}: None"))
 
 
-cyclic = {}
-cyclic["self"] = cyclic
-
-
 @pytest.mark.parametrize(
     ("args", "options", "message"),
     [
@@ -71,10 +67,7 @@ cyclic["self"] = cyclic
         ((1,), {"ndrange": ka.NDRange(4, 2), "workgroup": 4}, "differs"),
         ((1,), {"workgroup": 1 << 70}, "smaller workgroup"),
         ((1,), {"stream": 0}, "stream"),
-        (([1.0],), {}, "x is a list"),
-        (({"u": (1, object())},), {}, r"x\['u'\]\[1\] is a object"),
-        (({1: 2},), {}, "not strings"),
-        ((cyclic,), {}, "contains itself"),
+        (({1.0},), {}, "x is a set"),
         ((1 << 64,), {}, "65 bits"),
         ((np.ma.zeros(4),), {}, "mask"),
         ((np.zeros(4, object),), {}, "dtype object"),

@@ -13,7 +13,7 @@ from ka.runtime.native import layouts as at
 if TYPE_CHECKING:
     from ka.runtime.native.words import api, call_entry, int32, set_word, shared, stack, word
 
-BLOCK, SPANS, HELD, HELD_COUNT = range(4)  # of `work`
+BLOCK, SPANS, HELD, HELD_COUNT, OBJECTS = range(5)  # of `work`
 SIZE, START, STEP, WIDTH, GROUPS, AXIS_WORDS = range(6)  # of an axis in the block, after the tag
 INT64_MAX = (1 << 63) - 1
 PY_EQ = 2
@@ -65,11 +65,12 @@ def attempt(plan: int, args: int, count: int, names: int) -> int:
     block = stack(word(template, 0))
     for n in range(word(template, 0)):
         set_word(block, n, word(template, 1 + n))
-    work = stack(4)
+    work = stack(5)
     set_word(work, BLOCK, block)
     set_word(work, SPANS, stack(2 * word(plan, at.ARRAYS)))
     set_word(work, HELD, stack(word(plan, at.HELD)))
     set_word(work, HELD_COUNT, 0)
+    set_word(work, OBJECTS, stack(word(plan, at.OBJECTS)))
     outcome = contract.DECLINED
     fitting = call_fits(plan, args, names, work) and overlap_fits(plan, work) and fill_groups(plan, block + 8)
     if fitting and (not word(plan, at.APPROVE) or is_approved(plan, block)):
@@ -92,7 +93,36 @@ def call_fits(plan: int, args: int, names: int, work: int) -> int:
     for n in range(word(rows, 0)):
         if not fits(word(rows, 1 + 2 * n), word(rows, 2 + 2 * n), work):
             return 0
+    rows = word(plan, at.READS)
+    for n in range(word(rows, 0)):
+        if not read_fits(rows + 8 * (1 + at.READ_WORDS * n), work):
+            return 0
     return 1
+
+
+def read_fits(row: int, work: int) -> int:
+    how = word(row, at.HOW)
+    holder = word(word(work, OBJECTS), word(row, at.HOLDER))
+    if how == at.ATTRIBUTE:
+        answer = api.PyObject_GetAttr(holder, word(row, at.FIRST))
+    elif how == at.STORED or how == at.ITEM:
+        if how == at.STORED:
+            holder = hold(api.PyObject_GenericGetDict(holder, 0), work)
+            if not holder:
+                return 0
+        answer = api.PyDict_GetItem(holder, word(row, at.FIRST))
+        if not word(row, at.ANSWER):
+            return not answer
+        api.Py_IncRef(answer)
+    else:
+        args = stack(3)
+        set_word(args, 0, holder)
+        set_word(args, 1, word(row, at.FIRST))
+        set_word(args, 2, word(row, at.SECOND))
+        if word(row, at.OTHER) >= 0:
+            set_word(args, 1, word(word(work, OBJECTS), word(row, at.OTHER)))
+        answer = api.PyObject_Vectorcall(how, args, 1 + word(row, at.COUNT), 0)
+    return fits(word(row, at.ANSWER), hold(answer, work), work)
 
 
 def fits(node: int, value: int, work: int) -> int:
@@ -122,6 +152,11 @@ def fits(node: int, value: int, work: int) -> int:
         if not word(node, 3):
             return not found
         return fits(word(node, 3), found, work)
+    if kind == at.OBJECT:
+        set_word(word(work, OBJECTS), word(node, 2), value)
+        return not word(node, 3) or fits(word(node, 3), value, work)
+    if kind == at.IN_CLASS:
+        return api._PyType_Lookup(value, word(node, 2)) == word(node, 3)
     if kind == at.CELL:
         return fits(word(node, 2), word(value, at.PAYLOAD), work)
     return members_fit(node, value, work)
@@ -136,30 +171,17 @@ def satisfies(predicate: int, value: int) -> int:
 
 
 def members_fit(node: int, value: int, work: int) -> int:
-    kind = word(node, 0)
     count = word(node, 2)
-    if kind == at.TUPLE:
+    if word(node, 0) == at.TUPLE:
         if word(value, at.LENGTH) != count:
             return 0
         for n in range(count):
             if not fits(word(node, 3 + n), word(value, at.ITEMS + n), work):
                 return 0
-    elif kind == at.FIELDS:
+    else:
         for n in range(count):
             member = api.PyObject_GetAttr(value, word(node, 3 + 2 * n))
             if not fits(word(node, 4 + 2 * n), hold(member, work), work):
-                return 0
-    else:
-        if api.PyDict_Size(value) != count:
-            return 0
-        cursor = stack(3)  # the position, a key and its value
-        set_word(cursor, 0, 0)
-        for n in range(count):
-            if not api.PyDict_Next(value, cursor, cursor + 8, cursor + 16):
-                return 0
-            api.Py_IncRef(word(cursor, 2))
-            member = hold(word(cursor, 2), work)
-            if not fits(word(node, 3 + 2 * n), word(cursor, 1), work) or not fits(word(node, 4 + 2 * n), member, work):
                 return 0
     return 1
 

@@ -32,11 +32,12 @@ KERNEL_PLANS = 2
     NUMPY,  # the fields below
     DEVICE,  # the fields below
     TUPLE,  # a count, then a node for each member
-    DICT,  # a count, then nodes for each key and value
+    OBJECT,  # its place among the objects; another node for it, or 0
     FIELDS,  # a count, then each attribute's name and node
     ENTRY,  # a dict's key; a node for its value, or 0 if it must be absent
     CELL,  # a node for its contents
-) = range(12)
+    IN_CLASS,  # a name; what the class has under it, or 0 if nothing
+) = range(13)
 DTYPE, NDIM, ITEMSIZE, STRIDE_SHIFT, UNIT_STRIDE, WRITTEN, DESTINATION, SPAN, BACKEND = range(2, 11)  # of an array
 MAY_SHARE = 11  # a predicate for an allocation that another library can reach, or 0 on the host
 
@@ -45,6 +46,8 @@ MAY_SHARE = 11  # a predicate for an allocation that another library can reach, 
     POSITIONAL,  # the number of positional arguments
     KEYWORDS,  # a node for the tuple of keyword names, or 0 for none
     ARGUMENTS,  # a list: a node for each argument
+    OBJECTS,  # the number of objects
+    READS,  # a list, of the rows below
     CONSTANTS,  # a list: a node and its object, for each guard, default and fixed option
     TEMPLATE,  # a list: the block's words before any are filled in
     ARRAYS,  # the number of arrays
@@ -59,7 +62,20 @@ MAY_SHARE = 11  # a predicate for an allocation that another library can reach, 
     DELIVER,  # the function that raises faults and writes prints
     WATCHED,  # a list: the words of the block that `APPROVE` takes
     APPROVE,  # a predicate on a tuple of those words, or 0
-) = range(17)
+) = range(19)
+
+# A read takes a member from an object, and checks it.
+(
+    HOW,  # one of the three below, or the function to call
+    HOLDER,  # a place among the objects
+    ANSWER,  # its node, or 0 if a `STORED` or `ITEM` must be absent
+    OTHER,  # the place of an object that is the first argument, or -1
+    COUNT,  # of the arguments that follow
+    FIRST,
+    SECOND,
+    READ_WORDS,
+) = range(8)
+ATTRIBUTE, STORED, ITEM = range(3)  # by Python's lookup; in the instance's dict; in a dict
 
 # The launcher's `shared` words: three objects, and the C string that names the Python path.
 NONE, TRUE, EXCEPTION, FALLBACK_NAME = range(4)

@@ -6,7 +6,7 @@ import functools
 import itertools
 from array import array as packed
 from collections.abc import Iterable, Sequence
-from dataclasses import fields, is_dataclass
+from enum import Enum
 from types import FunctionType, ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -14,14 +14,14 @@ import numpy as np
 
 from ka.frontend import static_key
 from ka.frontend.guards import MISSING, Guards, Watch, same_constant
-from ka.runtime import trees
+from ka.runtime import reads
 from ka.runtime.arrays import Array
 from ka.runtime.calls import Call
 from ka.runtime.foreign import Irregular
 from ka.runtime.native import layouts as at
 from ka.runtime.parameters import LAUNCH_OPTIONS
 from ka.runtime.wrappers import Offset, Static
-from ka.signature import ArraySpec, RecordSpec, ScalarSpec, Spec, StaticSpec
+from ka.signature import ArraySpec, ObjectSpec, RecordSpec, RefusedSpec, ScalarSpec, Spec, StaticSpec
 from ndrange import NDRange
 
 if TYPE_CHECKING:
@@ -54,17 +54,6 @@ def make_plan(kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any], cal
         return None
 
 
-def _is_complete(record: Any, names: Sequence[str]) -> bool:
-    """Whether no later instance can add a member that matters: an unset field, or one that hides a class's value."""
-    constants = [
-        name
-        for cls in type(record).__mro__
-        for name, value in vars(cls).items()
-        if not (name.startswith(("__", "_abc_")) or hasattr(value, "__get__"))
-    ]
-    return {*constants, *(field.name for field in fields(record))} <= set(names)
-
-
 class _Planner:
     def __init__(self, kernel: Kernel, call: Call, values: list[Any]) -> None:
         self.kernel = kernel
@@ -74,6 +63,8 @@ class _Planner:
         self.kept: list[Any] = []
         self.arguments = [0] * len(values)  # their nodes
         self.constants: list[int] = []
+        self.reads: list[int] = []
+        self.objects = len(call.leaves.objects)
         self.held = 0
         sizes = [1 + _AXIS_WORDS * len(call.ranges), *[1 + 2 * array.ndim for array in call.arrays]]
         *self.array_words, first_scalar = itertools.accumulate(sizes)
@@ -86,8 +77,14 @@ class _Planner:
         slots = [_Slot(position) for position in range(len(self.values))]
         by_keyword = dict(zip(keywords, slots[positional:]))
         given = {name: by_keyword.pop(name) for name in LAUNCH_OPTIONS if name in by_keyword}
-        for name, value in self.kernel._parameters.bind(tuple(slots[:positional]), by_keyword).items():
-            self.parameter(value, call.trace.specs[name], name in self.kernel._parameters.variadic)
+        parameters = self.kernel._parameters
+        bound = parameters.bind(tuple(slots[:positional]), by_keyword)
+        for name, value in bound.items():
+            if name not in parameters.variadic and not isinstance(value, _Slot):
+                self.default(name, value)
+            self.parameter(value, call.trace.specs[name], name in parameters.variadic)
+        for read, answer, (_, spec) in zip(call.leaves.reads, call.leaves.answers, call.trace.all_specs[len(bound) :]):
+            self.read(read, answer, spec)
         for name, slot in given.items():
             value = self.values[slot.position]
             is_free = name == "ndrange" and name not in self.kernel._fixed
@@ -108,6 +105,8 @@ class _Planner:
             at.POSITIONAL: positional,
             at.KEYWORDS: self.equal(keywords) if keywords else 0,
             at.ARGUMENTS: self.rows(self.arguments, 1),
+            at.OBJECTS: self.objects,
+            at.READS: self.rows(self.reads, at.READ_WORDS),
             at.CONSTANTS: self.rows(self.constants, 2),
             at.TEMPLATE: self.rows(template + [0] * (self.block_words - len(template)), 1),
             at.ARRAYS: len(call.arrays),
@@ -154,6 +153,46 @@ class _Planner:
         else:
             self.constants += [self.argument(value, spec), self.pin(value)]
 
+    def default(self, name: str, value: Any) -> None:
+        """It must remain the parameter's default."""
+        function = self.kernel.function
+        if value is not self.call.arguments[name]:
+            raise _Unplannable
+        if name in self.kernel._parameters.positional:
+            nodes = {"__defaults__": self.same(function.__defaults__)}
+        else:
+            nodes = {"__kwdefaults__": self.node(at.ENTRY, dict, self.pin(name), self.same(value))}
+        self.constants += [self.attributes(None, nodes), self.pin(function)]
+
+    def read(self, read: reads.Read, answer: Any, spec: Spec) -> None:
+        if read.function is getattr and answer is not MISSING:
+            how = at.ATTRIBUTE
+        else:
+            how = {reads.stored: at.STORED, dict.get: at.ITEM}.get(read.function) or self.pin(read.function)
+        if answer is MISSING and how in (at.STORED, at.ITEM):
+            node = 0
+        else:
+            node = self.constant(answer, spec) if read.is_constant else self.argument(answer, spec)
+        self.row(how, read.holder, node, read.args, read.other)
+
+    def row(self, how: int, holder: int, node: int, args: Sequence[Any] = (), other: int | None = None) -> None:
+        first, second = [*map(self.pin, args), 0, 0][:2]
+        self.reads += [
+            how,
+            holder,
+            node,
+            -1 if other is None else other,
+            len(args) + (other is not None),
+            first,
+            second,
+        ]
+        self.held += 2
+
+    def constant(self, value: Any, spec: Spec) -> int:
+        assert isinstance(spec, StaticSpec)
+        is_plain = type(value) is tuple and all(type(member) in (int, str) for member in value)
+        return self.equal(value) if is_plain else self.static(value, spec)
+
     def argument(self, value: Any, spec: Spec) -> int:
         if isinstance(spec, ScalarSpec):
             return self.scalar(value, spec.dtype, spec.weak)
@@ -163,6 +202,11 @@ class _Planner:
             return self.static(value, spec)
         if isinstance(spec, RecordSpec):
             return self.record(value, spec)
+        if isinstance(spec, ObjectSpec):
+            number = self.scalar(value, spec.number.dtype, spec.number.weak, spec.cls) if spec.number else 0
+            return self.node(at.OBJECT, spec.cls, spec.position, number)
+        if isinstance(spec, RefusedSpec):  # the kernel never uses it
+            return self.node(at.SAME, type(value), 0, self.pin(_anything))
         if spec.has_origin:
             if type(value) is not Offset or len(value.origin) != spec.ndim:
                 raise _Unplannable
@@ -172,18 +216,14 @@ class _Planner:
         return self.array(value, spec)
 
     def record(self, value: Any, spec: RecordSpec) -> int:
-        names, members = trees.members(value) or (None, ())
-        if (type(value), names, len(members)) != (spec.cls, spec.names, len(spec.members)):
-            raise _Unplannable
+        members = tuple(tuple.__iter__(value))
         nodes = [self.argument(member, member_spec) for member, member_spec in zip(members, spec.members)]
-        if isinstance(value, tuple):
-            return self.node(at.TUPLE, spec.cls, len(nodes), *nodes)
-        if spec.cls is dict:
-            self.held += len(nodes)
-            return self.node(at.DICT, dict, len(nodes), *_chain(zip(map(self.equal, value), nodes)))
-        if is_dataclass(value) and _is_complete(value, names or ()):
-            return self.attributes(spec.cls, dict(zip(names or (), nodes)))
-        raise _Unplannable
+        node = self.node(at.TUPLE, spec.cls, len(nodes), *nodes)
+        if not spec.cls.__dictoffset__:
+            return node
+        self.objects += 1  # it must gain no attributes
+        self.row(self.pin(vars), self.objects - 1, self.node(at.EQUAL, dict, self.pin({})))
+        return self.node(at.OBJECT, spec.cls, self.objects - 1, node)
 
     def array(self, value: Any, spec: ArraySpec) -> int:
         position = next(self.next_array)
@@ -207,11 +247,12 @@ class _Planner:
         }
         return self.node(at.NUMPY if is_numpy else at.DEVICE, type(value), *[layout[field] for field in sorted(layout)])
 
-    def scalar(self, value: Any, dtype: np.dtype[Any], weak: bool) -> int:
-        cls = type(dtype.type().item()) if weak else dtype.type
-        if type(value) is not cls:
+    def scalar(self, value: Any, dtype: np.dtype[Any], weak: bool, subclass: type | None = None) -> int:
+        base = type(dtype.type().item()) if weak else dtype.type
+        cls = subclass or base
+        if type(value) is not cls or not issubclass(cls, base):
             raise _Unplannable
-        if cls in (int, bool):
+        if base in (int, bool):
             return self.node(at.INTEGER, cls, next(self.next_scalar))
         count = 2 if dtype.kind == "c" else 1
         bits = 8 * dtype.itemsize // count
@@ -227,10 +268,12 @@ class _Planner:
             raise _Unplannable
         if type(value) in (int, str, bool, type(None)):
             return self.equal(value)
+        if value is MISSING:
+            return self.same(value)
         is_plain_function = type(value) is FunctionType and not (
             value.__closure__ or value.__defaults__ or value.__kwdefaults__ or vars(value)
         )
-        never_changes = is_plain_function or isinstance(value, float | type | np.dtype | np.generic | np.ufunc)
+        never_changes = is_plain_function or isinstance(value, float | type | np.dtype | np.generic | np.ufunc | Enum)
         if is_plain_function:  # a reloader may give it new code
             self.constants += [self.attributes(None, {"__code__": self.same(value.__code__)}), self.pin(value)]
         key = spec.key
@@ -275,6 +318,8 @@ class _Planner:
             unchanged = self.node(at.SAME, None, self.pin(value), self.pin(functools.partial(same_constant, value)))
             if kind == "item" and type(holder) is dict:
                 node = self.node(at.ENTRY, None, self.pin(key), 0 if value is MISSING else unchanged)
+            elif kind == "class":
+                node = self.node(at.IN_CLASS, None, self.pin(key), 0 if value is MISSING else self.pin(value))
             elif kind == "cell" and value is not MISSING:
                 node = self.node(at.CELL, None, unchanged)
             elif kind == "attribute" and value is not MISSING:
@@ -306,6 +351,10 @@ class _Planner:
             for word, number in enumerate(numbers, self.array_words[position] + 1):
                 distances += [word, 0, number - self.routine.tag]
         return disjoint, distances
+
+
+def _anything(value: Any) -> bool:
+    return True
 
 
 def _chain(rows: Iterable[Iterable[int]]) -> Iterable[int]:

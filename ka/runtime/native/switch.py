@@ -111,10 +111,9 @@ def _load(kernel: Kernel) -> Any:
     return make(Kernel, ctypes.addressof(definition))
 
 
-def _forget_plans() -> None:
-    """A native entry may rely on threads or a device that the child does not have."""
+def forget_plans() -> None:
     for kernel in list(_planned):
         kernel._plans = ()
 
 
-after_fork(_forget_plans)
+after_fork(forget_plans)  # a native entry may rely on threads or a device that the child does not have
