@@ -129,7 +129,7 @@ def read(
     other: Argument | None = None,
 ) -> Any:
     """`function(holder, *args)`, as Python gives it at each launch."""
-    key = holder.position, function, args, other and other.position
+    key = holder.position, function, args, other.position if other else None
     if key not in t.answers:
         cls = type(example(t, holder))
         request = Read(name, holder.position, cls, function, args, as_constant, key[-1])

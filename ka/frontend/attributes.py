@@ -6,7 +6,7 @@ from collections.abc import Callable
 from enum import Enum
 from functools import cached_property, partial
 from types import FunctionType, MemberDescriptorType, MethodDescriptorType, ModuleType, WrapperDescriptorType
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeGuard
 
 import numpy as np
 
@@ -84,7 +84,7 @@ def _argument_has(t: Trace, holder: Argument, name: str) -> bool:
         raise
 
 
-def _is_instance(holder: Any) -> bool:
+def _is_instance(holder: Any) -> TypeGuard[Record]:
     """Whether its fields are attributes."""
     return isinstance(holder, Record) and not issubclass(holder.cls, dict)
 

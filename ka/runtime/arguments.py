@@ -219,6 +219,7 @@ class Leaves:
 
     def _add_container(self, value: Any, depth: int) -> None:
         cls = type(value)
+        names: tuple[str, ...] | None
         if cls is Keywords:
             names, members = tuple(value), list(value.values())
         elif issubclass(cls, tuple) and not (cls.__dictoffset__ and trees.instance_dict(value)):

@@ -200,7 +200,7 @@ class Kernel(FunctionWrapper):
         raise TypeError(f"launch with {self.__name__}(*args, ndrange=items, workgroup=size), not with a subscript.")
 
     def _recipe(self) -> tuple[Callable[[Any, Any], Kernel], FunctionType, Options]:
-        return _define, self.function, self.options
+        return _define, self._family.function, self.options
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
         if self._root:
@@ -228,7 +228,7 @@ def _redefine(old: Kernel, new: Kernel) -> None:
     for name in ("__code__", "__defaults__", "__kwdefaults__"):
         with suppress(ValueError):  # its closure has changed
             setattr(old.__wrapped__, name, getattr(new.function, name))
-    old._family.redefine(new.function, new.options)
+    old._family.redefine(new._family.function, new.options)
     switch.forget_plans()
 
 

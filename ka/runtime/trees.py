@@ -15,9 +15,11 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from enum import Enum
 from types import BuiltinFunctionType, MemberDescriptorType, MethodType, SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from ka.runtime.wrappers import Offset
+
+_T = TypeVar("_T")
 
 IMMUTABLE_TYPE = 1 << 8  # of a class's flags: it is built in
 _STANDARD = os.path.dirname(functools.__file__)
@@ -31,6 +33,10 @@ class Attribute(NamedTuple):
     """The name of an attribute that a subclass of tuple, list or dict holds beside its items."""
 
     name: str
+
+
+def _by_class(function: Callable[[type], _T]) -> Callable[[type], _T]:
+    return functools.lru_cache(maxsize=1024)(function)
 
 
 def native_base(cls: type) -> type:
@@ -53,7 +59,7 @@ def _is_standard(cls: type) -> bool:
     return getattr(module, cls.__name__, None) is cls and file.startswith(_STANDARD)
 
 
-@functools.lru_cache(maxsize=1024)
+@_by_class
 def is_structure(cls: type) -> bool:
     """Whether instances have members. Arrays, numbers, functions, files, locks and the like are leaves."""
     if issubclass(cls, Enum):
@@ -69,7 +75,7 @@ def is_structure(cls: type) -> bool:
     return cls.__name__ in _OPEN_CLASSES if _is_standard(cls) else _package(cls) not in _OWN_PACKAGES
 
 
-@functools.lru_cache(maxsize=1024)
+@_by_class
 def slots(cls: type) -> dict[str, Any]:
     """The descriptor of each name in `__slots__`, its bases' too."""
     return {
