@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 from ka.ad.arguments import Annotated
@@ -75,11 +75,12 @@ class _Launch:
             write_only,
             annotated.width,
             accumulates=mode != "forward",
-            wide_halves=False,
+            in_program=False,
         )
 
-    def shadows_to_write(self, stages: Iterable[Stage]) -> list[Extra]:
+    def shadows_to_write(self, stages: Sequence[Stage]) -> list[Extra]:
         written = [extra for stage in stages for extra in written_extras(stage, "shadow")]
+        written += [extra._replace(kind="shadow") for stage in stages for extra in written_extras(stage, "sums")]
         own = [extra for extra in written if extra.number in self.annotated.shadows]
         for extra in own:
             stored = extra.number in self.stage.interface.written

@@ -14,7 +14,7 @@ from ka.ad.plans import LOCKS, Extra, Layout, Request
 from ka.ad.running import Job, array_work, run, zeros
 from ka.ad.shares import sum_dtype
 from ka.ad.stages import Stage, shards
-from ka.ad.wide_shadows import WideShadows, layout_of, real_type
+from ka.ad.wide_shadows import SparseShadow, WideShadows, layout_of, real_type
 from ka.errors import DifferentiationError
 from ka.runtime import overlap
 from ka.runtime.arrays import Array
@@ -34,11 +34,11 @@ def make_request(
     write_only: Iterable[int],
     width: int,
     accumulates: bool = True,
-    wide_halves: bool = True,
+    in_program: bool = True,
 ) -> Request:
     """`shadows` need only have the layouts of the real ones. Reverse mode `accumulates` into those of inputs too.
 
-    With `wide_halves`, it will be given float32 shadows for float16 arrays, as a program's sweep has.
+    A launch `in_program` gets its shadows from a `Sweep`.
     """
     shadowed = tuple((n, _layout(job.arrays[n], shadows[n])) for n in sorted(shadows))
     if not accumulates:
@@ -47,7 +47,7 @@ def make_request(
     folded = tuple((n, n) for n, _ in shadowed if any(map(overlap.overlaps_itself, shadows[n])))
     overlaps = overlap.find(job.arrays, {*stage.interface.written, *shadows}) + folded
     widening = stage.share_counter(overlaps).widening(
-        job, shadows, stage.interface.written, overlaps, width, wide_halves
+        job, shadows, stage.interface.written, overlaps, width, in_program
     )
     return Request(shadowed, tuple(scalars), tuple(write_only), width, overlaps, widening)
 
@@ -102,7 +102,7 @@ class Recording:
         self.arrays = list(job.arrays)
         self.tables: dict[Extra, Array] = {}
         self.written = stage.interface.written
-        self.shares = stage.share_counter(request.overlaps).counts(job)
+        self.shares = stage.share_counter(request.overlaps).shares(job)
         # The tape is indexed by group and item, so both passes need one workgroup.
         halves = [*plan.backward, plan.forward] if plan.slots and plan.forward else plan.backward
         self.workgroup = job.workgroup or min((h.routine().workgroup_for(job.shape) for h in halves), key=math.prod)
@@ -224,8 +224,9 @@ class Recording:
         self, shadows: Shadows, tables: dict[Extra, Array], postpone: Postpone | None
     ) -> list[Callable[[], None]]:
         """Put wide shadows in `tables`. Returns what rounds them into the given ones."""
-        job, (widened, compensated) = self.job, self.request.widening
+        job, (widened, compensated, _) = self.job, self.request.widening
         types = dict(widened)
+        finishes: list[Callable[[], None]] = []
         kinds: dict[tuple[Any, ...], dict[Extra, Array]] = {}
         for extra in {extra: None for stage in self.plan.backward for extra in stage.interface.extras}:
             if extra.kind == "shadow" and (n := extra.number) in types:
@@ -233,7 +234,10 @@ class Recording:
                 if n not in shadows or n in compensated or real_type(like) != types[n]:
                     kind = extra.direction, n in shadows, real_type(like), types[n], n in compensated
                     kinds.setdefault(kind, {})[extra] = like
-        finishes = []
+            elif extra.kind == "keys":
+                sparse = SparseShadow(job, shadows[extra.number][extra.direction], self.shares[extra.number].in_all)
+                tables[extra], tables[extra._replace(kind="sums")] = sparse.keys, sparse.sums
+                finishes.append(sparse.add_back)
         for (_, is_given, _, dtype, has_residue), found in kinds.items():
             for extras in _overlapping(found):
                 members = [found[extra] for extra in extras]

@@ -15,6 +15,7 @@ class Widening(NamedTuple):
 
     types: tuple[tuple[int, str], ...] = ()  # of real numbers, by position
     compensated: tuple[int, ...] = ()  # these have a residue too
+    sparse: tuple[int, ...] = ()  # these are hash tables of the cells that get a share
 
 
 class Request(NamedTuple):
@@ -33,6 +34,7 @@ class Extra(NamedTuple):
 
     shadow      of array `number`, in `direction`; zeroed scratch if the user gave none
     residue     zeros beside a compensated shadow, which gather what its sums round away
+    keys, sums  zeros: the hash table that stands for a sparse shadow. A key is one more than a cell's rank in C order
     level       a copy of array `number` as the kernel left it
     claims      int64 zeros in the shape of array `number`
     locks       `LOCKS` int32 zeros

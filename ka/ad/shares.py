@@ -11,6 +11,7 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cache, lru_cache
+from itertools import chain
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -25,6 +26,7 @@ from ka.runtime.contract import Limits
 FEW = 64  # shares that float32 adds in turn to within a millionth
 TOLERABLE = 512  # to within 1e-5, where widening has a price: in a convolution's image, or between launches
 _LARGE = 1 << 15
+_SPARSE = 64  # elements for each share, past which hashing the shares costs less than clearing and rounding them all
 _ENDLESS = 1 << 36  # stands for the trips of a loop that nothing bounds
 _ROOM = 7 / 8  # of local and private memory; backends need some for group operations
 
@@ -35,6 +37,8 @@ class Clue(NamedTuple):
 
 
 class Read(NamedTuple):
+    """It has no variables if it is known never to repeat a cell."""
+
     variables: tuple[int, ...]
     clues: tuple[Clue, ...]
 
@@ -57,6 +61,13 @@ class Reads(NamedTuple):
     scratch: tuple[Scratch, ...]
 
 
+class Shares(NamedTuple):
+    """Bounds for one array in one launch."""
+
+    of_a_cell: int
+    in_all: int
+
+
 def sum_dtype(limits: Limits) -> str:
     """Of long sums. Those in float32 are compensated."""
     return "float64" if limits.has_float64 else "float32"
@@ -70,34 +81,38 @@ class ShareCounter:
         self._sources = [(SOURCES[step.name], step.operands) for step in reads.steps if step.name in SOURCES]
         self._count = lru_cache(maxsize=256)(self._count_afresh)
 
-    def _count_afresh(self, *arguments: int) -> dict[int, int]:
-        most = cache(_Values(self._reads.steps, arguments).most_on_one_cell)
+    def _count_afresh(self, *arguments: int) -> dict[int, Shares]:
+        values = _Values(self._reads.steps, arguments)
+        most = cache(values.most_on_one_cell)
         return {
-            number: max(sum(alike * most(read) for read, alike in part) for part in parts)
+            number: Shares(
+                max(sum(alike * most(read) for read, alike in part) for part in parts),
+                sum(alike * (values.runs(read) if read.variables else _ENDLESS) for read, alike in chain(*parts)),
+            )
             for number, parts in self._reads.by_array.items()
         }
 
-    def counts(self, job: Job) -> Mapping[int, int]:
-        """For each array, the most shares that one element gets."""
+    def shares(self, job: Job) -> Mapping[int, Shares]:
         return self._count(*[int(source(job, *operands)) for source, operands in self._sources])
 
     def widening(
-        self, job: Job, shadows: Mapping[int, Sequence[Array]], others: Collection[int], overlaps: overlap.Overlaps,
-        width: int, wide_halves: bool,
+        self, job: Job, shadows: Mapping[int, Sequence[Array]], written: Collection[int], overlaps: overlap.Overlaps,
+        width: int, in_program: bool,
     ) -> Widening:  # fmt: skip
-        """`others` may get scratch shadows. With `wide_halves`, the given shadows of float16 arrays are float32."""
-        counts = dict(self.counts(job))
-        for n in {n for members in overlaps for n in members} & counts.keys():
+        """A program gives float32 shadows for float16 arrays, and shares a wide shadow among its launches."""
+        shares, overlapping = self.shares(job), {n for members in overlaps for n in members}
+        counts = {n: bounds.of_a_cell for n, bounds in shares.items()}
+        for n in overlapping & counts.keys():
             counts[n] *= repeats(shadows.get(n, job.arrays[n : n + 1]))
         for members in overlaps:
             counts.update(dict.fromkeys(members, sum(counts.get(n, 0) for n in set(members))))
         limits = job.backend.device.limits
         sizes = {}  # of a widened cell, in bytes
-        for n in sorted({*shadows, *others, *(n for members in overlaps for n in members)}):
+        for n in sorted({*shadows, *written, *overlapping}):
             code, count = job.arrays[n].dtype.char, counts.get(n, 0)
             if code in "efF" and count > FEW and (count > TOLERABLE or distinct(job.arrays[n]).size < _LARGE):
                 sizes[n] = 8
-            elif code == "e" and (wide_halves or count > 1):
+            elif code == "e" and (in_program or count > 1):
                 sizes[n] = 4
         for members in overlaps:  # their shadows share bytes
             if any(sizes.get(n) == 8 for n in members):
@@ -106,7 +121,11 @@ class ShareCounter:
             sizes |= self._scratch_sizes(counts, limits, width)
         widest = sum_dtype(limits)
         types = tuple([(n, widest if size == 8 else "float32") for n, size in sizes.items()])
-        return Widening(types, tuple([n for n, size in sizes.items() if size == 8 and widest == "float32"]))
+        if widest == "float32":
+            return Widening(types, compensated=tuple([n for n, size in sizes.items() if size == 8]))
+        alone = () if in_program else [n for n in sizes if n in shadows and n not in written and n not in overlapping]
+        sparse = [n for n in alone if job.arrays[n].size > _LARGE + _SPARSE * shares[n].in_all]
+        return Widening(types, sparse=tuple(sparse))
 
     def _scratch_sizes(self, counts: Mapping[int, int], limits: Limits, width: int) -> dict[int, int]:
         """As wide as there is room for: float16 to float32 first, and then eight bytes for the most crowded."""
@@ -249,6 +268,9 @@ class _Values:
         low, high = map(min if name == "min" else max, self._ends(_sum((b, 1), (a, -1))), (0, 0))
         return _Value(a.terms, a.low + low, a.high + high)
 
+    def runs(self, read: Read) -> int:
+        return math.prod(self.extents[variable] for variable in read.variables)
+
     def most_on_one_cell(self, read: Read) -> int:
         """Takes the clues one at a time, the most telling first. Any order would give a true bound."""
         clues = []  # each is a sum of terms, and the width of a range that holds it
@@ -259,7 +281,7 @@ class _Values:
             if any(parts & terms.keys() for terms, _ in clues):
                 clues.append((zero.terms, zero.high - zero.low))
         settled: set[int] = set()
-        ways, best = 1, math.prod(self.extents[variable] for variable in read.variables)
+        ways, best = 1, self.runs(read)
         while clues := [(terms, width) for terms, width in clues if not settled.issuperset(terms)]:
             count, n = min((self._solutions(terms, width, settled), n) for n, (terms, width) in enumerate(clues))
             ways *= count

@@ -32,6 +32,14 @@ def drain_gradient(shadow: Any, total: Any) -> None:
     shadow[at] = 0
 
 
+@kernel(boundscheck=False)
+def round_sparse_gradient(shadow: Any, keys: Any, sums: Any) -> None:
+    rank = keys[global_id()] - 1
+    if rank >= 0:
+        at = tuple([rank // math.prod(shadow.shape[axis + 1 :]) % shadow.shape[axis] for axis in range(shadow.ndim)])
+        shadow[at] = shadow.dtype.type(shadow[at] + sums[global_id()])
+
+
 def real_type(array: Array) -> np.dtype[Any]:
     return np.dtype(array.dtype.char.lower())
 
@@ -102,6 +110,17 @@ class WideShadows:
             cells = distinct(shadow)
             arrays = [cells, *[part._view(0, cells.shape, part.strides) for part in parts]]
             self._launch(round_gradient, list(map(_halves, arrays)), None)
+
+
+class SparseShadow:
+    """A hash table with room for twice as many cells as there are `shares`, so that every search ends soon."""
+
+    def __init__(self, job: Job, shadow: Array, shares: int) -> None:
+        self._backend, self._shadow = job.backend, _halves(shadow)
+        self.keys, self.sums = (zeros(job, (2 << shares.bit_length(),), dtype) for dtype in (np.int64, np.float64))
+
+    def add_back(self) -> None:
+        round_sparse_gradient(self._shadow, self.keys, self.sums, ndrange=self.keys.size, backend=self._backend)
 
 
 def layout_of(array: Array) -> tuple[Any, ...]:

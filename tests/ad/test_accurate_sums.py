@@ -148,6 +148,28 @@ def test_a_table_read_by_loaded_indices(ka_backend, dtype):
     assert_rounded_once(dw, np.bincount(index, minlength=9) * tenth(dtype))
 
 
+@pytest.mark.parametrize("dtype", [F16, C64])
+def test_few_look_ups_in_a_large_table_take_little_memory(ka_backend, dtype, monkeypatch):
+    @ka.kernel
+    def rows(y, w, index):
+        i, j = ka.global_id()
+        y[i, j] = w[index[i], j]
+
+    index = np.random.default_rng(0).integers(0, 300_000, 1200)
+    index[::2] = 299_999
+    w, dw = (ka_backend.ones((2, 300_000), dtype).T for _ in range(2))
+    y, dy = (ka_backend.asarray(tenths((1200, 2), dtype)) for _ in range(2))
+    sizes, allocate = [], ka_backend.device.allocate
+    monkeypatch.setattr(ka_backend.device, "allocate", lambda nbytes: sizes.append(nbytes) or allocate(nbytes))
+    ad.reverse(rows, ad.Duplicated(y, dy), ad.Duplicated(w, dw), index, ndrange=y.shape, backend=ka_backend)
+    assert max(sizes) < dw.nbytes / 8
+    assert_rounded_once(dw.numpy(), 1 + np.bincount(index)[:, None] * tenth(dtype))
+    index[5] = 300_000
+    with pytest.raises(ka.KernelIndexError, match=r"w\[index"):
+        ad.reverse(rows, ad.Duplicated(y, dy), ad.Duplicated(w, dw), index, ndrange=y.shape, backend=ka_backend)
+        ka_backend.synchronize()
+
+
 def test_float16_storage_with_float32_arithmetic(ka_backend):
     shape = size_on(ka_backend, 8192), 3
     dw = gradient_of_w(columns, np.ones(3, F16), np.zeros(shape, F16), ka_backend, np.ones(shape, F16), ndrange=shape)

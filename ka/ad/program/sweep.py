@@ -58,11 +58,11 @@ class Sweep:
         totals = self.totals_for(recording, floats) if floats else None
         recording.backward(shadows, totals, lambda n, layouts, make: self.shadows.wide(places[n][0], layouts, make))
         # A few shares in each of many launches are many too.
-        types, compensated = recording.request.widening
+        types, compensated, _ = recording.request.widening
         crowded = {*compensated, *[n for n, dtype in types if dtype == "float64"]}
         for n, (shadow,) in shadows.items():
             if n in recording.shares and n not in recording.written and n not in crowded:
-                shares = recording.shares[n] * (repeats([shadow]) if recording.request.overlaps else 1)
+                shares = recording.shares[n].of_a_cell * (repeats([shadow]) if recording.request.overlaps else 1)
                 if self.shadows.has_filled(places[n][0], shadow, shares):
                     dtype = sum_dtype(shadow.backend.limits)
                     make = partial(WideShadows, recording.job, [shadow], dtype, dtype == "float32")

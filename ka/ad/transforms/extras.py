@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ka.ad.plans import Extra, Interface, Request
-from ka.ir import F32, Kernel, Memory, Scope, Type, Value, const
+from ka.ir import F32, F64, I64, Kernel, Memory, Scope, Type, Value, const
 
 _SUMS = ("shadow", "residue")
 
@@ -42,6 +42,14 @@ class Extras:
         if self._positions[memory] not in self.request.widening.compensated:
             return []
         return [self.companion("residue", memory, direction, F32) for direction in range(self.request.width)]
+
+    def hash_tables(self, memory: Memory) -> list[tuple[Memory, Memory]]:
+        """The keys and sums that take the place of each shadow, if those are sparse."""
+        number = self._positions[memory]
+        return [
+            (self.table(Extra("keys", number, direction), I64, 1), self.table(Extra("sums", number, direction), F64, 1))
+            for direction in range(self.request.width * (number in self.request.widening.sparse))
+        ]
 
     def all_shadows(self) -> set[Memory]:
         return {memory for (kind, _, _), memory in self._companions.items() if kind in _SUMS}

@@ -18,6 +18,7 @@ from ka.passes.uniformity import Level, Uniformity
 
 _FOLLOWED = ("add", "sub", "neg", "mul", "floordiv", "mod", "min", "max", "and", "shl", "shr", "cast")
 _MAX_DEPTH = 24
+_ANY_WORKGROUP = 1 << 13
 _MAX_CHOICES = 4  # conditional indices of one load that are followed both ways
 
 Guard: TypeAlias = tuple[Value, bool]
@@ -71,7 +72,7 @@ class _Finder:
         parts: dict[tuple[Value, ...], Counter[Read]] = defaultdict(Counter)
         for load in loads:
             parts[tuple([load.indices[axis] for axis in fixed])].update(self._reads(load))
-        return tuple({tuple(part.items()): None for part in parts.values()})
+        return tuple([tuple(part.items()) for part in parts.values()])
 
     def _reads(self, load: Op) -> Iterator[Read]:
         memory, path = load.array, self.nesting.path(load)
@@ -135,9 +136,10 @@ class _Finder:
         return self._step("sum", "int64", *[(self._value(atom), n) for atom, n in form.terms.items()])
 
     def _position(self, number: int) -> int:
+        """A variable's operands are its extent, a number that this is rounded up to a multiple of, and a label."""
         axis = self.kernel.axes[number]
-        padding = axis.workgroup.value if isinstance(axis.workgroup, Const) and not self.kernel.skips_padding else 1
-        return self._step("variable", "", self._value(axis.size), padding, number)
+        width = axis.workgroup.value if isinstance(axis.workgroup, Const) else _ANY_WORKGROUP
+        return self._step("variable", "", self._value(axis.size), 1 if self.kernel.skips_padding else width, number)
 
     def _id(self, name: str, axis: int) -> int:
         if name == "position":

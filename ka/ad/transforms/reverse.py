@@ -19,6 +19,8 @@ from ka.ir import Kernel, Memory, Op, Rewriter, Type, Value
 from ka.ir.sites import check_index
 from ka.passes.simplify import simplify
 
+_TRUSTED = ("slot", "stride", "gradients", "keys", "sums")
+
 
 class Halves(NamedTuple):
     forward: Derivative | None  # None if the kernel itself will do, or if `backward` is fused with it
@@ -61,7 +63,7 @@ def reverse(kernel: Kernel, request: Request, *, fuse: bool, gather: bool, shard
     if gather and not taped and not request.widening.compensated:
         backward, afterwards = gather_stencils(backward, adjoint.shadows.of_owned_outputs())
     compute_late(backward, extras.all_shadows())
-    trusted = {array for extra, array in extras.arrays.items() if extra.kind in ("slot", "stride", "gradients")}
+    trusted = {array for extra, array in extras.arrays.items() if extra.kind in _TRUSTED}
 
     def finished(half: Kernel) -> Derivative:
         return extras.attach(_Guarded(half, trusted).run() if kernel.boundscheck else half)

@@ -14,7 +14,7 @@ from ka.ad.transforms.activity import Carrier, swaps_of_loaded_values
 from ka.ad.transforms.extras import Extras
 from ka.ad.transforms.ownership import owned_arrays, repeated_stores
 from ka.ad.transforms.slopes import adjoint_type, replaced
-from ka.ad.transforms.sums import add_in_memory
+from ka.ad.transforms.sums import add_in_memory, add_to_table
 from ka.errors import DifferentiationError
 from ka.ir import F64, Builder, Kernel, Memory, Op, Scope, Value, const
 from ka.ir.hints import SHARE
@@ -70,6 +70,10 @@ class ShadowMemory:
 
     def add(self, memory: Memory, indices: Sequence[Value], shares: Sequence[Value]) -> None:
         builder, residues = self._builder, self._extras.residues(memory)
+        if tables := self._extras.hash_tables(memory):
+            for (keys, sums), share in zip(tables, shares):
+                add_to_table(builder, keys, sums, memory, indices, self._conjugated(memory, indices, share))
+            return
         update = self._update_owned if memory in self._owned else self._update_shared
         for direction, (shadow, share) in enumerate(zip(self._extras.shadows(memory), shares)):
             share = self._conjugated(memory, indices, share)

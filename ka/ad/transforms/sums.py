@@ -9,7 +9,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from ka.ir import F32, Builder, Memory, Type, Value, const
+from ka.ir.sites import check_index
 
+_GOLDEN = 0x9E3779B97F4A7C15  # 2**64 over the golden ratio, whose multiples spread evenly
 _CARRY = 2.0**-18  # a residue past this part of its total joins it, before it starts to lose digits itself
 
 
@@ -58,3 +60,22 @@ def add_in_memory(builder: Builder, totals: Memory, residues: Memory, indices: S
     total, residue = add(share)
     is_large = builder.op("lt", builder.op("mul", builder.op("abs", total), _CARRY), builder.op("abs", residue))
     builder.when(is_large, lambda: add(update("exchange", residues, indices, const(0, share.type))))
+
+
+def add_to_table(builder: Builder, keys: Memory, sums: Memory, array: Memory, indices: Sequence[Value],
+                 share: Value) -> None:  # fmt: skip
+    """Open addressing, in a table whose size is a power of two."""
+    if builder.kernel.boundscheck:
+        check_index(builder, array.name, list(indices[: array.ndim]), list(array.shape[: array.ndim]))
+    rank: Value = const(0)
+    for index, extent in zip(indices, array.shape):
+        rank = builder.op("add", builder.op("mul", rank, extent), index)
+    key, mask = builder.op("add", rank, 1), builder.op("sub", keys.shape[0], 1)
+
+    def probe(before: Value) -> list[Value]:
+        slot = builder.op("and", builder.op("add", before, 1), mask)
+        found = builder.atomic("cas", keys, [slot], const(0), key)
+        return [builder.op("and", builder.op("ne", found, 0), builder.op("ne", found, key)), slot]
+
+    (slot,) = builder.loop([builder.op("shr", builder.op("mul", key, _GOLDEN), 32)], probe)
+    builder.atomic("add", sums, [slot], builder.cast(share, sums.type))
