@@ -92,7 +92,7 @@ class Affine:
 
 
 class Polynomials(Affine):
-    """Forms of int64s in which a product of atoms is a term too. Atoms that are computed alike are one, so the kernel
+    """Forms in which a product of atoms is a term too. Atoms that are computed alike are one, so the kernel
     need not be simplified first. The values in `given` count as constants.
     """
 
@@ -150,11 +150,13 @@ class Polynomials(Affine):
             return Form({}, folding.evaluate(op.name, numbers, value.type).value)
         if op.name == "select" and not forms[0].terms:
             return forms[2 - forms[0].constant]
-        if value.type is I64 and op.name == "mul":
+        if op.name == "cast" and value.type.is_integer and value.type.size < inputs[0].type.size:
+            return forms[0]
+        if op.name == "mul":
             total = self.product(*forms)
             if sum(len(self.factors(term)) for term in total.terms) <= _MAX_FACTORS and _is_exact(total):
                 return total
-        elif value.type is I64 and _parts(value):
+        elif _parts(value):
             return super()._form(value)
         return self._atom(op, forms)
 
@@ -165,7 +167,10 @@ class Polynomials(Affine):
                 name, forms = "floordiv", [forms[0], Form({}, 1 << last.constant)]
             elif name == "and" and last.constant > 0 and (last.constant + 1).bit_count() == 1:
                 name, forms = "mod", [forms[0], last.shifted(1)]
-        atom = self._atoms.setdefault((name, op.result.type, *[form.key for form in forms]), op.result)
+        if name == "cast" and (source := op.args[0].type).is_integer and source.size < op.result.type.size:
+            name, forms = "wrap", [last, Form({}, 1 << source.bits)]  # as "mod", but it may be negative
+        types = [value.type for value in (op.result, *op.args)]
+        atom = self._atoms.setdefault((name, *types, *[form.key for form in forms]), op.result)
         self.definitions[atom] = name, forms
         return Form({atom: 1}, 0)
 

@@ -12,9 +12,10 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from ka.ir import Block, Const, Kernel, Op, Scope, Value, const
+from ka.ir import Block, Const, Op, Scope, Value, const
 from ka.ir.ops import COLLECTIVES, ELEMENTWISE, IDS, PURE
 from ka.passes.dead_code import Slice
+from ka.passes.indices import Indices
 
 Column: TypeAlias = np.ndarray[Any, Any]  # one entry for each item of the sample
 
@@ -31,10 +32,13 @@ class Collision(NamedTuple):
 
 
 class Collisions:
-    """`updates` gives, for each store, the load of the old value that it builds on."""
+    """`updates` gives, for each store, the loads of its array that it builds on."""
 
-    def __init__(self, kernel: Kernel, updates: Mapping[Op, Op], used: set[Value]) -> None:
-        self.kernel, self.updates, self.loads = kernel, updates, set(updates.values())
+    def __init__(self, indices: Indices, updates: Mapping[Op, list[Op]], used: set[Value]) -> None:
+        self.kernel = kernel = indices.kernel
+        self.updates = updates
+        self.same_cell = {(load, op) for op, loads in updates.items() for load in loads if indices.same_cell(load, op)}
+        self.loads = {load for loads in updates.values() for load in loads}
         ops, written = list(kernel.body.walk()), kernel.written()
 
         def may_see_others(op: Op) -> bool:
@@ -63,6 +67,12 @@ class _Skeleton(Slice):
         return super().needs(op) if op.blocks or (op.name in PURE and not op.result.type.is_float) else ()
 
 
+class _Read(NamedTuple):
+    items: Column  # a mask
+    cells: list[Any]
+    phase: int
+
+
 class _Write(NamedTuple):
     store: Op
     items: Column
@@ -78,7 +88,7 @@ class _Sample:
         self.widths = self.kernel.workgroup or (1,) * len(self.sizes)
         self.positions = self._choose([*given.values(), *self.widths])
         self.phase = self.work = 0
-        self.loaded: dict[Op, int] = {}  # in which phase
+        self.reads: dict[Op, list[_Read]] = {load: [] for load in search.loads}
         self.writes: list[_Write] = []
 
     def _choose(self, numbers: list[int]) -> Column:
@@ -101,7 +111,9 @@ class _Sample:
 
     def collision(self) -> Collision | None:
         self._run(self.kernel.body, np.ones(self.positions.shape[1], bool))
-        groups = np.unique(self.positions // np.array(self.widths)[:, None], axis=1, return_inverse=True)[1].ravel()
+        groups = np.zeros_like(self.positions[0])
+        for position, size, width in zip(self.positions, self.sizes, self.widths):
+            groups = groups * -(-size // width) + position // width
         for memory in dict.fromkeys(write.store.array for write in self.writes):
             writes = [write for write in self.writes if write.store.array is memory]
             for phase in dict.fromkeys(write.phase for write in writes if write.phase is not None):
@@ -146,7 +158,7 @@ class _Sample:
             elif op.name in COLLECTIVES:
                 self.phase += 1
             elif op in self.search.loads:
-                self.loaded[op] = self.phase
+                self.reads[op].append(_Read(sure, [self._value(index) for index in op.indices], self.phase))
             elif op in self.search.updates:
                 self._note(op, sure)
         return sure
@@ -171,14 +183,25 @@ class _Sample:
 
     def _note(self, store: Op, sure: Column) -> None:
         cells, shape = ([self._value(value) for value in values] for values in (store.indices, store.array.shape))
-        if not any(cell is None for cell in cells):
-            items = np.flatnonzero(sure & _inside(cells, shape))  # the others fault
-            phase = self.phase if self.loaded.get(self.search.updates[store]) == self.phase else None
-            self.writes.append(_Write(store, items, [np.broadcast_to(n, sure.shape)[items] for n in cells], phase))
+        if any(cell is None for cell in cells):
+            return
+        now = earlier = np.zeros_like(sure)  # the items that read this cell in this phase, and in another
+        for load in self.search.updates[store]:
+            for read in self.reads[load]:
+                found = read.items
+                for a, b in () if (load, store) in self.search.same_cell else zip(read.cells, cells):
+                    found = found & (a is not None and a == b)
+                now, earlier = (now | found, earlier) if read.phase == self.phase else (now, earlier | found)
+        sure = sure & _inside(cells, shape)  # the others fault
+        for mask, phase in ((sure & now, self.phase), (sure & earlier & ~now, None)):
+            if len(items := np.flatnonzero(mask)):
+                self.writes.append(_Write(store, items, [np.broadcast_to(n, sure.shape)[items] for n in cells], phase))
 
     def _skip(self, op: Op, sure: Column) -> tuple[list[Any], Column]:
         """Nothing is known of how often, or by whom, the inside of `op` is run."""
         inside = list(op.walk())
+        for load in self.search.loads.intersection(inside):
+            self.reads[load].append(_Read(sure, [None] * len(load.indices), self.phase))
         self.phase += any(inner.name in COLLECTIVES for inner in inside)
         return [None] * len(op.results), sure & self.search.doubts.isdisjoint(inside)
 

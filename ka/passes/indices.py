@@ -146,6 +146,11 @@ class Indices(Polynomials):
     def same_cell(self, a: Op, b: Op) -> bool:
         return a.memory is b.memory and all(x is y or self[x] == self[y] for x, y in zip(a.indices, b.indices))
 
+    def may_meet(self, a: Op, b: Op) -> bool:
+        """False if the accesses are at different constant indices of one array."""
+        pairs = [(self[x], self[y]) for x, y in zip(a.indices, b.indices)]
+        return a.memory is not b.memory or all(x.terms or y.terms or x == y for x, y in pairs)
+
     # Facts
 
     def facts(self, path: Path) -> Facts:

@@ -73,7 +73,7 @@ class _Meeting:
         for name, args in known:
             if name == "xor":
                 yield from (self._for_all(a) for a, b in (args, args[::-1]) if not indices.varying(b))
-            elif name == "mod" and not indices.varying(args[1]):
+            elif name in ("mod", "wrap") and not indices.varying(args[1]):
                 if ("floordiv", args) in known or self._is_narrow(self._for_all(args[0]), args[1]):
                     yield self._for_all(args[0])
 

@@ -45,27 +45,28 @@ class UpdateAnalysis:
         self._accesses = self._paths.accesses
         self._doubtful: dict[Memory, list[Op]] = {}  # the adds and atomics of arrays that only some launches own
         self._aliased: set[Memory] = set()
-        suspects: dict[Op, Op] = {}
+        suspects: dict[Op, list[Op]] = {}
         for memory, ops in self._accesses.items():
             writes = [op for op in ops if op.name != "load"]
             if {"load", "store"} <= {op.name for op in ops}:
                 if len(kernel.aliases(memory)) > 1 or not is_owned(self._indices, writes):
                     self._sort(memory, writes, suspects)
         self.may_be_atomic = frozenset({*self._doubtful, *self._aliased})
-        self.collisions = Collisions(kernel, suspects, self._live.values) if suspects else None
+        self.collisions = Collisions(self._indices, suspects, self._live.values) if suspects else None
         self.parameters = self._parameters() if self._doubtful or suspects else []
 
-    def _sort(self, memory: Memory, writes: list[Op], suspects: dict[Op, Op]) -> None:
+    def _sort(self, memory: Memory, writes: list[Op], suspects: dict[Op, list[Op]]) -> None:
         others = [op for alias in self.kernel.aliases(memory) for op in self._accesses.get(alias, ())]
         if any(op in self._adds for op in writes):
-            sums = [op for op in others if op in self._adds or op.name == "atomic"]
+            sums = [op for op in others if op in self._adds]
+            sums += [op for op in others if op.name == "atomic" and any(self._indices.may_meet(op, a) for a in sums)]
             if any(op.memory is not memory for op in sums):
                 self._aliased.add(memory)
             elif not is_owned(self._indices, sums):
                 self._doubtful[memory] = sums
             if all(map(self._only_adds, others)):
                 return
-        updates = {op: load for op in writes if op.name == "store" and (load := self._old_value(op))}
+        updates = {op: loads for op in writes if op.name == "store" and (loads := self._old_values(op))}
         if updates and not is_owned(self._indices, list(updates)):
             suspects |= updates
 
@@ -107,16 +108,18 @@ class UpdateAnalysis:
                 return _Add(add.load, [*add.steps, op])
         return None
 
-    def _old_value(self, store: Op) -> Op | None:
-        """A load of the store's cell that its value depends on."""
-        ops = self._accesses[store.array]
-        loads = [op for op in ops[: ops.index(store)] if op.name == "load" and self._indices.same_cell(op, store)]
+    def _old_values(self, store: Op) -> list[Op]:
+        """The loads that the store's value depends on, and that may be of its cell."""
+        ops, indices = self._accesses[store.array], self._indices
+        is_fixed = all(map(self._paths.is_invariant, store.indices))  # as in `y[0] = y.sum()`
+        meets = indices.may_meet if is_fixed else indices.same_cell
+        loads = [op for op in ops[: ops.index(store)] if op.name == "load" and meets(op, store)]
         needed = self._flow.of(store.args[-1]) if loads else ()
-        return next((op for op in reversed(loads) if op in needed), None)
+        return [op for op in loads if op in needed]
 
     @cached_property
     def _flow(self) -> _Sources:
-        return _Sources(self.kernel)
+        return _Sources(self._paths)
 
     def _parameters(self) -> list[Param]:
         needed = Slice(self.kernel)
@@ -177,9 +180,17 @@ class _WithoutOldValues(Slice):
 
 
 class _Sources(Slice):
+    """What one value is made from, also by way of private arrays."""
+
+    def __init__(self, paths: Paths) -> None:
+        super().__init__(paths.kernel)
+        self._private = {memory: ops for memory, ops in paths.accesses.items() if memory.scope is Scope.PRIVATE}
+
     def of(self, value: Value) -> set[Op]:
-        self.ops, self.values = set(), set()
+        self.ops, self.values, unread = set(), set(), dict(self._private)
         self.add([value])
+        while read := unread.keys() & {op.memory for op in self.ops}:
+            self.add([op for memory in read if memory for op in unread.pop(memory) if op.name == "store"])
         return self.ops
 
 

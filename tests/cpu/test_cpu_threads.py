@@ -123,7 +123,7 @@ def under_lock(lock, total, x):
     i = ka.global_id()
     while ka.atomic_cas(lock, 0, 0, 1) != 0:
         pass
-    total[0] += x[i]
+    total[0] = total[0] + x[i]  # `+=` would need no lock
     ka.atomic_exchange(lock, 0, 0)
 
 

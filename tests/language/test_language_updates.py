@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import ka
 from ka import ad
+from ka.testing import check_gradients
 from ka.testing.suite.support import COMPLEX, REALS, supported
 
 N = 96
@@ -233,6 +234,21 @@ def test_both_modes_differentiate_sums(ka_backend):
     assert_allclose(dy, np.bincount(at, 2 * x) - [N, 0, 0], rtol=1e-5)
 
 
+def test_adds_beside_other_accesses_are_differentiated(ka_backend):
+    @ka.kernel
+    def mixed(y, summary, x, order):
+        i = ka.global_id()
+        y[order[i]] += y[order[i]] * x[i]
+        y[order[i]] *= x[i]
+        y[order[i]] -= x[i] ** 2
+        ka.atomic_max(summary, 1, x[i])
+        if i == 0:
+            summary[0] += x[3]
+
+    x, order = np.linspace(1, 2, 8), np.arange(8) * 3 % 8
+    check_gradients(mixed, x[::-1].copy(), np.zeros(2), x, order, ndrange=8, backend=ka_backend)
+
+
 # Each of these is launched on vectors `y` and `x`, a matrix `c` and the number 4.
 
 
@@ -326,6 +342,10 @@ def rotated(y, x, c, n):
     c[ka.global_id() ^ n, 0] += 1
 
 
+def narrow(y, x, c, n):
+    y[ka.global_id() * np.int32(n) + 1] += 1
+
+
 def matmul(y, x, c, n):
     i, j = ka.global_id()
     for k in range(n):
@@ -359,7 +379,7 @@ def register_tile(y, x, c, n):
 ALONG_ONE_AXIS = [saxpy, shifted_and_reversed, components, own_row, planes, chunks, grid_stride, grid_stride_by_hand]
 ALONG_ONE_AXIS += [row_for_each_group, row_for_each_group_by_hand, tiles, leader, one_item, divided, rotated]
 OWNED = [(function, 32) for function in ALONG_ONE_AXIS] + [(saxpy, range(30, 0, -3)), (components, range(1, 30, 2))]
-OWNED += [(function, (16, 4)) for function in (matmul, flattened, linear, diagonal, register_tile)]
+OWNED += [(narrow, 32)] + [(function, (16, 4)) for function in (matmul, flattened, linear, diagonal, register_tile)]
 
 
 @pytest.mark.parametrize(("function", "ndrange"), OWNED)
@@ -373,6 +393,10 @@ def maximum(y, x):
     y[0] = max(y[0], x[ka.global_id()])  # here
 
 
+def by_choice(y, x):
+    y[0] = x[ka.global_id()] if x[ka.global_id()] > y[0] else y[0]  # here
+
+
 def product(y, x):
     y[-1] *= x[ka.global_id()]  # here
 
@@ -382,6 +406,16 @@ def spelt_out(y, x):
     for k in range(len(x)):
         old += x[k]
     y[0] = old  # here
+
+
+def among_others(y, x):
+    y[1] = y[:3].sum()  # here
+
+
+def by_way_of_a_private_array(y, x):
+    kept = ka.private_array(2, y.dtype)
+    kept[:] = y[:2]
+    y[0] = kept[0] + 1  # here
 
 
 def pairs(y, x):
@@ -421,7 +455,8 @@ def by_each_leader(y, x):
         y[0] = max(y[0], best)  # here
 
 
-RACES = [maximum, product, spelt_out, pairs, overlapping_windows, also_read, within_bounds, in_a_tile, by_each_leader]
+RACES = [maximum, by_choice, product, spelt_out, pairs, overlapping_windows, also_read, within_bounds]
+RACES += [among_others, by_way_of_a_private_array, in_a_tile, by_each_leader]
 
 
 @pytest.mark.parametrize("function", RACES)
@@ -504,6 +539,18 @@ def test_guarded_updates_are_not_refused(ka_backend):
     y = np.ones(13, np.float32)
     guarded(y, np.arange(8, dtype=np.float32), 6, ndrange=8, workgroup=4, backend=ka_backend)
     assert y.tolist() == [2, 3, 16, 16] + [6] * 8 + [5]
+
+
+def test_a_store_that_this_launch_does_not_base_on_the_old_value_is_no_update():
+    @ka.kernel
+    def flag(y, keep):
+        y[0] = (y[0] if keep else 0) + 1
+
+    y = np.zeros(1)
+    flag(y, False, ndrange=N, backend="cpu")
+    assert y[0] == 1
+    with pytest.raises(ka.RaceError):
+        flag(y, True, ndrange=N, backend="cpu")
 
 
 def test_an_update_under_a_lock_is_not_refused():
