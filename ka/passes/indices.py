@@ -13,6 +13,7 @@ from ka.ir import I64, Block, Const, Kernel, Memory, Op, Param, Scope, Value
 from ka.ir.ops import IDS, PURE
 from ka.passes.affine import ZERO, Form, Polynomials
 
+_MAX_BRANCHES = 32  # the outermost around an access, whose conditions are used
 _MAX_CHECKS = 8  # the latest before an access, whose limits are used
 _MAX_STEPS = 12  # atoms eliminated for one limit
 _MAX_CHOICES = 8  # partial limits that are followed at once
@@ -156,7 +157,7 @@ class Indices(Polynomials):
     def facts(self, path: Path) -> Facts:
         if path not in self._facts:
             facts = Facts([], [])
-            for condition in path.branches:
+            for condition in path.branches[:_MAX_BRANCHES]:
                 self._learn(facts, *condition)
             for loop in path.loops:
                 facts.natural.extend(self._of_loop(loop))
@@ -245,15 +246,26 @@ class Indices(Polynomials):
         return least >= 0
 
     def spreads(self, forms: Sequence[Form], accesses: Sequence[Op]) -> list[Form]:
-        """Limits, which do not vary, on how far apart any two values are. Each form is taken at its access."""
-        cases = list({(form.key, self.paths[op]): (form, self.paths[op]) for form, op in zip(forms, accesses)}.values())
-        highs, lows = (self._shared([self._highest(form.scaled(s), path) for form, path in cases]) for s in (1, -1))
-        return [high.plus(low) for high in highs for low in lows]
-
-    @staticmethod
-    def _shared(limits: list[dict[Hashable, Form]]) -> list[Form]:
-        keys = [key for key in limits[0] if all(key in found for found in limits)]
-        return [max((found[key] for found in limits), key=lambda form: form.constant) for key in keys]
+        """Limits, which do not vary, on how far apart any two values are. Each form is taken at its access, and those
+        are in program order.
+        """
+        # Unrolled accesses differ by constants. The first one's checks have been passed at the later ones too.
+        cases: dict[Hashable, tuple[Form, Path, list[int]]] = {}
+        for form, op in zip(forms, accesses):
+            path, terms = self.paths[op], Form(form.terms, 0)
+            cases.setdefault((terms.key, path.branches, path.loops), (terms, path, []))[2].append(form.constant)
+        sides = []
+        for sign in (1, -1):
+            shared: dict[Hashable, Form] | None = None
+            for terms, path, constants in cases.values():
+                most = max(sign * n for n in constants)
+                found = self._highest(terms.scaled(sign).shifted(most), path)
+                if shared is not None:
+                    found = {key: max(shared[key], form, key=_constant) for key, form in found.items() if key in shared}
+                if not (shared := found):
+                    return []
+            sides.append(list((shared or {}).values()))
+        return [high.plus(low) for high in sides[0] for low in sides[1]]
 
     def _highest(self, form: Form, path: Path) -> dict[Hashable, Form]:
         """Upper limits by their terms. Each step adds the multiple of a fact that cancels one atom."""
@@ -265,7 +277,7 @@ class Indices(Polynomials):
                 atoms = self.varying(form)
                 if not atoms:
                     key = frozenset(form.terms.items())
-                    found[key] = min(found.get(key, form), form, key=lambda form: form.constant)
+                    found[key] = min(found.get(key, form), form, key=_constant)
                 elif not any(atom in gone for atom in atoms):
                     atom = min(atoms, key=self._id_atoms.__contains__)  # other atoms' limits may cancel the ids
                     following |= {less.key: (less, (*gone, atom)) for less in self._without(form, atom, path)}
@@ -280,3 +292,7 @@ class Indices(Polynomials):
                 times = Form({term: m // n for term, m in scale.terms.items()}, scale.constant // n)
                 if self.is_natural(times):
                     yield form.plus(self.product(times, fact))
+
+
+def _constant(form: Form) -> int:
+    return form.constant

@@ -18,7 +18,10 @@ Row = Sequence[Form]  # one form for each access, which are equal where two acce
 
 
 def is_owned(indices: Indices, accesses: Sequence[Op]) -> bool:
-    """Whether each cell that these accesses of one array touch is certainly touched by one item alone."""
+    """Whether each cell that these accesses of one array touch is certainly touched by one item alone.
+
+    They must be in program order.
+    """
     return accesses[0].array.scope is Scope.PRIVATE or _Meeting(indices, accesses).is_one_item()
 
 
@@ -37,8 +40,8 @@ class _Meeting:
         if self._solve():
             return True
         # Guards cost more to read, and most kernels are settled by now.
-        first, *others = [self.indices.facts(self.indices.paths[op]).zero for op in self.accesses]
-        self.rows += [self._for_all(form) for form in first if all(form in other for other in others)]
+        facts, paths = self.indices.facts, [self.indices.paths[op] for op in self.accesses]
+        self.rows += [self._for_all(f) for f in facts(paths[0]).zero if all(f in facts(path).zero for path in paths)]
         for atom in {atom for ids in self.indices.ids for atom in ids} - self.settled:
             if self._is_narrow(self._for_all(Form({atom: 1}, 0)), ZERO.shifted(1)):
                 self.settled.add(atom)

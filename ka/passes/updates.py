@@ -18,6 +18,8 @@ from ka.passes.dead_code import Slice
 from ka.passes.indices import Indices, Paths
 from ka.passes.ownership import is_owned
 
+_MAX_STORES = 256  # of one array, that are searched for races
+
 
 class _Add(NamedTuple):
     """`a[k] += share`. The `steps` lead from the old value to the new: conversions, and one op on the share."""
@@ -58,15 +60,17 @@ class UpdateAnalysis:
     def _sort(self, memory: Memory, writes: list[Op], suspects: dict[Op, list[Op]]) -> None:
         others = [op for alias in self.kernel.aliases(memory) for op in self._accesses.get(alias, ())]
         if any(op in self._adds for op in writes):
-            sums = [op for op in others if op in self._adds]
-            sums += [op for op in others if op.name == "atomic" and any(self._indices.may_meet(op, a) for a in sums)]
+            adds = dict.fromkeys(op for op in others if op in self._adds)
+            meets = self._indices.may_meet
+            sums = [op for op in others if op in adds or (op.name == "atomic" and any(meets(op, a) for a in adds))]
             if any(op.memory is not memory for op in sums):
                 self._aliased.add(memory)
             elif not is_owned(self._indices, sums):
                 self._doubtful[memory] = sums
             if all(map(self._only_adds, others)):
                 return
-        updates = {op: loads for op in writes if op.name == "store" and (loads := self._old_values(op))}
+        stores = [op for op in writes if op.name == "store"][:_MAX_STORES]
+        updates = {op: loads for op in stores if (loads := self._old_values(op))}
         if updates and not is_owned(self._indices, list(updates)):
             suspects |= updates
 
@@ -84,9 +88,10 @@ class UpdateAnalysis:
     def _adds(self) -> dict[Op, _Add]:
         adds = {}
         for memory, ops in self._accesses.items():
-            for n, op in enumerate(ops) if memory.scope is Scope.GLOBAL else ():
+            places = {op: n for n, op in enumerate(ops) if memory.scope is Scope.GLOBAL}
+            for op, n in places.items():
                 if op in self.kernel.adds and (add := self._as_add(op, op.args[-1])):
-                    between = ops[ops.index(add.load, 0, n) : n]  # Python drops what the right side stores in the cell
+                    between = ops[places[add.load] : n]  # Python drops what the right side stores in the cell
                     if not any(other.name != "load" and self._indices.same_cell(other, op) for other in between):
                         adds[op] = add
         return adds
@@ -110,12 +115,10 @@ class UpdateAnalysis:
 
     def _old_values(self, store: Op) -> list[Op]:
         """The loads that the store's value depends on, and that may be of its cell."""
-        ops, indices = self._accesses[store.array], self._indices
         is_fixed = all(map(self._paths.is_invariant, store.indices))  # as in `y[0] = y.sum()`
-        meets = indices.may_meet if is_fixed else indices.same_cell
-        loads = [op for op in ops[: ops.index(store)] if op.name == "load" and meets(op, store)]
-        needed = self._flow.of(store.args[-1]) if loads else ()
-        return [op for op in loads if op in needed]
+        meets = self._indices.may_meet if is_fixed else self._indices.same_cell
+        sources = self._flow.of(store.args[-1])
+        return [op for op in sources if op.name == "load" and op.memory is store.memory and meets(op, store)]
 
     @cached_property
     def _flow(self) -> _Sources:
