@@ -67,7 +67,7 @@ def _library_handler(name: str) -> Handler:
 def _compute(t: Trace, name: str, args: list[Any]) -> Any:
     """A function of `_OPS` or `_COMPOSED`, on arguments that have been converted."""
     own = arithmetic.kind(args[0])
-    if own.is_complex and name not in ("square", "reciprocal"):
+    if own.is_complex and name != "square":
         return from_complex_library(t, name, *args)
     if name in _OPS:
         if own.type.is_float:
