@@ -11,7 +11,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from operator import attrgetter
 from threading import local
@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 
 _STEPS_AHEAD = 4  # the host may always be this far ahead of the device, however much memory that holds
 _HELD_SHARE = 8  # past that, a lane holds at most an eighth of the device's memory
+_NO_CHANGE = nullcontext()
 _is_shared = attrgetter("shared")
 
 
@@ -277,13 +278,13 @@ class Lane(Stream):
     def clear(self, target: Allocation, address: int, nbytes: int) -> None:
         self.submit(Step(lambda stream: stream.clear(target, address, nbytes), (target,)))
 
-    @contextmanager
-    def current(self) -> Iterator[None]:
+    def current(self) -> AbstractContextManager[None]:
         """Make this the thread's lane for its backend."""
+        return _NO_CHANGE if self.backend._lane is self else self._made_current()
+
+    @contextmanager
+    def _made_current(self) -> Iterator[None]:
         outer, lanes = self.backend._lane, thread.lanes
-        if outer is self:
-            yield
-            return
         lanes[self.backend] = self
         try:
             with switch.bypassed():  # a native launch goes to the default stream

@@ -46,6 +46,7 @@ class ArgumentCopies:
     def __init__(self) -> None:
         self._by_copy: dict[Allocation, _Copy] = {}
         self._by_original: dict[Allocation, list[_Copy]] = {}
+        self._known: set[Allocation] = set()  # the keys of both
         self._shared: list[_Copy] = []
         self._others: Sequence[Any] = ()
 
@@ -53,6 +54,7 @@ class ArgumentCopies:
         if original._writable:  # else only a copy could be updated, and was meant
             self._by_copy[copy._allocation] = entry = _Copy(original, copy, name)
             self._by_original.setdefault(original._allocation, []).append(entry)
+            self._known.update((copy._allocation, original._allocation))
             if original._allocation.shared:
                 self._shared.append(entry)
 
@@ -65,7 +67,7 @@ class ArgumentCopies:
                     entry.contents = borrow(np.array(entry.original._peek()))
 
     def forget(self) -> None:
-        self._by_copy, self._by_original, self._shared, self._others = {}, {}, [], ()
+        self._by_copy, self._by_original, self._known, self._shared, self._others = {}, {}, set(), [], ()
 
     @cached_property
     def _passed_too(self) -> list[_Copy]:
@@ -76,12 +78,13 @@ class ArgumentCopies:
     def _originals_in(self, array: Array) -> list[_Copy]:
         allocation = array._allocation
         entries = self._by_copy.values() if allocation.shared else self._by_original.get(allocation, ())
-        return [entry for entry in entries if overlap.shares(entry.original, array)]
+        return [entry for entry in entries if overlap.shares(entry.original, array)] if entries else []
 
     def accessed(self, read: Sequence[Array], written: Sequence[Array]) -> None:
-        if not self._by_copy:
-            return
+        known = self._known
         for array in read:
+            if not array._allocation.shared and array._allocation not in known:
+                continue
             if entry := self._by_copy.get(array._allocation):
                 if entry.is_stale or (entry.contents is not None and not same_bits(entry.original, entry.contents)):
                     raise _refusal(entry, "this reads the argument after its memory was changed under another name")
@@ -89,6 +92,8 @@ class ArgumentCopies:
                 if entry.is_written:
                     raise _refusal(entry, "this reads its memory under another name, after the argument was updated")
         for array in written:
+            if not array._allocation.shared and array._allocation not in known:
+                continue
             if (entry := self._by_copy.get(array._allocation)) and not entry.is_written:
                 if entry in self._passed_too:
                     raise _refusal(entry, "this updates it, and another argument has the same memory")
