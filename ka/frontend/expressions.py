@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import builtins
 from collections.abc import Callable, Sequence
+from functools import partial
 from types import FunctionType, ModuleType
 from typing import Any, NoReturn, cast
 
@@ -12,13 +13,13 @@ import numpy as np
 
 from ka.errors import DifferentiationError
 from ka.frontend import arrays, attributes, calls, comprehensions, operators, sequences, subscripts, text
-from ka.frontend.branches import branch
+from ka.frontend.branches import MAX_NESTED, branch, first_true
 from ka.frontend.captures import require_bare
 from ka.frontend.context import RUNNING, UNASSIGNED, Frame, Restart, Trace
 from ka.frontend.conversions import without
 from ka.frontend.diagnostics import suggestion
 from ka.frontend.guards import MISSING
-from ka.frontend.syntax import is_loop_variable, is_parameter, mangled
+from ka.frontend.syntax import else_chain, is_loop_variable, is_parameter, mangled
 from ka.frontend.values import (
     Abstract,
     Choice,
@@ -205,6 +206,10 @@ def _compare(t: Trace, node: ast.Compare) -> Any:
 
 
 def _conditional(t: Trace, node: ast.IfExp) -> Any:
+    if len(links := else_chain(node)) > MAX_NESTED:
+        arms = [(partial(condition, t, link.test), partial(evaluate, t, link.body)) for link in links]
+        t.at(node)
+        return first_true(t, arms, partial(evaluate, t, links[-1].orelse))
     truth = condition(t, node.test)
     t.at(node)
     return branch(t, truth, lambda: evaluate(t, node.body), lambda: evaluate(t, node.orelse))

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Sequence
+from functools import partial
+from itertools import takewhile
 from typing import Any
 
 from ka.frontend import attributes, expressions, operators, sequences, statements
-from ka.frontend.branches import branch
+from ka.frontend.branches import MAX_NESTED, branch, first_true
 from ka.frontend.context import Trace
-from ka.frontend.values import Choice, class_of
+from ka.frontend.syntax import binds_names
+from ka.frontend.values import Choice, boolean, class_of
 from ka.ir import BOOL, Value, const
 
 _TRUE, _FALSE = const(True, BOOL), const(False, BOOL)
@@ -21,6 +24,10 @@ def run_match(t: Trace, node: ast.Match) -> None:
 
 def _cases(t: Trace, subject: Any, cases: Sequence[ast.match_case]) -> None:
     if not cases:
+        return
+    if len(links := list(takewhile(_binds_nothing, cases))) > MAX_NESTED:
+        arms = [(partial(_holds, t, subject, link), partial(statements.run, t, link.body)) for link in links]
+        first_true(t, arms, partial(_cases, t, subject, cases[len(links) :]))
         return
     case, captured = cases[0], dict[str, Any]()
     matched = _matches(t, case.pattern, subject, captured)
@@ -41,6 +48,17 @@ def _cases(t: Trace, subject: Any, cases: Sequence[ast.match_case]) -> None:
     if case.guard:
         matched = operators.truth(t, branch(t, matched, guard, lambda: False))
     branch(t, matched, body, lambda: _cases(t, subject, cases[1:]))
+
+
+def _binds_nothing(case: ast.match_case) -> bool:
+    return not binds_names(case.pattern) and not (case.guard and binds_names(case.guard))
+
+
+def _holds(t: Trace, subject: Any, case: ast.match_case) -> Value:
+    matched = _matches(t, case.pattern, subject, {})
+    if (guard := case.guard) is None:
+        return matched
+    return operators.truth(t, branch(t, matched, lambda: boolean(expressions.condition(t, guard)), lambda: False))
 
 
 def _matches(t: Trace, pattern: ast.pattern, subject: Any, captured: dict[str, Any]) -> Value:

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from ka.frontend import arrays, attributes, calls, expressions, loops, operators, patterns, sequences, subscripts, text
-from ka.frontend.branches import branch, when_running
+from ka.frontend.branches import MAX_NESTED, branch, first_true, when_running
 from ka.frontend.context import (
     BREAK,
     CONTINUE,
@@ -23,7 +23,7 @@ from ka.frontend.context import (
 )
 from ka.frontend.copies import noting_adds
 from ka.frontend.diagnostics import describe
-from ka.frontend.syntax import assigned_names, mangled
+from ka.frontend.syntax import assigned_names, else_chain, mangled
 from ka.frontend.values import List, View
 
 MAX_STATEMENTS = 100_000
@@ -72,6 +72,10 @@ def limit_work(t: Trace, node: ast.AST, statements: int) -> None:
 
 
 def _if(t: Trace, node: ast.If, rest: Callable[[], None] | None) -> None:
+    if len(links := else_chain(node)) > MAX_NESTED:
+        arms = [(partial(expressions.condition, t, link.test), partial(run, t, link.body)) for link in links]
+        first_true(t, arms, partial(run, t, links[-1].orelse))
+        return
     condition = expressions.condition(t, node.test)
     branch(t, condition, lambda: run(t, node.body), lambda: run(t, node.orelse), rest)
 

@@ -62,7 +62,10 @@ def _trace(
     except Error as error:
         refusal = type(error)(error.message, error.location)
     except RecursionError:
-        message = "the kernel nests its calls or expressions too deeply. Write recursion as a loop."
+        message = (
+            "the kernel nests its calls, branches or expressions too deeply. Write recursion as a loop, split a long "
+            "expression, and bind no names in the tests of a long chain of `elif`s or `case`s."
+        )
         refusal = CompileError(message, t.kernel.location)
     except Warning:  # raised by the user's filter
         raise

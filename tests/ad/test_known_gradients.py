@@ -350,3 +350,22 @@ def test_custom_rule_of_a_complex_function(ka_backend):
     y = ad.Duplicated(np.zeros(1, complex), np.full(1, seed))
     _, dz, dt = ad.reverse(apply, y, ad.Active(z), ad.Active(0.5), ndrange=1, backend=ka_backend)
     assert (dz, dt) == (seed * z, (seed * z * z).real)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_check_gradients_at_a_flat_point(ka_backend, dtype):
+    def cube(x):
+        return x**3
+
+    def misruled(x):
+        return x**3
+
+    ad.custom_rule(misruled)(lambda x: (3 * x**2 + 1e-3,))
+
+    @ka.kernel
+    def apply(y, x, f):
+        y[0] = f(x[0])
+
+    check_gradients(apply, np.zeros(1, dtype), np.zeros(1, dtype), cube, ndrange=1, backend=ka_backend)
+    with pytest.raises(AssertionError, match="finite differences"):
+        check_gradients(apply, np.zeros(1, dtype), np.zeros(1, dtype), misruled, ndrange=1, backend=ka_backend)

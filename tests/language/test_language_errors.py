@@ -238,3 +238,15 @@ def test_a_device_without_float64():
         without_float64(strong)
     with pytest.raises(ka.CompileError, match="no float64, which 'a' is"):
         without_float64(weak, "f8")
+
+
+@pytest.mark.parametrize(
+    ("function", "name"), [(np.linalg.det, "numpy.linalg.det"), (np.fft.fft, "numpy.fft.fft"), (np.sort, "numpy.sort")]
+)
+def test_a_function_is_named_as_it_is_imported(ka_backend, function, name):
+    @ka.kernel
+    def use(a):
+        a[0, 0] = function(a)
+
+    with pytest.raises(ka.CompileError, match=name.replace(".", r"\.")):
+        use(np.eye(2), ndrange=1, backend=ka_backend)
