@@ -275,7 +275,8 @@ def atanh(z: Any) -> Any:
 
 
 def atan(z: Any) -> Any:
-    return _over_i(atanh(_times_i(z)))
+    result = _over_i(atanh(_times_i(z)))
+    return pair(result.real, abs(result.imag)) if math.isnan(z.imag) else result  # a GPU drops the sign of a NaN
 
 
 def isnan(z: Any) -> Any:

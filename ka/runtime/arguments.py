@@ -323,9 +323,10 @@ def _is_object(value: Any) -> bool:
     if hasattr(cls, "__dataclass_fields__"):
         return True
     if in_class(cls, "__getattr__") is MISSING:
-        return all(stored(value, name) is MISSING for name in _INTERFACES)
+        return all(stored(value, name) is MISSING for name in (*_INTERFACES, "__dlpack__"))
     try:
-        return not any(type(getattr(value, name, None)) is dict for name in _INTERFACES)
+        described = any(type(getattr(value, name, None)) is dict for name in _INTERFACES)
+        return not (described or getattr(getattr(value, "__dlpack__", None), "__name__", None) == "__dlpack__")
     except Exception:  # as from a `__getattr__` that lets a KeyError out
         return True
 

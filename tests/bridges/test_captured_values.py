@@ -33,7 +33,7 @@ def scale(y, x, w):
 
 def by_kernel(x, w):
     y = xp.empty_like(x)
-    scale(y, x, w, ndrange=3)
+    scale(y, x, w, ndrange=3, backend=x.backend)
     return y
 
 

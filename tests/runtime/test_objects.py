@@ -565,3 +565,23 @@ def test_autoreload_follows_edits(python):
     """
     lines = python(script, IPYTHONDIR="ipython").stdout.splitlines()
     assert lines == ["11 11 1", "21 21 1", "22 22 2", "32 32 2", "43 43 3"]
+
+
+def test_an_object_that_passes_on_dlpack_is_an_array():
+    class Forwards:
+        def __init__(self, array):
+            self.array = array
+
+        def __getattr__(self, name):
+            if "dlpack" not in name:
+                raise AttributeError(name)
+            return getattr(self.array, name)
+
+    @ka.kernel
+    def increment(x):
+        x[ka.global_id()] += 1
+
+    x = np.zeros(3)
+    increment(Forwards(x), ndrange=3)
+    increment(SimpleNamespace(__dlpack__=x.__dlpack__, __dlpack_device__=x.__dlpack_device__), ndrange=3)
+    assert x.tolist() == [2, 2, 2]
