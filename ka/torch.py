@@ -21,7 +21,7 @@ from torch.autograd import forward_ad
 
 from ka.ad.annotations import leaves_of
 from ka.ad.launches import blaming_the_caller
-from ka.ad.program import operations
+from ka.ad.program import operations, reruns
 from ka.ad.program.operations import Operation
 from ka.errors import LaunchError
 from ka.runtime import backends, trees
@@ -154,8 +154,9 @@ def _is_varied(tensor: torch.Tensor) -> bool:
 def _apply(operation: Operation, tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
     for tensor in tensors:
         refuse_tracing(tensor)
-    varied = [n for n, tensor in enumerate(tensors) if _needs_gradient(tensor)]
-    outputs: tuple[torch.Tensor, ...] = KaFunction.apply(_Run(operation, varied), *tensors)
+    run = _Run(operation, [n for n, tensor in enumerate(tensors) if _needs_gradient(tensor)])
+    outputs: tuple[torch.Tensor, ...] = KaFunction.apply(run, *tensors)
+    run.holder = None  # only now, as each level of torch.func saves it in a context of its own
     return outputs
 
 
@@ -190,7 +191,6 @@ class KaFunction(torch.autograd.Function):  # type: ignore[misc]
         ctx.mark_non_differentiable(*[output for output in outputs if not _is_inexact(output)])
         ctx.save_for_backward(run.holder, *tensors)
         ctx.save_for_forward(None, *tensors)
-        run.holder = None
 
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
@@ -201,10 +201,12 @@ class KaFunction(torch.autograd.Function):  # type: ignore[misc]
         tape = ctx.run.tape()
         # A tape holds the inputs as constants, so it cannot serve a backward pass that is itself differentiated.
         is_differentiated = torch.is_grad_enabled() or any(map(_may_have_tangent, tensors))
-        if tape and varied == ctx.run.varied and not is_differentiated:
-            pull, given = tape, seeds
-        else:
+        if not tape or varied != ctx.run.varied:
             pull, given = operations.pulled_back(ctx.run.operation, len(tensors), varied), [*tensors, *seeds]
+        elif is_differentiated:
+            pull, given = reruns.pulled_back_as_taped(ctx.run.operation, len(tensors), varied, tape), [*tensors, *seeds]
+        else:
+            pull, given = tape, seeds
         found = dict(zip(varied, _apply(lambda arrays: _unshared(pull(arrays)), given)))
         return None, *[found[n].conj_physical() if n in found else None for n in range(len(tensors))]
 

@@ -310,3 +310,23 @@ def test_a_function_that_runs_again_sees_its_plain_arrays_as_they_were(kind):
     (slopes,) = torch.autograd.grad(total, x, create_graph=True)
     assert slopes.tolist() == [6, 20] and torch.autograd.grad(slopes.sum(), x)[0].tolist() == [6, 10]
     assert weights.tolist() == [30, 50]
+
+
+@pytest.mark.parametrize("captured", ["number", "array"])
+def test_a_captured_value_that_changes_before_the_backward_pass(random, captured):
+    x = random(3)
+    state = {"number": 2.0, "array": np.full(3, 2.0)}
+    operation = ka.torch.function(lambda x: x * x * x * state[captured])
+    y = operation(x).sum()
+    (slope,) = torch.autograd.grad(operation(x).sum(), x, create_graph=True)
+    _, pullback = torch.func.vjp(operation, x.detach())
+    state[captured] += 0.001
+    close(torch.autograd.grad(y, x, retain_graph=True)[0], 6 * x**2)  # from the tapes
+    close(torch.autograd.grad(slope.sum(), x, retain_graph=True)[0], 12 * x)
+    for runs_again in (
+        lambda: torch.autograd.grad(y, x, create_graph=True),
+        lambda: torch.autograd.grad(slope.sum(), x, create_graph=True),
+        lambda: pullback(torch.ones_like(x)),
+    ):
+        with pytest.raises(ka.DifferentiationError, match="has changed since the forward pass"):
+            runs_again()

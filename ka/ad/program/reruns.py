@@ -72,13 +72,16 @@ def verifying(operation: Operation, place: Location | None) -> Operation:
 
 def pulled_back_as_taped(operation: Operation, count: int, varied: Sequence[int], tape: Operation) -> Operation:
     """As `pulled_back`, where the first run left a tape: the two must give one gradient for a random cotangent."""
+    unchecked = [tape]  # only the next run is compared: a later one has that run's tape to agree with
 
     def pull_back(arrays: Sequence[Array]) -> list[Array]:
         outputs, pull = recorded(operation, arrays[:count], varied)
+        if not unchecked:
+            return pull(arrays[count:])
         with under(None):
             random = np.random.default_rng(0)
             seeds = [y.backend.asarray(random.uniform(0.5, 1.5, y.shape), y.dtype) for y in outputs if is_inexact(y)]
-            if differs(pull(seeds), sketch(tape(seeds)), _AGREEMENT):
+            if differs(pull(seeds), sketch(unchecked.pop()(seeds)), _AGREEMENT):
                 raise _changed(None)
         return pull(arrays[count:])
 
