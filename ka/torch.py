@@ -222,9 +222,11 @@ class KaFunction(torch.autograd.Function):  # type: ignore[misc]
     def vmap(info: Any, axes: tuple[int | None, ...], run: _Run, *tensors: torch.Tensor) -> tuple[Any, Any]:
         if not info.batch_size:
             raise LaunchError("ka.torch cannot map over an empty batch, as only a run gives the outputs' shapes.")
-        members = [
-            _apply(run.operation, [t if axis is None else t.select(axis, n) for t, axis in zip(tensors, axes[1:])])
-            for n in range(info.batch_size)
+        # A shared tensor is broadcast, so that its shares meet in one accurate sum. Autograd would add them in turn.
+        columns = [
+            tensor.expand(info.batch_size, *tensor.shape).unbind() if axis is None else tensor.unbind(axis)
+            for tensor, axis in zip(tensors, axes[1:])
         ]
+        members = [_apply(run.operation, member) for member in zip(*columns)]
         outputs = tuple(map(torch.stack, zip(*members)))
         return outputs, (0,) * len(outputs)

@@ -355,6 +355,16 @@ def test_through_torch(dtype):
     assert_rounded_once(w.grad.numpy(), 100_000 * tenth(dtype))
 
 
+def test_a_weight_that_the_members_of_a_torch_batch_share():
+    torch = pytest.importorskip("torch")
+    import ka.torch
+
+    w = torch.ones(4, dtype=torch.float16, requires_grad=True)
+    y = torch.vmap(ka.torch.function(weigh), (None, 1))(w, torch.from_numpy(tenths((4, 500), F16)))
+    y.backward(torch.ones_like(y))
+    assert_rounded_once(w.grad.numpy(), 500 * tenth(F16))
+
+
 @pytest.mark.parametrize("dtype", [F16, F32])
 def test_through_jax(dtype):
     jax = pytest.importorskip("jax")
