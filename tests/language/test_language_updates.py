@@ -564,3 +564,19 @@ def test_an_update_under_a_lock_is_not_refused():
     y = np.zeros(1, np.int64)
     locked(y, np.zeros(1, np.int32), ndrange=20, backend="cpu")
     assert y[0] == 2**20 - 1
+
+
+@pytest.mark.parametrize("count", [1000, 1_000_000])
+def test_many_groups_and_threads_add_to_one_cell(ka_backend, count):
+    if ka_backend.name == "debug" and count > 1000:
+        pytest.skip("too slow to interpret")
+
+    @ka.kernel
+    def total(one, two, x):
+        i = ka.global_id()
+        one[0] += x[i]
+        two[i % 2] += x[i]
+
+    one, two = np.zeros(1, np.float32), np.zeros(2, np.float32)
+    total(one, two, np.ones(count, np.float32), ndrange=count, backend=ka_backend)
+    assert (one.tolist(), two.tolist()) == ([count], [count / 2] * 2)

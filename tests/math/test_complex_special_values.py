@@ -66,6 +66,13 @@ def test_functions_of_one_number(ka_backend, dtype, name):
     assert not bad.any(), list(zip(z[bad], found[bad], function(z[bad])))[:5]
 
 
+def test_results_that_a_plain_formula_loses(ka_backend, dtype):
+    inf = np.inf
+    z = np.array([complex(inf, inf), complex(-inf, inf), 710 + 0.8j, 3e38 + 3e38j], dtype)
+    for function in (np.arccos, np.exp, np.log):
+        assert not mismatches(function(ka_backend.asarray(z)).numpy(), function(z)).any(), function
+
+
 @pytest.mark.parametrize("function", [np.power, np.divide, np.multiply])
 def test_functions_of_two_numbers(ka_backend, dtype, function):
     z, w = (each.ravel() for each in np.meshgrid(*[grid(dtype, [0, 0.5, 1, 2, 3, 4, np.inf])] * 2))
