@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from types import CodeType
 from typing import Any, TypeVar
 
-from ka.frontend.source import Source
+from ka.frontend.source import Source, room_for_deep_trees
 from ka.frontend.syntax import is_negative_literal
 from ka_debug.constants import Constants
 
@@ -21,6 +21,7 @@ _HOOKS = "<ka_debug hooks>"  # a constant that is swapped for the object, so no 
 _OUTER = "<ka_debug scope>"
 
 
+@room_for_deep_trees()
 def recompile(code: CodeType, source: Source, hooks: object) -> CodeType:
     node = ast.increment_lineno(copy.deepcopy(source.node), source.line_offset)
     rewriter = _Rewriter(Constants(node))

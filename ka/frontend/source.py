@@ -93,7 +93,7 @@ def functions_reached(roots: list[Any]) -> list[FunctionType]:
 
 def definitions_of(functions: Iterable[FunctionType]) -> list[tuple[str, str]]:
     """File names and texts that let another process `find` copies of these functions."""
-    texts = {}
+    texts: dict[tuple[str, str], None] = {}
     for function in functions:
         with suppress(NoSource):  # an error only if a kernel calls it
             found = find(function)

@@ -11,7 +11,7 @@ import sys
 import threading
 import time
 from contextlib import AbstractContextManager, ExitStack
-from importlib import _bootstrap  # type: ignore[attr-defined]
+from importlib import _bootstrap
 from types import FrameType
 from typing import Any
 
@@ -59,9 +59,10 @@ def _in_parent() -> None:
 def _in_child() -> None:
     _in_parent()
     if getattr(_thread, "gave_up", False):  # treat the unfinished imports as failed, so that they start afresh
-        for name, reference in list(_bootstrap._module_locks.items()):
+        locks = vars(_bootstrap)["_module_locks"]
+        for name, reference in list(locks.items()):
             if getattr(reference(), "owner", None) not in (None, threading.get_ident()):
-                del _bootstrap._module_locks[name]
+                del locks[name]
                 sys.modules.pop(name, None)
 
 
