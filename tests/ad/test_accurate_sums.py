@@ -373,3 +373,25 @@ def test_through_jax(dtype):
     x = jax.numpy.asarray(tenths((100_000, 4), dtype))
     weighed = ka.jax.function(weigh, out_shapes=lambda w, x: x)
     assert_rounded_once(jax.grad(lambda w: weighed(w, x).sum())(jax.numpy.ones(4, dtype)), 100_000 * tenth(dtype))
+
+
+@ka.kernel
+def first_item_reads(y, x):
+    value = y[ka.global_id()]
+    if ka.local_id() == 0:
+        value *= x[ka.group_id()]
+    y[ka.global_id()] = value
+
+
+@ka.kernel
+def one_item_reads_in_a_loop(y, x):
+    for _ in range(1 if ka.global_id() == 0 else 0):
+        if ka.global_id() == 0:
+            y[0] = y[0] * x[0]
+
+
+@pytest.mark.parametrize(("kernel", "expected"), [(first_item_reads, [3, 3]), (one_item_reads_in_a_loop, [3, 0])])
+def test_items_that_skip_a_read_leave_its_share_alone(ka_backend, kernel, expected):
+    y, dy, x, dx = ka_backend.full(128, 3.0), ka_backend.ones(128), ka_backend.ones(2), ka_backend.zeros(2)
+    ad.reverse(kernel, ad.Duplicated(y, dy), ad.Duplicated(x, dx), ndrange=128, workgroup=64)
+    assert dx.tolist() == expected

@@ -112,7 +112,7 @@ class Adjoint(Replayer):
         if cell.always_loaded:
             self.shadows.add(cell.memory, indices, shares)
             return
-        if cell.uniform:
+        if cell.uniform and cell.memory not in self.shadows.owned:  # others' zeros would race with an owner's add
             safe = self.bounds(indices, cell.memory.shape)
         else:  # only a cell that was loaded has a share
             safe = reduce(lambda a, b: self.op("or", a, b), [self.op("ne", share, 0) for share in shares])

@@ -6,10 +6,9 @@ from ka.ad.transforms.flow import dependences, reachable
 from ka.ir import Kernel, Memory, Op, Scope, const
 from ka.passes.indices import Indices, Paths
 from ka.passes.ownership import is_owned
-from ka.passes.uniformity import Uniformity
 
 
-def owned_arrays(kernel: Kernel, uniformity: Uniformity | None = None) -> set[Memory]:
+def owned_arrays(kernel: Kernel) -> set[Memory]:
     indices = Indices(Paths(kernel), {})
     accesses = indices.paths.accesses
     return {memory for memory, ops in accesses.items() if len(kernel.aliases(memory)) == 1 and is_owned(indices, ops)}

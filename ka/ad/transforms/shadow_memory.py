@@ -26,10 +26,10 @@ class ShadowMemory:
         self._extras = extras
         self._repeated = repeated_stores(source)
         self._private = [memory for memory in source.memories(Scope.PRIVATE) if memory in active]
-        self._owned = owned_arrays(source)
+        self.owned = owned_arrays(source)
         self._outputs = {memory for memory in source.written() if memory in active and memory.scope is Scope.GLOBAL}
         atomics = [op for op in source.body.walk() if op.name == "atomic" and op.memory in active]
-        shared = [op for op in atomics if op.memory not in self._owned]
+        shared = [op for op in atomics if op.memory not in self.owned]
         # A differentiated old value depends on the order of items, so the recording run insists that there is none.
         chained = swaps_of_loaded_values(source, active)
         self.exclusive = {op.array for op in shared if op.result in active or op in chained}
@@ -49,7 +49,7 @@ class ShadowMemory:
                 )
 
     def of_owned_outputs(self) -> set[Memory]:
-        return {shadow for memory in self._outputs & self._owned for shadow in self._extras.shadows(memory)}
+        return {shadow for memory in self._outputs & self.owned for shadow in self._extras.shadows(memory)}
 
     def clear_private(self) -> None:
         def clear(shadow: Memory, indices: list[Value]) -> None:
@@ -74,7 +74,7 @@ class ShadowMemory:
             for (keys, sums), share in zip(tables, shares):
                 add_to_table(builder, keys, sums, memory, indices, self._conjugated(memory, indices, share))
             return
-        update = self._update_owned if memory in self._owned else self._update_shared
+        update = self._update_owned if memory in self.owned else self._update_shared
         for direction, (shadow, share) in enumerate(zip(self._extras.shadows(memory), shares)):
             share = self._conjugated(memory, indices, share)
             if residues:
@@ -122,7 +122,7 @@ class ShadowMemory:
         shares: Sequence[Value]
         if old is None:
             # Items that all store one value in one cell must take its adjoint once.
-            shares = take(op in self._repeated and memory not in self._owned)
+            shares = take(op in self._repeated and memory not in self.owned)
         elif op.attr == "add":
             shares = joined([builder.load(part, indices) for part in parts])
         else:
