@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from functools import partial
 from itertools import combinations
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ import numpy as np
 from ka.ad.annotations import Active, Annotation, BatchDuplicated, Const, Duplicated, is_inexact
 from ka.ad.members import Members, mismatch
 from ka.errors import DifferentiationError, LaunchError
-from ka.runtime import overlap, reads, trees
+from ka.runtime import overlap, reads, references, trees
 from ka.runtime.arguments import leaf_names
 from ka.runtime.arrays import DTYPES, Array
 from ka.runtime.dispatch import Kernel
@@ -51,6 +51,8 @@ class Annotated:
                 f"ad.{mode} differentiates a kernel, not {kernel!r}. Decorate the function with @ka.kernel, or use "
                 "ad.grad or ad.jvp for a function that launches kernels."
             )
+        values = [given.value for given in (*args, *kwargs.values()) if isinstance(given, Annotation)]
+        stored = {id(leaf): leaf for value in values for leaf in _leaves_of(value)}
         self.call = kernel._resolve(tuple(map(_bare, args)), {name: _bare(value) for name, value in kwargs.items()})
         self.array_names = leaf_names(self.call.trace.all_specs)[0]
         self.shadows: dict[int, list[Array]] = {}
@@ -67,7 +69,9 @@ class Annotated:
         given = [entry for name, spec in self.call.trace.specs.items() for entry in _entries(name, spec, bound[name])]
         self.width, self.batched = _width([(name, argument) for name, _, argument, _ in given], mode)
         for name, spec, argument, explicit in given:
-            members = _members_of(name, spec, argument)
+            members = _members_of(name, spec, argument, stored)
+            if members and members.referred_to:
+                self._check_captures(name, members)
             self._visit(name, spec, _bare(argument), _Source(argument, members, partial(getattr, members, "probe")))
             if explicit:
                 self._returned.append(members if members and members.has_floats() else None)
@@ -85,6 +89,15 @@ class Annotated:
             again = partial(_read_again, read, holder.again)
             self._visit(name, spec, answer, holder._replace(again=again, is_shared=is_shared))
         self._check_overlaps()
+
+    def _check_captures(self, name: str, members: Members) -> None:
+        for holder, key, value, _ in self.call.trace.guards.watched:
+            if id(references.referent(holder)) in members.referred_to and any(map(_varies, trees.loose_leaves(value))):
+                raise DifferentiationError(
+                    f"the kernel reaches {repr(key) if key else 'a float'} in {name} through a closure, a partial "
+                    "function or a weak reference, as a constant, which would lose its derivative. Use a method or a "
+                    "plain reference."
+                )
 
     def _visit(self, name: str, spec: Spec, value: Any, source: _Source) -> None:
         if isinstance(spec, RecordSpec):
@@ -109,10 +122,14 @@ class Annotated:
                     self.tangents[self._scalars + n] = [_part(shadow, part) for shadow in shadows]
                 self._numbers.append((source.members, leaf, len(parts) == 2))
             self._scalars += len(parts)
+        elif source.members and any(map(_varies, references.referents(value))) and source.again() is not value:
+            _leaf(name, value, source)  # Python may have made this function around the floats
 
     def _visit_array(self, name: str, spec: ArraySpec, value: Any, source: _Source) -> None:
         if isinstance(source.argument, Const):
             self.constant.add(self._arrays)
+        if isinstance(source.argument, Active) and source.members and _differentiable(spec):
+            _leaf(name, value, source)  # Python may have computed it from the floats
         if not isinstance(source.argument, Duplicated | BatchDuplicated) or not _differentiable(spec):
             return
         if value is source.argument.value:
@@ -196,6 +213,10 @@ def _bare(argument: Any) -> Any:
     return argument.value if isinstance(argument, Annotation) else argument
 
 
+def _leaves_of(value: Any) -> Sequence[Any]:
+    return (value,) if type(value) in (Array, np.ndarray, float) else trees.leaves(value)
+
+
 def _entries(name: str, spec: Spec, bound: Any) -> Iterator[tuple[str, Spec, Any, bool]]:
     """The name, spec and argument of what one parameter took, and whether the user gave it."""
     if isinstance(bound, _Given):
@@ -240,7 +261,7 @@ def _shadows_of(argument: Annotation) -> Sequence[Any]:
     return [argument.shadow] if isinstance(argument, Duplicated) else []
 
 
-def _members_of(name: str, spec: Spec, argument: Any) -> Members | None:
+def _members_of(name: str, spec: Spec, argument: Any, stored: Container[int]) -> Members | None:
     if not isinstance(argument, Active | Duplicated | BatchDuplicated):
         return None
     spec = spec.number or spec if isinstance(spec, ObjectSpec) else spec
@@ -249,7 +270,7 @@ def _members_of(name: str, spec: Spec, argument: Any) -> Members | None:
             f"argument {name} is not a float or an array of floats, so it has no derivative. Pass it bare, "
             "or convert it to floats."
         )
-    return None if isinstance(spec, ArraySpec) else Members(name, argument.value, _shadows_of(argument))
+    return None if isinstance(spec, ArraySpec) else Members(name, argument.value, _shadows_of(argument), stored)
 
 
 def _read_again(read: reads.Read, holder: Callable[[], Any]) -> Any:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from functools import cached_property
 from itertools import count
 from typing import Any
@@ -11,7 +11,7 @@ import numpy as np
 
 from ka.ad.annotations import is_inexact
 from ka.errors import DifferentiationError
-from ka.runtime import trees
+from ka.runtime import references, trees
 from ka.runtime.interception import concrete
 from ka.runtime.wrappers import Offset, without_origin
 
@@ -23,8 +23,9 @@ def mismatch(name: str, found: str, wanted: str) -> DifferentiationError:
 class Members:
     """The leaves of one differentiated argument, which may be a leaf itself."""
 
-    def __init__(self, name: str, value: Any, shadows: Sequence[Any]) -> None:
+    def __init__(self, name: str, value: Any, shadows: Sequence[Any], stored: Container[int]) -> None:
         self.value = value
+        self._stored = stored  # the addresses of the leaves that it had before the launch, which may cache more
         self._shadows = shadows
         self._leaves = list(trees.routed_leaves(name, value))
         self._positions = {path: position for position, (path, _, _) in enumerate(self._leaves)}
@@ -33,6 +34,16 @@ class Members:
 
     def has_floats(self) -> bool:
         return any(is_inexact(leaf) for _, leaf, _ in self._leaves)
+
+    @cached_property
+    def referred_to(self) -> set[int]:
+        """The addresses of its structures that are reached from its own closures and weak references."""
+        targets = [target for _, leaf, _ in self._leaves for target in references.referents(leaf)]
+        if not targets:
+            return set()
+        own = {id(holder) for _, _, way in self._leaves for holder, _ in way}
+        reached = trees.routed_leaves("", [target for target in targets if id(target) in own])
+        return own & {id(holder) for _, _, way in reached for holder, _ in way}
 
     @cached_property
     def probe(self) -> Any:
@@ -51,9 +62,9 @@ class Members:
     def find(self, path: str, value: Any, in_probe: Callable[[], Any]) -> int | None:
         """The position among the leaves of what was read as `path`, perhaps by way of a cycle or `__getattr__`."""
         position = self._positions.get(path)
-        if position is not None and self._leaves[position][1] is without_origin(value):
-            return position
-        return self._in_probe.get(id(without_origin(in_probe())))
+        if position is None or self._leaves[position][1] is not without_origin(value):
+            position = self._in_probe.get(id(without_origin(in_probe())))
+        return position if position is not None and id(self._leaves[position][1]) in self._stored else None
 
     def shadows_at(self, position: int) -> list[Any]:
         found = list(self._shadows)

@@ -17,6 +17,7 @@ from enum import Enum
 from types import BuiltinFunctionType, MemberDescriptorType, MethodType, SimpleNamespace
 from typing import Any, NamedTuple, TypeVar
 
+from ka.runtime import references
 from ka.runtime.wrappers import Offset
 
 _T = TypeVar("_T")
@@ -315,6 +316,7 @@ def map_leaves(function: Callable[[Any], Any], tree: Any, is_leaf: Callable[[Any
     """The same structure with `function` applied to each leaf, depth first.
 
     It goes into `ka.offset` too. What has an identity is copied only if a leaf that it leads to is replaced.
+    A closure or weak reference that `function` keeps, and that refers to such a structure, gets its copy.
     """
     nodes = _nodes(tree, (lambda value: None if is_leaf(value) else _opened(value)) if is_leaf else _opened)
     results = [function(node.value) if node.children is None else node.value for node in nodes]
@@ -323,6 +325,13 @@ def map_leaves(function: Callable[[Any], Any], tree: Any, is_leaf: Callable[[Any
     for n, children in structures.items():
         for child in children:
             parents[child].append(n)
+    referring = [n for n, node in enumerate(nodes) if type(node.value) in references.CLASSES]
+    referring = [n for n in referring if results[n] is nodes[n].value]
+    places = {id(nodes[n].value): n for n in reversed(structures)} if referring else {}
+    for n in referring:
+        for target in references.referents(nodes[n].value):
+            if id(target) in places:
+                parents[places[id(target)]].append(n)
     pending, changed = [n for n, node in enumerate(nodes) if results[n] is not node.value], set()
     while pending:
         if (n := pending.pop()) not in changed:
@@ -332,6 +341,9 @@ def map_leaves(function: Callable[[Any], Any], tree: Any, is_leaf: Callable[[Any
     mutable = [n for n in copied if not _is_immutable(nodes[n].value)]
     for n in mutable:
         results[n] = _empty_like(nodes[n].value)
+    copies = {address: results[n] for address, n in places.items() if n in changed}
+    for n in changed.intersection(referring):
+        results[n] = references.redirected(results[n], lambda target: copies.get(id(target), target))
     for n in reversed(copied):
         if _is_immutable(nodes[n].value):
             results[n] = _rebuilt(nodes[n].value, nodes[n].names, [results[child] for child in structures[n]])

@@ -1,7 +1,8 @@
 """Launches whose annotated arguments are ordinary objects."""
 
 import threading
-from functools import cached_property
+import weakref
+from functools import cached_property, partial
 
 import numpy as np
 import pytest
@@ -90,3 +91,83 @@ def test_a_value_that_python_computed_is_refused():
         ad.reverse(copy, y, ad.Active(Model()), ndrange=1)
     ad.reverse(copy, y, Model(), ndrange=1)
     assert y.value[0] == 6
+
+
+class Flux:
+    """Each of `ways` gives `speed * x`, by way of something that refers back to this object."""
+
+    def __init__(self):
+        self.speed, self.count = 2.0, 3
+        proxy, ref = weakref.proxy(self), weakref.ref(self)
+        self.ways = {
+            "closure": lambda x: self.speed * x,
+            "default": lambda x, *, owner=self: owner.speed * x,
+            "partial": partial(Flux.flux, self),
+            "partial of a method": partial(self.flux),
+            "proxy": partial(Flux.flux, proxy),
+            "ref": lambda x: ref().speed * x,
+        }
+        self.counted = lambda x: self.count * x
+        self.method = self.flux
+
+    def flux(self, x, factor=1.0):
+        return factor * self.speed * x
+
+
+@pytest.mark.parametrize("way", Flux().ways)
+def test_a_function_that_refers_back_to_its_holder_follows_the_copy(way):
+    model = Flux()
+    gradient = ad.grad(lambda m: m.speed * m.ways[way](5.0))(model)
+    assert gradient.speed == 20 and gradient.ways[way] is None
+    assert model.ways[way](5.0) == 10
+
+
+@pytest.mark.parametrize("way", [way for way in Flux().ways if way != "ref"])
+def test_a_kernel_does_not_lose_a_derivative_through_a_reference_back(ka_backend, way):
+    @ka.kernel
+    def apply(y, m):
+        y[0] = m.ways[way](m.speed)
+
+    def cost(m):
+        apply(y := ka_backend.zeros(1), m, ndrange=1)
+        return y[0]
+
+    with pytest.raises(ka.DifferentiationError, match="speed"):
+        ad.grad(cost)(Flux())
+    with pytest.raises(ka.DifferentiationError, match="'speed' in m"):
+        ad.reverse(apply, ad.Duplicated(np.zeros(1), np.ones(1)), ad.Active(Flux()), ndrange=1)
+
+
+def test_a_reference_back_may_read_what_has_no_derivative():
+    @ka.kernel
+    def apply(y, m):
+        y[0] = m.counted(m.speed) + m.method(4.0)
+
+    assert ad.reverse(apply, ad.Duplicated(np.zeros(1), np.ones(1)), ad.Active(Flux()), ndrange=1)[1].speed == 7
+
+
+class Grid:
+    def __init__(self):
+        self.length, self.n, self.lock = 2.0, 3, threading.Lock()
+
+    @property
+    def x(self):
+        return np.linspace(0, self.length, self.n)
+
+    cached = cached_property(x.fget)
+
+    @property
+    def scale(self):
+        with self.lock:
+            length = self.length
+        return lambda x: length * x
+
+
+@pytest.mark.parametrize("read", [lambda g: g.x[1], lambda g: g.cached[1], lambda g: g.scale(1.0)])
+def test_what_python_computes_from_active_floats_is_refused(read):
+    @ka.kernel
+    def apply(y, grid):
+        y[0] = read(grid)
+
+    with pytest.raises(ka.DifferentiationError, match="computed by Python"):
+        ad.reverse(apply, ad.Duplicated(np.zeros(1), np.ones(1)), ad.Active(Grid()), ndrange=1)

@@ -21,7 +21,7 @@ from ka.ad.program.sweep import Sweep, add_into
 from ka.ad.program.tracer import Tracer
 from ka.ad.running import under
 from ka.errors import DifferentiationError, LaunchError
-from ka.runtime import trees
+from ka.runtime import references, trees
 from ka.runtime.arrays import Array
 from ka.runtime.backends import backend
 from ka.runtime.foreign import Borrowed, as_array
@@ -36,7 +36,17 @@ def _varies(leaf: Any) -> bool:
 
 def _refilled(tree: Any, leaves: Iterable[Any]) -> Any:
     remaining = iter(leaves)
-    return trees.map_leaves(lambda _: next(remaining), tree)
+
+    def fill(old: Any) -> Any:
+        new = next(remaining)
+        return old if type(old) is type(new) and _may_refer_back(old) else new
+
+    return trees.map_leaves(fill, tree)
+
+
+def _may_refer_back(leaf: Any) -> bool:
+    """Such a leaf stays in a layout, so that each copy of the layout gets one that refers to that copy."""
+    return any(trees.is_structure(type(target)) for target in references.referents(leaf))
 
 
 def _matching(tree: Any, other: Any, name: str) -> Iterator[tuple[str, Any]]:
@@ -80,7 +90,7 @@ class _Arguments:
         for position in positions:
             argument = args[position]
             leaves = leaves_of(argument)
-            self._layouts.append(trees.map_leaves(lambda _: _HOLE, argument))
+            self._layouts.append(trees.map_leaves(lambda leaf: leaf if _may_refer_back(leaf) else _HOLE, argument))
             self.leaves += leaves
             self.inputs += [self._own_copy(leaf, argument, position, n) for n, leaf in enumerate(leaves)]
 

@@ -1,0 +1,70 @@
+"""The leaves that may refer back to the structure that holds them: closures, partial functions and weak references."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from types import CellType, FunctionType, MethodType
+from typing import Any
+
+CLASSES = frozenset({FunctionType, partial, weakref.ref, *weakref.ProxyTypes})
+
+
+def referent(value: Any) -> Any:
+    """What a live weak proxy stands for, or else `value`."""
+    if type(value) in weakref.ProxyTypes:
+        with suppress(ReferenceError, AttributeError):
+            return value.__init__.__self__
+    return value
+
+
+def redirected(value: Any, replace: Callable[[Any], Any], enclosing: tuple[int, ...] = ()) -> Any:
+    """`value` with `replace` applied to each object that it refers to. It is itself if that changes none."""
+    cls = type(value)
+    if id(value) in enclosing:
+        return value
+    if (parts := _parts(value)) is None:
+        return replace(value)
+    others = [redirected(part, replace, (*enclosing, id(value))) for part in parts]
+    if all(other is part for other, part in zip(others, parts)):
+        return value
+    if cls is FunctionType:
+        made: Any = FunctionType(value.__code__, value.__globals__, value.__name__, others[0], others[1])
+        made.__kwdefaults__ = value.__kwdefaults__ and dict(zip(value.__kwdefaults__, others[2:]))
+    elif cls is partial:
+        made = partial(others[0], *others[1], **dict(zip(value.keywords, others[2:])))
+    else:
+        return tuple(others) if cls is tuple else (weakref.proxy if cls in weakref.ProxyTypes else cls)(*others)
+    vars(made).update(vars(value))
+    return made
+
+
+def _parts(value: Any) -> tuple[Any, ...] | None:
+    cls = type(value)
+    if cls is FunctionType:
+        return value.__defaults__, value.__closure__, *(value.__kwdefaults__ or {}).values()
+    if cls is partial:
+        return value.func, value.args, *value.keywords.values()
+    if cls is MethodType:
+        return value.__func__, value.__self__
+    if cls is CellType:
+        with suppress(ValueError):
+            return (value.cell_contents,)
+    if cls in CLASSES:
+        return (value() if cls is weakref.ref else referent(value),)
+    return value if cls is tuple else None
+
+
+def referents(value: Any) -> list[Any]:
+    """The objects that `redirected` would offer to replace."""
+    found: list[Any] = []
+
+    def note(part: Any) -> Any:
+        found.append(part)
+        return part
+
+    if type(value) in CLASSES:
+        redirected(value, note)
+    return found
