@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from types import MethodType
 from typing import Any
 
+import numpy as np
+
 from ka.errors import CompileError, LaunchError
 from ka.frontend import arrays
 from ka.frontend.context import Trace
@@ -137,6 +139,9 @@ def read(
             value = t.leaves.answer(request)
         except Exception as error:
             t.refuse(f"reading {name} raised {type(error).__name__}: {error}")
+        if type(value) in (bool, np.bool_) and not as_constant:
+            t.lessons.met_flags = True
+            request = request._replace(is_constant=t.lessons.constant_flags)
         spec = t.leaves.add_answer(request, value)
         value = declare(t, name, spec)
         t.answers[key] = value if isinstance(spec, StaticSpec) else resolved(t, value)

@@ -6,7 +6,7 @@ import ast
 from collections.abc import Callable, Sequence
 from enum import EnumMeta
 from functools import partial
-from types import FunctionType, MethodType
+from types import FunctionType, MethodType, MethodWrapperType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -76,6 +76,8 @@ def call(
         return call(t, function.dispatch(class_of(args[0])), args, keywords, ending)
     if isinstance(function, FunctionType):  # one of ka.array's element-wise functions means NumPy's
         function = function.__dict__.get("_ka_for_numbers", function)
+        if (getattr(function, "__module__", None), getattr(function, "__name__", None)) == ("attr._make", "evolve"):
+            return run_handler(t, records.replace, "attrs.evolve", args, keywords)
     if plain := python_function(function):
         if rule := custom_rules.rule_of(t, function, plain):
             return custom_rules.call_with_rule(t, plain, rule, args, keywords)
@@ -119,6 +121,10 @@ def _handler(function: Any) -> Callable[..., Any] | None:
         return intrinsics.HANDLERS.get(name)
     if function is object.__setattr__:
         return attributes.set_field
+    if isinstance(function, MethodWrapperType) and function == object.__setattr__.__get__:  # in attrs' constructors
+        return lambda t, holder: Partial(object.__setattr__, (holder,))
+    if function is SimpleNamespace:
+        return lambda t, /, **fields: Record(SimpleNamespace, fields, t.block)
     if inherited.is_method(function):
         return partial(inherited.call, function)
     if not isinstance(module, str) or not source.is_library(module) or not source.is_library(type(function).__module__):

@@ -58,6 +58,8 @@ class Lessons:
         self.unrolled: set[ast.AST] = set()  # loops that must run at compile time
         self.met_callables = False  # among the arguments: objects with `__call__`, or bound methods
         self.constant_callables = False  # those are taken as if in `ka.Static`
+        self.met_flags = False  # among the members of arguments: bools
+        self.constant_flags = False  # those are constants, so that a branch that they turn off is not compiled
 
 
 class State:

@@ -55,10 +55,12 @@ def _fill_dataclass(t: Trace, record: Record, args: list[Any], keywords: dict[st
 
 
 def field_values(t: Trace, value: Any, purpose: str = "init") -> dict[str, Any]:
-    """A named tuple's fields, or those of a dataclass that are marked for `purpose`."""
+    """A named tuple's fields, or those of a dataclass or attrs class that are marked for `purpose`."""
     cls = class_of(value)
     if hasattr(cls, "_fields"):
         return dict(zip(cls._fields, sequences.listed(t, value) or ()))
+    if hasattr(cls, "__attrs_attrs__") and purpose == "init":
+        return {f.alias: attributes.get(t, value, f.name) for f in cls.__attrs_attrs__ if f.init}
     if not dataclasses.is_dataclass(cls):
         t.refuse(f"a named tuple or a dataclass is needed here, not {describe(value)}.")
     return {f.name: attributes.get(t, value, f.name) for f in dataclasses.fields(cls) if getattr(f, purpose)}

@@ -23,19 +23,22 @@ def trace_kernel(
 ) -> tuple[Kernel, Guards]:
     leaves, lessons = leaves or Leaves(()), Lessons()
     start = leaves.mark()
-    try:
-        return _trace(function, specs, space, options, leaves, lessons)
-    except CompileError as error:
-        if not lessons.met_callables:
-            raise
-        # A callable stands for a function, so its members may be needed at compile time, as a closure's are.
-        leaves.rewind(start)
-        lessons = Lessons()
-        lessons.constant_callables = True
+    while True:
         try:
             return _trace(function, specs, space, options, leaves, lessons)
-        except CompileError:
-            raise error from None
+        except CompileError as error:
+            if not lessons.constant_callables:
+                cls, message, location = type(error), error.message, error.location
+            tried, lessons = lessons, Lessons()
+            lessons.constant_callables, lessons.constant_flags = tried.constant_callables, tried.constant_flags
+            if tried.met_flags and not tried.constant_flags:
+                lessons.constant_flags = True
+            elif tried.met_callables and not tried.constant_callables:
+                # A callable stands for a function, so its members may be needed at compile time, as a closure's are.
+                lessons.constant_callables = True
+            else:
+                raise cls(message, location) from None
+            leaves.rewind(start)
 
 
 def _trace(

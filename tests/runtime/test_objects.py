@@ -585,3 +585,37 @@ def test_an_object_that_passes_on_dlpack_is_an_array():
     increment(Forwards(x), ndrange=3)
     increment(SimpleNamespace(__dlpack__=x.__dlpack__, __dlpack_device__=x.__dlpack_device__), ndrange=3)
     assert x.tolist() == [2, 2, 2]
+
+
+@pytest.mark.parametrize("off", [False, np.False_])
+@pytest.mark.parametrize("unused", [{}, {"forcing": None}])
+def test_a_flag_may_turn_off_a_branch_that_could_not_be_compiled(agree, ka_backend, off, unused):
+    model = Plain(is_forced=off, **unused)
+    check = agree(lambda m: m.forcing[1] if m.is_forced else 5.0, model)
+    model.is_forced = True
+    with pytest.raises(ka.CompileError, match="forcing|None"):
+        check()
+    model.forcing = (1.0, 2.0)
+    assert check() == 2
+    model.is_forced, model.forcing = off, None
+    assert check() == 5
+
+
+def test_the_error_is_not_about_a_branch_that_a_flag_turns_off(agree):
+    with pytest.raises(ka.CompileError, match="no attribute 'typo'"):
+        agree(lambda m: (m.forcing[1] if m.is_forced else 5.0) + m.typo, Plain(is_forced=False, forcing=None))
+
+
+@attrs.frozen
+class Frozen:
+    x: float
+    _y: float = attrs.field(default=1.0, converter=float)
+
+    def __add__(self, other):
+        return Frozen(self.x + other.x, self._y * other._y)
+
+
+def test_a_kernel_makes_frozen_attrs_instances_and_namespaces(agree):
+    assert agree(lambda a, b: (a + b).x + (a + b)._y, Frozen(1.0, 2), Frozen(3.0, 4))() == 12
+    assert agree(lambda a: attrs.evolve(a, y=7)._y + attrs.evolve(a, y=7).x, Frozen(1.0))() == 8
+    assert agree(lambda a: SimpleNamespace(t=2 * a.x).t, Frozen(3.0))() == 6
