@@ -18,6 +18,7 @@ from ka.passes.periodic_indices import flatten_periodic_indices
 from ka.passes.promote_private import promote_private
 from ka.passes.share_values import share_values
 from ka.passes.simplify import simplify
+from ka.passes.sink_adds import sink_adds
 from ka.runtime.reports import SiteTable
 
 
@@ -54,6 +55,7 @@ def lower(kernel: Kernel) -> tuple[Kernel, SiteTable]:
     if hoist_checks(kernel):
         hoist_invariants(prune(kernel))  # loads that the checks held back
     carry_stores(kernel)
+    sink_adds(kernel)
     sites = number_in_place(prune(kernel))
     share_values(kernel)
     return verify(kernel), sites

@@ -249,3 +249,33 @@ def test_the_first_bad_access_is_named(ka_backend, sizes, shift, step, count, me
     else:
         faulty(out, *args, ndrange=1, backend=ka_backend)
         assert out[0] == 3 + 2 * count
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.int64, np.complex64])
+def test_adds_to_one_cell_leave_their_loop(ka_backend, dtype):
+    def sparse_rows(y, rows, starts, columns, x):
+        i = ka.global_id()
+        row = rows[i]
+        for n in range(starts[i], starts[i + 1]):
+            y[row] += x[columns[n]]
+
+    rng = np.random.default_rng(0)
+    lengths = rng.integers(0, 9, 200)
+    rows = np.where(lengths, rng.integers(0, 5, 200), 1 << 40)  # an empty row's index is never used
+    columns, x = rng.integers(0, 50, lengths.sum()), np.arange(50).astype(dtype)
+    y, expected = np.ones(5, dtype), np.ones(5, dtype)
+    np.add.at(expected, np.repeat(rows, lengths), x[columns])
+    arguments = y, rows, np.r_[0, lengths.cumsum()], columns, x
+    assert not any(loop["atomic"] for loop in hot_loops(lowered(sparse_rows, *arguments, ndrange=200)))
+    ka.kernel(sparse_rows)(*arguments, ndrange=200, backend=ka_backend)
+    np.testing.assert_array_equal(y, expected)
+
+
+def test_adds_that_another_name_reads_stay_in_their_loop(ka_backend):
+    def double(y, same, n):
+        for _ in range(n):
+            ka.atomic_add(y, 0, same[0])
+
+    y = np.ones(1, np.int64)
+    ka.kernel(double)(y, y, 10, ndrange=1, backend=ka_backend)
+    assert y[0] == 1024
