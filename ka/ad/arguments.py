@@ -46,6 +46,11 @@ class Annotated:
     """A differentiated launch that has passed every check."""
 
     def __init__(self, kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any], mode: str) -> None:
+        if isinstance(getattr(kernel, "__func__", None), Kernel):
+            raise DifferentiationError(
+                f"ad.{mode} needs the object of a method as an argument. Take the kernel from the class, as in "
+                f"ad.{mode}({kernel.__wrapped__.__qualname__}, ad.Duplicated(model, shadow), ...)."
+            )
         if not isinstance(kernel, Kernel):
             raise DifferentiationError(
                 f"ad.{mode} differentiates a kernel, not {kernel!r}. Decorate the function with @ka.kernel, or use "

@@ -5,7 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable
 from enum import Enum
 from functools import cached_property, partial
-from types import FunctionType, MemberDescriptorType, MethodDescriptorType, ModuleType, WrapperDescriptorType
+from types import (
+    FunctionType,
+    MemberDescriptorType,
+    MethodDescriptorType,
+    MethodType,
+    ModuleType,
+    WrapperDescriptorType,
+)
 from typing import Any, NoReturn, TypeGuard
 
 import numpy as np
@@ -21,6 +28,7 @@ from ka.frontend.guards import MISSING
 from ka.frontend.source import is_library
 from ka.frontend.values import Abstract, Argument, Choice, Number, Partial, Record, class_of
 from ka.runtime import reads, trees
+from ka.runtime.dispatch import Kernel
 from ka.runtime.interception import Tracked
 
 
@@ -231,6 +239,8 @@ def _bound(t: Trace, instance: Any, name: str, found: Any) -> Any:
         return methods.NOTHING
     if hasattr(found, "py_func"):  # a method under numba.njit
         return Partial(found, (instance,))
+    if isinstance(found, Kernel):
+        return Partial(found, (instance,)) if isinstance(found.__get__(instance), MethodType) else found
     if isinstance(found, WrapperDescriptorType | MethodDescriptorType):
         return inherited.method(instance, found)
     if found is MISSING and special_method(t, instance, "__getattr__"):

@@ -64,7 +64,8 @@ class Parameters:
         defaults = dict(zip(self.positional[::-1], (self.function.__defaults__ or ())[::-1]))
         defaults |= self.function.__kwdefaults__ or {}
         if missing := [name for name in self.names if name not in given and name not in defaults]:
-            raise self._error(f"got no value for {', '.join(map(repr, missing))}")
+            hint = ". Only calling a method passes its object: give it to any other form, as in m.step.forall(n)(m)"
+            raise self._error(f"got no value for {', '.join(map(repr, missing))}{hint * ('self' in missing)}")
         return {name: given[name] if name in given else defaults[name] for name in self.names}
 
     def _unknown(self, name: str) -> LaunchError:

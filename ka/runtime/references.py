@@ -1,15 +1,20 @@
-"""The leaves that may refer back to the structure that holds them: closures, partial functions and weak references."""
+"""The leaves that may refer back to the structure that holds them: closures, partials, weak references and sets."""
 
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
 from types import CellType, FunctionType, MethodType
 from typing import Any
 
-CLASSES = frozenset({FunctionType, partial, weakref.ref, *weakref.ProxyTypes})
+CLASSES = frozenset({FunctionType, partial, set, frozenset, weakref.ref, *weakref.ProxyTypes})
+
+
+def by_identity(keys: Iterable[Any]) -> list[Any]:
+    """Those that are hashed by their address, so that a copy can be a key before it has its members."""
+    return [key for key in keys if getattr(type(key), "__hash__", None) is object.__hash__]
 
 
 def referent(value: Any) -> Any:
@@ -35,6 +40,8 @@ def redirected(value: Any, replace: Callable[[Any], Any], enclosing: tuple[int, 
         made.__kwdefaults__ = value.__kwdefaults__ and dict(zip(value.__kwdefaults__, others[2:]))
     elif cls is partial:
         made = partial(others[0], *others[1], **dict(zip(value.keywords, others[2:])))
+    elif cls in (set, frozenset):
+        return value.difference(parts).union(others)
     else:
         return tuple(others) if cls is tuple else (weakref.proxy if cls in weakref.ProxyTypes else cls)(*others)
     vars(made).update(vars(value))
@@ -49,6 +56,8 @@ def _parts(value: Any) -> tuple[Any, ...] | None:
         return value.func, value.args, *value.keywords.values()
     if cls is MethodType:
         return value.__func__, value.__self__
+    if cls in (set, frozenset):
+        return tuple(by_identity(value))
     if cls is CellType:
         with suppress(ValueError):
             return (value.cell_contents,)

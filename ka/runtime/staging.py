@@ -181,4 +181,4 @@ def adapt_tree(backend: Backend, tree: Any) -> Any:
             moved[key] = stand_in
     moved = dict(zip(moved, Staged(list(moved.values()), backend, stream).arrays))
     adapted = {key: backend.asarray(array) for key, array in moved.items()}
-    return trees.map_leaves(lambda leaf: adapted.get(id(leaf), leaf), tree)
+    return trees.map_leaves(lambda leaf: adapted.get(id(leaf), leaf), tree, rekey=True)

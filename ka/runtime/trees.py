@@ -1,4 +1,4 @@
-"""The structures that arguments nest in: tuples, lists, dicts, ordinary objects and their bound methods.
+"""The structures that arguments nest in: tuples, lists, deques, dicts, ordinary objects and their bound methods.
 
 A structure's members are what it stores. None of the user's code runs here: no property, operator or constructor.
 Tuples, lists, dicts and dataclasses are values, as in JAX: one that is met twice counts twice. Any other object has
@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 import os
 import sys
-from collections import OrderedDict, defaultdict
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from enum import Enum
@@ -65,7 +65,7 @@ def is_structure(cls: type) -> bool:
     """Whether instances have members. Arrays, numbers, functions, files, locks and the like are leaves."""
     if issubclass(cls, Enum):
         return False
-    if issubclass(cls, tuple | list | dict | MethodType):
+    if cls is deque or issubclass(cls, tuple | list | dict | MethodType):
         return True
     if native_base(cls) not in (object, SimpleNamespace):
         return False
@@ -120,6 +120,8 @@ def members(value: Any) -> tuple[tuple[Any, ...] | None, Sequence[Any]] | None:
     cls = type(value)
     if cls is tuple or cls is list:
         return None, value
+    if cls is deque:
+        return None, tuple(value)
     if cls is dict:
         return tuple(value), tuple(value.values())
     if not is_structure(cls):
@@ -157,6 +159,8 @@ def _is_immutable(value: Any) -> bool:
 
 def _empty_like(value: Any) -> Any:
     cls = type(value)
+    if cls is deque:
+        return deque(maxlen=value.maxlen)
     other: Any = native_base(cls).__new__(cls)  # type: ignore[call-overload]
     if issubclass(cls, defaultdict):
         object.__setattr__(other, "default_factory", value.default_factory)
@@ -168,7 +172,7 @@ def _empty_like(value: Any) -> Any:
 def _fill(other: Any, names: Sequence[Any] | None, values: Sequence[Any]) -> Any:
     cls = type(other)
     if names is None:
-        list.extend(other, values)
+        (deque if cls is deque else list).extend(other, values)
         return other
     for name, value in zip(names, values):
         if isinstance(name, Attribute) or not issubclass(cls, tuple | list | dict):
@@ -312,11 +316,14 @@ def loose_leaves(tree: Any) -> list[Any]:
     return found
 
 
-def map_leaves(function: Callable[[Any], Any], tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> Any:
+def map_leaves(
+    function: Callable[[Any], Any], tree: Any, is_leaf: Callable[[Any], bool] | None = None, *, rekey: bool = False
+) -> Any:
     """The same structure with `function` applied to each leaf, depth first.
 
     It goes into `ka.offset` too. What has an identity is copied only if a leaf that it leads to is replaced.
     A closure or weak reference that `function` keeps, and that refers to such a structure, gets its copy.
+    With `rekey`, so does a dict that has one as a key. A shadow must keep the keys of its original.
     """
     nodes = _nodes(tree, (lambda value: None if is_leaf(value) else _opened(value)) if is_leaf else _opened)
     results = [function(node.value) if node.children is None else node.value for node in nodes]
@@ -327,9 +334,11 @@ def map_leaves(function: Callable[[Any], Any], tree: Any, is_leaf: Callable[[Any
             parents[child].append(n)
     referring = [n for n, node in enumerate(nodes) if type(node.value) in references.CLASSES]
     referring = [n for n in referring if results[n] is nodes[n].value]
-    places = {id(nodes[n].value): n for n in reversed(structures)} if referring else {}
-    for n in referring:
-        for target in references.referents(nodes[n].value):
+    dicts = [n for n in structures if rekey and issubclass(type(nodes[n].value), dict)]
+    keyed = {n: keys for n in dicts if (keys := references.by_identity(nodes[n].names or ()))}
+    places = {id(nodes[n].value): n for n in reversed(structures)} if referring or keyed else {}
+    for n in (*referring, *keyed):
+        for target in keyed.get(n) or references.referents(nodes[n].value):
             if id(target) in places:
                 parents[places[id(target)]].append(n)
     pending, changed = [n for n, node in enumerate(nodes) if results[n] is not node.value], set()
@@ -344,6 +353,9 @@ def map_leaves(function: Callable[[Any], Any], tree: Any, is_leaf: Callable[[Any
     copies = {address: results[n] for address, n in places.items() if n in changed}
     for n in changed.intersection(referring):
         results[n] = references.redirected(results[n], lambda target: copies.get(id(target), target))
+    for n, keys in keyed.items():
+        others = {id(key): copies.get(id(key), key) for key in keys}
+        nodes[n].names = tuple([others.get(id(key), key) for key in nodes[n].names or ()])
     for n in reversed(copied):
         if _is_immutable(nodes[n].value):
             results[n] = _rebuilt(nodes[n].value, nodes[n].names, [results[child] for child in structures[n]])

@@ -2,6 +2,7 @@
 
 import threading
 import weakref
+from collections import deque
 from functools import cached_property, partial
 
 import numpy as np
@@ -171,3 +172,31 @@ def test_what_python_computes_from_active_floats_is_refused(read):
 
     with pytest.raises(ka.DifferentiationError, match="computed by Python"):
         ad.reverse(apply, ad.Duplicated(np.zeros(1), np.ones(1)), ad.Active(Grid()), ndrange=1)
+
+
+@pytest.mark.parametrize("collect", [set, frozenset, deque, dict.fromkeys])
+def test_an_object_is_one_variable_in_whatever_collection_holds_it_too(collect):
+    model = Grid()
+    model.part = Grid()
+    model.parts = collect([model.part])
+    gradient = ad.grad(lambda m: sum(part.length**2 for part in m.parts) + m.part.length)(model)
+    assert gradient.part.length == 5 and list(model.parts) == [model.part]
+    model.part.table = np.ones(2)
+    moved = ka.adapt(ka.backend("cpu"), model)
+    assert list(moved.parts) == [moved.part] != [model.part]
+
+
+def test_a_deque_of_time_levels_is_differentiated_and_left_as_it_was():
+    def cost(m):
+        m.levels.append(m.length * m.levels[-1])
+        return sum(m.levels)
+
+    model = Grid()
+    model.levels = deque([1.0, 3.0], maxlen=2)
+    gradient = ad.grad(cost)(model)
+    assert (gradient.length, list(gradient.levels), list(model.levels)) == (3, [0, 3], [1, 3])
+
+
+def test_a_bound_kernel_is_refused_with_the_way_to_write_it():
+    with pytest.raises(ka.DifferentiationError, match=r"ad.reverse\(Model.step, ad.Duplicated"):
+        ad.reverse(Model().step, ndrange=2)

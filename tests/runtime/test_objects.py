@@ -4,7 +4,7 @@ import enum
 import gc
 import threading
 import weakref
-from collections import OrderedDict, UserDict, defaultdict, namedtuple
+from collections import OrderedDict, UserDict, defaultdict, deque, namedtuple
 from dataclasses import dataclass, replace
 from functools import cached_property
 from types import SimpleNamespace
@@ -619,3 +619,33 @@ def test_a_kernel_makes_frozen_attrs_instances_and_namespaces(agree):
     assert agree(lambda a, b: (a + b).x + (a + b)._y, Frozen(1.0, 2), Frozen(3.0, 4))() == 12
     assert agree(lambda a: attrs.evolve(a, y=7)._y + attrs.evolve(a, y=7).x, Frozen(1.0))() == 8
     assert agree(lambda a: SimpleNamespace(t=2 * a.x).t, Frozen(3.0))() == 6
+
+
+def test_a_deque_is_read_at_each_launch(agree):
+    levels = deque([1.0], maxlen=2)
+    check = agree(lambda m: 10 * m.levels[-1] + sum(x for x in m.levels) + len(m.levels), Plain(levels=levels))
+    levels.append(2.0)
+    assert check() == 25
+    levels.append(4.0)
+    assert check() == 48
+
+
+def test_a_kernel_method_calls_the_one_that_it_overrides(ka_backend):
+    class Base(Plain):
+        @ka.kernel
+        def step(self):
+            self.u[ka.global_id()] *= 2
+
+    class Forced(Base):
+        @ka.kernel
+        def step(self):
+            super().step()
+            self.u[ka.global_id()] += 1
+
+    model = Forced(u=ka_backend.ones(2))
+    model.step(ndrange=2)
+    assert model.u.tolist() == [3, 3]
+    with pytest.raises(ka.LaunchError, match="give it to any other form"):
+        model.step.forall(2)()
+    model.step.forall(2)(model)
+    assert model.u.tolist() == [7, 7]

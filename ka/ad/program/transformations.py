@@ -41,7 +41,7 @@ def _refilled(tree: Any, leaves: Iterable[Any]) -> Any:
         new = next(remaining)
         return old if type(old) is type(new) and _may_refer_back(old) else new
 
-    return trees.map_leaves(fill, tree)
+    return trees.map_leaves(fill, tree, rekey=True)
 
 
 def _may_refer_back(leaf: Any) -> bool:
@@ -90,7 +90,9 @@ class _Arguments:
         for position in positions:
             argument = args[position]
             leaves = leaves_of(argument)
-            self._layouts.append(trees.map_leaves(lambda leaf: leaf if _may_refer_back(leaf) else _HOLE, argument))
+            self._layouts.append(
+                trees.map_leaves(lambda leaf: leaf if _may_refer_back(leaf) else _HOLE, argument, rekey=True)
+            )
             self.leaves += leaves
             self.inputs += [self._own_copy(leaf, argument, position, n) for n, leaf in enumerate(leaves)]
 
