@@ -1,4 +1,4 @@
-"""The leaves that may refer back to the structure that holds them: closures, partials, weak references and sets."""
+"""The leaves that may refer back to the structure that holds them, such as closures, weak references and sets."""
 
 from __future__ import annotations
 
@@ -9,7 +9,13 @@ from functools import partial
 from types import CellType, FunctionType, MethodType
 from typing import Any
 
-CLASSES = frozenset({FunctionType, partial, set, frozenset, weakref.ref, *weakref.ProxyTypes})
+import numpy as np
+
+_CLASSES = frozenset({FunctionType, partial, set, frozenset, weakref.ref, *weakref.ProxyTypes})
+
+
+def may_refer(value: Any) -> bool:
+    return type(value) in _CLASSES or (type(value) is np.ndarray and value.dtype.kind == "O")
 
 
 def by_identity(keys: Iterable[Any]) -> list[Any]:
@@ -40,6 +46,8 @@ def redirected(value: Any, replace: Callable[[Any], Any], enclosing: tuple[int, 
         made.__kwdefaults__ = value.__kwdefaults__ and dict(zip(value.__kwdefaults__, others[2:]))
     elif cls is partial:
         made = partial(others[0], *others[1], **dict(zip(value.keywords, others[2:])))
+    elif cls is np.ndarray:
+        return np.fromiter(others, object).reshape(value.shape)
     elif cls in (set, frozenset):
         return value.difference(parts).union(others)
     else:
@@ -61,7 +69,9 @@ def _parts(value: Any) -> tuple[Any, ...] | None:
     if cls is CellType:
         with suppress(ValueError):
             return (value.cell_contents,)
-    if cls in CLASSES:
+    if cls is np.ndarray and may_refer(value):
+        return tuple(value.flat)
+    if cls in _CLASSES:
         return (value() if cls is weakref.ref else referent(value),)
     return value if cls is tuple else None
 
@@ -74,6 +84,6 @@ def referents(value: Any) -> list[Any]:
         found.append(part)
         return part
 
-    if type(value) in CLASSES:
+    if may_refer(value):
         redirected(value, note)
     return found

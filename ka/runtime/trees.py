@@ -332,7 +332,7 @@ def map_leaves(
     for n, children in structures.items():
         for child in children:
             parents[child].append(n)
-    referring = [n for n, node in enumerate(nodes) if type(node.value) in references.CLASSES]
+    referring = [n for n, node in enumerate(nodes) if references.may_refer(node.value)]
     referring = [n for n in referring if results[n] is nodes[n].value]
     dicts = [n for n in structures if rekey and issubclass(type(nodes[n].value), dict)]
     keyed = {n: keys for n in dicts if (keys := references.by_identity(nodes[n].names or ()))}

@@ -174,7 +174,7 @@ def test_what_python_computes_from_active_floats_is_refused(read):
         ad.reverse(apply, ad.Duplicated(np.zeros(1), np.ones(1)), ad.Active(Grid()), ndrange=1)
 
 
-@pytest.mark.parametrize("collect", [set, frozenset, deque, dict.fromkeys])
+@pytest.mark.parametrize("collect", [set, frozenset, deque, dict.fromkeys, np.array])
 def test_an_object_is_one_variable_in_whatever_collection_holds_it_too(collect):
     model = Grid()
     model.part = Grid()
