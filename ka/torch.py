@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from copy import deepcopy
 from types import MethodType
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -17,15 +17,17 @@ try:
     import torch
 except ModuleNotFoundError as error:
     raise ImportError(f"ka.torch needs PyTorch: pip install torch. ({error})") from None
+from torch._C import _functorch
 from torch.autograd import forward_ad
 
 from ka.ad.annotations import leaves_of
 from ka.ad.launches import blaming_the_caller
 from ka.ad.program import operations, reruns
 from ka.ad.program.operations import Operation
-from ka.errors import LaunchError
+from ka.errors import DifferentiationError, LaunchError
 from ka.runtime import backends, trees
 from ka.runtime.arrays import Array
+from ka.runtime.blame import calling_line
 from ka.runtime.pickling import FunctionWrapper
 from ka.runtime.tensors import is_transformed, refuse_tracing, uncompiled
 
@@ -81,7 +83,7 @@ def _call(f: Callable[..., Any], copy: bool, args: tuple[Any, ...], kwargs: dict
     saved = trees.map_leaves(_copied, arguments) if copy and any(map(_is_varied, tensors)) else None
 
     def operation(inputs: Sequence[Array]) -> list[Array]:
-        others = trees.map_leaves(_copied, saved) if saved and layouts else arguments
+        others = reruns.as_found(lambda: trees.map_leaves(_copied, saved)) if saved and layouts else arguments
         given, named = _filled(others, list(map(operations.own, inputs)) if copy else inputs)
         # Autograd turns both modes off here, which would hide a captured tensor's derivative from the launches.
         with scope, torch.enable_grad(), forward_ad._set_fwd_grad_enabled(True):
@@ -139,8 +141,12 @@ def _is_inexact(tensor: torch.Tensor) -> bool:
     return bool(tensor.is_floating_point() or tensor.is_complex())
 
 
+def _has_tangent(tensor: torch.Tensor) -> bool:
+    return forward_ad.unpack_dual(tensor).tangent is not None
+
+
 def _may_have_tangent(tensor: torch.Tensor) -> bool:
-    return is_transformed(tensor) or forward_ad.unpack_dual(tensor).tangent is not None
+    return is_transformed(tensor) or _has_tangent(tensor)
 
 
 def _needs_gradient(tensor: torch.Tensor) -> bool:
@@ -151,20 +157,51 @@ def _is_varied(tensor: torch.Tensor) -> bool:
     return _needs_gradient(tensor) or _may_have_tangent(tensor)
 
 
-def _apply(operation: Operation, tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
+def _needs_signature(tensors: Sequence[torch.Tensor]) -> bool:
+    """Whether a derivative may rerun the operation with no tape to compare with. A tape serves one reverse level."""
+    levels = list(map(_functorch.maybe_get_level, tensors))
+    if (top := max(levels, default=-1)) >= 0:
+        if _functorch.is_batchedtensor(tensors[levels.index(top)]):
+            return False  # each member decides
+        if any(_is_varied(_functorch.get_unwrapped(t) if level == top else t) for t, level in zip(tensors, levels)):
+            return True
+    return forward_ad._current_level >= 0 and any(map(_has_tangent, tensors))
+
+
+# How a later run is known to be like the first: by the first one's tape or signature, or by the operation itself.
+_Check = Literal["tape", "signature", "itself"]
+
+
+def _apply(operation: Operation, tensors: Sequence[torch.Tensor], check: _Check = "tape") -> tuple[torch.Tensor, ...]:
     for tensor in tensors:
         refuse_tracing(tensor)
-    run = _Run(operation, [n for n, tensor in enumerate(tensors) if _needs_gradient(tensor)])
+    tensors = list(map(_functorch.unwrap_if_dead, tensors))  # one that outlived its transform needs no gradient
+    if check == "tape" and _needs_signature(tensors):
+        return _apply(operation, tensors, "signature")[:-1]
+    run = _Run(operation, [n for n, tensor in enumerate(tensors) if _needs_gradient(tensor)], check)
     outputs: tuple[torch.Tensor, ...] = KaFunction.apply(run, *tensors)
     run.holder = None  # only now, as each level of torch.func saves it in a context of its own
+    if check == "tape" and run.varied and not run.tape() and not any(map(is_transformed, tensors)):
+        # A hook on saved tensors, as in checkpointing, has dropped the tape.
+        run.signature = _to_torch(reruns.signing(operation)(list(map(_to_ka, tensors)))[-1])
     return outputs
+
+
+def _repeated(ctx: Any, tensors: list[torch.Tensor]) -> tuple[Operation, list[torch.Tensor], _Check]:
+    """What a derivative runs again, the inputs of that, and how the derivative's own later runs are checked."""
+    run = ctx.run
+    signature = ctx.signature if run.check == "signature" else run.signature
+    if signature is None:
+        return run.operation, tensors, run.check
+    return reruns.verifying(run.operation, None), [*tensors, signature], "itself"
 
 
 class _Run:
     """One application of an operation. `tape` lasts as long as autograd keeps what was saved for the backward pass."""
 
-    def __init__(self, operation: Operation, varied: list[int]) -> None:
-        self.operation, self.varied = operation, varied
+    def __init__(self, operation: Operation, varied: list[int], check: _Check) -> None:
+        self.operation, self.varied, self.check = operation, varied, check
+        self.signature: torch.Tensor | None = None
         self.holder: torch.Tensor | None = None
         self.tape: Callable[[], Operation | None] = lambda: None
 
@@ -177,7 +214,9 @@ class KaFunction(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(run: _Run, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         inputs = list(map(_to_ka, tensors))
-        if run.varied:
+        if run.check == "signature":
+            outputs = reruns.signing(run.operation)(inputs)
+        elif run.varied:
             outputs, pull = operations.recorded(run.operation, inputs, run.varied)
             run.keep(pull)
         else:
@@ -188,6 +227,7 @@ class KaFunction(torch.autograd.Function):  # type: ignore[misc]
     def setup_context(ctx: Any, inputs: tuple[Any, ...], outputs: tuple[torch.Tensor, ...]) -> None:
         run, *tensors = inputs
         ctx.run, ctx.inexact = run, list(map(_is_inexact, outputs))
+        ctx.signature = outputs[-1] if run.check == "signature" else None
         ctx.mark_non_differentiable(*[output for output in outputs if not _is_inexact(output)])
         ctx.save_for_backward(run.holder, *tensors)
         ctx.save_for_forward(None, *tensors)
@@ -201,21 +241,30 @@ class KaFunction(torch.autograd.Function):  # type: ignore[misc]
         tape = ctx.run.tape()
         # A tape holds the inputs as constants, so it cannot serve a backward pass that is itself differentiated.
         is_differentiated = torch.is_grad_enabled() or any(map(_may_have_tangent, tensors))
-        if not tape or varied != ctx.run.varied:
-            pull, given = operations.pulled_back(ctx.run.operation, len(tensors), varied), [*tensors, *seeds]
-        elif is_differentiated:
-            pull, given = reruns.pulled_back_as_taped(ctx.run.operation, len(tensors), varied, tape), [*tensors, *seeds]
+        operation, inputs, check = _repeated(ctx, tensors)
+        is_taped = tape and varied == ctx.run.varied
+        if is_taped and not is_differentiated:
+            pull, inputs, check = tape, [], "itself"
+        elif check == "itself":
+            pull = operations.pulled_back(operation, len(inputs), varied)
+        elif is_taped:
+            pull = reruns.pulled_back_as_taped(operation, len(inputs), varied, tape)
         else:
-            pull, given = tape, seeds
-        found = dict(zip(varied, _apply(lambda arrays: _unshared(pull(arrays)), given)))
+            raise DifferentiationError(
+                "the tape of this ka.torch.function call is gone, so its gradient cannot be checked against the "
+                "forward pass. Leave its saved tensors in place until the backward pass.",
+                calling_line(),
+            )
+        found = dict(zip(varied, _apply(lambda arrays: _unshared(pull(arrays)), [*inputs, *seeds], check)))
         return None, *[found[n].conj_physical() if n in found else None for n in range(len(tensors))]
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         _, *tensors = ctx.saved_tensors
         varied = [n for n, tensor in enumerate(tensors) if tangents[n] is not None and _is_inexact(tensor)]
-        push = operations.pushed_forward(ctx.run.operation, len(tensors), varied)
-        found = iter(_apply(lambda arrays: _unshared(push(arrays)), [*tensors, *[tangents[n] for n in varied]]))
+        operation, inputs, check = _repeated(ctx, tensors)
+        push = operations.pushed_forward(operation, len(inputs), varied)
+        found = iter(_apply(lambda arrays: _unshared(push(arrays)), [*inputs, *[tangents[n] for n in varied]], check))
         return tuple(next(found) if has else None for has in ctx.inexact)
 
     @staticmethod
@@ -227,6 +276,6 @@ class KaFunction(torch.autograd.Function):  # type: ignore[misc]
             tensor.expand(info.batch_size, *tensor.shape).unbind() if axis is None else tensor.unbind(axis)
             for tensor, axis in zip(tensors, axes[1:])
         ]
-        members = [_apply(run.operation, member) for member in zip(*columns)]
+        members = [_apply(run.operation, member, run.check) for member in zip(*columns)]
         outputs = tuple(map(torch.stack, zip(*members)))
         return outputs, (0,) * len(outputs)

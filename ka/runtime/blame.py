@@ -9,6 +9,8 @@ from ka.errors import Error, InternalError
 from ka.location import Location
 
 _OWN_PACKAGES = frozenset({"ka", "ndrange", "ka_cpu", "ka_cuda", "ka_debug", "ka_opencl"})
+# What lies between a user's line and the derivative of a ka.torch.function.
+_AUTOGRAD = ("torch.autograd", "torch._functorch", "torch._ops", "torch._tensor")
 
 
 def line_of(file: str, line: int, function: str) -> Location:
@@ -23,9 +25,9 @@ def is_own(module: str) -> bool:
 
 
 def calling_line() -> Location | None:
-    """The innermost running line outside ka."""
+    """The innermost running line outside ka and PyTorch's autograd."""
     frame: FrameType | None = sys._getframe(1)
-    while frame and is_own(str(frame.f_globals.get("__name__"))):
+    while frame and (is_own(module := str(frame.f_globals.get("__name__"))) or module.startswith(_AUTOGRAD)):
         frame = frame.f_back
     return line_of(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name) if frame else None
 

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import numpy as np
 
 from ka.ad.program.operations import Operation, is_inexact, recorded
 from ka.ad.program.reverse_tracer import ReverseTracer
 from ka.ad.program.sketches import differs, sketch
-from ka.ad.program.witness import Witness, is_whole
+from ka.ad.program.witness import Witness, current, is_whole
 from ka.ad.running import thread, under
 from ka.errors import DifferentiationError
 from ka.location import Location
 from ka.runtime.arrays import Array
 from ka.runtime.backends import backend
+from ka.runtime.blame import calling_line
+
+_T = TypeVar("_T")
 
 SIGNATURE_WORDS = 12  # of uint32: a digest, and a sketch of the results
 _AGREEMENT = 0.6  # the share of their digits in which results must agree where no digest can tell
@@ -38,6 +42,15 @@ def _witnessed(operation: Operation, inputs: Sequence[Array]) -> tuple[list[Arra
     inputs = [array if is_whole(array) else array.copy() for array in inputs]
     witness = Witness(thread.tracer, inputs)
     return witness.during(lambda: operation(inputs)), witness
+
+
+def as_found(prepare: Callable[[], _T]) -> _T:
+    """For the first step of a run: the arrays that `prepare` makes count as ones that were there before."""
+    if not (witness := current.witness):
+        return prepare()
+    prepared = witness.during(prepare, is_watching=False)
+    witness.begin()
+    return prepared
 
 
 def signing(operation: Operation) -> Operation:
@@ -82,7 +95,7 @@ def pulled_back_as_taped(operation: Operation, count: int, varied: Sequence[int]
             random = np.random.default_rng(0)
             seeds = [y.backend.asarray(random.uniform(0.5, 1.5, y.shape), y.dtype) for y in outputs if is_inexact(y)]
             if differs(pull(seeds), sketch(unchecked.pop()(seeds)), _AGREEMENT):
-                raise _changed(None)
+                raise _changed(calling_line())
         return pull(arrays[count:])
 
     return pull_back

@@ -69,7 +69,7 @@ class Witness:
 
     def __init__(self, tracer: Tracer, arguments: Sequence[Array]) -> None:
         self.tracer = tracer
-        self._began = next(allocation_stamps)
+        self.begin()
         self._arguments = {array._allocation for array in arguments}
         self._origins: WeakKeyDictionary[Allocation, Origin] = WeakKeyDictionary()
         self._origins.update({array._allocation: _combined(n, ()) for n, array in enumerate(arguments)})
@@ -77,6 +77,10 @@ class Witness:
         self._shared: dict[Hashable, tuple[Array, Origin]] = {}  # as they were when last read
         self._shared_written: dict[Hashable, tuple[Array, Origin]] = {}
         self._reused: WeakSet[Allocation] = WeakSet()
+
+    def begin(self) -> None:
+        """Arrays made from now on are the run's own."""
+        self._began = next(allocation_stamps)
 
     def during(self, work: Callable[[], _T], is_watching: bool = True) -> _T:
         outer = current.witness
