@@ -23,6 +23,9 @@ def main(report):
         if reasons or not count:
             sys.exit("\n".join([f"The {platform} tests were skipped.", *reasons]))
         print(f"{count} {platform} tests ran.")
+    # CI installs every package that a test imports, but for CuPy, which needs a GPU.
+    if reasons := [skip for skip in skips if re.search(r"could not import '(?!cupy')", skip)]:
+        sys.exit("\n".join(["Tests were skipped for want of a package.", *reasons]))
 
 
 if __name__ == "__main__":

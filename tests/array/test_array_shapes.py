@@ -3,10 +3,12 @@ import itertools
 import numpy as np
 import pytest
 from array_cases import agrees, check, is_thorough
-from scipy import stats
 
 import ka
 from ka import array as xp
+
+pytest.importorskip("scipy")
+from scipy import stats
 
 CPU = ka.backend("cpu")
 A = np.arange(24.0).reshape(2, 3, 4)

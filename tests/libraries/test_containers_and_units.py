@@ -3,15 +3,16 @@
 import warnings
 
 import numpy as np
-import pandas as pd
-import pint
 import pytest
-import unyt
-import xarray as xr
 
 import ka
 import ka.array as xp
 from ka import ad
+
+pd = pytest.importorskip("pandas")
+pint = pytest.importorskip("pint")
+unyt = pytest.importorskip("unyt")
+xr = pytest.importorskip("xarray")
 
 UNITS = pint.UnitRegistry()
 X = np.array([1.0, 2.0, 4.0])
@@ -167,6 +168,7 @@ def test_a_write_that_the_container_would_not_see_is_refused(ka_backend):
 
 
 def test_a_data_array_that_is_read_from_its_file_each_time_is_not_written(ka_backend, tmp_path):
+    pytest.importorskip("scipy")
     xr.Dataset({"u": ("x", X)}).to_netcdf(tmp_path / "u.nc", engine="scipy")
     with xr.open_dataset(tmp_path / "u.nc", cache=False) as data:
         assert launched(ka_backend, data.u).tolist() == X.tolist()

@@ -2,10 +2,12 @@
 
 import numpy as np
 import pytest
-from typeguard import typechecked
 
 import ka
 from ka import ad
+
+pytest.importorskip("typeguard")
+from typeguard import typechecked
 
 
 @typechecked

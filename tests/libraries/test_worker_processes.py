@@ -62,11 +62,14 @@ EXPECTED = ["96", "-2", "94", "-3"]
 
 
 def test_joblib_runs_a_scripts_kernels_though_the_file_is_gone(script, ka_backend):
+    pytest.importorskip("joblib")
     gone = f"import os; os.remove(__file__); BACKEND = {ka_backend.name!r}"
     assert script(MODEL, KERNELS, WORK, gone, PARALLEL) == EXPECTED
 
 
 def test_joblib_runs_a_notebooks_kernels_and_sees_them_redefined(script):
+    pytest.importorskip("IPython")
+    pytest.importorskip("joblib")
     cells = ["BACKEND = 'cpu'", MODEL, KERNELS, WORK, PARALLEL, KERNELS.replace("rounded(x[i])", "2 * x[i]"), PARALLEL]
     source = f"""
     from IPython.core.interactiveshell import InteractiveShell
@@ -78,6 +81,7 @@ def test_joblib_runs_a_notebooks_kernels_and_sees_them_redefined(script):
 
 
 def test_a_worker_makes_a_kernel_and_its_fault_names_the_scripts_line(script):
+    pytest.importorskip("joblib")
     source = """
     import joblib, numpy as np, ka
 
@@ -97,6 +101,7 @@ def test_a_worker_makes_a_kernel_and_its_fault_names_the_scripts_line(script):
 
 
 def test_pickle_goes_by_name_and_cloudpickle_by_value(script):
+    pytest.importorskip("cloudpickle")
     source = """
     import cloudpickle, multiprocessing, pickle
 
@@ -118,12 +123,14 @@ def test_pickle_goes_by_name_and_cloudpickle_by_value(script):
 
 
 def test_a_rule_that_a_script_gives_to_an_imported_helper_goes_along(script, tmp_path):
+    pytest.importorskip("joblib")
     (tmp_path / "helpers.py").write_text("import numpy as np\ndef rounded(x):\n    return np.floor(x)\n")
     model = MODEL.replace("def rounded(x):\n    return np.floor(x)", "from helpers import rounded")
     assert script("BACKEND = 'cpu'", model, KERNELS, WORK, PARALLEL) == EXPECTED
 
 
 def test_a_scripts_torch_ops_go_to_joblib(script):
+    pytest.importorskip("joblib")
     pytest.importorskip("torch")
     source = """
     import joblib, torch, ka.torch

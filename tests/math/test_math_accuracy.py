@@ -8,12 +8,15 @@ import re
 import subprocess
 import sys
 
-import mpmath
 import numpy as np
 import pytest
-from scipy import special
 
 import ka
+
+pytest.importorskip("scipy")
+from scipy import special
+
+mpmath = pytest.importorskip("mpmath")
 
 pytestmark = pytest.mark.skipif(np.finfo(np.longdouble).nmant < 63, reason="the reference needs a wide long double")
 

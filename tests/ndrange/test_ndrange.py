@@ -6,11 +6,13 @@ import sys
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import ndrange
 from ndrange import NDRange
+
+pytest.importorskip("hypothesis")
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 steps = st.integers(-3, 3).filter(bool)
 axes = st.one_of(st.integers(0, 6), st.builds(range, st.integers(-5, 5), st.integers(-5, 5), steps))

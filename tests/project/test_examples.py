@@ -62,6 +62,7 @@ def test_the_numpy_model_gives_the_known_values(piston):
 
 
 def test_the_tracer_demo_prints_the_known_values(ka_backend, monkeypatch, capsys, tmp_path):
+    pytest.importorskip("matplotlib")
     if ka_backend.name == "debug":
         pytest.skip("the debug backend is too slow for the full grid, and runs a small one instead")
     run_script("tracer.py", monkeypatch, "--backend", ka_backend.name, "--picture", tmp_path / "tracer.png")
@@ -97,6 +98,8 @@ def test_the_tracers_kernels_by_explicit_tapes(ka_backend):
 
 
 def test_the_inversion_recovers_the_profile(monkeypatch, capsys, tmp_path):
+    for package in "matplotlib", "scipy", "tqdm":
+        pytest.importorskip(package)
     small = "--levels", 6, "--width", 8, "--steps", 2
     run_script("invert_diffusivity.py", monkeypatch, *small, "--picture", tmp_path / "profile.png")
     printed = capsys.readouterr()

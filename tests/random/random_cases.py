@@ -13,10 +13,14 @@ import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import hypothesis
 import numpy as np
-from hypothesis import strategies
+import pytest
 from kernel_writer import COLUMNS, HALO, ROWS, Writer
+
+pytest.importorskip("hypothesis")
+from hypothesis import strategies
+
+hypothesis = pytest.importorskip("hypothesis")
 
 LAYOUTS = [
     lambda a: a,

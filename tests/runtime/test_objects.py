@@ -10,12 +10,13 @@ from functools import cached_property
 from types import SimpleNamespace
 from typing import ClassVar, NamedTuple
 
-import attrs
 import numpy as np
 import pytest
 
 import ka
 from ka.runtime import calls
+
+attrs = pytest.importorskip("attrs")
 
 
 @pytest.fixture
@@ -531,6 +532,7 @@ def test_a_specialised_kernel_checks_the_members_that_it_reads():
 
 
 def test_autoreload_follows_edits(python):
+    pytest.importorskip("IPython")
     script = """
     import os, pathlib
     from IPython.core.interactiveshell import InteractiveShell

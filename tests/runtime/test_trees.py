@@ -6,13 +6,14 @@ from collections import OrderedDict, defaultdict
 from dataclasses import dataclass
 from types import SimpleNamespace
 
-import attrs
 import numpy as np
 import pytest
 
 import ka
 from ka import ad
 from ka.runtime import trees
+
+attrs = pytest.importorskip("attrs")
 
 
 class Plain:
