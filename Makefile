@@ -19,6 +19,7 @@ test: $(VENV)/has-test
 lint: $(VENV)/has-test $(VENV)/has-dev
 	$(RUN) -m ruff check .
 	$(RUN) -m mypy
+	PYTHONPATH=.:backends $(VENV)/bin/lint-imports --no-cache
 
 benchmarks: $(VENV)/has-benchmarks
 	$(RUN) -m benchmarks $(BENCHMARK_ARGS)

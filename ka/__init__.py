@@ -46,15 +46,15 @@ from ka.language import (
 )
 
 if TYPE_CHECKING:
+    from ka.cache import stats
+    from ka.device.profiling import Profile, profile
+    from ka.launch.dispatch import Kernel, kernel
+    from ka.memory.arrays import Array
+    from ka.memory.backends import Backend, adapt, backend, backends, get_backend
+    from ka.memory.streams import Event, Stream
+    from ka.program.graphs import Graph
     from ka.random import random_bits, random_normal, random_uniform
-    from ka.runtime.arrays import Array
-    from ka.runtime.backends import Backend, adapt, backend, backends, get_backend
-    from ka.runtime.cache import stats
-    from ka.runtime.dispatch import Kernel, kernel
-    from ka.runtime.graphs import Graph
-    from ka.runtime.profiling import Profile, profile
-    from ka.runtime.streams import Event, Stream
-    from ka.runtime.wrappers import Static, offset
+    from ka.wrappers import Static, offset
     from ndrange import NDRange
 
 __version__ = "0.1.0"
@@ -77,14 +77,14 @@ _LAZY_NAMES = {
     name: module
     for module, names in {
         "ka.random": ("random_bits", "random_normal", "random_uniform"),
-        "ka.runtime.arrays": ("Array",),
-        "ka.runtime.backends": ("Backend", "adapt", "backend", "backends", "get_backend"),
-        "ka.runtime.cache": ("stats",),
-        "ka.runtime.dispatch": ("Kernel", "kernel"),
-        "ka.runtime.graphs": ("Graph",),
-        "ka.runtime.profiling": ("Profile", "profile"),
-        "ka.runtime.streams": ("Event", "Stream"),
-        "ka.runtime.wrappers": ("Static", "offset"),
+        "ka.memory.arrays": ("Array",),
+        "ka.memory.backends": ("Backend", "adapt", "backend", "backends", "get_backend"),
+        "ka.cache": ("stats",),
+        "ka.launch.dispatch": ("Kernel", "kernel"),
+        "ka.program.graphs": ("Graph",),
+        "ka.device.profiling": ("Profile", "profile"),
+        "ka.memory.streams": ("Event", "Stream"),
+        "ka.wrappers": ("Static", "offset"),
         "ndrange": ("NDRange",),
     }.items()
     for name in names

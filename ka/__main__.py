@@ -7,7 +7,8 @@ import sys
 from collections.abc import Iterator, Sequence
 
 import ka
-from ka.runtime import cache, registry
+from ka import cache
+from ka.device import registry
 
 
 def _size(nbytes: float) -> str:

@@ -60,7 +60,7 @@ _NO_RESULT = (
 
 
 def warn(function: Any, rule: Any, reason: str, verdict: str = "is not used") -> None:
-    from ka.runtime.blame import calling_line
+    from ka.tracebacks import calling_line
 
     name, own_name = (getattr(each, "__name__", repr(each)) for each in (function, rule))
     place = calling_line() or Location("<unknown>", 0, "", "")

@@ -18,12 +18,13 @@ from jax.experimental.buffer_callback import buffer_callback
 
 from ka.ad.annotations import leaves_of
 from ka.ad.launches import blaming_the_caller
-from ka.ad.program import operations, reruns
-from ka.ad.program.operations import Operation
+from ka.ad.tracing import operations, reruns
+from ka.ad.tracing.operations import Operation
 from ka.errors import LaunchError
-from ka.runtime import backends, dlpack
-from ka.runtime.arrays import DTYPES, SUPPORTED, Array
-from ka.runtime.blame import calling_line
+from ka.memory import backends
+from ka.memory.arrays import DTYPES, SUPPORTED, Array
+from ka.memory.interop import dlpack
+from ka.tracebacks import calling_line
 
 __all__ = ["function"]
 

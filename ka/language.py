@@ -169,6 +169,6 @@ def stop_gradient(x: _T) -> _T:
     running = sys.modules.get("ka.ad.running")
     if running is None or running.thread.tracer is None:
         return x
-    from ka.ad.program.transformations import stop_gradient as plain_copy
+    from ka.ad.tracing.transformations import stop_gradient as plain_copy
 
     return cast("_T", plain_copy(x))

@@ -3,7 +3,7 @@
 Flattening an argument tree depth first gives the IR's parameters. An `ArraySpec` adds one entry to
 `Kernel.arrays` and, if it has an origin, one int64 to `Kernel.scalars` for each axis. A `ScalarSpec`
 adds one scalar, or two if it is complex. A `StaticSpec` adds nothing. Neither does an `ObjectSpec`: what the kernel
-reads from objects follows the arguments, in the order of `ka.runtime.reads`.
+reads from objects follows the arguments, in the order of `ka.reads`.
 """
 
 from __future__ import annotations

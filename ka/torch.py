@@ -20,16 +20,18 @@ except ModuleNotFoundError as error:
 from torch._C import _functorch
 from torch.autograd import forward_ad
 
+from ka import trees
 from ka.ad.annotations import leaves_of
 from ka.ad.launches import blaming_the_caller
-from ka.ad.program import operations, reruns
-from ka.ad.program.operations import Operation
+from ka.ad.tracing import operations, reruns
+from ka.ad.tracing.operations import Operation
 from ka.errors import DifferentiationError, LaunchError
-from ka.runtime import backends, trees
-from ka.runtime.arrays import Array
-from ka.runtime.blame import calling_line
-from ka.runtime.pickling import FunctionWrapper
-from ka.runtime.tensors import is_transformed, refuse_tracing, uncompiled
+from ka.launch.pickling import FunctionWrapper
+from ka.memory import backends
+from ka.memory.arrays import Array
+from ka.memory.interop.tensors import is_transformed, refuse_tracing, uncompiled
+from ka.memory.views import allocation_of, is_contiguous, is_writable, view_of
+from ka.tracebacks import calling_line
 
 __all__ = ["function"]
 
@@ -111,12 +113,12 @@ def _copied(leaf: Any) -> Any:
 
 def _unshared(arrays: list[Array]) -> list[Array]:
     """Arrays that torch can own: those whose memory something else can still reach are copied. Empties `arrays`."""
-    views = [array._view(0, array.shape, array.strides) for array in arrays]
+    views = [view_of(array, 0, array.shape, array.strides) for array in arrays]
     arrays.clear()
 
     def is_free(view: Array) -> bool:
-        is_alone = sys.getrefcount(view._allocation) == 2  # the view's reference, and the argument
-        return is_alone and not view._allocation.shared and view._writable and view._is_contiguous()
+        is_alone = sys.getrefcount(allocation_of(view)) == 2  # the view's reference, and the argument
+        return is_alone and not allocation_of(view).shared and is_writable(view) and is_contiguous(view)
 
     return [view if is_free(view) else view.copy() for view in views]
 

@@ -1,8 +1,13 @@
 import os
+import subprocess
+import sys
 import tempfile
+import textwrap
 from importlib.metadata import entry_points
 
 import pytest
+
+import ka
 
 # Tests never touch the user's cache. Worker processes inherit the folder.
 if "KA_CACHE_DIR" not in os.environ:
@@ -20,7 +25,36 @@ pytest_plugins = [] if _autoloaded else [_PLUGIN]
 @pytest.fixture(scope="session")
 def interpreter():
     """A backend that interprets the lowered IR of plain launches too, so it tests the front end and the passes."""
-    from ka.runtime.backends import Backend
+    from ka.memory.backends import Backend
     from ka_debug.device import InterpreterDevice
 
     return Backend("interpreter", InterpreterDevice())
+
+
+@pytest.fixture
+def python(tmp_path):
+    """Runs a script, or `-m` arguments, in a new process with a cache of this test's own."""
+
+    def run(source, *, wait=True, **environment):
+        if isinstance(source, str):
+            script, text = tmp_path / "script.py", textwrap.dedent(source)
+            if not script.exists() or script.read_text() != text:
+                script.write_text(text)
+            source = [script]
+        paths = os.pathsep.join([str(tmp_path), *sys.path])
+        usual = {"PYTHONPATH": paths, "KA_CACHE_DIR": str(tmp_path / "cache"), "KA_BACKEND": ""}
+        options = {"env": os.environ | usual | environment, "text": True, "cwd": tmp_path}
+        if not wait:
+            return subprocess.Popen([sys.executable, *source], stdout=subprocess.PIPE, **options)
+        done = subprocess.run([sys.executable, *source], capture_output=True, timeout=120, **options)
+        assert done.returncode == 0, done.stderr
+        return done
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def device():
+    """A backend with memory of its own."""
+    found = [backend for backend in ka.backends() if not backend.device.is_host]
+    return found[0] if found else pytest.skip("no backend with memory of its own")

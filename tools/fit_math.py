@@ -1,6 +1,6 @@
 """Fits the polynomials of the CPU's inline math. From the repository's root:
 
-python tools/fit_math.py > backends/ka_cpu/vector_math/coefficients.py
+python tools/fit_math.py > backends/ka_cpu/passes/vector_math/coefficients.py
 """
 
 import textwrap

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from ka.abi.contract import Device
 from ka.errors import BackendError
-from ka.runtime.contract import Device
 
 
 def device_count() -> int:

@@ -8,14 +8,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ka.abi.contract import Allocation, Device, Limits, Stream
+from ka.abi.reports import Reports
 from ka.errors import BackendError
-from ka.runtime.contract import Allocation, Device, Limits, Stream
-from ka.runtime.reports import Reports
-from ka_cpu import numba_pool, target
-from ka_cpu.allocator import Allocator
-from ka_cpu.executable import CpuExecutable
+from ka_cpu import target
 from ka_cpu.program import Program
-from ka_cpu.team import team
+from ka_cpu.runtime import numba_pool
+from ka_cpu.runtime.allocator import Allocator
+from ka_cpu.runtime.executable import CpuExecutable
+from ka_cpu.runtime.team import team
 
 if TYPE_CHECKING:
     from ka.ir import Kernel
@@ -47,7 +48,7 @@ class CpuStream(Stream):
     def _move(self, to: int, source: int | None, nbytes: int) -> None:
         done = 0
         if nbytes >= _BULK_BYTES and team.has_threads and (source is None or abs(to - source) >= nbytes):
-            from ka_cpu import bulk
+            from ka_cpu.runtime import bulk
 
             done, word = nbytes - nbytes % 4, np.uint32(0)
             with team:
@@ -98,8 +99,8 @@ class CpuDevice(Device):
         return f"cpu {target.describe(self._level)}"
 
     def compile(self, kernel: Kernel) -> Program:
-        from ka.runtime.native import toolchain
-        from ka_cpu.codegen.module import generate
+        from ka.machine import toolchain
+        from ka_cpu.llvm.module import generate
 
         host = target.find(self._level)
         text, traits = generate(kernel, host)
@@ -109,8 +110,8 @@ class CpuDevice(Device):
         return CpuExecutable(compiled, self)
 
     def render(self, kernel: Kernel, stage: str) -> str:
-        from ka.runtime.native import toolchain
-        from ka_cpu.codegen.module import generate
+        from ka.machine import toolchain
+        from ka_cpu.llvm.module import generate
 
         host = target.find(self._level)
         text = generate(kernel, host)[0]

@@ -10,8 +10,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ka.runtime.native.image import Image
-from ka.runtime.reports import MAX_PAYLOAD
+from ka.abi.reports import MAX_PAYLOAD
+from ka.machine.image import Image
 
 RECORD_BYTES = -(-8 * (1 + MAX_PAYLOAD) // 64) * 64
 STREAM_FLAG = 1  # write-only arrays bypass the cache

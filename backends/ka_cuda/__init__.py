@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from ka.runtime.contract import Device
+    from ka.abi.contract import Device
 
 
 def device_count() -> int:

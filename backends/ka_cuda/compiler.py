@@ -6,7 +6,7 @@ import threading
 from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ka.codegen.program import Program, Variant
+from ka.compiler.gpu.program import Program, Variant
 from ka.errors import BackendError
 from ka_cuda.driver import INSTALL
 
@@ -32,7 +32,7 @@ class Compiled(NamedTuple):
 
 
 def compile_for(kernel: Kernel, target: Target | int = 90) -> Compiled:
-    """Compile a result of `ka.passes.pipeline.lower` for a target, or for a compute capability such as 80."""
+    """Compile a result of `ka.compiler.passes.pipeline.lower` for a target, or for a compute capability such as 80."""
     target = Target(target) if isinstance(target, int) else target
     program = generate_for(kernel, target)
     general: list[bytes | Exception] = []
@@ -56,7 +56,7 @@ def compile_for(kernel: Kernel, target: Target | int = 90) -> Compiled:
 
 
 def generate_for(kernel: Kernel, target: Target) -> Program:
-    from ka.codegen.generate import generate
+    from ka.compiler.gpu.generate import generate
     from ka_cuda.dialect import Cuda
 
     return generate(kernel, Cuda(target))

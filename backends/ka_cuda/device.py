@@ -6,9 +6,9 @@ import re
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from ka.codegen.program import default_workgroup
+from ka.abi.contract import Allocation, Device, Executable, Limits, Stream, Timeline
+from ka.compiler.gpu.program import default_workgroup
 from ka.errors import BackendError
-from ka.runtime.contract import Allocation, Device, Executable, Limits, Stream, Timeline
 from ka_cuda import compiler, ordering
 from ka_cuda.driver import Context, checked, cu, device_count
 from ka_cuda.executable import CudaExecutable
@@ -122,7 +122,7 @@ class CudaDevice(Device):
             cu.cuCtxPopCurrent()
 
     def render(self, kernel: Kernel, stage: str) -> str:
-        from ka.codegen.generate import readable
+        from ka.compiler.gpu.generate import readable
 
         program = compiler.generate_for(kernel, self._target)
         if stage == "source":

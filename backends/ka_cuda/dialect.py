@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import re
 
-from ka.codegen import ptx
-from ka.codegen.dialect import C_TYPES, Dialect, Header
-from ka.codegen.program import PIECE
+from ka.abi.reports import REPORT_WORDS
+from ka.compiler.gpu.c import ptx
+from ka.compiler.gpu.c.dialect import C_TYPES, Dialect, Header
+from ka.compiler.gpu.program import PIECE
 from ka.ir import F32, F64, I64, U32, U64, Scope, Type
 from ka.location import Location
-from ka.runtime.reports import REPORT_WORDS
 from ka_cuda.compiler import Target
 
 _REINTERPRET = {

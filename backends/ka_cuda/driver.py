@@ -6,9 +6,9 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Any
 
-from ka.codegen.forks import ForkGuard
+from ka.device.forks import ForkGuard
 from ka.errors import BackendError
-from ka.runtime.locks import Lock
+from ka.locks import Lock
 
 INSTALL = "Install it with: pip install 'kernel-abstractions[cuda]'"
 

@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from ka.codegen.program import MAX_CHOSEN_ITEMS, Launches, Piece, pieces, shape_workgroup
+from ka.abi.contract import Allocation, Executable, Resources, Stream
+from ka.compiler.gpu.program import MAX_CHOSEN_ITEMS, Launches, Piece, pieces, shape_workgroup
 from ka.errors import LaunchError
-from ka.runtime.contract import Allocation, Executable, Resources, Stream
 from ka_cuda.compiler import Compiled
 from ka_cuda.driver import checked, cu, describe
 from ka_cuda.native import BUFFER_POINTER, BUFFER_SIZE, TAIL_BYTES, LaunchTable, driver_functions

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ka.runtime.contract import Stream
+from ka.abi.contract import Stream
 from ka_cuda.driver import Context, checked, cu
 from ka_cuda.stream import CudaStream
 

@@ -6,8 +6,8 @@ import sys
 from contextlib import suppress
 from typing import Any
 
+from ka.abi.contract import Allocation, Limits
 from ka.errors import BackendError
-from ka.runtime.contract import Allocation, Limits
 from ka_cuda.driver import Context, checked, cu
 from ka_cuda.ordering import CudaTimeline, EveryStream
 

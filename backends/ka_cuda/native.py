@@ -14,8 +14,8 @@ from typing import Any
 
 import numpy as np
 
-from ka.codegen.program import PIECE, Piece
-from ka.runtime.contract import DECLINED, LAUNCHED
+from ka.abi.contract import DECLINED, LAUNCHED
+from ka.compiler.gpu.program import PIECE, Piece
 from ka_cuda.driver import checked, cu
 
 BUFFER_POINTER, BUFFER_SIZE = 1, 2  # keys in the `extra` of `cuLaunchKernel`
@@ -156,7 +156,7 @@ class LaunchTable:
         self, gate: Gate, functions: Sequence[int], context: int, stream: int, words: int, tested: Sequence[int]
     ) -> None:
         """`functions` are as `driver_functions` gives them."""
-        from ka.runtime import machine_code
+        from ka.machine import helpers as machine_code
 
         self._gate, self._added = gate, 0
         self._rows: deque[list[int]] = deque(maxlen=_ROWS)

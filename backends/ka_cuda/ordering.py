@@ -6,10 +6,10 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from ka.abi import waiting
+from ka.abi.contract import Allocation, Marker, Timeline
 from ka.errors import LaunchError
-from ka.runtime import waiting
-from ka.runtime.blame import calling_line
-from ka.runtime.contract import Allocation, Mark, Timeline
+from ka.tracebacks import calling_line
 from ka_cuda.driver import Context, checked, cu
 
 _SPIN_SECONDS = 0.02  # the driver's own wait spins too
@@ -36,7 +36,7 @@ def _wait(context: Context, query: Callable[[Any], Any], block: Callable[[Any], 
         waiting.wait(lambda: not query(handle)[0], blocking, _SPIN_SECONDS)  # a failure shows in `blocking`
 
 
-class CudaMark(Mark):
+class CudaMarker(Marker):
     """Make it with the context current."""
 
     def __init__(self, context: Context, timed: bool = False) -> None:
@@ -54,8 +54,8 @@ class CudaMark(Mark):
         self._context.guard.check()
         _wait(self._context, cu.cuEventQuery, cu.cuEventSynchronize, self.handle)
 
-    def seconds_since(self, start: Mark) -> float:
-        assert isinstance(start, CudaMark)
+    def seconds_since(self, start: Marker) -> float:
+        assert isinstance(start, CudaMarker)
         with self._context:
             return float(checked(cu.cuEventElapsedTime(start.handle, self.handle), "time two events")) / 1e3
 
@@ -66,14 +66,14 @@ class CudaTimeline(Timeline):
     def __init__(self, context: Context, handle: Any) -> None:
         self._context, self.handle = context, handle
 
-    def mark(self, timed: bool = False) -> Mark:
+    def mark(self, timed: bool = False) -> Marker:
         with self._context:
-            mark = CudaMark(self._context, timed)
+            mark = CudaMarker(self._context, timed)
             checked(cu.cuEventRecord(mark.handle, self.handle), _ACTION)
         return mark
 
-    def follow(self, mark: Mark) -> None:
-        assert isinstance(mark, CudaMark)
+    def follow(self, mark: Marker) -> None:
+        assert isinstance(mark, CudaMarker)
         with self._context:
             checked(cu.cuStreamWaitEvent(self.handle, mark.handle, 0), _ACTION)
 
@@ -91,21 +91,21 @@ class EveryStream(Timeline):
     def __init__(self, context: Context) -> None:
         self._context = context
 
-    def _succeeds(self, function: str, mark: CudaMark) -> bool:
+    def _succeeds(self, function: str, mark: CudaMarker) -> bool:
         try:
             return not getattr(cu, function)(self._context.handle, mark.handle)[0]
         except (AttributeError, RuntimeError):  # the bindings, or the driver, lack it
             return False
 
-    def mark(self, timed: bool = False) -> Mark:
+    def mark(self, timed: bool = False) -> Marker:
         with self._context, self._context.capture_lock:
-            mark = CudaMark(self._context)  # it counts as done until it is recorded
+            mark = CudaMarker(self._context)  # it counts as done until it is recorded
             if not self._succeeds("cuCtxRecordEvent", mark):
                 checked(cu.cuCtxSynchronize(), _ACTION)
         return mark
 
-    def follow(self, mark: Mark) -> None:
-        assert isinstance(mark, CudaMark)
+    def follow(self, mark: Marker) -> None:
+        assert isinstance(mark, CudaMarker)
         with self._context, self._context.capture_lock:
             if not self._succeeds("cuCtxWaitEvent", mark):
                 mark.wait()

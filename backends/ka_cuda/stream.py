@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from ka.runtime import reports
-from ka.runtime.contract import Allocation, Mark, Stream
+from ka.abi import reports
+from ka.abi.contract import Allocation, Marker, Stream
 from ka_cuda.driver import Context, checked, cu
 from ka_cuda.native import Gate
-from ka_cuda.ordering import CudaMark, CudaTimeline
+from ka_cuda.ordering import CudaMarker, CudaTimeline
 
 _NON_BLOCKING = int(cu.CUstream_flags.CU_STREAM_NON_BLOCKING)
 
@@ -47,9 +47,9 @@ class CudaStream(CudaTimeline, Stream):
     def native(self) -> int:
         return int(self.handle)
 
-    def timed(self, launch: Callable[[Stream], Any]) -> tuple[Any, Mark, Mark]:
+    def timed(self, launch: Callable[[Stream], Any]) -> tuple[Any, Marker, Marker]:
         with self._context:
-            start, end = CudaMark(self._context, timed=True), CudaMark(self._context, timed=True)
+            start, end = CudaMarker(self._context, timed=True), CudaMarker(self._context, timed=True)
         timing = copy.copy(self)
         timing.timer = start.handle, end.handle
         return launch(timing), start, end

@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ka.abi.contract import Allocation, Device, Executable, Limits, Stream
+from ka.abi.reports import Reports
 from ka.errors import BackendError
-from ka.runtime.contract import Allocation, Device, Executable, Limits, Stream
-from ka.runtime.reports import Reports
 
 if TYPE_CHECKING:
     from ka.ir import Kernel
-    from ka.runtime.interpreted import Inputs
+    from ka.launch.interpreted import Inputs
     from ka.signature import Options
     from ka_debug.program import Program
 

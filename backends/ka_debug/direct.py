@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from ka.abi import reports
+from ka.compiler.passes.number_sites import number_sites
 from ka.ir import Kernel
-from ka.passes.number_sites import number_sites
-from ka.runtime import reports
 from ka_debug import interpreter
 from ka_debug.program import flatten
 from ka_debug.races import address_of

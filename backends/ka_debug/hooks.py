@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ka.abi.reports import index_error
+from ka.compiler.frontend import source
+from ka.compiler.frontend.library import numba_calls
 from ka.errors import KernelAssertionError, KernelIndexError, KernelZeroDivisionError
-from ka.frontend import numba_calls, source
-from ka.runtime.reports import index_error
 from ka_debug import arithmetic, library, rewrite
 from ka_debug.arithmetic import OPERATORS, Fault, is_number
 from ka_debug.updates import SUMS, Cells, Forwarder, Write

@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ka.abi import reports
+from ka.abi.block import TAG_WORD
 from ka.errors import Error, InternalError
 from ka.ir import Scope
 from ka.ir.ops import COLLECTIVES, CONTROL, IDS
-from ka.runtime import reports
-from ka.runtime.block import TAG_WORD
 from ka_debug import shared_ops
 from ka_debug.items import Grid, Item
 from ka_debug.program import Body, Instruction, Program, Storage

@@ -15,8 +15,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 import ka
+from ka.compiler.frontend.library import numba_calls
 from ka.errors import KernelZeroDivisionError
-from ka.frontend import numba_calls
 from ka.ir.ops import ELEMENTWISE
 from ka_debug import arithmetic
 from ka_debug.arithmetic import OPERATORS, WEAK, Fault, convert, is_number, is_whole, promote, strong

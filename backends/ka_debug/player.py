@@ -15,9 +15,9 @@ import numpy as np
 
 from ka import language
 from ka.errors import CompileError, Error, KernelAssertionError, KernelIndexError
+from ka.launch.interpreted import Inputs
 from ka.location import Location
-from ka.runtime.arrays import HostArray
-from ka.runtime.interpreted import Inputs
+from ka.memory.arrays import HostArray
 from ka.signature import Options
 from ka_debug import shared_ops
 from ka_debug.arithmetic import WEAK, Fault, convert, promote, strong

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from ka.abi.block import layout
 from ka.ir import Block, Const, Kernel, Memory, Op, Scope, Type, Value
 from ka.ir.ops import COLLECTIVES
 from ka.location import Location
-from ka.runtime.block import layout
 
 Slots = tuple[int, ...]
 

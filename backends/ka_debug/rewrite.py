@@ -12,8 +12,8 @@ from collections.abc import Iterator
 from types import CodeType
 from typing import Any, TypeVar
 
-from ka.frontend.source import Source, room_for_deep_trees
-from ka.frontend.syntax import is_negative_literal
+from ka.compiler.frontend.source import Source, room_for_deep_trees
+from ka.compiler.frontend.syntax import is_negative_literal
 from ka_debug.constants import Constants
 
 _Node = TypeVar("_Node", bound=ast.AST)

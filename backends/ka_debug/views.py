@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ka.abi.reports import index_error
 from ka.errors import KernelAssertionError, KernelIndexError, KernelZeroDivisionError, RaceError
-from ka.runtime.reports import index_error
 from ka_debug import shared_ops
 from ka_debug.arithmetic import Fault, convert
 from ka_debug.races import ADD, ATOMIC, READ, WRITE, Access, Races, address_of, subscript

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ka.codegen.program import Program, Variant, default_workgroup
+from ka.abi import waiting
+from ka.abi.contract import Allocation, Device, Executable, Limits, Marker, Stream, Timeline
+from ka.compiler.gpu.program import Program, Variant, default_workgroup
 from ka.errors import BackendError
-from ka.runtime import waiting
-from ka.runtime.contract import Allocation, Device, Executable, Limits, Mark, Stream, Timeline
 from ka_opencl.driver import cl, devices, driver_call, guard, is_gpu, is_nvidia, is_pocl
 from ka_opencl.executable import Compiled, OpenCLExecutable
 from ka_opencl.memory import OFFSET_MASK, Pool
@@ -61,7 +61,7 @@ class OpenCLDevice(Device):
     def _drain(self) -> None:
         """A driver's threads crash if the process ends under them, unless it ends by a signal."""
         if waiting.was_interrupted():  # NVIDIA's driver waits for running kernels when a handle is released
-            holders = (OpenCLDevice, OpenCLExecutable, Allocation, Mark)
+            holders = (OpenCLDevice, OpenCLExecutable, Allocation, Marker)
             kept = [found for found in gc.get_objects() if issubclass(type(found), holders)]
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(kept))
         elif not guard.forked:
@@ -107,7 +107,7 @@ class OpenCLDevice(Device):
         return f"opencl {handle.platform.name} {handle.platform.version} {handle.name} {handle.driver_version}"
 
     def _generate(self, kernel: Kernel) -> Program:
-        from ka.codegen.generate import generate
+        from ka.compiler.gpu.generate import generate
         from ka_opencl.dialect import OpenCL
 
         return generate(kernel, OpenCL(self.handle))
@@ -146,7 +146,7 @@ class OpenCLDevice(Device):
         return OpenCLExecutable(self, compiled)
 
     def render(self, kernel: Kernel, stage: str) -> str:
-        from ka.codegen.generate import readable
+        from ka.compiler.gpu.generate import readable
 
         program = self._generate(kernel)
         if stage == "source":

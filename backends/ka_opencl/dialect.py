@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from ka.codegen import ptx
-from ka.codegen.dialect import C_TYPES, Dialect, Header
-from ka.codegen.program import PIECE
+from ka.compiler.gpu.c import ptx
+from ka.compiler.gpu.c.dialect import C_TYPES, Dialect, Header
+from ka.compiler.gpu.program import PIECE
 from ka.ir import F32, Scope, Type
 from ka_opencl.driver import is_nvidia, is_pocl
 from ka_opencl.memory import OFFSET_MASK

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
-from ka.codegen.forks import ForkGuard
+from ka.device.forks import ForkGuard
 from ka.errors import BackendError
 
 try:

@@ -8,9 +8,9 @@ import threading
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ka.codegen.program import MAX_CHOSEN_ITEMS, Launches, Program, Triple, Variant, pieces, shape_workgroup
+from ka.abi.contract import Allocation, Executable, Resources, Stream
+from ka.compiler.gpu.program import MAX_CHOSEN_ITEMS, Launches, Program, Triple, Variant, pieces, shape_workgroup
 from ka.errors import LaunchError
-from ka.runtime.contract import Allocation, Executable, Resources, Stream
 from ka_opencl.driver import cl, driver_call, guard
 from ka_opencl.stream import OpenCLStream
 

@@ -11,8 +11,8 @@ import threading
 from collections import deque
 from typing import Any
 
+from ka.abi.contract import Allocation, Limits
 from ka.errors import BackendError
-from ka.runtime.contract import Allocation, Limits
 from ka_opencl.driver import cl, guard
 
 OFFSET_BITS = 40

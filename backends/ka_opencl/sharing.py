@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from typing import Any
 from weakref import WeakValueDictionary
 
+from ka.abi.contract import Allocation, Timeline
 from ka.errors import LaunchError
-from ka.runtime.contract import Allocation, Timeline
 from ka_opencl.driver import cl, driver_call
 from ka_opencl.memory import OFFSET_BITS
 from ka_opencl.ordering import ArrayTimeline, OpenCLTimeline

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from ka.runtime import reports
-from ka.runtime.contract import Allocation, Mark, Stream
+from ka.abi import reports
+from ka.abi.contract import Allocation, Marker, Stream
 from ka_opencl.driver import cl, driver_call, guard
-from ka_opencl.ordering import OpenCLMark, OpenCLTimeline
+from ka_opencl.ordering import OpenCLMarker, OpenCLTimeline
 
 
 class OpenCLStream(OpenCLTimeline, Stream):
@@ -31,7 +31,7 @@ class OpenCLStream(OpenCLTimeline, Stream):
     def native(self) -> Any:
         return self.queue
 
-    def mark(self, timed: bool = False) -> Mark:
+    def mark(self, timed: bool = False) -> Marker:
         if not timed:
             return super().mark()
         with self.lock:
@@ -41,11 +41,15 @@ class OpenCLStream(OpenCLTimeline, Stream):
             self.last = work  # what orders the two queues may end after the event has happened
         return mark
 
-    def timed(self, launch: Callable[[Stream], Any]) -> tuple[Any, Mark, Mark]:
+    def timed(self, launch: Callable[[Stream], Any]) -> tuple[Any, Marker, Marker]:
         with self._on_the_clock() as timing:
             kernels = timing.kernels = []
             scratch = launch(timing)
-        return scratch, OpenCLMark(kernels[0], self._spin_seconds, "start"), OpenCLMark(kernels[-1], self._spin_seconds)
+        return (
+            scratch,
+            OpenCLMarker(kernels[0], self._spin_seconds, "start"),
+            OpenCLMarker(kernels[-1], self._spin_seconds),
+        )
 
     @contextmanager
     def _on_the_clock(self) -> Iterator[OpenCLStream]:

@@ -7,8 +7,8 @@ from ka.ad.launches import Tape, augmented_forward, forward, inspect, reverse
 from ka.custom_rules import custom_rule
 
 if TYPE_CHECKING:
-    from ka.ad.program.checkpoints import checkpointed
-    from ka.ad.program.transformations import grad, hvp, jvp, stop_gradient, value_and_grad, vjp
+    from ka.ad.tracing.checkpoints import checkpointed
+    from ka.ad.tracing.transformations import grad, hvp, jvp, stop_gradient, value_and_grad, vjp
 
 __all__ = [
     "Active", "BatchDuplicated", "Const", "Duplicated", "Tape",
@@ -21,7 +21,7 @@ def __getattr__(name: str) -> Any:
     """Whole-program derivatives are imported at first use."""
     if name not in __all__:
         raise AttributeError(f"module 'ka.ad' has no attribute {name!r}")
-    from ka.ad.program import checkpoints, transformations
+    from ka.ad.tracing import checkpoints, transformations
 
     return globals().setdefault(name, getattr(checkpoints if name == "checkpointed" else transformations, name))
 

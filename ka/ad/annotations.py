@@ -7,13 +7,15 @@ from typing import Any
 
 import numpy as np
 
+from ka import trees
+from ka.device.interception import concrete
 from ka.errors import DifferentiationError
-from ka.runtime import overlap, trees
-from ka.runtime.arrays import Array
-from ka.runtime.blame import calling_line
-from ka.runtime.interception import concrete
-from ka.runtime.staging import arrays_in, mirror
-from ka.runtime.tensors import mark_written
+from ka.memory import overlap
+from ka.memory.arrays import Array
+from ka.memory.interop.tensors import mark_written
+from ka.memory.staging import arrays_in, mirror
+from ka.memory.views import as_numpy, current_queue
+from ka.tracebacks import calling_line
 
 
 class Annotation:
@@ -90,7 +92,7 @@ def make_zero(tree: Any) -> Any:
 
     def zero(leaf: Any) -> Any:
         if id(leaf) in found:
-            return shadows[id(leaf)]._as_numpy() if isinstance(leaf, np.ndarray) else shadows[id(leaf)]
+            return as_numpy(shadows[id(leaf)]) if isinstance(leaf, np.ndarray) else shadows[id(leaf)]
         if not is_inexact(leaf):
             return leaf
         number = concrete(leaf)
@@ -105,7 +107,7 @@ def zeros_like_all(arrays: Sequence[Array]) -> list[Array]:
     shadows: dict[int, Array] = {}
     for members in overlap.find(arrays, range(len(arrays))):
         backend = arrays[members[0]].backend
-        shadows.update(zip(members, mirror([arrays[n] for n in members], backend, backend._lane)))
+        shadows.update(zip(members, mirror([arrays[n] for n in members], backend, current_queue(backend))))
     return [shadows[n] if n in shadows else a.backend.zeros(a.shape, a.dtype) for n, a in enumerate(arrays)]
 
 

@@ -10,19 +10,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ka import reads, references, trees
 from ka.ad.annotations import Active, Annotation, BatchDuplicated, Const, Duplicated, is_inexact
 from ka.ad.members import Members, mismatch
+from ka.device.interception import concrete
 from ka.errors import DifferentiationError, LaunchError
-from ka.runtime import overlap, reads, references, trees
-from ka.runtime.arguments import leaf_names
-from ka.runtime.arrays import DTYPES, Array
-from ka.runtime.dispatch import Kernel
-from ka.runtime.foreign import as_array
-from ka.runtime.interception import concrete
-from ka.runtime.parameters import LAUNCH_OPTIONS
-from ka.runtime.tensors import is_tensor
-from ka.runtime.wrappers import Offset, without_origin
+from ka.launch.arguments import leaf_names
+from ka.launch.dispatch import Kernel
+from ka.launch.parameters import LAUNCH_OPTIONS
+from ka.memory import overlap
+from ka.memory.arrays import DTYPES, Array
+from ka.memory.interop.foreign import as_array
+from ka.memory.interop.tensors import is_tensor
+from ka.memory.views import address_of, is_writable, reaches
 from ka.signature import ArraySpec, ObjectSpec, RecordSpec, ScalarSpec, Spec
+from ka.wrappers import Offset, without_origin
 
 _MAX_COMPARED = 1 << 22  # elements whose addresses are compared one by one
 
@@ -151,7 +153,7 @@ class Annotated:
 
     def check_writable(self, position: int, direction: int, may_fold: bool) -> None:
         shadow = self.shadows[position][direction]
-        if not shadow._writable or (not may_fold and overlap.overlaps_itself(shadow)):
+        if not is_writable(shadow) or (not may_fold and overlap.overlaps_itself(shadow)):
             raise DifferentiationError(
                 f"the shadow of {self.array_names[position]} is written, but it is read-only or broadcast. "
                 "Pass a copy of it, or make one with ad.make_zero."
@@ -314,7 +316,7 @@ def _checked_shadow(name: str, value: Any, array: Array, given: Any) -> Array:
         raise mismatch(name, f"has the shape {shadow.shape}", f"has {array.shape}")
     if DTYPES[shadow.dtype] != DTYPES[array.dtype]:
         raise mismatch(name, f"has the dtype {shadow.dtype}", f"has {array.dtype}")
-    if not array.backend._reaches(shadow):
+    if not reaches(array.backend, shadow):
         raise mismatch(name, f"is on {shadow.backend.name}", f"is on {array.backend.name}")
     return shadow
 
@@ -334,18 +336,18 @@ def _part(number: Any, part: str) -> Any:
 
 def _overlap_alike(a: Array, b: Array, shadow_a: Array, shadow_b: Array) -> bool:
     def view(array: Array) -> tuple[Any, ...]:
-        return array._address, array.shape, array.strides
+        return address_of(array), array.shape, array.strides
 
     if view(a) == view(b):
         return view(shadow_a) == view(shadow_b)
     if (a.strides, b.strides) == (shadow_a.strides, shadow_b.strides):
-        return a._address - b._address == shadow_a._address - shadow_b._address
+        return address_of(a) - address_of(b) == address_of(shadow_a) - address_of(shadow_b)
     if a.size + b.size > _MAX_COMPARED:
         return False
 
     def addresses(*arrays: Array) -> Any:
         offsets = [sum(np.ix_(*[np.arange(n) * s for n, s in zip(x.shape, x.strides)]), np.int64(0)) for x in arrays]
-        return np.concatenate([np.ravel(x._address + offset) for x, offset in zip(arrays, offsets)])
+        return np.concatenate([np.ravel(address_of(x) + offset) for x, offset in zip(arrays, offsets)])
 
     own, shadowed = addresses(a, b), addresses(shadow_a, shadow_b)
     return len(np.unique(own)) == len(np.unique(shadowed)) == len(np.unique(np.stack([own, shadowed], 1), axis=0))

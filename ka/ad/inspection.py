@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from ka.ad.plans import Request, Slot
 from ka.ad.stages import Stage
-from ka.ad.transforms.reverse import Halves
+from ka.compiler.autodiff.interface import Request, Slot
+from ka.compiler.autodiff.reverse import Halves
+from ka.compiler.passes.pipeline import lower, prepare
 from ka.ir import Kernel
 from ka.ir.printer import show
-from ka.passes.pipeline import lower, prepare
 
 MODES = ("forward", "augmented_forward", "reverse")
 STAGES = ("ir", "source", "asm", "tape")

@@ -8,16 +8,17 @@ from typing import Any, ParamSpec, TypeVar
 
 from ka.ad.arguments import Annotated
 from ka.ad.modes import Recording, Shadows, make_request, run_tangent, written_extras
-from ka.ad.plans import Extra
 from ka.ad.running import Job, array_work, stand_ins, thread
 from ka.ad.stages import Stage, stage_of
+from ka.compiler.autodiff.interface import Extra
+from ka.device.queues import refuse_in_capture
 from ka.errors import Error, LaunchError
-from ka.runtime.blame import for_user
-from ka.runtime.calls import announce_writes
-from ka.runtime.dispatch import Kernel
-from ka.runtime.lanes import refuse_in_capture
-from ka.runtime.staging import Staged
-from ka.runtime.tensors import mark_written
+from ka.launch.calls import announce_writes
+from ka.launch.dispatch import Kernel
+from ka.memory.interop.tensors import mark_written
+from ka.memory.staging import Staged
+from ka.memory.views import peek
+from ka.tracebacks import for_user
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -141,8 +142,8 @@ class Tape:
             return self._annotated.gradients(())
         with array_work(recording.job):
             if thread.tracer:
-                from ka.ad.program.tracer import numbers
-            shares = numbers(totals) if thread.tracer else totals._peek()
+                from ka.ad.tracing.tracer import numbers
+            shares = numbers(totals) if thread.tracer else peek(totals)
         return self._annotated.gradients(shares.sum(axis=0).tolist())
 
     def __repr__(self) -> str:

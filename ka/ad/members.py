@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from ka import references, trees
 from ka.ad.annotations import is_inexact
+from ka.device.interception import concrete
 from ka.errors import DifferentiationError
-from ka.runtime import references, trees
-from ka.runtime.interception import concrete
-from ka.runtime.wrappers import Offset, without_origin
+from ka.wrappers import Offset, without_origin
 
 
 def mismatch(name: str, found: str, wanted: str) -> DifferentiationError:

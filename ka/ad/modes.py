@@ -10,16 +10,17 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ka.ad import tape_storage
-from ka.ad.plans import LOCKS, Extra, Layout, Request
 from ka.ad.running import Job, array_work, run, zeros
 from ka.ad.shares import sum_dtype
 from ka.ad.stages import Stage, shards
 from ka.ad.wide_shadows import SparseShadow, WideShadows, layout_of, real_type
+from ka.compiler.autodiff.interface import LOCKS, Extra, Layout, Request
+from ka.device.queues import refuse_in_capture
 from ka.errors import DifferentiationError
-from ka.runtime import overlap
-from ka.runtime.arrays import Array
-from ka.runtime.lanes import refuse_in_capture
-from ka.runtime.staging import mirror
+from ka.memory import overlap
+from ka.memory.arrays import Array
+from ka.memory.staging import mirror
+from ka.memory.views import current_queue, is_contiguous
 
 Shadows: TypeAlias = Mapping[int, Sequence[Array]]  # by position, one a direction
 Postpone: TypeAlias = Callable[[int, Hashable, Callable[[], WideShadows]], WideShadows]  # position, layouts, maker
@@ -53,7 +54,7 @@ def make_request(
 
 
 def _layout(array: Array, shadows: Sequence[Array]) -> Layout:
-    if array._is_contiguous() and all(shadow._is_contiguous() for shadow in shadows):
+    if is_contiguous(array) and all(is_contiguous(shadow) for shadow in shadows):
         return "same"  # also the strides of a snapshot, should one replace the array
     return "unit" if all(shadow.strides[-1] == shadow.itemsize for shadow in shadows) else "strided"
 
@@ -116,7 +117,7 @@ class Recording:
 
     def move_to_current_stream(self) -> None:
         """A program's launches may have had several streams, whose order its backward pass does not know."""
-        current = self._job.backend._lane
+        current = current_queue(self._job.backend)
         current.after(self._job.stream)
         self._job = self._job._replace(stream=current)
 

@@ -7,23 +7,24 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ka.runtime.foreign import Borrowed
-from ka.runtime.interception import concrete
+from ka.device.interception import concrete
+from ka.memory.interop.foreign import Borrowed
+from ka.memory.views import address_of, allocation_of
 
 if TYPE_CHECKING:
-    from ka.ad.program.tracer import Tracer
     from ka.ad.stages import Stage
-    from ka.runtime.arrays import Array
-    from ka.runtime.backends import Backend
-    from ka.runtime.lanes import Lane
-    from ka.runtime.staging import Staged
+    from ka.ad.tracing.tracer import Tracer
+    from ka.device.queues import Queue
+    from ka.memory.arrays import Array
+    from ka.memory.backends import Backend
+    from ka.memory.staging import Staged
 
 
 class Job(NamedTuple):
     """All of a launch but the kernel. The arrays are on `backend`."""
 
     backend: Backend
-    stream: Lane
+    stream: Queue
     ranges: tuple[range, ...]
     arrays: Sequence[Array]
     scalars: Sequence[Any]
@@ -77,7 +78,7 @@ def run(stage: Stage, job: Job) -> None:
 def stand_ins(staged: Staged, originals: Sequence[Array]) -> list[Array]:
     """The staged arrays, marked so that tracers know those whose results go back to another library."""
     return [
-        a if a is original else Borrowed._at(a.backend, a._allocation, a._address, a.shape, a.strides, a.dtype)
+        a if a is original else Borrowed._at(a.backend, allocation_of(a), address_of(a), a.shape, a.strides, a.dtype)
         for a, original in zip(staged.arrays, originals)
     ]
 
@@ -90,5 +91,5 @@ def array_work(job: Job) -> AbstractContextManager[None]:
 def zeros(job: Job, shape: tuple[int, ...], dtype: Any) -> Array:
     array = job.backend.empty(shape, dtype)
     if array.size:
-        job.stream.clear(array._allocation, array._address, array.nbytes)
+        job.stream.clear(allocation_of(array), address_of(array), array.nbytes)
     return array

@@ -16,12 +16,13 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from ka.ad.plans import Step, Widening
+from ka.abi.contract import Limits
 from ka.ad.running import Job
 from ka.ad.tape_storage import SOURCES
-from ka.runtime import overlap
-from ka.runtime.arrays import Array
-from ka.runtime.contract import Limits
+from ka.compiler.autodiff.interface import Step, Widening
+from ka.memory import overlap
+from ka.memory.arrays import Array
+from ka.memory.views import view_of
 
 FEW = 64  # shares that float32 adds in turn to within a millionth
 TOLERABLE = 512  # to within 1e-5, where widening has a price: in a convolution's image, or between launches
@@ -157,7 +158,7 @@ def repeats(arrays: Iterable[Array]) -> int:
 def distinct(array: Array) -> Array:
     """Without its broadcast repeats."""
     shape = tuple([extent if stride else min(extent, 1) for extent, stride in zip(array.shape, array.strides)])
-    return array._view(0, shape, array.strides)
+    return view_of(array, 0, shape, array.strides)
 
 
 class _Value(NamedTuple):

@@ -10,18 +10,18 @@ from collections.abc import Callable, Hashable
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-from ka.ad.plans import Interface, Request, Slot
+from ka import cache
+from ka.abi.contract import Device
 from ka.ad.shares import Reads, ShareCounter, sum_dtype
-from ka.runtime import cache
-from ka.runtime.contract import Device
-from ka.runtime.overlap import Overlaps
-from ka.runtime.routine import Compiled, Routine, compile_kernel
+from ka.compiler.autodiff.interface import Interface, Request, Slot
+from ka.launch.routine import Compiled, LoadedKernel, compile_kernel
+from ka.memory.overlap import Overlaps
 
 if TYPE_CHECKING:
-    from ka.ad.transforms.extras import Derivative
-    from ka.ad.transforms.reverse import Halves
+    from ka.compiler.autodiff.extras import Derivative
+    from ka.compiler.autodiff.reverse import Halves
     from ka.ir import Kernel
-    from ka.runtime.overloads import Overload
+    from ka.launch.overloads import Overload
 
 _T = TypeVar("_T")
 _GPU_SHARDS = 64
@@ -43,7 +43,7 @@ class Stage:
     def prepared(self) -> Kernel:
         return self.root.prepared()
 
-    def routine(self) -> Routine:
+    def routine(self) -> LoadedKernel:
         return self.root.routine()
 
     def remembered(self, key: Hashable, make: Callable[[], _T]) -> _T:
@@ -65,8 +65,8 @@ class Stage:
 
     def share_counter(self, overlaps: Overlaps) -> ShareCounter:
         def find() -> Reads:
-            from ka.ad.transforms.reads import find_reads, narrow_loads
-            from ka.ad.transforms.reverse import normalised
+            from ka.compiler.autodiff.reads import find_reads, narrow_loads
+            from ka.compiler.autodiff.reverse import normalised
 
             source = self._source(overlaps)
             return find_reads(normalised(source)) if narrow_loads(source) else Reads((), {}, ())
@@ -77,12 +77,12 @@ class Stage:
         return self.remembered(("reads", overlaps), make)
 
     def tangent_ir(self, request: Request) -> Derivative:
-        from ka.ad.transforms.forward import forward
+        from ka.compiler.autodiff.forward import forward
 
         return forward(self._source(request.overlaps), request)
 
     def adjoint_ir(self, request: Request, fuse: bool) -> Halves:
-        from ka.ad.transforms.reverse import reverse
+        from ka.compiler.autodiff.reverse import reverse
         from ka.ir import Type
 
         sum_type = Type(sum_dtype(self.device.limits))
@@ -135,7 +135,7 @@ class _Built(NamedTuple):
 
 
 def _build(derivative: Derivative, role: str, device: Device) -> _Built:
-    from ka.passes.pipeline import prepare
+    from ka.compiler.passes.pipeline import prepare
 
     kernel = prepare(derivative.kernel)
     kernel.name += f".{role}"  # for profiles
@@ -145,12 +145,12 @@ def _build(derivative: Derivative, role: str, device: Device) -> _Built:
 class _DerivedStage(Stage):
     def __init__(self, parent: Stage, digest: str, built: _Built, derive: Callable[[], Any]) -> None:
         super().__init__(parent.root, parent.device, digest, built.interface)
-        self._routine = Routine(built.compiled, parent.device)
+        self._routine = LoadedKernel(built.compiled, parent.device)
         self._derive = derive
 
     @cached_property
     def _kernel(self) -> Kernel:
-        from ka.passes.pipeline import prepare
+        from ka.compiler.passes.pipeline import prepare
 
         return prepare(self._derive().kernel)
 
@@ -160,7 +160,7 @@ class _DerivedStage(Stage):
     def prepared(self) -> Kernel:
         return self._kernel
 
-    def routine(self) -> Routine:
+    def routine(self) -> LoadedKernel:
         return self._routine
 
 

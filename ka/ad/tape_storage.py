@@ -1,4 +1,4 @@
-"""Sizes and allocates tapes. `ka.ad.transforms.tape_layout` explains their frames."""
+"""Sizes and allocates tapes. `ka.compiler.autodiff.tape_layout` explains their frames."""
 
 from __future__ import annotations
 
@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from ka.ad.plans import Extra, Slot, Step
 from ka.ad.running import Job
+from ka.compiler.autodiff.interface import Extra, Slot, Step
+from ka.device.interception import concrete
 from ka.errors import BackendError, DifferentiationError
-from ka.runtime.interception import concrete
 
 if TYPE_CHECKING:
-    from ka.runtime.arrays import Array
+    from ka.memory.arrays import Array
 
 Counts: TypeAlias = np.ndarray[Any, np.dtype[np.int64]]
 _PADDING_ITEMS_ALLOWED = 1.25

@@ -12,10 +12,11 @@ import numpy as np
 from ka.ad.running import Job, zeros
 from ka.ad.shares import distinct
 from ka.language import global_id
-from ka.runtime import overlap, transfers
-from ka.runtime.arrays import Array
-from ka.runtime.dispatch import Kernel, kernel
-from ka.runtime.geometry import Ints
+from ka.launch.dispatch import Kernel, kernel
+from ka.memory import overlap, transfers
+from ka.memory.arrays import Array
+from ka.memory.geometry import Ints
+from ka.memory.views import address_of, span_of, view_of
 
 
 @kernel(boundscheck=False)
@@ -47,7 +48,7 @@ def real_type(array: Array) -> np.dtype[Any]:
 def _halves(array: Array) -> Array:
     if array.dtype.kind != "c":
         return array
-    return array._view(0, (*array.shape, 2), (*array.strides, array.itemsize // 2), real_type(array))
+    return view_of(array, 0, (*array.shape, 2), (*array.strides, array.itemsize // 2), real_type(array))
 
 
 def _dense_strides(array: Array, itemsize: int) -> Ints:
@@ -73,20 +74,23 @@ class WideShadows:
             self._cells = _halves(cells)
             cell_strides = (*strides, wide.itemsize)[: self._cells.ndim]
         else:  # all their elements lie on one evenly spaced row
-            low, high = min(each._span()[0] for each in shadows), max(each._span()[1] for each in shadows)
+            low, high = min(span_of(each)[0] for each in shadows), max(span_of(each)[1] for each in shadows)
             steps = [s for each in map(_halves, shadows) for n, s in zip(each.shape, each.strides) if n > 1]
-            step = math.gcd(*steps, *[each._address - low for each in shadows]) or narrow.itemsize
+            step = math.gcd(*steps, *[address_of(each) - low for each in shadows]) or narrow.itemsize
             places = [
-                ((each._address - low) // step * wide.itemsize, tuple(s // step * wide.itemsize for s in each.strides))
+                (
+                    (address_of(each) - low) // step * wide.itemsize,
+                    tuple(s // step * wide.itemsize for s in each.strides),
+                )
                 for each in shadows
             ]
-            self._cells = first._view(low - first._address, (-((low - high) // step),), (step,), narrow)
+            self._cells = view_of(first, low - address_of(first), (-((low - high) // step),), (step,), narrow)
             cell_strides = (wide.itemsize,)
         buffers = [zeros(job, (self._cells.size,), wide) for _ in range(1 + compensated)]
         self.nbytes = sum(buffer.nbytes for buffer in buffers)
-        self._sums = [buffer._view(0, self._cells.shape, cell_strides) for buffer in buffers]
+        self._sums = [view_of(buffer, 0, self._cells.shape, cell_strides) for buffer in buffers]
         self.parts = [  # for each shadow: its total, and its residue if there is one
-            [buffer._view(offset, each.shape, strides, np.promote_types(each.dtype, wide)) for buffer in buffers]
+            [view_of(buffer, offset, each.shape, strides, np.promote_types(each.dtype, wide)) for buffer in buffers]
             for each, (offset, strides) in zip(shadows, places)
         ]
 
@@ -108,7 +112,7 @@ class WideShadows:
         """One shadow at a time, as what lies between them may have changed since `copy_in`."""
         for shadow, parts in zip(self._shadows, self.parts):
             cells = distinct(shadow)
-            arrays = [cells, *[part._view(0, cells.shape, part.strides) for part in parts]]
+            arrays = [cells, *[view_of(part, 0, cells.shape, part.strides) for part in parts]]
             self._launch(round_gradient, list(map(_halves, arrays)), None)
 
 
@@ -124,4 +128,4 @@ class SparseShadow:
 
 
 def layout_of(array: Array) -> tuple[Any, ...]:
-    return array._address, array.shape, array.strides, array.dtype
+    return address_of(array), array.shape, array.strides, array.dtype

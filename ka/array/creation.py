@@ -11,12 +11,13 @@ import numpy as np
 from ka.array import elementwise, manipulation, mapping
 from ka.array.operands import array_of, is_scalar, kernel_of, promotable
 from ka.containers import contents
+from ka.device.interception import Tracked
 from ka.language import global_id
-from ka.runtime import backends, geometry
-from ka.runtime.arrays import Array, as_dtype
-from ka.runtime.backends import Backend
-from ka.runtime.duplicates import blank
-from ka.runtime.interception import Tracked
+from ka.memory import backends, geometry
+from ka.memory.arrays import Array, as_dtype
+from ka.memory.backends import Backend
+from ka.memory.copies import blank
+from ka.memory.views import assign_to, view_of
 
 
 def _where(device: Any, backend: Any, like: Any = None) -> Backend:
@@ -24,7 +25,7 @@ def _where(device: Any, backend: Any, like: Any = None) -> Backend:
         return device
     if device is not None and backend is not None:
         raise TypeError("device and backend are two names for one thing. Give only one.")
-    return backends.backend(device or backend or (like._backend if type(like) is Array else None))
+    return backends.backend(device or backend or (like.backend if type(like) is Array else None))
 
 
 def _holds_arrays(values: Any) -> bool:
@@ -86,7 +87,7 @@ def empty_like(x: Any, /, dtype: Any = None, *, device: Any = None, backend: Any
 
 def full_like(x: Any, /, fill_value: Any, dtype: Any = None, *, device: Any = None, backend: Any = None) -> Array:
     result = empty_like(x, dtype, device=device, backend=backend)
-    result._assign(fill_value)
+    assign_to(result, fill_value)
     return result
 
 
@@ -148,7 +149,7 @@ def eye(
     """Ones on diagonal `k`, and zeros elsewhere."""
     result = zeros((n_rows, n_rows if n_cols is None else n_cols), dtype, device=device, backend=backend)
     corner = result[max(-k, 0) :, max(k, 0) :]
-    corner._view(0, (min(corner.shape),), (sum(result.strides),)).fill(1)
+    view_of(corner, 0, (min(corner.shape),), (sum(result.strides),)).fill(1)
     return result
 
 

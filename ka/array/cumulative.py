@@ -10,18 +10,18 @@ from ka.array.folding import Fold, accumulator
 from ka.array.operands import DType, array_of, axis_of, deliver, output, planned, sliced
 from ka.array.reductions import widened
 from ka.array.scanning import scan_to
-from ka.runtime.arrays import Array, as_dtype
-from ka.runtime.backends import Backend
+from ka.memory.arrays import Array, as_dtype
+from ka.memory.backends import Backend
 
 
 def along(x: Any, axis: Any) -> tuple[Array, int]:
     """The array and axis of a scan. Only a 1-D array needs no axis."""
     x = array_of(x)
-    if not x._shape:
+    if not x.shape:
         x = x.reshape(1)
-    if axis is None and len(x._shape) > 1:
-        raise ValueError(f"an array of shape {x._shape} has several axes. Say which with axis=, or reshape it to -1.")
-    return x, 0 if axis is None else axis_of(axis, len(x._shape))
+    if axis is None and len(x.shape) > 1:
+        raise ValueError(f"an array of shape {x.shape} has several axes. Say which with axis=, or reshape it to -1.")
+    return x, 0 if axis is None else axis_of(axis, len(x.shape))
 
 
 @planned
@@ -35,12 +35,12 @@ def _cumulative(op: np.ufunc, x: Any, axis: Any, dtype: Any, include_initial: bo
     x, axis = along(x, axis)
     if dtype is None and out is not None:
         dtype = np.result_type(x.dtype, output(out).dtype)
-    if dtype is not None and x._dtype.kind == "c" and np.dtype(dtype).kind != "c":
+    if dtype is not None and x.dtype.kind == "c" and np.dtype(dtype).kind != "c":
         x = x.astype(dtype)
-    how, dtype = _types(op, x._dtype, dtype, x._backend)
+    how, dtype = _types(op, x.dtype, dtype, x.backend)
     if not include_initial:
         return scan_to(how, op, x, axis, dtype, out)
-    result = x._backend.empty([extent + (number == axis) for number, extent in enumerate(x._shape)], dtype)
+    result = x.backend.empty([extent + (number == axis) for number, extent in enumerate(x.shape)], dtype)
     sliced(result, axis, 0, 1).fill(op.identity)
     scan_to(how, op, x, axis, dtype, sliced(result, axis, 1, None))
     return deliver(result, out, "unsafe")

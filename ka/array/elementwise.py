@@ -11,7 +11,7 @@ import numpy as np
 from ka.array import formulas, mapping
 from ka.array.mapping import Formula, Loop, apply
 from ka.array.operands import BOOL, array_of, home, placed, promotable
-from ka.runtime.arrays import Array
+from ka.memory.arrays import Array
 
 _FOR_INTEGERS: dict[np.ufunc, Any] = {
     np.floor_divide: formulas.integer_quotient,
@@ -173,7 +173,7 @@ _SHORT_POWERS = {2: square, 0.5: sqrt, -1: reciprocal}
 @_in_kernels(np.power)
 def pow(x1: Any, x2: Any, /, *, out: Any = None) -> Any:
     """`np.power` of each element."""
-    if type(x1) is Array and type(x2) in (int, float) and x1._dtype.kind in "fc" and x2 in _SHORT_POWERS:
+    if type(x1) is Array and type(x2) in (int, float) and x1.dtype.kind in "fc" and x2 in _SHORT_POWERS:
         return _SHORT_POWERS[x2](x1, out=out)
     x1, x2 = mapping.normalized((x1, x2), out)
     if np.result_type(promotable(x1), promotable(x2)).kind == "i" and _has_negatives(x2):

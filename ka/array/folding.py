@@ -12,11 +12,12 @@ import numpy as np
 from ka.array import fold_kernels as kernels
 from ka.array import mapping
 from ka.array.operands import INDEX, DType, Layout, axes_of, host_threads, kernel_of, pieces, planned
-from ka.runtime import geometry
-from ka.runtime.arrays import Array
-from ka.runtime.backends import Backend
-from ka.runtime.duplicates import blank
-from ka.runtime.geometry import Ints
+from ka.memory import geometry
+from ka.memory.arrays import Array
+from ka.memory.backends import Backend
+from ka.memory.copies import blank
+from ka.memory.geometry import Ints
+from ka.memory.views import view_of
 
 _LAYOUT = operator.attrgetter("_strides", "_dtype")
 _THREADS_PER_UNIT = 2048  # that keep a GPU's compute unit busy
@@ -78,17 +79,17 @@ def reduced_shape(shape: Ints, axes: Ints, keepdims: bool) -> Ints:
 def fold(how: Fold, f: Any, op: Any, sources: Sequence[Array], axis: Any, keepdims: bool, extra: Any = None) -> Array:
     """Reduce `f(*sources)` by `op`. The sources have one shape, and no axis that is reduced is empty."""
     first = sources[0]
-    plan = _plan(how, first._backend, first._shape, axis, keepdims, *map(_LAYOUT, sources))
+    plan = _plan(how, first.backend, first.shape, axis, keepdims, *map(_LAYOUT, sources))
     if plan.order is not None:
         sources = [mapping.copy(x.transpose(plan.order)) for x in sources]
     for launch, steps, scalars, layouts, blanks, result in plan.passes:
-        views = tuple([x._view(0, shape, strides) for x, (shape, strides) in zip(sources, layouts)])
+        views = tuple([view_of(x, 0, shape, strides) for x, (shape, strides) in zip(sources, layouts)])
         sources = [make() for make in blanks]
         if result is None:
             launch(steps, f, op, None, views, tuple(sources), *scalars)
             f = None
         else:
-            launch(steps, f, op, extra, views, (sources[0]._view(0, *result),), *scalars)
+            launch(steps, f, op, extra, views, (view_of(sources[0], 0, *result),), *scalars)
     return sources[0]
 
 

@@ -22,8 +22,9 @@ from ka.array.operands import (
     stretched,
 )
 from ka.array.scanning import scan_to
-from ka.runtime.arrays import Array, as_dtype
-from ka.runtime.backends import Backend
+from ka.memory.arrays import Array, as_dtype
+from ka.memory.backends import Backend
+from ka.memory.views import assign_to
 
 # An `op` that turns out to be one of these ops of the IR shares the kernels of the built-in reductions.
 _UFUNCS: dict[str | None, np.ufunc] = {
@@ -52,7 +53,7 @@ def map(f: Any, /, *arrays: Any, out: Any = None) -> Any:
     if not arrays:
         raise TypeError("map needs at least one array after the function.")
     operands = arrays if all(type(x) is Array for x in arrays) else mapping.normalized(arrays, out)
-    backend = next(x._backend for x in operands if type(x) is Array)
+    backend = next(x.backend for x in operands if type(x) is Array)
     result = outcome(f, [mapping.type_of(x) for x in operands], backend).dtype
     return mapping.apply(_Users(result, tag_of(f)), operands, out, f)
 
@@ -123,13 +124,13 @@ def mapreduce(
         raise TypeError("mapreduce needs at least one array after the two functions.")
     operands = arrays if len(arrays) == 1 and type(arrays[0]) is Array else mapping.normalized(arrays)
     sources = [x for x in operands if type(x) is Array]
-    backend, shape = sources[0]._backend, sources[0]._shape
+    backend, shape = sources[0].backend, sources[0].shape
     if len(sources) > 1:
-        shape = np.broadcast_shapes(*[x._shape for x in sources])
+        shape = np.broadcast_shapes(*[x.shape for x in sources])
         sources = [stretched(x, shape) for x in sources]
     init = _initial(init, backend)
     types = [mapping.type_of(x) for x in operands]
-    element = sources[0]._dtype if f is mapping.same else outcome(f, types, backend).dtype
+    element = sources[0].dtype if f is mapping.same else outcome(f, types, backend).dtype
     kind = _operator(op, element, init, dtype, backend)
     if axis is not None and type(axis) is not int:
         axis = axes_of(axis, len(shape))
@@ -167,11 +168,11 @@ def accumulate(
 ) -> Any:
     """The result of `reduce` up to each element along `axis`, which is 0 if left out, as in NumPy."""
     x, axis = along(x, axis or 0)
-    init = _initial(init, x._backend)
-    kind = _operator(op, x._dtype, init, dtype, x._backend)
+    init = _initial(init, x.backend)
+    kind = _operator(op, x.dtype, init, dtype, x.backend)
     if init is not None:
         x = x.astype(kind.dtype)
         first = sliced(x, axis, 0, 1)
-        first._assign(map(op, x._backend.full((), init, kind.dtype), first))
+        assign_to(first, map(op, x.backend.full((), init, kind.dtype), first))
     how = _accumulation(kind, None if kind.ufunc else tag_of(op))
     return scan_to(how, kind.ufunc or op, x, axis, kind.dtype, out)

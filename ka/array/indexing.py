@@ -20,12 +20,13 @@ from ka.array.operands import (
     placed,
     stretched,
 )
+from ka.device import interception
 from ka.language import atomic_exchange, atomic_max, global_id
-from ka.runtime import interception, overlap
-from ka.runtime.arrays import Array, HostArray
-from ka.runtime.conversion import require_plain
-from ka.runtime.geometry import Ints
-from ka.runtime.transfers import check_writable
+from ka.memory import overlap
+from ka.memory.arrays import Array, HostArray
+from ka.memory.geometry import Ints
+from ka.memory.interop.conversion import require_plain
+from ka.memory.transfers import check_writable
 from ndrange import MAX_RANK
 
 
@@ -160,13 +161,13 @@ def _launch(function: Any, array: Array, indices: tuple[Array, ...], rows: Array
 
 
 def _is_whole_mask(x: Array, key: Any) -> bool:
-    return type(key) in (Array, np.ndarray) and key.dtype == BOOL and key.shape == x._shape
+    return type(key) in (Array, np.ndarray) and key.dtype == BOOL and key.shape == x.shape
 
 
 def get(x: Array, key: Any) -> Array:
     """`x[key]`, as a new array."""
     if _is_whole_mask(x, key):
-        mask, values = selection.flat(placed(key, x._backend)), selection.flat(x)
+        mask, values = selection.flat(placed(key, x.backend)), selection.flat(x)
         if not interception.observer:
             return selection.pack(mask, values)
         x, key = values, selection.pack(mask)  # the derivative of a gather needs no tape

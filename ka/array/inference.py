@@ -9,16 +9,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ka.array.operands import DType
+from ka.compiler.frontend import Guards, static_key, trace
+from ka.compiler.frontend.values import Builtin, Number, kind_of
 from ka.errors import CompileError, Error
-from ka.frontend import Guards, static_key, trace
-from ka.frontend.values import Builtin, Number, kind_of
 from ka.ir.ops import ELEMENTWISE
+from ka.launch.arguments import Leaves
 from ka.location import Location
-from ka.runtime.arguments import Leaves
-from ka.runtime.backends import Backend
-from ka.runtime.blame import for_user
-from ka.runtime.wrappers import Static
+from ka.memory.backends import Backend
 from ka.signature import Options, Space
+from ka.tracebacks import for_user
+from ka.wrappers import Static
 
 _MAX_KNOWN = 512
 

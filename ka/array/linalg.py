@@ -12,7 +12,7 @@ from ka.array.fold_kernels import start_from_zero
 from ka.array.folding import Fold, accumulator, fold
 from ka.array.operands import arrays_of, axes_of, axis_of, deliver, kernel_of, moved_last, pieces, stretched
 from ka.language import global_id, unroll
-from ka.runtime.arrays import Array
+from ka.memory.arrays import Array
 
 _ROWS = 6  # of the product for each item, which share its loads from the second matrix
 

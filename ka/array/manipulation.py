@@ -26,9 +26,10 @@ from ka.array.operands import (
     stretched,
 )
 from ka.language import global_id
-from ka.runtime import geometry
-from ka.runtime.arrays import Array
-from ka.runtime.geometry import Ints
+from ka.memory import geometry
+from ka.memory.arrays import Array
+from ka.memory.geometry import Ints
+from ka.memory.views import view_of
 from ndrange import MAX_RANK
 
 
@@ -51,7 +52,7 @@ def ravel(x: Any, /) -> Array:
 def permute_dims(x: Any, /, axes: Any = None, *, out: Any = None) -> Any:
     """A view with the axes in the given order, or reversed. With `out`, a copy there."""
     x = array_of(x)
-    return _view_or_copy(x._view(0, *_permuted(x._shape, x._strides, axes if axes is None else tuple(axes))), out)
+    return _view_or_copy(view_of(x, 0, *_permuted(x.shape, x.strides, axes if axes is None else tuple(axes))), out)
 
 
 @planned
@@ -149,12 +150,12 @@ def _swaps(shape: Ints, strides: Ints, axes: Ints) -> list[tuple[Any, tuple[int,
 def flip(x: Any, /, axis: Any = None, *, out: Any = None) -> Any:
     """A view with the order along `axis`, or along all axes, reversed. With `out=x` it is done in place."""
     x = array_of(x)
-    axes = axes_of(axis, len(x._shape))
-    if out is not x or len(x._shape) > MAX_RANK or 0 in x._shape:
-        return _view_or_copy(x._view(*_flipped(x._shape, x._strides, axes)), out)
+    axes = axes_of(axis, len(x.shape))
+    if out is not x or len(x.shape) > MAX_RANK or 0 in x.shape:
+        return _view_or_copy(view_of(x, *_flipped(x.shape, x.strides, axes)), out)
     check_output(x)
-    for launch, (first, here), (second, there) in _swaps(x._shape, x._strides, axes):
-        launch(x._view(first, *here), x._view(second, *there))
+    for launch, (first, here), (second, there) in _swaps(x.shape, x.strides, axes):
+        launch(view_of(x, first, *here), view_of(x, second, *there))
     return x
 
 

@@ -11,14 +11,15 @@ import numpy as np
 
 from ka.array import operands as given
 from ka.array.operands import DType, Layout, planned
+from ka.device.interception import Tracked
 from ka.language import global_id, group_id, group_size, local_id
-from ka.runtime import geometry, overlap
-from ka.runtime.arrays import Array, as_dtype
-from ka.runtime.backends import Backend
-from ka.runtime.dispatch import Kernel, kernel
-from ka.runtime.duplicates import blank
-from ka.runtime.geometry import Ints
-from ka.runtime.interception import Tracked
+from ka.launch.dispatch import Kernel, kernel
+from ka.memory import geometry, overlap
+from ka.memory.arrays import Array, as_dtype
+from ka.memory.backends import Backend
+from ka.memory.copies import blank
+from ka.memory.geometry import Ints
+from ka.memory.views import address_of, allocation_of, is_contiguous, view_of
 from ndrange import MAX_RANK
 
 _PYTHON_NUMBERS = frozenset({bool, int, float, complex})
@@ -178,7 +179,7 @@ def _plain(number: Any) -> Any:
 
 def type_of(operand: Any) -> Any:
     """As a rule is given it."""
-    return operand._dtype if type(operand) is Array else _as_type(type(given.promotable(operand)))
+    return operand.dtype if type(operand) is Array else _as_type(type(given.promotable(operand)))
 
 
 def apply(rule: Rule, operands: Sequence[Any], out: Any = None, function: Any = None) -> Any:
@@ -189,7 +190,7 @@ def apply(rule: Rule, operands: Sequence[Any], out: Any = None, function: Any = 
         cls = type(operand)
         if cls is Array:
             first = operand
-            described.append((operand._shape, operand._strides, operand._dtype, operand._backend))
+            described.append((operand.shape, operand.strides, operand.dtype, operand.backend))
         elif cls in _PYTHON_NUMBERS or isinstance(operand, np.generic):
             described.append(cls)
         elif isinstance(operand, Tracked):
@@ -204,9 +205,9 @@ def apply(rule: Rule, operands: Sequence[Any], out: Any = None, function: Any = 
     if out is None:
         plan = _plan(rule, None, *described)
         out = target = plan.allocate()
-    elif given.is_direct(out, first._backend):
-        target = out if type(out) is Array else first._backend.asarray(out)
-        plan = _plan(rule, (target._shape, target._strides, target._dtype, target._backend), *described)
+    elif given.is_direct(out, first.backend):
+        target = out if type(out) is Array else first.backend.asarray(out)
+        plan = _plan(rule, (target.shape, target.strides, target.dtype, target.backend), *described)
         given.check_output(target)
         if any(type(operand) is Array and _is_in_the_way(operand, target) for operand in operands):
             copies = [
@@ -215,12 +216,12 @@ def apply(rule: Rule, operands: Sequence[Any], out: Any = None, function: Any = 
             return apply(rule, copies, out, function)
     else:
         result = apply(rule, operands, None, function)
-        return given.deliver(given.stretched(result, given.output(out)._shape), out)
+        return given.deliver(given.stretched(result, given.output(out).shape), out)
     args = [
-        operand._view(0, how[0], how[1]) if type(how) is tuple else how(operand)
+        view_of(operand, 0, how[0], how[1]) if type(how) is tuple else how(operand)
         for operand, how in zip(operands, plan.operands)
     ]
-    plan.launch(function or plan.function, target._view(0, *plan.out), *args)
+    plan.launch(function or plan.function, view_of(target, 0, *plan.out), *args)
     return out
 
 
@@ -228,11 +229,11 @@ def _is_in_the_way(operand: Array, out: Array) -> bool:
     """Whether one item might write what another reads."""
     if operand is out:
         return False
-    a, b = operand._allocation, out._allocation
+    a, b = allocation_of(operand), allocation_of(out)
     if a.address >= b.address + b.nbytes or b.address >= a.address + a.nbytes:
         return False
-    same = operand._address == out._address and operand._strides == out._strides and operand._shape == out._shape
-    return not (same and operand._dtype == out._dtype) and overlap.shares(operand, out)
+    same = address_of(operand) == address_of(out) and operand.strides == out.strides and operand.shape == out.shape
+    return not (same and operand.dtype == out.dtype) and overlap.shares(operand, out)
 
 
 class Formula:
@@ -259,4 +260,4 @@ def copy(x: Array, out: Any = None) -> Any:
 
 
 def contiguous(x: Array) -> Array:
-    return x if x._is_contiguous() else copy(x)
+    return x if is_contiguous(x) else copy(x)

@@ -15,10 +15,10 @@ import numpy as np
 from ka.array.operands import INDEX, DType, kernel_of, pieces, planned
 from ka.array.scanning import RUN
 from ka.language import barrier, global_id, group_id, group_size, local_array, local_id, unroll
-from ka.runtime.arrays import Array
-from ka.runtime.backends import Backend
-from ka.runtime.duplicates import blank
-from ka.runtime.geometry import Ints
+from ka.memory.arrays import Array
+from ka.memory.backends import Backend
+from ka.memory.copies import blank
+from ka.memory.geometry import Ints
 
 
 def _split(before: Any, keys: Any, a: Any, a_size: Any, b: Any, b_size: Any, diagonal: Any) -> Any:
@@ -153,11 +153,11 @@ def _plan(backend: Backend, shape: Ints, dtype: DType, has_indices: bool) -> _Pl
 
 def sort_rows(keys: Array, before: Any, gives_indices: bool) -> Array:
     """The sorted keys, or the indices that sort them."""
-    backend, shape = keys._backend, keys._shape
-    plan = _plan(backend, shape, keys._dtype, gives_indices)
+    backend, shape = keys.backend, keys.shape
+    plan = _plan(backend, shape, keys.dtype, gives_indices)
     passes = (plan.tiles - 1).bit_length()
-    dtypes = (keys._dtype, plan.index_type)[: 1 + gives_indices]
-    result = blank(backend, shape, INDEX if gives_indices else keys._dtype)()
+    dtypes = (keys.dtype, plan.index_type)[: 1 + gives_indices]
+    result = blank(backend, shape, INDEX if gives_indices else keys.dtype)()
     final: Any = (None, result) if gives_indices else (result,)
     spare = [tuple([blank(backend, shape, dtype)() for dtype in dtypes]) for _ in range(min(passes, 1 + gives_indices))]
     turns = [*spare, final][:2]  # passes write these in turn; sorted keys can share the result's memory

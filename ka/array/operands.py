@@ -10,16 +10,18 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from ka.device import interception
+from ka.device.interception import Tracked
 from ka.errors import LaunchError
-from ka.runtime import backends, geometry, interception
-from ka.runtime.arrays import Array
-from ka.runtime.backends import Backend
-from ka.runtime.dispatch import Kernel, kernel
-from ka.runtime.foreign import Borrowed, as_array
-from ka.runtime.geometry import Ints
-from ka.runtime.interception import Tracked
-from ka.runtime.tensors import mark_written
-from ka.runtime.transfers import check_writable
+from ka.launch.dispatch import Kernel, kernel
+from ka.memory import backends, geometry
+from ka.memory.arrays import Array
+from ka.memory.backends import Backend
+from ka.memory.geometry import Ints
+from ka.memory.interop.foreign import Borrowed, as_array
+from ka.memory.interop.tensors import mark_written
+from ka.memory.transfers import check_writable
+from ka.memory.views import assign_to, is_writable, view_of
 
 DType: TypeAlias = "np.dtype[Any]"
 Layout: TypeAlias = tuple[Ints, Ints]  # a shape and its strides
@@ -51,18 +53,18 @@ def is_scalar(value: Any) -> bool:
 
 def home(values: Sequence[Any]) -> Backend:
     """Where the ka.Arrays are, else where the other arrays are, else the default backend."""
-    own = {value._backend for value in values if type(value) is Array}
+    own = {value.backend for value in values if type(value) is Array}
     if len(own) > 1:
         names = " and ".join(sorted(backend.name for backend in own))
         raise LaunchError(f"the operands are on {names}. Move one with backend.asarray.")
     if own:
         return own.pop()
     others = (as_array(value) for value in values if not is_scalar(value))
-    return next((array._backend for array in others if array is not None), None) or backends.backend()
+    return next((array.backend for array in others if array is not None), None) or backends.backend()
 
 
 def placed(value: Any, backend: Backend) -> Array:
-    if type(value) is Array and value._backend is backend:
+    if type(value) is Array and value.backend is backend:
         return value
     # A reverse pass may read it long after its owner has changed it.
     return backend.asarray(value, copy=True if interception.observer else None)
@@ -79,7 +81,7 @@ def arrays_of(*values: Any) -> list[Array]:
 
 def promotable(value: Any) -> Any:
     """What stands for an operand in `np.result_type`."""
-    return value._dtype if isinstance(value, Array) else interception.concrete(value)
+    return value.dtype if isinstance(value, Array) else interception.concrete(value)
 
 
 def axis_of(axis: Any, ndim: int) -> int:
@@ -114,11 +116,11 @@ def moved_last(x: Array, axis: int) -> Array:
 
 def stretched(x: Array, shape: Ints) -> Array:
     """A broadcast view."""
-    if x._shape == shape:
+    if x.shape == shape:
         return x
     if x.ndim > len(shape):
-        raise ValueError(f"cannot broadcast an array of shape {x._shape} to shape {shape}.")
-    return x._view(0, shape, geometry.broadcast_strides(x._shape, x._strides, shape))
+        raise ValueError(f"cannot broadcast an array of shape {x.shape} to shape {shape}.")
+    return view_of(x, 0, shape, geometry.broadcast_strides(x.shape, x.strides, shape))
 
 
 def output(out: Any) -> Array:
@@ -135,14 +137,14 @@ _is_nested = planned(geometry.is_nested)
 
 
 def check_output(out: Array) -> None:
-    if not out._writable or not _is_nested(out._shape, out._strides, out._dtype.itemsize):
+    if not is_writable(out) or not _is_nested(out.shape, out.strides, out.dtype.itemsize):
         check_writable(out)
 
 
 def is_direct(out: Any, backend: Backend) -> bool:
     """Whether a kernel may write `out` itself. Under differentiation only a ka.Array may take a result so."""
     if type(out) is Array:
-        return out._backend is backend
+        return out.backend is backend
     return type(output(out)) is Borrowed and backend.device.is_host and not interception.observer
 
 
@@ -151,10 +153,10 @@ def deliver(result: Array, out: Any, casting: Any = "same_kind") -> Any:
     if out is None:
         return result
     target = output(out)
-    if target._shape != result._shape:
-        raise ValueError(f"out has the shape {target._shape}, but the result has {result._shape}.")
-    check_cast(result._dtype, target._dtype, casting)
-    target._assign(result)
+    if target.shape != result.shape:
+        raise ValueError(f"out has the shape {target.shape}, but the result has {result.shape}.")
+    check_cast(result.dtype, target.dtype, casting)
+    assign_to(target, result)
     return out
 
 

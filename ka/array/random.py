@@ -10,16 +10,17 @@ import numpy as np
 
 from ka.array import creation, mapping
 from ka.array.operands import DType, check_output, is_direct, kernel_of, output, pieces, planned, stretched
+from ka.device.interception import concrete
+from ka.device.queues import refuse_in_capture
 from ka.language import global_id, unroll
+from ka.launch.dispatch import Kernel
+from ka.locks import Lock
+from ka.memory import backends, geometry
+from ka.memory.arrays import Array, as_dtype
+from ka.memory.backends import Backend
+from ka.memory.copies import blank
+from ka.memory.views import is_contiguous, view_of
 from ka.random import philox
-from ka.runtime import backends, geometry
-from ka.runtime.arrays import Array, as_dtype
-from ka.runtime.backends import Backend
-from ka.runtime.dispatch import Kernel
-from ka.runtime.duplicates import blank
-from ka.runtime.interception import concrete
-from ka.runtime.lanes import refuse_in_capture
-from ka.runtime.locks import Lock
 
 __all__ = ["Generator", "default_rng"]
 
@@ -144,12 +145,12 @@ class Generator:
                 raise problem(f"out is {given.dtype} of shape {given.shape}, but {dtype} of size {size} is asked for.")
             shape = given.shape
         count, tile = math.prod(shape), _LANES * (2 if is_wide else 4)
-        in_place = type(out) is Array and is_direct(out, self.backend) and out._is_contiguous()
+        in_place = type(out) is Array and is_direct(out, self.backend) and is_contiguous(out)
         if in_place:
             check_output(out)
         target = out if in_place else blank(self.backend, shape, dtype)()
         first = self._take(count)
-        flat, key = target._view(0, (count,), (dtype.itemsize,)), (*self._key, first // tile * _LANES)
+        flat, key = view_of(target, 0, (count,), (dtype.itemsize,)), (*self._key, first // tile * _LANES)
         launch, skipped = _launcher(function, self.backend, dtype), first % tile
         launch(function, flat, key, skipped, *scalars, ndrange=(pieces(skipped + count, tile), _LANES))
         return target if out is None or in_place else mapping.copy(target, out)

@@ -14,10 +14,10 @@ from ka.array import fold_kernels as kernels
 from ka.array.folding import Fold, accumulator, fold, reduced_shape
 from ka.array.operands import BOOL, INDEX, DType, array_of, axes_of, axis_of, deliver, output, planned
 from ka.custom_rules import custom_rule
-from ka.runtime import interception
-from ka.runtime.arrays import Array, as_dtype
-from ka.runtime.backends import Backend
-from ka.runtime.geometry import Ints
+from ka.device import interception
+from ka.memory.arrays import Array, as_dtype
+from ka.memory.backends import Backend
+from ka.memory.geometry import Ints
 
 
 class _Kind(NamedTuple):
@@ -69,13 +69,13 @@ def _reduce(kind: _Kind, x: Any, axis: Any, dtype: Any, keepdims: bool, out: Any
     """A mean's divisor is made `less`."""
     if type(x) is not Array:
         x = array_of(x)
-    if dtype is not None and x._dtype.kind == "c" and np.dtype(dtype).kind != "c" and kind is not _SQUARES:
+    if dtype is not None and x.dtype.kind == "c" and np.dtype(dtype).kind != "c" and kind is not _SQUARES:
         x = x.astype(dtype)
     if axis is not None and type(axis) is not int:
         axis = axes_of(axis, x.ndim)
-    elif axis in (0, -1) and not x._shape and kind is not _MEAN:  # NumPy lets these pass
+    elif axis in (0, -1) and not x.shape and kind is not _MEAN:  # NumPy lets these pass
         axis = None
-    how, count = _prepared(kind, x._backend, x._shape, x._dtype, axis, dtype)
+    how, count = _prepared(kind, x.backend, x.shape, x.dtype, axis, dtype)
     extra = None
     if kind.finish is kernels.divide_by_extra:
         if count <= less:
@@ -86,7 +86,7 @@ def _reduce(kind: _Kind, x: Any, axis: Any, dtype: Any, keepdims: bool, out: Any
     elif kind.identity is None:
         raise ValueError(f"{kind.name} needs at least one element, but an axis that it reduces in {x.shape} has none.")
     else:
-        result = x._backend.full(reduced_shape(x.shape, axes_of(axis, x.ndim), keepdims), kind.identity, how.result)
+        result = x.backend.full(reduced_shape(x.shape, axes_of(axis, x.ndim), keepdims), kind.identity, how.result)
     return result if out is None else deliver(result, out, "unsafe")
 
 

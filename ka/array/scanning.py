@@ -12,11 +12,12 @@ from ka.array import operands as given
 from ka.array.folding import Fold, fold
 from ka.array.operands import DType, Layout, kernel_of, pieces, planned
 from ka.language import barrier, global_id, group_id, group_size, local_array, local_id, unroll
-from ka.runtime import geometry, overlap
-from ka.runtime.arrays import Array
-from ka.runtime.backends import Backend
-from ka.runtime.duplicates import blank
-from ka.runtime.geometry import Ints
+from ka.memory import geometry, overlap
+from ka.memory.arrays import Array
+from ka.memory.backends import Backend
+from ka.memory.copies import blank
+from ka.memory.geometry import Ints
+from ka.memory.views import is_contiguous, is_writable, view_of
 
 RUN = 9  # elements of a tile for each item; odd, so that items use different banks of local memory
 
@@ -127,31 +128,33 @@ def _plan(how: Fold, backend: Backend, shape: Ints, axis: int, source: Ints, tar
 
 
 def _scan_into(how: Fold, op: Any, x: Array, axis: int, target: Array) -> None:
-    plan = _plan(how, x._backend, x._shape, axis, x._strides, target._strides)
+    plan = _plan(how, x.backend, x.shape, axis, x.strides, target.strides)
     if plan is None:
-        if x._is_contiguous():
+        if is_contiguous(x):
             mapping.copy(scan(how, op, x, axis), target)
         else:
             _scan_into(how, op, mapping.copy(x), axis, target)
         return
     carries = None
     if plan.chunks:
-        carries = scan(how, op, fold(how, mapping.same, op, (x._view(0, *plan.chunks),), 2, False), 1)
-    plan.launch(op, how.running.type, x._view(0, *plan.source), carries, target._view(0, *plan.target), *plan.scalars)
+        carries = scan(how, op, fold(how, mapping.same, op, (view_of(x, 0, *plan.chunks),), 2, False), 1)
+    plan.launch(
+        op, how.running.type, view_of(x, 0, *plan.source), carries, view_of(target, 0, *plan.target), *plan.scalars
+    )
 
 
 def scan(how: Fold, op: Any, x: Array, axis: int, result: DType | None = None) -> Array:
     """The running fold of `x` along `axis`, as `result` or else as the running type."""
-    target = blank(x._backend, x._shape, how.running if result is None else result)()
-    if 0 not in x._shape:
+    target = blank(x.backend, x.shape, how.running if result is None else result)()
+    if 0 not in x.shape:
         _scan_into(how, op, x, axis, target)
     return target
 
 
 def scan_to(how: Fold, op: Any, x: Array, axis: int, result: DType, out: Any) -> Any:
     """`scan`, for the `out=` of a user."""
-    if type(out) is Array and out._backend is x._backend and (out._shape, out._dtype) == (x._shape, result) and x.size:
-        if out._writable and not overlap.shares(x, out) and not overlap.overlaps_itself(out):
+    if type(out) is Array and out.backend is x.backend and (out.shape, out.dtype) == (x.shape, result) and x.size:
+        if is_writable(out) and not overlap.shares(x, out) and not overlap.overlaps_itself(out):
             _scan_into(how, op, x, axis, out)
             return out
     return given.deliver(scan(how, op, x, axis, result), out, "unsafe")

@@ -24,9 +24,10 @@ from ka.language import (
     local_id,
     unroll,
 )
-from ka.runtime.arrays import Array
-from ka.runtime.backends import Backend
-from ka.runtime.duplicates import blank
+from ka.memory.arrays import Array
+from ka.memory.backends import Backend
+from ka.memory.copies import blank
+from ka.memory.views import address_of, allocation_of, current_queue, peek, view_of
 
 _RUN = 8  # flags for each item of a tile
 _TEAM = 256
@@ -109,19 +110,19 @@ def _packing(backend: Backend, size: int) -> _Packing:
 
 def flat(x: Array) -> Array:
     """The elements in C order: a view if the strides allow one."""
-    return x if len(x._shape) == 1 else mapping.contiguous(x)._view(0, (x.size,), (x._dtype.itemsize,))
+    return x if len(x.shape) == 1 else view_of(mapping.contiguous(x), 0, (x.size,), (x.dtype.itemsize,))
 
 
 def pack(mask: Array, source: Array | None = None) -> Array:
     """The elements of `source` where the 1-D `mask` is set, or else those positions. This waits for their number."""
-    backend, dtype = mask._backend, INDEX if source is None else source._dtype
-    if not mask._shape[0]:
+    backend, dtype = mask.backend, INDEX if source is None else source.dtype
+    if not mask.shape[0]:
         return backend.empty(0, dtype)
-    plan = _packing(backend, mask._shape[0])
+    plan = _packing(backend, mask.shape[0])
     counts = plan.counts()
     plan.tally(mask, counts)
     ends = scan(COUNTING, np.add, counts, 0)
-    total = int(ends._view((ends._shape[0] - 1) * INDEX.itemsize, (), ())._peek())
+    total = int(peek(view_of(ends, (ends.shape[0] - 1) * INDEX.itemsize, (), ())))
     target = blank(backend, (total,), dtype)()
     if total:
         plan.pack(mask, ends, source, target)
@@ -131,7 +132,7 @@ def pack(mask: Array, source: Array | None = None) -> Array:
 def flatnonzero(x: Any, /) -> Array:
     """The C-order positions of the elements that are not zero."""
     x = array_of(x)
-    return pack(flat(x if x._dtype == BOOL else elementwise.not_equal(x, 0)))
+    return pack(flat(x if x.dtype == BOOL else elementwise.not_equal(x, 0)))
 
 
 def _unravel(positions: Any, targets: Any, extents: Any) -> None:
@@ -148,14 +149,14 @@ def _unravel(positions: Any, targets: Any, extents: Any) -> None:
 def nonzero(x: Any, /) -> tuple[Array, ...]:
     """For each axis, the indices of the elements that are not zero, in C order."""
     x = array_of(x)
-    if not x._shape:
+    if not x.shape:
         raise ValueError("nonzero needs an array with at least one axis. Reshape this one to (1,).")
     positions = flatnonzero(x)
     if x.ndim == 1:
         return (positions,)
-    targets = (positions, *[blank(x._backend, positions._shape, INDEX)() for _ in x._shape[1:]])
-    extents = tuple(map(float, x._shape)) if x._backend.limits.has_float64 else x._shape
-    kernel_of(_unravel)(positions, targets, extents, ndrange=positions._shape[0])
+    targets = (positions, *[blank(x.backend, positions.shape, INDEX)() for _ in x.shape[1:]])
+    extents = tuple(map(float, x.shape)) if x.backend.limits.has_float64 else x.shape
+    kernel_of(_unravel)(positions, targets, extents, ndrange=positions.shape[0])
     return targets
 
 
@@ -179,14 +180,14 @@ def _find(predicate: Any, x: Any, found: Any, begin: int, length: int) -> None:
 def find_first(x: Any, /, predicate: Any = None) -> int | None:
     """The C-order position of the first element that meets `predicate`, or that is not zero. None if none does."""
     line = flat(array_of(x))
-    backend, size = line._backend, line._shape[0]
+    backend, size = line.backend, line.shape[0]
     if predicate is not None:
-        outcome(predicate, (line._dtype,), backend)
+        outcome(predicate, (line.dtype,), backend)
     found = blank(backend, (1,), INDEX)()
-    backend._lane.clear(found._allocation, found._address, INDEX.itemsize)
+    current_queue(backend).clear(allocation_of(found), address_of(found), INDEX.itemsize)
     for launch, begin, length in _searches(backend, size, predicate is not None):
         launch(predicate or formulas.is_nonzero, line, found, begin, length)
-        if from_end := int(found._peek()[0]):
+        if from_end := int(peek(found)[0]):
             return size - from_end
     return None
 

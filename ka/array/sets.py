@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from ka.array import cumulative, elementwise, manipulation, selection, sorting
 from ka.array.operands import BOOL, INDEX, array_of
-from ka.runtime.arrays import Array
+from ka.memory.arrays import Array
 
 
 class UniqueAll(NamedTuple):

@@ -12,10 +12,11 @@ from ka.array.indexing import gather_along
 from ka.array.inference import outcome
 from ka.array.operands import BOOL, INDEX, array_of, axis_of, deliver, host_threads, kernel_of, moved_last
 from ka.array.selection import flat
+from ka.device import interception
 from ka.language import global_id
-from ka.runtime import interception
-from ka.runtime.arrays import Array, HostArray
-from ka.runtime.wrappers import Static
+from ka.memory.arrays import Array, HostArray
+from ka.memory.views import peek, view_of
+from ka.wrappers import Static
 
 _THREADED_SIZE = 1 << 21
 _SHORT_ROW = 8
@@ -79,12 +80,12 @@ def _order_on_host(keys: Array, descending: bool) -> Array:
     backend = keys.backend
     if keys.itemsize > 4 or keys.shape[1] > 1 << 32:
         keys = _reversed_keys(keys) if descending else keys
-        return backend.asarray(np.argsort(keys._peek(), stable=True), INDEX)
+        return backend.asarray(np.argsort(peek(keys), stable=True), INDEX)
     # With its index in the low bits each key is unique, so NumPy's much faster unstable sort will do.
     tagged = backend.empty(keys.shape, np.uint64)
     kernel_of(_tag_keys)(keys, tagged, descending, ndrange=keys.shape)
-    _sort_in_place(tagged._peek(), host_threads(backend))
-    order = tagged._view(0, tagged.shape, tagged.strides, INDEX)
+    _sort_in_place(peek(tagged), host_threads(backend))
+    order = view_of(tagged, 0, tagged.shape, tagged.strides, INDEX)
     return elementwise.bitwise_and(order, 0xFFFFFFFF, out=order)
 
 
@@ -96,7 +97,7 @@ def _values_on_host(keys: Array, descending: bool) -> Array | None:
         if fold(Fold(BOOL, BOOL, tag=_is_negative_zero), _is_negative_zero, np.logical_or, (keys,), None, False):
             return None
     values = _reversed_keys(keys) if descending else mapping.copy(keys)
-    _sort_in_place(values._peek(), host_threads(keys.backend))
+    _sort_in_place(peek(values), host_threads(keys.backend))
     return _reversed_keys(values) if descending else values
 
 
@@ -119,7 +120,7 @@ def _sort_rows(keys: Array, descending: bool, gives_indices: bool) -> Array:
 
 def _keys(rows: Array, key: Any) -> list[Array]:
     """What to sort by, in turn: the members of a tuple come last first."""
-    if key is not None and (members := outcome(key, (rows._dtype,), rows._backend, may_be_tuple=True).members):
+    if key is not None and (members := outcome(key, (rows.dtype,), rows.backend, may_be_tuple=True).members):
         return [keys for k in reversed(range(members)) for keys in _keys(rows, _member(key, k))]
     keys = rows if key is None else functional.map(key, rows)
     is_tracked = interception.observer and keys.dtype.kind in "fc"  # derivatives follow the gather alone
@@ -132,7 +133,7 @@ def _member(key: Any, k: int) -> Any:
 
 def _sorted(x: Any, axis: Any, descending: bool, key: Any, gives_indices: bool) -> Array:
     x = array_of(x)
-    if axis is None or (gives_indices and not x._shape):
+    if axis is None or (gives_indices and not x.shape):
         x, axis = flat(x), 0
     axis = axis_of(axis, x.ndim)
     is_last = axis == x.ndim - 1

@@ -1,1 +1,1 @@
-"""C for GPUs. `plan` runs the passes and analyses, `printer` spells their result, and `program` launches it."""
+"""Released paths, which backends that print C import. Each module only re-exports."""

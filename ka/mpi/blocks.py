@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from ka.runtime.arrays import HostArray
+from ka.memory.arrays import HostArray
 
 Box: TypeAlias = tuple[range, ...]
 

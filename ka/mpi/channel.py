@@ -19,8 +19,8 @@ import numpy as np
 from mpi4py import MPI
 
 from ka.errors import DifferentiationError, LaunchError
-from ka.runtime.arrays import HostArray
-from ka.runtime.blame import calling_line
+from ka.memory.arrays import HostArray
+from ka.tracebacks import calling_line
 
 MARK_BITS = 5  # of a tag: one for each level of differentiation
 _LEAVING = 0  # the code in the tag of a rank's last message

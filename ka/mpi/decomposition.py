@@ -9,17 +9,21 @@ from typing import Any
 
 import numpy as np
 
+from ka import trees
 from ka.ad.launches import blaming_the_caller
+from ka.device import registry
 from ka.errors import BackendError, LaunchError
+from ka.launch import options
+from ka.memory import backends
+from ka.memory.arrays import Array
+from ka.memory.backends import Backend
+from ka.memory.interop.foreign import as_array
+from ka.memory.interop.tensors import mark_written
+from ka.memory.views import is_writable
 from ka.mpi import blocks, reductions
 from ka.mpi.channel import channel_of
 from ka.mpi.halos import Exchange, Halo
-from ka.runtime import backends, options, registry, trees
-from ka.runtime.arrays import Array
-from ka.runtime.backends import Backend
-from ka.runtime.foreign import as_array
-from ka.runtime.tensors import mark_written
-from ka.runtime.wrappers import Offset, without_origin
+from ka.wrappers import Offset, without_origin
 from ndrange import NDRange
 
 
@@ -158,7 +162,7 @@ class Decomposition:
             if record := trees.members(tuple(field) if type(field) is list else field):
                 for member in record[1]:
                     add(member)
-            elif (array := self._array_of(field))._writable:
+            elif is_writable(array := self._array_of(field)):
                 mark_written([without_origin(field)])
                 arrays.append(array)
             else:

@@ -9,15 +9,16 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from ka.ad.launches import blaming_the_caller
-from ka.ad.program import external
 from ka.ad.running import thread, under
+from ka.ad.tracing import external
 from ka.errors import DifferentiationError, LaunchError
 from ka.language import global_id
+from ka.launch.dispatch import kernel
+from ka.memory.arrays import Array, HostArray
+from ka.memory.backends import Backend
+from ka.memory.views import as_numpy, assign_to, peek
 from ka.mpi import blocks
 from ka.mpi.channel import Channel
-from ka.runtime.arrays import Array, HostArray
-from ka.runtime.backends import Backend
-from ka.runtime.dispatch import kernel
 
 
 @kernel(boundscheck=False)
@@ -47,14 +48,14 @@ class _Messages(NamedTuple):
     def start(self, source: Array, modes: str, marks: int) -> external.Finish:
         backend = source.backend
         target = backend.empty((sum(self.received.values()), *source.shape[1:]), source.dtype)
-        arriving = target._as_numpy() if backend.device.is_host else np.empty(target.shape, target.dtype)
-        sends, receives = _by_rank(source._peek(), self.sent), _by_rank(arriving, self.received)
+        arriving = as_numpy(target) if backend.device.is_host else np.empty(target.shape, target.dtype)
+        sends, receives = _by_rank(peek(source), self.sent), _by_rank(arriving, self.received)
         wait = self.peers.post(self.what, modes, marks, sends, receives)
 
         def finish() -> external.Result:
             theirs = wait()
             if not backend.device.is_host:
-                target._assign(arriving)
+                assign_to(target, arriving)
             return external.Result(target, theirs)
 
         return finish

@@ -8,15 +8,16 @@ import numpy as np
 from mpi4py import MPI
 
 from ka.ad.launches import blaming_the_caller
-from ka.ad.program import external
-from ka.ad.program.observer import is_differentiated
-from ka.ad.program.tracer import numbers
+from ka.ad.tracing import external
+from ka.ad.tracing.observer import is_differentiated
+from ka.ad.tracing.tracer import numbers
+from ka.device.interception import concrete
 from ka.errors import LaunchError
+from ka.memory.arrays import Array
+from ka.memory.backends import backend
+from ka.memory.interop.foreign import as_array
+from ka.memory.views import peek
 from ka.mpi.channel import Channel, channel_of, wait
-from ka.runtime.arrays import Array
-from ka.runtime.backends import backend
-from ka.runtime.foreign import as_array
-from ka.runtime.interception import concrete
 
 
 class _Sum(NamedTuple):
@@ -28,7 +29,7 @@ class _Sum(NamedTuple):
 
     def start(self, source: Array, modes: str, marks: int) -> external.Finish:
         comm = self.peers.comm
-        values = np.array(source._peek(), np.float32 if source.dtype == np.float16 else None, order="C")
+        values = np.array(peek(source), np.float32 if source.dtype == np.float16 else None, order="C")
         self.peers.post(f"summing {source.dtype} of shape {source.shape}", modes, 0, {}, {})()
         union = np.array(marks)
         requests = [comm.Iallreduce(MPI.IN_PLACE, values, MPI.SUM)]

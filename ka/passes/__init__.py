@@ -1,1 +1,1 @@
-"""Transformations and analyses of the IR, one to a file. `pipeline` gives their order."""
+"""Released paths, which backends import. Each module only re-exports."""

@@ -1,15 +1,1 @@
-"""For devices on which an item cannot leave early: a failed check reports and makes the item inactive."""
-
-from __future__ import annotations
-
-from ka.ir import Kernel
-from ka.ir.verifier import verify
-from ka.passes.followers import Followers
-from ka.passes.simplify import simplify
-
-
-def retire_on_fault(kernel: Kernel) -> Kernel:
-    """A lowered kernel with `report`s for its `check`s and its padding spelt out. All items reach each collective."""
-    if not kernel.skips_padding and not any(op.name == "check" for op in kernel.body.walk()):
-        return kernel
-    return verify(simplify(Followers(kernel, "check").run()))
+from ka.compiler.passes.retire_on_fault import *

@@ -1,1 +1,1 @@
-"""Dispatch, arrays, the compile cache and the contract that backends fulfil."""
+"""Released paths, which backends import and pickles name. Each module only re-exports."""

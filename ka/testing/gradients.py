@@ -7,15 +7,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ka import ad
+from ka import ad, trees
 from ka.ad.annotations import is_inexact, zeros_like_all
-from ka.ad.program.argument_copies import array_or_none
-from ka.runtime import trees
-from ka.runtime.arrays import Array, HostArray
-from ka.runtime.backends import backend
-from ka.runtime.dispatch import Kernel
-from ka.runtime.foreign import as_array
-from ka.runtime.parameters import LAUNCH_OPTIONS
+from ka.ad.tracing.argument_copies import array_or_none
+from ka.launch.dispatch import Kernel
+from ka.launch.parameters import LAUNCH_OPTIONS
+from ka.memory.arrays import HostArray
+from ka.memory.backends import backend
+from ka.memory.interop.foreign import as_array
+from ka.memory.views import address_of, allocation_of, array_at
 
 _ALL_ELEMENTS = 64  # an array up to this size has every element probed
 _SAMPLED_ELEMENTS = 12
@@ -234,7 +234,9 @@ def _copies(values: list[Any]) -> list[Any]:
     cpu, copies = backend("cpu"), list(values)
     for device in {array.backend for array in arrays.values()}:
         here = {n: array for n, array in arrays.items() if array.backend is device}
-        as_if_host = [Array._at(cpu, a._allocation, a._address, a.shape, a.strides, a.dtype) for a in here.values()]
+        as_if_host = [
+            array_at(cpu, allocation_of(a), address_of(a), a.shape, a.strides, a.dtype) for a in here.values()
+        ]
         for (n, array), copy in zip(here.items(), zeros_like_all(as_if_host)):
             copies[n] = copy.numpy()
             copies[n][...] = array.numpy()

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import pytest
 
 if TYPE_CHECKING:
-    from ka.runtime.backends import Backend
+    from ka.memory.backends import Backend
 
 _USUAL = ("cpu", "cuda", "opencl")  # named in a skip when they are missing
 _CASES = pytest.StashKey["list[object]"]()

@@ -6,7 +6,7 @@ import pytest
 import ka
 from ka import ad
 from ka import array as xp
-from ka.runtime.backends import Backend
+from ka.memory.backends import Backend
 from ka_cpu.device import CpuDevice
 
 F16, F32, C64 = np.float16, np.float32, np.complex64

@@ -9,7 +9,7 @@ import pytest
 
 import ka
 from ka import ad
-from ka.ad.program.checkpoints import steps_to_next_snapshot
+from ka.ad.tracing.checkpoints import steps_to_next_snapshot
 
 
 @ka.kernel

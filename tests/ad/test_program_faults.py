@@ -9,9 +9,9 @@ import pytest
 import ka
 from ka import ad
 from ka import array as xp
-from ka.ad.program import tracer
 from ka.ad.running import thread
-from ka.runtime import interception
+from ka.ad.tracing import tracer
+from ka.device import interception
 
 
 @pytest.fixture

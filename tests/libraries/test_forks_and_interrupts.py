@@ -37,7 +37,7 @@ FORKING = """
 def test_a_child_works_whenever_it_was_forked_during_the_first_compile(script, tmp_path):
     """The compiling thread stops at each place in turn, and goes on a little after the fork has begun."""
     source = """
-    places = ["ka/frontend/calls.py", "_compiles_to", "ka_cpu/codegen/control.py", "llvmlite/binding/ffi.py", "inside"]
+    places = ["frontend/calls.py", "_compiles_to", "ka_cpu/llvm/control.py", "llvmlite/binding/ffi.py", "inside"]
     reached, children = threading.Semaphore(0), []
 
     def pause(frame, event, argument):
@@ -66,11 +66,11 @@ def test_a_child_works_whenever_it_was_forked_during_the_first_compile(script, t
 @posix
 def test_a_fork_does_not_wait_for_ever_for_an_import_that_waits_for_it(script):
     source = """
-    ka.runtime.forking.PATIENCE_SECONDS = 0.1
+    ka.forking.PATIENCE_SECONDS = 0.1
     reached, forked = threading.Event(), threading.Event()
 
     def pause(frame, event, argument):
-        if frame.f_globals.get("__name__") == "ka.frontend":
+        if frame.f_globals.get("__name__") == "ka.compiler.frontend":
             sys.setprofile(None)
             reached.set()
             forked.wait()

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 if TYPE_CHECKING:
-    from ka.runtime.backends import Backend
+    from ka.memory.backends import Backend
 
 Array = np.ndarray[Any, Any]
 SIGNED = (np.int8, np.int16, np.int32, np.int64)

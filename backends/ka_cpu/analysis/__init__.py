@@ -1,0 +1,1 @@
+"""Facts that decide how a kernel is vectorised and scheduled."""

@@ -1,0 +1,111 @@
+"""What all parts of one kernel's code share: the analyses, the arguments, and where each array lies."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from ka.abi.block import layout
+from ka.ir import BOOL, I8, I64, U8, Const, Kernel, Memory, Op, Scope, Value
+from ka_cpu.analysis.lanes import Lanes, small_values
+from ka_cpu.analysis.sharing import Sharing
+from ka_cpu.llvm.writer import POINTER, Module, Reg, Writer, constant
+from ka_cpu.program import RECORD_BYTES, STREAM_FLAG
+from ka_cpu.target import Target
+
+_STACK_BYTES = 16 << 10  # more goes to the scratch memory, as a worker's stack may be small
+
+
+def used_values(kernel: Kernel) -> set[Value]:
+    used: set[Value] = set()
+    for op in kernel.body.walk():
+        used.update(op.args, *[block.yields for block in op.blocks])
+    return used
+
+
+def group_arrays(kernel: Kernel) -> list[Memory]:
+    """The local arrays, but for tables of constants."""
+    written = kernel.written()
+    return [array for array in kernel.memories(Scope.LOCAL) if array in written or len(array.fill) != array.size]
+
+
+def _needed_values(ops: list[Op]) -> set[Value]:
+    """All but the parts of checks that are taken apart, and the conversions that only a fault's record needs."""
+    needed = {value for op in ops for block in op.blocks for value in block.yields}
+    for op in reversed(ops):
+        if op.name == "check" or (op.name == "and" and op.results[0] not in needed):
+            for arg in op.args:
+                if not arg.op or arg.op.name not in (("and", "bounds") if arg.type is BOOL else ("cast",)):
+                    needed.add(arg)
+        else:
+            needed.update(op.args)
+    return needed
+
+
+class Context:
+    def __init__(self, kernel: Kernel, target: Target, lanes: Lanes, axis: int, module: Module) -> None:
+        self.kernel = kernel
+        self.target = target
+        self.lanes = lanes
+        self.axis = axis
+        self.layout = layout(kernel)
+        self.runs_padding = not kernel.skips_padding and not kernel.whole_groups
+        ops = list(kernel.body.walk())
+        self.group_arrays = group_arrays(kernel)
+        self.used = used_values(kernel)
+        self.needed = _needed_values(ops)
+        self.sharing = Sharing(kernel, lanes, self.used)
+        self.small_values = small_values(kernel) | lanes.counters
+        self.writer = Writer(module, [POINTER, POINTER, POINTER, POINTER, I64])
+        self.block, self.box, self.scratch, self.reports, self._flags = self.writer.parameters
+        self.handlers: dict[str, Callable[..., Any]] = {}  # for each op that is not pure
+        self.values: dict[Value, Reg] = {}
+        self.group: list[Reg] = []
+        self.origin: list[Reg] = []  # the position of the group's first item
+        self.private_slots = 1  # how many items have private arrays at once
+        self.scratch_bytes = RECORD_BYTES
+        self.unchanged: dict[Memory, Reg] = {}  # local arrays that the current `items` only reads, and its start
+        self.streamed: dict[Memory, None] = {}
+        self.totals: dict[tuple[Memory, tuple[Value, ...], int], tuple[Op, Reg]] = {}  # see `atomics.add_totals`
+        self._stack_left = _STACK_BYTES
+        self._storage: dict[Memory, Reg | int] = {}
+        racing = [array for array in self.sharing.updated if len(self.sharing.reach.get(array, ())) < len(kernel.axes)]
+        self.race_flags = {array: 2 << min(number, 61) for number, array in enumerate(racing)}
+        self.may_stream = False
+
+    def parameter(self, value: Value) -> Reg:
+        if isinstance(value, Const):
+            return constant(value.value, value.type)
+        word = self.writer.word(self.block, self.layout.params[value], I8 if value.type is BOOL else value.type)
+        return self.writer.compare("ne", word, 0) if value.type is BOOL else word
+
+    def address(self, memory: Memory) -> Reg:
+        if memory.scope is Scope.GLOBAL:
+            return self.writer.word(self.block, self.layout.addresses[memory], POINTER)
+        if memory.scope is Scope.LOCAL and memory not in self.group_arrays:
+            return self.pattern(memory)
+        if memory not in self._storage:
+            nbytes = memory.size * memory.type.size * (self.private_slots if memory.scope is Scope.PRIVATE else 1)
+            if nbytes <= self._stack_left:
+                self._storage[memory] = self.writer.alloca(nbytes)
+                self._stack_left -= -(-nbytes // 64) * 64
+            else:
+                self._storage[memory] = self.scratch_bytes
+                self.scratch_bytes += -(-nbytes // 64) * 64
+        place = self._storage[memory]
+        return place if isinstance(place, Reg) else self.writer.offset(self.scratch, place, I8)
+
+    def pattern(self, memory: Memory) -> Reg:
+        """The address of a local array's `fill`."""
+        type = U8 if memory.type is BOOL else memory.type
+        return self.writer.module.data(memory, [constant(value.value, type) for value in memory.fill])
+
+    def _is_set(self, flag: int) -> Reg:
+        return self.writer.compare("ne", self.writer.binary("and", self._flags, flag), 0)
+
+    def races(self, memory: Memory) -> Reg:
+        """Whether other threads may update the array's elements at the same time."""
+        return self._is_set(self.race_flags[memory]) if memory in self.race_flags else constant(False, BOOL)
+
+    def streams(self) -> Reg:
+        return self._is_set(STREAM_FLAG)

@@ -1,0 +1,1 @@
+"""Rewrites of a lowered kernel that only the CPU needs."""

@@ -1,0 +1,51 @@
+"""Runs a loop unmasked when it sits under a test that nearly always holds: of all its indices, or `in_range`.
+
+`if test: A else: B` becomes `if<USUALLY> test: A else: (the original)`. Its second arm is right for any item, so all
+the items that run together take it unless the test holds for every one of them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ka.ir import Kernel, Op, Rewriter, Value
+from ka.ir.ops import COLLECTIVES
+from ka_cpu.analysis.lanes import USUALLY
+
+_MAX_COPIED = 150  # ops
+
+
+def add_votes(kernel: Kernel) -> Kernel:
+    return _Voter(kernel).run() if any(_usual_outcome(op) is not None for op in kernel.body.walk()) else kernel
+
+
+def _usually_holds(test: Value, depth: int = 8) -> bool:
+    op = test.op
+    if op and op.name in ("and", "or") and depth:
+        return (all if op.name == "and" else any)(_usually_holds(arg, depth - 1) for arg in op.args)
+    return bool(op and op.name in ("bounds", "in_range"))
+
+
+def _usual_outcome(op: Op) -> bool | None:
+    if op.name != "if":
+        return None
+    test = op.args[0]
+    negation = test.op if test.op and test.op.name == "not" else None
+    if not _usually_holds(negation.args[0] if negation else test):
+        return None
+    names = {inner.name for inner in op.walk()}
+    is_short = sum(1 for _ in op.blocks[bool(negation)].walk()) <= _MAX_COPIED
+    return not negation if "for" in names and is_short and names.isdisjoint(COLLECTIVES) else None
+
+
+class _Voter(Rewriter):
+    def rewrite(self, op: Op, args: list[Value]) -> Sequence[Value]:
+        outcome = _usual_outcome(op)
+        if outcome is None:
+            return self.copy(op, args)
+        usual = self.copy_block(op.blocks[not outcome])
+        plain = Rewriter(self.source)
+        plain.renamed, plain.location = self.renamed, self.location
+        original = plain.build((), lambda: plain.copy(op, args))
+        test = args[0] if outcome else self.op("not", args[0])
+        return self.emit("if", [test], [result.type for result in op.results], attr=USUALLY, blocks=[usual, original])

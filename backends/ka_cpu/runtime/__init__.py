@@ -1,0 +1,1 @@
+"""Runs compiled kernels: memory, threads and tiles."""

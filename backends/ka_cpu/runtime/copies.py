@@ -1,0 +1,95 @@
+"""Each thread's own copy of an array that a kernel only accumulates into."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ka_cpu.program import Argument, Update
+from ka_cpu.runtime import bulk
+
+if TYPE_CHECKING:
+    from ka_cpu.device import CpuDevice
+
+_UFUNCS: dict[str, np.ufunc] = {
+    "add": np.add,
+    "min": np.minimum,
+    "max": np.maximum,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+}
+_BULK_BYTES = 1 << 20
+_APART = 128  # bytes between copies, so that they share no cache line
+
+
+def geometry(array: Argument, words: Sequence[int]) -> tuple[list[int], list[int]]:
+    """The shape and the strides, in scalars, that an argument block gives."""
+    shape = array.word + 1
+    strides = shape + array.ndim
+    return (
+        [*words[shape:strides], *[2] * array.is_complex],
+        [*words[strides : strides + array.ndim], *[1] * array.is_complex],
+    )
+
+
+def overlaps_itself(array: Argument, words: Sequence[int]) -> bool:
+    """Whether two indices may name one element, as in a broadcast view."""
+    covered = 1
+    for extent, stride in sorted(zip(*geometry(array, words)), key=lambda pair: abs(pair[1])):
+        if extent > 1 and abs(stride) < covered:
+            return True
+        covered += abs(stride) * (extent - 1)
+    return False
+
+
+def _identity(kind: str, dtype: np.dtype[Any]) -> Any:
+    if dtype.kind == "f":
+        return {"add": -0.0, "min": np.inf, "max": -np.inf}[kind]
+    if dtype.kind == "b":
+        return kind in ("min", "and")
+    limits = np.iinfo(dtype)
+    return {"min": limits.max, "max": limits.min, "and": ~dtype.type(0)}.get(kind, 0)
+
+
+class Copies:
+    """The first thread works on the array itself."""
+
+    def __init__(self, device: CpuDevice, update: Update, blocks: np.ndarray[Any, Any]) -> None:
+        """Point all but the first of `blocks`, a row of words for each thread, at a new copy."""
+        assert update.reduction
+        array, dtype = update.array, np.dtype(update.array.dtype)
+        words = blocks[0].tolist()
+        shape, strides = geometry(array, words)
+        size, gap = math.prod(shape), _APART // dtype.itemsize
+        self._device, self._kind = device, update.reduction
+        self._target = _view(words[array.word], dtype, shape, strides)
+        rows, pitch = len(blocks) - 1, size + 2 * gap
+        self._allocation = device.allocate(rows * pitch * dtype.itemsize)
+        storage = _view(self._allocation.address, dtype, [rows, pitch], [pitch, 1])
+        self._copies = storage[:, gap:-gap]
+        self._is_bulky = storage.nbytes >= _BULK_BYTES and dtype.itemsize >= 4
+        neutral = dtype.type(_identity(update.reduction, dtype))
+        if self._is_bulky:
+            bulk.fill(device, self._allocation.address, storage.size, neutral)
+        else:
+            storage.fill(neutral)
+        blocks[1:, array.word] = self._copies.ctypes.data + storage.strides[0] * np.arange(len(blocks) - 1)
+        first_stride = array.word + 1 + array.ndim
+        blocks[1:, first_stride : first_stride + array.ndim] = [math.prod(shape[n + 1 :]) for n in range(array.ndim)]
+
+    def merge(self) -> None:
+        target, ufunc = self._target, _UFUNCS[self._kind]
+        if self._is_bulky and target.flags.c_contiguous:
+            return bulk.merge(self._device, self._kind, target.ctypes.data, self._copies)
+        with np.errstate(all="ignore"):
+            ufunc(target, ufunc.reduce(self._copies, dtype=target.dtype).reshape(target.shape), out=target)
+
+
+def _view(address: int, dtype: np.dtype[Any], shape: list[int], strides: list[int]) -> np.ndarray[Any, Any]:
+    first = np.ctypeslib.as_array((ctypes.c_uint8 * dtype.itemsize).from_address(address)).view(dtype)
+    return np.lib.stride_tricks.as_strided(first, shape, [stride * dtype.itemsize for stride in strides])

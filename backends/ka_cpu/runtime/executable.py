@@ -1,0 +1,217 @@
+"""Launches a loaded kernel: on the calling thread if it is short, else in tiles on all threads."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import os
+import struct
+import time
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ka.abi.contract import Allocation, Executable, Stream
+from ka.machine.image import Mapping
+from ka_cpu.program import AXIS_WORDS, SIZE, STREAM_FLAG, WORKGROUP, Program
+from ka_cpu.runtime import numba_pool
+from ka_cpu.runtime.congestion import Congestion
+from ka_cpu.runtime.plans import Plans
+from ka_cpu.runtime.team import team
+from ka_cpu.runtime.words import LoadedKernel, Phase, Seat
+
+if TYPE_CHECKING:
+    from ka_cpu.device import CpuDevice
+    from ka_cpu.runtime.tiling import Tiling
+
+_POINTER, _WORD = ctypes.c_void_p, ctypes.c_int64
+_RUN = ctypes.CFUNCTYPE(ctypes.c_int32, _POINTER, _POINTER, _POINTER, _POINTER, _WORD)
+_CYCLES_PER_SECOND = 3e9
+_INLINE_SECONDS = 8e-6  # for less work than this, waking threads costs more than it saves
+_PROBED_SECONDS = 25e-6  # the same, for work whose length is found by timing it
+_COPYING_SECONDS = 200e-6  # the same, if each thread needs a copy of an array, which Python makes and merges
+_BRIEF_SECONDS = 0.2  # a longer launch goes through Python, so that Ctrl-C can stop it
+_CALL_SECONDS = 5e-6  # that a first call through ctypes takes
+_STREAM_BYTES = 32 << 20  # outputs this large would leave the cache before anything read them
+_MAX_ROW, _WANTED_GROUPS = 2048, 256
+_congestion = Congestion()
+
+
+class CpuExecutable(Executable):
+    def __init__(self, program: Program, device: CpuDevice) -> None:
+        self._device = device
+        traits = self._traits = program.traits
+        self._mapping = Mapping(program.image)
+        self._run = _RUN(self._mapping.addresses["run"])
+        self._box = struct.Struct("8xq" * traits.rank).pack
+        self._sizes = struct.Struct(f"{8 * SIZE}x" + f"q{8 * AXIS_WORDS - 8}x" * traits.rank).unpack_from
+        self._inline_items = int(_INLINE_SECONDS * _CYCLES_PER_SECOND / traits.cycles) if traits.is_bounded else 1
+        self._brief_items = _BRIEF_SECONDS * _CYCLES_PER_SECOND / traits.cycles if traits.is_bounded else 0
+        routine = self._routine = (_WORD * LoadedKernel.WORDS)()
+        routine[LoadedKernel.STATE], routine[LoadedKernel.RUN] = team.address, self._mapping.addresses["run"]
+        routine[LoadedKernel.RANK], routine[LoadedKernel.INLINE_ITEMS] = traits.rank, self._inline_items
+        routine[LoadedKernel.COUNTS_GROUPS], routine[LoadedKernel.RUNS_PADDING] = (
+            traits.sees_groups,
+            traits.runs_padding,
+        )
+        key = [AXIS_WORDS * axis + word for axis in range(traits.rank) for word in (SIZE, WORKGROUP)]
+        for array in (update.array for update in traits.updates):
+            key += range(array.word + 1, array.word + 1 + 2 * array.ndim)
+        key += [ring.word for update in traits.updates for ring in update.rings if ring.word]
+        self._plans = Plans(routine, (*key, *traits.length_words, *traits.unit_words))
+
+    @property
+    def native_entry(self) -> tuple[int, int] | None:
+        if os.name != "posix":
+            return None
+        with team:
+            team.reserve(1, self._traits.scratch_bytes)
+            return team.open_to_native_launches(), ctypes.addressof(self._routine)
+
+    def choose_workgroup(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """Whole rows, or equal pieces where rows are long or too few to share out."""
+        row, lanes = shape[-1], self._traits.lanes[0]
+        pieces = max(-(-row // _MAX_ROW), min(_WANTED_GROUPS // math.prod(shape[:-1]), row // max(lanes, 32)))
+        length = -(-row // pieces)
+        return (*[1] * (len(shape) - 1), min(length + -length % lanes, row))
+
+    def launch(
+        self,
+        block: bytes,
+        groups: tuple[int, ...],
+        workgroup: tuple[int, ...],
+        allocations: Sequence[Allocation],
+        stream: Stream,
+    ) -> None:
+        with team:
+            try:
+                if math.prod(groups) * math.prod(workgroup) > self._brief_items and os.name == "posix":
+                    from ka_cpu.runtime.interrupts import interruptibly
+
+                    interruptibly(lambda: self.launch_in_turn(block, groups, workgroup))
+                else:
+                    self.launch_in_turn(block, groups, workgroup)
+            finally:
+                team.keep_reports()
+
+    def launch_in_turn(self, block: bytes, groups: tuple[int, ...], workgroup: tuple[int, ...]) -> None:
+        """For a caller that holds the team's turn."""
+        traits = self._traits
+        shape = tuple(map(int.__mul__, groups, workgroup)) if traits.runs_padding else self._sizes(block)
+        extents, items = groups if traits.sees_groups else shape, math.prod(shape)
+        team.reserve(1, traits.scratch_bytes)
+        if items <= self._inline_items:
+            self._run_inline(block, extents, 0)
+        else:
+            self._run_large(block, items, extents, workgroup)
+
+    def _run_inline(self, block: bytes, extents: Sequence[int], flags: int) -> None:
+        self._run(block, self._box(*extents), team.scratch_address, team.reports_address, flags)
+
+    def _run_large(self, block: bytes, items: int, extents: tuple[int, ...], workgroup: tuple[int, ...]) -> None:
+        words = memoryview(block).cast("q")
+        traits = self._traits.of_launch(words)
+        plan, flags, threads = self._plans.find(words), self._stream_flag(words), numba_pool.thread_count()
+        waited, estimate = plan.suspend(), items * traits.cycles / _CYCLES_PER_SECOND
+        if plan.alone is None and traits.is_bounded:
+            plan.alone = estimate
+        wants_threads = threads > 1 and (
+            team.recruit(estimate, waited) if traits.is_bounded else plan.is_long is not False
+        )
+        if threads == 1 and numba_pool.is_started():
+            team.recruit(0.0)  # so that the native entry sees the count change
+        if plan.alone and not _congestion.allows_threads(time.perf_counter(), plan.alone):
+            wants_threads = False
+        if wants_threads and plan.threads != threads:
+            plan.use(self._cut(words, extents, workgroup, threads), threads)
+        tiling, left = plan.tiling if wants_threads else None, []
+        if tiling and tiling.copied and plan.alone and plan.alone < _COPYING_SECONDS:
+            tiling = None
+        self._routine[LoadedKernel.FLAGS], began = flags, time.perf_counter()
+        if tiling is None:
+            self._run_inline(block, extents, flags)
+            plan.alone = time.perf_counter() - began
+        elif traits.is_bounded or (plan.is_long and team.has_threads):
+            left = [(phase, 0) for phase in plan.phases]
+        else:
+            left, plan.alone = self._probe(block, plan.phases, waited)
+        alone = plan.alone or 0.0
+        plan.is_long = alone > _PROBED_SECONDS
+        if tiling and left:
+            flags = self._routine[LoadedKernel.FLAGS] = flags | tiling.flags
+            began = time.perf_counter()
+            busy = self._run_threaded(block, left, threads, tiling)
+            now = time.perf_counter()
+            plan.alone = _congestion.note(now, alone, now - began)
+            if tiling.copied:  # or one slow timing, as of a cold run, would keep a short launch on copies for good
+                plan.alone = min(plan.alone, busy * threads)
+            plan.is_long = 2 * (now - began) > _PROBED_SECONDS
+        if not (tiling and left and tiling.copied) and time.perf_counter() - began < _BRIEF_SECONDS:
+            plan.allow_repeats(threads, flags, in_tiles=bool(left))
+
+    def _stream_flag(self, words: Any) -> int:
+        nbytes = 0
+        for array in self._traits.of_launch(words).streamable:
+            nbytes += math.prod(words[array.word + 1 : array.word + 1 + array.ndim]) * np.dtype(array.dtype).itemsize
+        return STREAM_FLAG if nbytes >= _STREAM_BYTES else 0
+
+    def _cut(self, words: Any, extents: tuple[int, ...], workgroup: tuple[int, ...], threads: int) -> Tiling | None:
+        """None if the launch must keep to one thread."""
+        from ka_cpu.runtime import copies, tiling
+
+        traits, footprints = self._traits.of_launch(words), []
+        units = workgroup if traits.sees_groups else [1] * traits.rank
+        for update in traits.updates:
+            rings = {
+                axis: reach
+                for axis, reach, period, word in update.rings
+                if extents[axis] * units[axis] <= (words[word] if word else period)
+            }
+            if (update.reduction or update.reach or rings) and copies.overlaps_itself(update.array, words):
+                return None
+            size = math.prod(copies.geometry(update.array, words)[0])
+            footprints.append(tiling.Footprint(size, size * np.dtype(update.array.dtype).itemsize, rings))
+        made = tiling.cut(traits, extents, units, threads, footprints)
+        return made if made.phases[0][Phase.TILES] > 1 else None
+
+    def _probe(self, block: bytes, phases: list[Any], waited: float) -> tuple[list[tuple[Any, int]], float]:
+        """Run tiles until the rest looks long. Gives the phases left, with their first tiles, and one thread's time."""
+        run_phase, total = team.driver.run_phase, sum(phase[Phase.TILES] for phase in phases)
+        done, spent = 0, 0.0
+        for number, phase in enumerate(phases):
+            first = 0
+            while first < phase[Phase.TILES] and not team.has_faulted:
+                rest = max(spent - _CALL_SECONDS, 0) * (total - done) / max(done, 1)
+                if rest > _PROBED_SECONDS and team.recruit(rest, waited):
+                    return [(phase, first), *[(later, 0) for later in phases[number + 1 :]]], spent + rest
+                stop = min(first + 1 + min(3 * done, total // 8), phase[Phase.TILES])
+                began = time.perf_counter()
+                run_phase(self._routine, phase, block, first, stop, 1)
+                spent += time.perf_counter() - began
+                done, first, waited = done + stop - first, stop, 0.0 if rest > _PROBED_SECONDS else waited
+        return [], spent
+
+    def _run_threaded(self, block: bytes, phases: list[tuple[Any, int]], threads: int, tiling: Tiling) -> float:
+        """Gives the seconds spent in tiles, without those of making and merging copies."""
+        team.reserve(threads, self._traits.scratch_bytes)
+        private = []
+        try:
+            if tiling.copied:
+                from ka_cpu.runtime.copies import Copies
+
+                blocks = np.frombuffer(bytearray(block * threads), np.int64).reshape(threads, -1)
+                private = [Copies(self._device, update, blocks) for update in tiling.copied]
+                start = blocks.ctypes.data
+                for number in range(threads):
+                    team.seats[number][Seat.BLOCK] = start + number * len(block)
+            began = time.perf_counter()
+            for phase, first in phases:
+                team.driver.run_phase(self._routine, phase, block, first, phase[Phase.TILES], threads)
+            busy = time.perf_counter() - began
+        finally:
+            for seat in team.seats if tiling.copied else ():
+                seat[Seat.BLOCK] = 0
+        for copy in private:
+            copy.merge()
+        return busy

@@ -1,0 +1,57 @@
+"""Recorded launches whose fault the function caught. What such a launch wrote has no derivative."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+
+from ka.device.queues import Queue
+from ka.errors import DifferentiationError, Error
+from ka.memory.arrays import Array
+from ka.memory.views import peek
+
+
+class Outcome:
+    """How one recorded launch ended."""
+
+    __slots__ = ("fault", "is_certain", "kernel")
+
+    def __init__(self, kernel: str) -> None:
+        self.kernel = kernel
+        self.fault: Error | None = None
+        self.is_certain = True
+
+    def undo(self, seeds: Iterable[Array], backward: Callable[[], Queue]) -> None:
+        """The reverse pass of a launch that has a fault. It is not needed if nothing used what the launch wrote."""
+        assert self.fault
+        if not any(peek(seed).any() for seed in seeds):
+            return
+        if not self.is_certain:
+            try:
+                backward().synchronize()
+                return
+            except type(self.fault):
+                pass
+        raise DifferentiationError(
+            f"the result depends on what kernel {self.kernel} wrote in a launch that failed, which has no derivative. "
+            f"After catching its error, write those arrays afresh or leave them unused. It was: {self.fault.message}",
+            self.fault.location,
+        )
+
+
+class Outcomes:
+    """The launches whose streams have not reported yet."""
+
+    def __init__(self) -> None:
+        self._pending: dict[Queue, list[Outcome]] = {}
+
+    def expect(self, queue: Queue, kernel: str) -> Outcome:
+        self._pending.setdefault(queue, []).append(outcome := Outcome(kernel))
+        return outcome
+
+    def reported(self, queue: Queue, fault: Error | None) -> None:
+        """A device tells which kernel failed, but not in which of its launches."""
+        pending = self._pending.pop(queue, ())
+        if fault:
+            suspects = [outcome for outcome in pending if f"kernel {outcome.kernel}" in fault.message]
+            for outcome in suspects:
+                outcome.fault, outcome.is_certain = fault, len(suspects) == 1

@@ -1,0 +1,140 @@
+"""Memory that carries a derivative. A shadow mirrors a whole allocation, so views and overlap need no care."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from ka.abi.contract import Allocation
+from ka.ad.shares import TOLERABLE
+from ka.ad.tracing.floats import serials
+from ka.ad.wide_shadows import WideShadows, layout_of
+from ka.errors import DifferentiationError
+from ka.memory.arrays import Array
+from ka.memory.views import address_of, allocation_of, current_queue, reaches, span_of, view_of
+
+_ALIGNMENT = 16
+_MAX_WAITING = 8  # bytes of wide shadows for each byte of a region
+
+
+class Region:
+    __slots__ = ("__weakref__", "backend", "end", "serial", "start")
+
+    def __init__(self, array: Array) -> None:
+        allocation = allocation_of(array)
+        self.backend = array.backend
+        self.serial = next(serials)
+        self.start = allocation.address - allocation.address % _ALIGNMENT
+        self.end = allocation.address + allocation.nbytes
+
+
+class Regions:
+    """One tracer's differentiated memory. A region lasts as long as its allocation."""
+
+    def __init__(self) -> None:
+        self._by_allocation: WeakKeyDictionary[Allocation, Region] = WeakKeyDictionary()
+        self._shared: dict[Allocation, Region] = {}  # kept alive: the bytes may outlast their wrapper
+
+    def find(self, array: Array) -> Region | None:
+        allocation = allocation_of(array)
+        region = self._by_allocation.get(allocation)
+        if region or not allocation.shared:
+            return region
+        # Another library's memory gets a new wrapper each time it is passed.
+        low, high = span_of(array)
+        for other, region in self._shared.items():
+            if reaches(region.backend, array) and low < region.end and other.address < high:
+                if low < other.address or high > region.end:
+                    raise DifferentiationError(
+                        "this array covers differentiated memory and more, so no one shadow can follow it. Make one "
+                        "ka.Array of the whole, and take views of that."
+                    )
+                return region
+        return None
+
+    def add(self, array: Array) -> Region:
+        region = self._by_allocation[allocation_of(array)] = Region(array)
+        if allocation_of(array).shared:
+            self._shared[allocation_of(array)] = region
+        return region
+
+
+def _zeros(region: Region, scale: int) -> Array:
+    buffer = region.backend.empty(scale * (region.end - region.start), np.uint8)
+    current_queue(region.backend).clear(allocation_of(buffer), address_of(buffer), buffer.size)
+    return buffer
+
+
+class ShadowBuffers:
+    """The tangents of regions, zero until first used."""
+
+    def __init__(self) -> None:
+        self.buffers: WeakKeyDictionary[Region, Array] = WeakKeyDictionary()
+
+    def view(self, region: Region, like: Array, address: int) -> Array:
+        """The shadow of the array at `address` that has the layout of `like`."""
+        buffer = self.buffers.get(region)
+        if buffer is None:
+            buffer = self.buffers[region] = _zeros(region, 1)
+        return view_of(buffer, address - region.start, like.shape, like.strides, like.dtype)
+
+    def of(self, region: Region, array: Array) -> Array:
+        return self.view(region, array, address_of(array))
+
+
+class _Adjoint:
+    """One region's adjoint is the sum of its mirror and of the wide shadows that are not yet added to that."""
+
+    def __init__(self) -> None:
+        self.mirrors: dict[int, Array] = {}  # by scale: float16's is twice the size
+        self.waiting: dict[Hashable, WideShadows] = {}
+        self.waiting_bytes = 0
+        self.shares: dict[Hashable, int] = {}  # the most that a cell of each view of the mirrors holds
+
+    def complete(self) -> None:
+        self.waiting_bytes = 0
+        self.shares.clear()
+        while self.waiting:
+            self.waiting.popitem()[1].add_back()
+
+
+class AdjointBuffers:
+    """The adjoints of regions, zero until first used. Those of float16 are float32."""
+
+    def __init__(self) -> None:
+        self.buffers: WeakKeyDictionary[Region, _Adjoint] = WeakKeyDictionary()
+
+    def view(self, region: Region, like: Array, address: int, complete: bool = True) -> Array:
+        """The adjoint of the array at `address` that has the layout of `like`. An add needs no `complete` one."""
+        adjoint = self.buffers.get(region) or self.buffers.setdefault(region, _Adjoint())
+        if complete:
+            adjoint.complete()
+        scale, dtype, strides = 1, like.dtype, like.strides
+        if dtype.char == "e":
+            scale, dtype, strides = 2, np.dtype(np.float32), tuple([2 * stride for stride in strides])
+        if scale not in adjoint.mirrors:
+            adjoint.mirrors[scale] = _zeros(region, scale)
+        return view_of(adjoint.mirrors[scale], scale * (address - region.start), like.shape, strides, dtype)
+
+    def of(self, region: Region, array: Array) -> Array:
+        return self.view(region, array, address_of(array))
+
+    def has_filled(self, region: Region, view: Array, shares: int) -> bool:
+        """Whether these shares, with those before, are as many as float32 should sum. If so, the count starts again."""
+        counts, key = self.buffers[region].shares, layout_of(view)
+        total = counts.pop(key, 0) + shares
+        if total < TOLERABLE:
+            counts[key] = total
+        return total >= TOLERABLE
+
+    def wide(self, region: Region, layouts: Hashable, make: Callable[[], WideShadows]) -> WideShadows:
+        """Launches that read the same views add to the same wide shadows, so a table is cleared and rounded once."""
+        adjoint = self.buffers[region]
+        if layouts not in adjoint.waiting:
+            if adjoint.waiting_bytes > _MAX_WAITING * (region.end - region.start):
+                adjoint.complete()
+            adjoint.waiting[layouts] = make()
+            adjoint.waiting_bytes += adjoint.waiting[layouts].nbytes
+        return adjoint.waiting[layouts]

@@ -1,0 +1,102 @@
+"""A framework's backward pass may run the user's function again. These refuse one that then computes something else."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import numpy as np
+
+from ka.ad.running import thread, under
+from ka.ad.tracing.operations import Operation, is_inexact, recorded
+from ka.ad.tracing.reverse_tracer import ReverseTracer
+from ka.ad.tracing.sketches import differs, sketch
+from ka.ad.tracing.witness import Witness, current, is_whole
+from ka.errors import DifferentiationError
+from ka.location import Location
+from ka.memory.arrays import Array
+from ka.memory.backends import backend
+from ka.memory.views import peek
+from ka.tracebacks import calling_line
+
+_T = TypeVar("_T")
+
+SIGNATURE_WORDS = 12  # of uint32: a digest, and a sketch of the results
+_AGREEMENT = 0.6  # the share of their digits in which results must agree where no digest can tell
+
+
+def _changed(place: Location | None) -> DifferentiationError:
+    return DifferentiationError(
+        "the function ran again for its derivative and computed something else, so an array or number that it "
+        "captures, or finds in an object, has changed since the forward pass. Pass that value as an array argument, "
+        "or change it only after the backward pass.",
+        place,
+    )
+
+
+def _witnessed(operation: Operation, inputs: Sequence[Array]) -> tuple[list[Array], Witness]:
+    """Always under a tracer, as some array functions launch other kernels when there is none."""
+    if thread.tracer is None:
+        tracer = ReverseTracer()
+        tracer.nodes = None
+        return tracer.follow(lambda: _witnessed(operation, inputs))
+    inputs = [array if is_whole(array) else array.copy() for array in inputs]
+    witness = Witness(thread.tracer, inputs)
+    return witness.during(lambda: operation(inputs)), witness
+
+
+def as_found(prepare: Callable[[], _T]) -> _T:
+    """For the first step of a run: the arrays that `prepare` makes count as ones that were there before."""
+    if not (witness := current.witness):
+        return prepare()
+    prepared = witness.during(prepare, is_watching=False)
+    witness.begin()
+    return prepared
+
+
+def signing(operation: Operation) -> Operation:
+    """With one more output, the signature, by which `verifying` knows what was computed."""
+
+    def sign(inputs: Sequence[Array]) -> list[Array]:
+        outputs, witness = _witnessed(operation, inputs)
+        if witness.has_left_behind(outputs):
+            outputs, witness = _witnessed(operation, inputs)  # later runs are like this one, and not like the first
+        origin = witness.of_results(outputs)
+        signature = origin.digest + np.array(sketch(outputs) if origin.is_doubtful else (0.0, 0.0)).tobytes()
+        home = inputs[0].backend if inputs else backend("cpu")
+        return [*outputs, home.asarray(np.frombuffer(signature, np.uint32), copy=True)]
+
+    return sign
+
+
+def verifying(operation: Operation, place: Location | None) -> Operation:
+    """With one more input, a signature. It refuses to compute anything but what was signed."""
+
+    def verify(inputs: Sequence[Array]) -> list[Array]:
+        outputs, witness = _witnessed(operation, inputs[:-1])
+        origin, signature = witness.of_results(outputs), peek(inputs[-1]).tobytes()
+        if origin.digest != signature[:32]:
+            raise _changed(place)
+        if origin.is_doubtful and differs(outputs, np.frombuffer(signature[32:]).tolist(), _AGREEMENT):
+            raise _changed(place)
+        return outputs
+
+    return verify
+
+
+def pulled_back_as_taped(operation: Operation, count: int, varied: Sequence[int], tape: Operation) -> Operation:
+    """As `pulled_back`, where the first run left a tape: the two must give one gradient for a random cotangent."""
+    unchecked = [tape]  # only the next run is compared: a later one has that run's tape to agree with
+
+    def pull_back(arrays: Sequence[Array]) -> list[Array]:
+        outputs, pull = recorded(operation, arrays[:count], varied)
+        if not unchecked:
+            return pull(arrays[count:])
+        with under(None):
+            random = np.random.default_rng(0)
+            seeds = [y.backend.asarray(random.uniform(0.5, 1.5, y.shape), y.dtype) for y in outputs if is_inexact(y)]
+            if differs(pull(seeds), sketch(unchecked.pop()(seeds)), _AGREEMENT):
+                raise _changed(calling_line())
+        return pull(arrays[count:])
+
+    return pull_back

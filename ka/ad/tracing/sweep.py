@@ -1,0 +1,98 @@
+"""The state of one backward pass over a program: the adjoints of its arrays and floats."""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+from ka.ad.modes import Recording
+from ka.ad.shares import distinct, repeats, sum_dtype
+from ka.ad.tracing.floats import Float, times
+from ka.ad.tracing.regions import AdjointBuffers, Region
+from ka.ad.tracing.tracer import numbers
+from ka.ad.wide_shadows import WideShadows, layout_of
+from ka.language import global_id
+from ka.launch.dispatch import kernel
+from ka.memory import overlap, transfers
+from ka.memory.arrays import Array
+
+
+@kernel(boundscheck=False)
+def _add(target: Any, source: Any) -> None:
+    target[global_id()] += target.dtype.type(source[global_id()])
+
+
+def add_into(target: Array, source: Array) -> None:
+    """`target += source`, for equal shapes. A broadcast target gets the sum of its repeats."""
+    if repeated := tuple(n for n, extent in enumerate(target.shape) if extent > 1 and not target.strides[n]):
+        from ka.array import sum as total
+
+        add_into(distinct(target), total(source, repeated, target.dtype, keepdims=True))
+    elif overlap.overlaps_itself(target):
+        axis = next(n for n, extent in enumerate(target.shape) if extent > 1)
+        for n in range(target.shape[axis]):
+            index = (*[slice(None)] * axis, slice(n, n + 1))
+            add_into(target[index], source[index])
+    elif target.size:
+        transfers.launch_elementwise(_add, [target, source])
+
+
+class Sweep:
+    def __init__(self) -> None:
+        self.shadows = AdjointBuffers()
+        self._adjoints: dict[int, tuple[Float, Any]] = {}  # by serial
+        self._totals: dict[tuple[Any, ...], tuple[list[Float], Array]] = {}
+
+    def add(self, number: Float, share: Any) -> None:
+        self._adjoints[number.serial] = number, self.adjoint(number) + share
+
+    def adjoint(self, number: Float) -> Any:
+        """Complete once `propagate` has passed it."""
+        return self._adjoints.get(number.serial, (number, 0.0))[1]
+
+    def undo(self, recording: Recording, places: Mapping[int, tuple[Region, Array, int]], floats: list[Float]) -> None:
+        """Run one launch's reverse pass. `places` gives the region, layout and address of its arrays, by position."""
+        shadows = {n: [self.shadows.view(*place, complete=n in recording.written)] for n, place in places.items()}
+        totals = self.totals_for(recording, floats) if floats else None
+        recording.backward(shadows, totals, lambda n, layouts, make: self.shadows.wide(places[n][0], layouts, make))
+        # A few shares in each of many launches are many too.
+        types, compensated, _ = recording.request.widening
+        crowded = {*compensated, *[n for n, dtype in types if dtype == "float64"]}
+        for n, (shadow,) in shadows.items():
+            if n in recording.shares and n not in recording.written and n not in crowded:
+                shares = recording.shares[n].of_a_cell * (repeats([shadow]) if recording.request.overlaps else 1)
+                if self.shadows.has_filled(places[n][0], shadow, shares):
+                    dtype = sum_dtype(shadow.backend.limits)
+                    make = partial(WideShadows, recording.job, [shadow], dtype, dtype == "float32")
+                    self.shadows.wide(places[n][0], (layout_of(shadow),), make).drain()
+
+    def gradient(self, region: Region, like: Array, address: int) -> Array:
+        """A finished adjoint, in the dtype of `like`."""
+        return self.shadows.view(region, like, address).astype(like.dtype, copy=False)
+
+    def totals_for(self, recording: Recording, floats: list[Float]) -> Array:
+        """Launches that take the same floats add to one array, which the host reads only at the end."""
+        key = recording.job.stream, *[number.serial for number in floats]
+        if key not in self._totals:
+            self._totals[key] = floats, recording.new_totals()
+        return self._totals[key][1]
+
+    def propagate(self, down_to: int = -1) -> None:
+        """Pass on the adjoints of all floats made after the one with this serial."""
+        for (stream, *_), (floats, totals) in self._totals.items():
+            stream.synchronize()
+            for number, share in zip(floats, numbers(totals).sum(axis=0)[:, 0].tolist()):
+                self.add(number, share)
+        self._totals.clear()
+        pending = [-serial for serial in self._adjoints]
+        heapq.heapify(pending)
+        while pending and -pending[0] > down_to:
+            number, adjoint = self._adjoints[-heapq.heappop(pending)]
+            if number.derivative:
+                del self._adjoints[number.serial]
+            for operand, slope in number.derivative:
+                if operand.serial not in self._adjoints:
+                    heapq.heappush(pending, -operand.serial)
+                self.add(operand, times(adjoint, slope))

@@ -1,0 +1,1 @@
+"""Facts about a kernel's IR. An analysis changes nothing."""

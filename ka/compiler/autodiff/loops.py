@@ -1,0 +1,89 @@
+"""Facts about a loop that spare its carried values from the tape."""
+
+from __future__ import annotations
+
+from collections.abc import Container
+
+from ka.compiler.autodiff.activity import Carrier, derivative_edges
+from ka.compiler.autodiff.flow import Carried, carried, reachable
+from ka.ir import BOOL, Kernel, Op, Value, const
+
+
+def induction_steps(loop: Op, value: Carried, inside: Container[Value]) -> list[tuple[str, Value]] | None:
+    """The invariants that every trip but the last adds to or takes from an integer, if that is all it does."""
+    known = _known_if_going_on(loop)
+    steps, current = [], value.next
+    while current is not value.param:
+        op = current.op
+        if op is None or current not in inside:
+            return None
+        if op.name == "if" and op.args[0] in known:
+            current = op.blocks[not known[op.args[0]]].yields[op.results.index(current)]
+        elif op.name == "select" and op.args[0] in known:
+            current = op.args[1 if known[op.args[0]] else 2]
+        elif op.name in ("add", "sub") and current.type.is_integer:
+            a, b = op.args[:: -1 if op.name == "add" and op.args[1] in inside else 1]
+            if b in inside:
+                return None
+            steps.append((op.name, b))
+            current = a
+        else:
+            return None
+    return steps
+
+
+def _known_if_going_on(loop: Op) -> dict[Value, bool]:
+    known: dict[Value, bool] = {}
+    pending = [(loop.blocks[0].yields[0], True)] if loop.name == "loop" else []
+    while pending:
+        value, truth = pending.pop()
+        op = value.op
+        if value in known:
+            continue
+        known[value] = truth
+        if op is None:
+            continue
+        if op.name == "not":
+            pending.append((op.args[0], not truth))
+        elif op.name == ("and" if truth else "or"):
+            pending += [(arg, truth) for arg in op.args]
+        elif op.name in ("if", "select"):
+            arms = [block.yields[op.results.index(value)] for block in op.blocks] or op.args[1:]
+            for taken in (0, 1):
+                if arms[1 - taken] is const(not truth, BOOL):
+                    pending += [(op.args[0], not taken), (arms[taken], truth)]
+    return known
+
+
+def is_order_free(kernel: Kernel, loop: Op, active: Container[Carrier]) -> bool:
+    """Whether the trips' adjoints are independent, so that they can run forwards and recompute what is carried."""
+    ops = list(loop.blocks[0].walk())
+    accesses = [op for op in ops if op.memory in active]
+    written = {alias for op in accesses if op.name != "load" for alias in kernel.aliases(op.array)}
+    for op in accesses:
+        if op.array in written and (op.attr != "add" or op.result in active):
+            return False
+    edges = [(op, source, target) for op in (*ops, loop) for source, target in derivative_edges(op) if target in active]
+    sums = [value for value in carried(loop) if value.param in active or value.result in active]
+    return all(_is_sum(loop, value, edges) for value in sums)
+
+
+def _is_sum(loop: Op, value: Carried, edges: list[tuple[Op, Carrier, Carrier]]) -> bool:
+    """Whether each trip only adds to `value`, on every path, and no other derivative depends on it."""
+    start: Carrier = value.param
+    running = reachable([(source, target) for op, source, target in edges if op is not loop], [start])
+    feeds: dict[Carrier, list[bool]] = {}
+    for op, source, target in edges:
+        if op is loop:
+            if source in running and target not in (value.param, value.result):
+                return False
+        elif target in running:
+            feeds.setdefault(target, []).append(source in running)
+            if not op.blocks and op.name not in ("add", "sub"):
+                return False
+    for target, from_sum in feeds.items():
+        op_name = target.op.name if isinstance(target, Value) and target.op else ""
+        allowed = {"add": ([True, False], [False, True]), "sub": ([True, False],)}.get(op_name)
+        if not (from_sum in allowed if allowed else all(from_sum)):
+            return False
+    return value.next in running

@@ -1,0 +1,89 @@
+"""Reverse mode, from a kernel to its recording and backward halves."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Sequence
+from typing import NamedTuple
+
+from ka.compiler.autodiff.activity import find_active
+from ka.compiler.autodiff.adjoint import Adjoint
+from ka.compiler.autodiff.extras import Derivative, Extras
+from ka.compiler.autodiff.flow import decider
+from ka.compiler.autodiff.gather import gather_stencils
+from ka.compiler.autodiff.hoist_indices import hoist_indices
+from ka.compiler.autodiff.interface import Extra, Request, Slot
+from ka.compiler.autodiff.record import record
+from ka.compiler.autodiff.schedule import compute_late
+from ka.compiler.autodiff.tape_layout import Key
+from ka.compiler.passes.simplify import simplify
+from ka.ir import Kernel, Memory, Op, Rewriter, Type, Value
+from ka.ir.sites import check_index
+
+_TRUSTED = ("slot", "stride", "gradients", "keys", "sums")
+
+
+class Halves(NamedTuple):
+    forward: Derivative | None  # None if the kernel itself will do, or if `backward` is fused with it
+    backward: Derivative
+    afterwards: Derivative | None  # consumes the seeds that `backward` only read
+    fused: bool
+    slots: dict[int, Slot]
+
+
+def normalised(kernel: Kernel) -> Kernel:
+    return simplify(hoist_indices(kernel))
+
+
+def reverse(kernel: Kernel, request: Request, *, fuse: bool, gather: bool, shards: int, sum_type: Type) -> Halves:
+    """With `fuse`, one kernel makes both passes if it can do without a tape.
+
+    `gather` is for devices on which atomics cost more than a second launch.
+    """
+    kernel = normalised(kernel)
+    active = find_active(kernel, request)
+    pinned: set[Op] = set()
+    while True:
+        extras = Extras(kernel, request)
+        adjoint = Adjoint(kernel, active, extras, pinned, sum_type)
+        fuse = fuse and not (adjoint.shadows.exclusive or adjoint.shadows.levelled)
+        backward = simplify(adjoint.differentiate(fuse, shards))
+        used = {op.memory for op in backward.body.walk()}
+        slots = adjoint.layout.slots
+        taped: dict[Key, int] = {key: n for key, (n, _, _) in slots.items() if extras.arrays[Extra("slot", n)] in used}
+        holding_tape = {op for key in taped for op in adjoint.nesting.around[slots[key][1]]}
+        # A decision that came out otherwise would read slots that were never written. A `while` also saves a whole
+        # run by taping its count.
+        unsure = {op for op in holding_tape if op.name == "loop" or decider(op) in adjoint.layout.rounded} - pinned
+        if not unsure and not (fuse and taped):
+            break
+        pinned |= unsure
+        fuse = False
+
+    afterwards = None
+    if gather and not taped and not request.widening.compensated:
+        backward, afterwards = gather_stencils(backward, adjoint.shadows.of_owned_outputs())
+    compute_late(backward, extras.all_shadows())
+    trusted = {array for extra, array in extras.arrays.items() if extra.kind in _TRUSTED}
+
+    def finished(half: Kernel) -> Derivative:
+        return extras.attach(_Guarded(half, trusted).run() if kernel.boundscheck else half)
+
+    forward = None
+    if taped or adjoint.shadows.exclusive:
+        forward = extras.attach(simplify(record(kernel, adjoint.layout, taped, adjoint.shadows.exclusive, extras)))
+    described = {number: adjoint.layout.describe(key) for key, number in taped.items()}
+    return Halves(forward, finished(backward), finished(afterwards) if afterwards else None, fuse, described)
+
+
+class _Guarded(Rewriter):
+    """Checks every access again: the forward pass may have faulted, or its arguments changed against a promise."""
+
+    def __init__(self, source: Kernel, trusted: Container[Memory]) -> None:
+        super().__init__(source)
+        self.trusted = trusted
+
+    def rewrite(self, op: Op, args: list[Value]) -> Sequence[Value]:
+        if op.memory and op.memory not in self.trusted:
+            ndim = op.memory.ndim
+            check_index(self, op.memory.name, args[:ndim], list(op.memory.shape[:ndim]))
+        return self.copy(op, args)

@@ -1,0 +1,322 @@
+"""How a value crosses a join of paths: what all paths agree on, and the scalars that carry the rest."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from itertools import chain
+from typing import TYPE_CHECKING, Any
+
+from ka.compiler.frontend import kinds
+from ka.compiler.frontend.context import RUNNING, Frame, Trace, is_everywhere
+from ka.compiler.frontend.conversions import parts_as
+from ka.compiler.frontend.guards import same_constant
+from ka.compiler.frontend.kinds import Kind
+from ka.compiler.frontend.syntax import mentioned_names
+from ka.compiler.frontend.values import (
+    Argument,
+    Choice,
+    Closure,
+    DictView,
+    List,
+    Mutable,
+    Number,
+    Partial,
+    Range,
+    Record,
+    Series,
+    Text,
+    Unusable,
+    View,
+    class_of,
+    integer,
+    kind_of,
+    number,
+    subclasses_of,
+)
+from ka.ir import I64, Memory, Type, Value, const
+
+if TYPE_CHECKING:
+    from typing import TypeAlias
+
+    Leaves: TypeAlias = list[Value | None]  # None where any value will do
+
+MAX_OPTIONS = 32
+MAX_NESTING = 16
+
+
+class Mismatch(Exception):
+    """The message completes "the variable ..."."""
+
+
+class Layout:
+    members: Sequence[Layout] = ()
+
+    def types(self, t: Trace) -> list[Type]:
+        return [type for member in self.members for type in member.types(t)]
+
+    def split(self, t: Trace, value: Any) -> Leaves:
+        raise NotImplementedError
+
+    def build(self, leaves: Iterator[Value]) -> Any:
+        raise NotImplementedError
+
+    def walk(self) -> Iterator[Layout]:
+        yield self
+        for member in self.members:
+            yield from member.walk()
+
+
+class Fixed(Layout):
+    """The same on every path, and in scope everywhere."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def split(self, t: Trace, value: Any) -> Leaves:
+        return []
+
+    def build(self, leaves: Iterator[Value]) -> Any:
+        return self.value
+
+
+class Scalar(Layout):
+    def __init__(self, kind: Kind, classes: frozenset[type]) -> None:
+        self.kind = kind
+        self.classes = classes  # as a `Number`'s
+
+    def types(self, t: Trace) -> list[Type]:
+        return [t.storage(self.kind)] * (1 + self.kind.is_complex)
+
+    def split(self, t: Trace, value: Any) -> Leaves:
+        return list(parts_as(t, value, self.kind))
+
+    def build(self, leaves: Iterator[Value]) -> Any:
+        parts = tuple([next(leaves) for _ in range(1 + self.kind.is_complex)])
+        return Number(self.kind, parts, self.classes) if self.classes else number(self.kind, *parts)
+
+
+class Composite(Layout):
+    """Joined member by member with values that have the same `key`."""
+
+    def __init__(self, key: Any, example: Any, members: Sequence[Layout]) -> None:
+        self.key = key
+        self.example = example
+        self.members = members
+
+    def split(self, t: Trace, value: Any) -> Leaves:
+        if isinstance(value, Mutable):
+            value.owner = None  # the joined value is a copy, which would miss a later change
+            value.copies += 1
+        members = _take_apart(value)
+        assert members is not None
+        return [leaf for layout, member in zip(self.members, members[1]) for leaf in layout.split(t, member)]
+
+    def build(self, leaves: Iterator[Value]) -> Any:
+        return _put_together(self.example, [member.build(leaves) for member in self.members])
+
+
+class Alternatives(Layout):
+    """A selector, then room for each option."""
+
+    def __init__(self, members: Sequence[Layout]) -> None:
+        self.members = members
+
+    def types(self, t: Trace) -> list[Type]:
+        return [I64, *super().types(t)]
+
+    def split(self, t: Trace, value: Any) -> Leaves:
+        options = value.options if isinstance(value, Choice) else (value,)
+        rooms: list[Leaves] = [[None] * len(member.types(t)) for member in self.members]
+        positions = []
+        for option in options:
+            layout = layout_of(option)
+            itself = (n for n, member in enumerate(self.members) if option is not None and _argument(member) is option)
+            alike = (n for n, member in enumerate(self.members) if _holds(member, layout))
+            positions.append(next(chain(itself, alike)))
+            rooms[positions[-1]] = self.members[positions[-1]].split(t, option)
+        selector: Value = const(positions[0])
+        if len(positions) > 1 and positions == list(range(len(positions))):
+            selector = value.selector
+        else:
+            for n, position in enumerate(positions[1:], 1):
+                selector = t.select(t.op("eq", value.selector, n), const(position), selector)
+        return [selector, *(leaf for room in rooms for leaf in room)]
+
+    def build(self, leaves: Iterator[Value]) -> Any:
+        return Choice(next(leaves), tuple([member.build(leaves) for member in self.members]))
+
+
+def layout_of(value: Any, varying: bool = False, depth: int = 0) -> Layout:
+    """With `varying`, numbers are expected to differ between paths."""
+    if kind := kind_of(value):
+        steady = type(value) is not Number or all(map(is_everywhere, value.parts))
+        return Fixed(value) if steady and not varying else Scalar(kind, subclasses_of(value))
+    if isinstance(value, Argument):
+        return Fixed(value)
+    if isinstance(value, Unusable):
+        raise Mismatch(value.reason)
+    if isinstance(value, Series | Text | DictView):
+        raise Mismatch(f"holds {value.description}, which cannot leave a run-time branch or loop. Use it in there")
+    if depth > MAX_NESTING:
+        raise Mismatch("is nested deeper on each trip of a loop. Use ka.private_array")
+    if isinstance(value, Choice):
+        return Alternatives([layout_of(option, varying, depth + 1) for option in value.options])
+    if apart := _take_apart(value):
+        varying = varying and not isinstance(value, View)
+        return Composite(apart[0], value, [layout_of(member, varying, depth + 1) for member in apart[1]])
+    return Fixed(value)
+
+
+def unify(a: Layout, b: Layout) -> Layout:
+    """A layout for the values of both: `a` itself if that will do."""
+    if merged := _merged(a, b):
+        return merged
+    options = list(a.members) if isinstance(a, Alternatives) else [a]
+    for new in b.members if isinstance(b, Alternatives) else [b]:
+        for n, option in enumerate(options):
+            if merged := _merged(option, new):
+                options[n] = merged
+                break
+        else:
+            options.append(new)
+    if sum(not _argument(option) for option in options) > MAX_OPTIONS:
+        raise Mismatch(f"can hold over {MAX_OPTIONS} different kinds of value. Keep its length and structure fixed")
+    return a if isinstance(a, Alternatives) and options == a.members else Alternatives(options)
+
+
+def _merged(a: Layout, b: Layout) -> Layout | None:
+    """A common layout that needs no selector of its own."""
+    if isinstance(a, Fixed) and isinstance(b, Fixed) and _same(a.value, b.value):
+        return a
+    if _argument(a) or _argument(b):
+        if not _are_copied(a, b):
+            return None
+        a, b = _opened(a), _opened(b)
+    if isinstance(a, Composite) and isinstance(b, Composite) and a.key == b.key:
+        members = [unify(mine, theirs) for mine, theirs in zip(a.members, b.members)]
+        return a if members == a.members else Composite(a.key, a.example, members)
+    first, second = _kind(a), _kind(b)
+    if first and second:
+        kind = kinds.promote(first, second)
+        classes = _classes(a) | _classes(b)
+        if classes:
+            classes |= {own.python_type for side, own in ((a, first), (b, second)) if not _classes(side)}
+        return a if isinstance(a, Scalar) and (kind, classes) == (first, a.classes) else Scalar(kind, classes)
+    return None
+
+
+def _holds(room: Layout, layout: Layout) -> bool:
+    return not _argument(room) and _merged(room, layout) is not None
+
+
+def _argument(layout: Layout) -> Argument | None:
+    return layout.value if isinstance(layout, Fixed) and isinstance(layout.value, Argument) else None
+
+
+def _are_copied(a: Layout, b: Layout) -> bool:
+    """Whether arguments are joined member by member, as values. Otherwise they stay themselves, as options."""
+    sides = [_argument(side) or (side.example if isinstance(side, Composite) else None) for side in (a, b)]
+    cls = class_of(sides[0])
+    if cls is not class_of(sides[1]):
+        return False
+    if _argument(a) and _argument(b) and not (cls in (dict, list) or hasattr(cls, "__dataclass_fields__")):
+        return False
+    return all(side.is_plain() for side in map(_argument, (a, b)) if side)
+
+
+def _opened(layout: Layout) -> Layout:
+    value = _argument(layout)
+    apart = value and _take_apart(value)
+    return Composite(apart[0], value, list(map(layout_of, apart[1]))) if apart else layout
+
+
+def _classes(layout: Layout) -> frozenset[type]:
+    return layout.classes if isinstance(layout, Scalar) else subclasses_of(layout.value)  # type: ignore[attr-defined]
+
+
+def _kind(layout: Layout) -> Kind | None:
+    if isinstance(layout, Fixed):
+        return kind_of(layout.value)
+    return layout.kind if isinstance(layout, Scalar) else None
+
+
+def _same(a: Any, b: Any) -> bool:
+    if type(a) is Number and type(b) is Number:
+        return (a.kind, a.parts, a.classes) == (b.kind, b.parts, b.classes)
+    return same_constant(a, b)
+
+
+def memories(layout: Layout) -> list[Memory]:
+    examples = [part.example for part in layout.walk() if isinstance(part, Composite)]
+    return [view.root for view in examples if isinstance(view, View) and isinstance(view.root, Memory)]
+
+
+def or_zero(leaves: Leaves, types: Sequence[Type]) -> list[Value]:
+    return [leaf or const(0, type) for leaf, type in zip(leaves, types)]
+
+
+def _take_apart(value: Any) -> tuple[Any, Sequence[Any]] | None:
+    """A key, and the members."""
+    cls = type(value)
+    if isinstance(value, tuple):
+        members = tuple(tuple.__iter__(value))
+        return (cls, len(members)), members
+    if isinstance(value, Record):
+        fields = value.fields
+        return (value.cls, *fields), list(fields.values())
+    if isinstance(value, List):
+        return (List, len(value.members)), value.members
+    if cls is View:
+        numbers = (*value.starts, *value.steps, *value.shape, *filter(None, value.origin))
+        return (id(value.root), value.axes, tuple(map(bool, value.origin))), [integer(part) for part in numbers]
+    if cls is Range:
+        return cls, (value.start, value.step, value.count)
+    if cls is Partial:
+        # Methods of different classes stay apart, so that none is traced with another's `self`.
+        function = None if isinstance(value.function, Closure | Choice | Partial) else id(value.function)
+        key = (cls, function, len(value.args), *value.keywords)
+        return key, (value.function, *value.args, *value.keywords.values())
+    if cls is Closure:
+        live, captured = _captured(value)
+        return (value.node, live, *captured), [*value.defaults.values(), *captured.values()]
+    return None
+
+
+def _captured(closure: Closure) -> tuple[Frame | None, dict[str, Any]]:
+    """The nearest enclosing call that has not returned, and what the closure uses of those that have."""
+    captured: dict[str, Any] = {}
+    frame: Frame | None = closure.frame
+    while frame and frame.finished:
+        for name in mentioned_names(closure.node):
+            if name in frame.state.paths.get(RUNNING, ()):
+                captured.setdefault(name, frame.state.variables[name])
+        frame = frame.parent
+    return frame, captured
+
+
+def _put_together(example: Any, members: list[Any]) -> Any:
+    cls, rest = type(example), iter(members)
+    if isinstance(example, tuple):
+        return tuple.__new__(cls, members)
+    if isinstance(example, Record):
+        record = Record(example.cls, dict(zip(example.fields, members)))
+        record.is_copy = True
+        return record
+    if isinstance(example, List):
+        return List(members)
+    if cls is Range:
+        return Range(*members)
+    if cls is Partial:
+        return Partial(next(rest), tuple([next(rest) for _ in example.args]), dict(zip(example.keywords, rest)))
+    if cls is View:
+        parts = (member.parts[0] if type(member) is Number else const(member) for member in members)
+        groups = (example.starts, example.steps, example.shape, example.origin)
+        rebuilt: list[Any] = [tuple([old and next(parts) for old in group]) for group in groups]
+        return View(example.root, example.name, example.kind, example.axes, *rebuilt)
+    defaults = {name: next(rest) for name in example.defaults}
+    frame = example.frame
+    if frame.finished:
+        live, captured = _captured(example)
+        frame = Frame(frame.function, frame.source, frame.name, dict(zip(captured, rest)), frame.caller, live)
+        frame.finished = True
+    return Closure(example.node, frame, defaults)

@@ -1,0 +1,1 @@
+"""The functions and methods that a kernel may call."""

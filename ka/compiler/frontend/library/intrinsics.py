@@ -1,0 +1,217 @@
+"""The functions of `ka.language`: ids, scratch arrays, barriers, group operations and atomics."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from ka.compiler.frontend import arrays, copies, sequences, subscripts
+from ka.compiler.frontend.branches import each_option
+from ka.compiler.frontend.context import Trace
+from ka.compiler.frontend.conversions import constant_int, dtype_kind, index_value, numeric, parts_as, present
+from ka.compiler.frontend.diagnostics import describe
+from ka.compiler.frontend.kinds import Kind
+from ka.compiler.frontend.library import custom_rules
+from ka.compiler.frontend.values import Choice, List, Number, Record, Series, View, boolean, integer, kind_of, number
+from ka.ir import BOOL, I64, U8, Const, Memory, Scope, Value, const
+
+MAX_PRIVATE_BYTES = 256 * 1024
+Handler = Callable[..., Any]
+
+
+def observe_groups(t: Trace) -> None:
+    """From here on the workgroup's shape is part of the code."""
+    if not t.observes_groups:
+        t.observes_groups = True
+        t.kernel.axes = tuple(axis._replace(workgroup=const(n)) for axis, n in zip(t.kernel.axes, t.space.workgroup))
+
+
+def _per_axis(value_at: Callable[[Trace, int], Value], of_groups: bool = True) -> Handler:
+    def call(t: Trace, axis: Any = None) -> Any:
+        if of_groups:
+            observe_groups(t)
+        rank = t.space.rank
+        if axis is None or isinstance(axis, Number):
+            values = tuple([integer(value_at(t, n)) for n in range(rank)])
+            return subscripts.get(t, values, axis) if axis is not None else values[0] if rank == 1 else values
+        axis = constant_int(t, axis, "the axis")
+        if not -rank <= axis < rank:
+            t.refuse(
+                f"there is no axis {axis} in a range of rank {rank}. Launch with one `ndrange` entry for each axis."
+            )
+        return integer(value_at(t, axis % rank))
+
+    return call
+
+
+def _linear(name: str) -> Handler:
+    def call(t: Trace) -> Any:
+        if name != "position":
+            observe_groups(t)
+        return integer(t.linear_id(name))
+
+    return call
+
+
+def _in_range(t: Trace) -> Any:
+    observe_groups(t)
+    return boolean(t.pure("in_range", (), BOOL))
+
+
+def _scratch_shape(t: Trace, shape: Any) -> list[int]:
+    given = [shape] if kind_of(shape) else sequences.members(t, shape)
+    extents = [constant_int(t, extent, "the shape of a local or private array") for extent in given]
+    if any(extent < 0 for extent in extents) or math.prod(extents) >= 2**48:
+        t.refuse(f"an array cannot have the shape {tuple(extents)}. Use a smaller, non-negative one.")
+    return extents
+
+
+def _scratch(t: Trace, scope: Scope, extents: list[int], kind: Kind, fill: tuple[Any, ...] = ()) -> Memory:
+    assert t.location is not None
+    target, equals, _ = t.location.text[: t.location.column].strip().rpartition("=")
+    name = target.strip() if equals and target.strip().isidentifier() else f"a {scope.value} array"
+    shape = extents + [2] * kind.is_complex
+    return Memory.scratch(name, scope, kind.type, shape, is_complex=kind.is_complex, fill=fill, location=t.location)
+
+
+def _view(memory: Memory, kind: Kind) -> View:
+    return arrays.whole(memory, memory.name, kind, memory.shape[: memory.ndim])
+
+
+def _local_array(t: Trace, shape: Any, dtype: Any, fill: Any = 0) -> View:
+    observe_groups(t)
+    extents, kind = _scratch_shape(t, shape), dtype_kind(t, dtype)
+    parts = () if fill is None else parts_as(t, numeric(t, fill, "the fill")[0], kind)
+    if not all(isinstance(part, Const) for part in parts):
+        t.refuse("a local array's fill must be a compile-time constant. Store the value, then call ka.barrier().")
+    # A loop is traced more than once, and one that the user did not unroll has one array for all its trips.
+    site = tuple(step for step in t.path if step[1] >= 0)
+    key = (site, tuple(extents), kind, parts)
+    if key not in t.local_arrays:
+        t.local_arrays[key] = _scratch(t, Scope.LOCAL, extents, kind, parts)
+    return _view(t.local_arrays[key], kind)
+
+
+def _private_array(t: Trace, shape: Any, dtype: Any, fill: Any = 0) -> View:
+    extents, kind = _scratch_shape(t, shape), dtype_kind(t, dtype)
+    if (size := math.prod(extents) * kind.dtype.itemsize) > MAX_PRIVATE_BYTES:
+        t.refuse(
+            f"this private array takes {size:,} bytes for each work-item, and the limit is {MAX_PRIVATE_BYTES:,}. "
+            "Pass a scratch array with one row for each item."
+        )
+    t.private_arrays.append(_scratch(t, Scope.PRIVATE, extents, kind))
+    view = _view(t.private_arrays[-1], kind)
+    if fill is not None:
+        copies.fill(t, view, numeric(t, fill, "the fill")[0])
+    return view
+
+
+def _barrier(t: Trace) -> None:
+    observe_groups(t)
+    t.emit("barrier")
+
+
+def _collective(op: str, attr: str | None = None) -> Handler:
+    def call(t: Trace, x: Any) -> Any:
+        observe_groups(t)
+        x, kind = numeric(t, x, "the argument")
+        is_sum = attr in (None, "add")
+        if kind.is_complex and not is_sum:
+            t.refuse("complex numbers have no order. Use abs() or .real.")
+        if kind.type is BOOL and is_sum:  # a count, as in np.sum
+            kind = Kind(I64, kind.weak)
+        parts = [t.cast(part, U8) if part.type is BOOL else part for part in parts_as(t, x, kind)]
+        results = [t.emit(op, (part,), (part.type,), attr=attr)[0] for part in parts]
+        return number(kind, *[t.cast(result, t.storage(kind)) for result in results])
+
+    return call
+
+
+def _group_broadcast(t: Trace, x: Any, item: Any) -> Any:
+    observe_groups(t)
+    position = index_value(t, item, "the item")
+    if isinstance(x, tuple):
+        return tuple.__new__(type(x), [_group_broadcast(t, member, item) for member in x])
+    x, kind = numeric(t, x, "the argument")
+    return number(
+        kind, *[t.emit("group_broadcast", (part, position), (part.type,))[0] for part in parts_as(t, x, kind)]
+    )
+
+
+def _atomic(t: Trace, name: str, a: Any, index: Any, *operands: Any) -> Any:
+    if isinstance(a := present(t, a), Choice):
+        return each_option(t, a, lambda option: _atomic(t, name, option, index, *operands))
+    if not isinstance(a, View):
+        t.refuse(f"ka.atomic_{name} takes an array and an index, as in ka.atomic_{name}(a, i, v), not {describe(a)}.")
+    memory, kind = arrays.memory_of(t, a), a.kind
+    if memory.scope is Scope.PRIVATE:
+        t.refuse("no other item sees a private array, so it needs no atomics. Update it with an assignment.")
+    allowed = {"add": "iufc", "sub": "iufc", "min": "biuf", "max": "biuf", "exchange": "biuf", "cas": "biuf"}
+    if kind.dtype.kind not in allowed.get(name, "biu"):
+        t.refuse(f"ka.atomic_{name} does not work on an array of {kind}. Use an array of another dtype.")
+    given = [numeric(t, operand, "the value") for operand in operands]
+    if any(
+        own.type.is_float and (isinstance(v, Number) or v != v.real // 1) for v, own in given if kind.type.is_integer
+    ):
+        t.refuse(f"'{a.name}' holds {kind}, so ka.atomic_{name} would drop the fraction. Convert the value with int().")
+    values = [parts_as(t, value, kind) for value, _ in given]
+    element = arrays.select(t, a, index)
+    if element.shape:
+        t.refuse(f"ka.atomic_{name} needs one index for each of the {len(a.shape)} axes of '{a.name}'. Pass a tuple.")
+    if name == "sub":
+        name, values = "add", [tuple(t.op("neg", part) for part in values[0])]
+    elif kind.type is BOOL:
+        name = {"min": "and", "max": "or"}.get(name, name)
+    olds = [t.atomic(name, memory, address, *parts) for address, parts in zip(arrays.addresses(element), zip(*values))]
+    return number(kind, *olds)
+
+
+def _atomic_update(name: str) -> Handler:
+    return lambda t, a, index, v: _atomic(t, name, a, index, v)
+
+
+def _unroll(t: Trace, sequence: Any) -> Series:
+    source = sequences.series_of(t, sequence)
+    sequences.unrolled_count(t, source)
+    return Series(source.count, source.member, True, source.filtered)
+
+
+def _stop_gradient(t: Trace, x: Any) -> Any:
+    if isinstance(x, Choice):
+        return each_option(t, x, lambda option: _stop_gradient(t, option))
+    if isinstance(x, View) and x.kind.type.is_float:
+        t.refuse(
+            "ka.stop_gradient takes numbers, not an array. Apply it to the element, or pass the array as ad.Const."
+        )
+    if isinstance(x, tuple | Record | List):
+        return custom_rules.map_members(t, x, lambda member: _stop_gradient(t, member))
+    if not (isinstance(x, Number) and x.kind.type.is_float):
+        return x
+    return number(x.kind, *[t.pure("stop_gradient", (part,), part.type) for part in x.parts])
+
+
+HANDLERS: dict[str, Handler] = {
+    "global_id": _per_axis(lambda t, axis: t.global_id(axis), of_groups=False),
+    "global_size": _per_axis(lambda t, axis: t.kernel.axes[axis].size, of_groups=False),
+    "local_id": _per_axis(lambda t, axis: t.id("local_id", axis)),
+    "group_id": _per_axis(lambda t, axis: t.id("group_id", axis)),
+    "group_size": _per_axis(lambda t, axis: t.kernel.axes[axis].workgroup),
+    "num_groups": _per_axis(lambda t, axis: t.kernel.axes[axis].groups),
+    "global_linear_id": _linear("position"),
+    "local_linear_id": _linear("local_id"),
+    "group_linear_id": _linear("group_id"),
+    "in_range": _in_range,
+    "local_array": _local_array,
+    "private_array": _private_array,
+    "barrier": _barrier,
+    "group_sum": _collective("group_reduce", "add"),
+    "group_min": _collective("group_reduce", "min"),
+    "group_max": _collective("group_reduce", "max"),
+    "group_scan": _collective("group_scan"),
+    "group_broadcast": _group_broadcast,
+    **{f"atomic_{name}": _atomic_update(name) for name in ("add", "sub", "min", "max", "and", "or", "xor", "exchange")},
+    "atomic_cas": lambda t, a, index, expected, v: _atomic(t, "cas", a, index, expected, v),
+    "unroll": _unroll,
+    "stop_gradient": _stop_gradient,
+}

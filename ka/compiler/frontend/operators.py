@@ -1,0 +1,290 @@
+"""Operators and truth on every kind of value. Those on numbers are in `arithmetic`."""
+
+from __future__ import annotations
+
+import ast
+import dataclasses
+import operator
+from collections.abc import Callable, Sequence
+from enum import Enum
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ka.compiler.frontend import arguments, arithmetic, attributes, copies, kinds, records, sequences, subscripts
+from ka.compiler.frontend.branches import each_option
+from ka.compiler.frontend.context import Trace
+from ka.compiler.frontend.conversions import constant_int, index_value, numeric, parts_as, present
+from ka.compiler.frontend.diagnostics import describe
+from ka.compiler.frontend.guards import MISSING
+from ka.compiler.frontend.library import mathematics, text
+from ka.compiler.frontend.values import (
+    Abstract,
+    Argument,
+    Choice,
+    List,
+    Number,
+    Range,
+    Record,
+    Text,
+    View,
+    boolean,
+    class_of,
+    is_constant,
+    kind_of,
+    subclasses_of,
+)
+from ka.ir import BOOL, Value, const
+
+# Each operator's name in Python's `operator` module, and its symbol.
+BINARY = {
+    ast.Add: ("add", "+"), ast.Sub: ("sub", "-"), ast.Mult: ("mul", "*"), ast.Div: ("truediv", "/"),
+    ast.FloorDiv: ("floordiv", "//"), ast.Mod: ("mod", "%"), ast.Pow: ("pow", "**"), ast.MatMult: ("matmul", "@"),
+    ast.BitAnd: ("and", "&"), ast.BitOr: ("or", "|"), ast.BitXor: ("xor", "^"),
+    ast.LShift: ("lshift", "<<"), ast.RShift: ("rshift", ">>"),
+}  # fmt: skip
+UNARY = {ast.USub: "neg", ast.UAdd: "pos", ast.Invert: "invert"}
+COMPARISONS = {ast.Eq: "eq", ast.NotEq: "ne", ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge"}
+_MIRRORED = {"eq": "eq", "ne": "ne", "lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}
+
+
+def truth(t: Trace, value: Any) -> Value:
+    if type(value) is Number and not (value.classes and attributes.special_method(t, value, "__bool__")):
+        return parts_as(t, value, kinds.WEAK_BOOL)[0]
+    if isinstance(value, Choice):
+        return truth(t, each_option(t, value, lambda option: to_bool(t, option)))
+    if isinstance(value, View):
+        return truth(t, numeric(t, value, "a condition")[0])
+    for name in ("__bool__", "__len__"):
+        if attributes.special_method(t, value, name):
+            return truth(t, attributes.call_special(t, value, name))
+    if isinstance(value, Range):
+        return truth(t, value.count)
+    if isinstance(value, Argument):
+        return const(arguments.constant(t, value, f"bool({value.name})", operator.truth), BOOL)
+    found = sequences.listed(t, value)
+    return const(bool(value if found is None else found), BOOL)
+
+
+def to_bool(t: Trace, value: Any) -> Any:
+    return boolean(truth(t, value))
+
+
+def _operand(t: Trace, value: Any) -> Any:
+    return numeric(t, value)[0] if isinstance(value, View) and not value.shape else present(t, value)
+
+
+def _by_option(t: Trace, a: Any, b: Any, action: Callable[[Any, Any], Any]) -> Any:
+    if isinstance(a, Choice):
+        return each_option(t, a, lambda option: action(option, b))
+    return each_option(t, b, lambda option: action(a, option))
+
+
+def binary(t: Trace, op: Any, a: Any, b: Any) -> Any:
+    name, symbol = BINARY[op]
+    if not (kind_of(a) and kind_of(b)):
+        a, b = _operand(t, a), _operand(t, b)
+    if kind_of(a) and kind_of(b) and name != "matmul":
+        result = _of_subclass(t, a, b, name, f"r{name}")
+        return arithmetic.binary(t, name, a, b) if result is NotImplemented else result
+    if isinstance(a, Choice) or isinstance(b, Choice):
+        return _by_option(t, a, b, lambda left, right: binary(t, op, left, right))
+    if (result := _overloaded(t, a, b, name, f"r{name}")) is not NotImplemented:
+        return result
+    if (result := _on_sequences(t, name, a, b)) is not NotImplemented:
+        return result
+    if is_constant(a) and is_constant(b):
+        try:
+            return getattr(operator, f"__{name}__")(*t.guards.whole((a, b)))
+        except (TypeError, ValueError, ArithmeticError):
+            pass
+    if isinstance(a, str) and name == "mod":
+        return text.percent_format(t, a, b)
+    if name == "matmul" and all(isinstance(side, View) and len(side.shape) == 1 for side in (a, b)):
+        return mathematics.from_library(t, "numpy_dot", a, b)
+    remedy = ""
+    if isinstance(a, View) or isinstance(b, View):
+        remedy = " Kernels work on one element at a time: index the array."
+    elif isinstance(a, tuple) or isinstance(b, tuple):
+        remedy = " Unpack the tuple, and work on its members."
+    t.refuse(f"`{symbol}` does not work on {describe(a)} and {describe(b)}.{remedy}")
+
+
+def _overloaded(t: Trace, a: Any, b: Any, name: str, reflected: str) -> Any:
+    """By the operands' own methods. The right one goes first if it is of a subclass that has its own."""
+    attempts = [(a, f"__{name}__", b), (b, f"__{reflected}__", a)]
+    if class_of(a) is not class_of(b) and issubclass(class_of(b), class_of(a)):
+        mine, theirs = (attributes.special_method(t, side, f"__{reflected}__") for side in (a, b))
+        if mine is not theirs:
+            attempts.reverse()
+    for own, method, other in attempts:
+        if (result := attributes.call_special(t, own, method, other)) is not NotImplemented:
+            return result
+    return NotImplemented
+
+
+def _of_subclass(t: Trace, a: Any, b: Any, name: str, reflected: str) -> Any:
+    """An operator that a subclass of a number overrides. A plain left operand defers only where it does in Python."""
+    if not (subclasses_of(a) or subclasses_of(b)):
+        return NotImplemented
+    left, right = class_of(a), class_of(b)
+    if issubclass(right, left) or (issubclass(left, int) and not issubclass(right, int)):
+        return _overloaded(t, a, b, name, reflected)
+    return attributes.call_special(t, a, f"__{name}__", b)
+
+
+def _on_sequences(t: Trace, name: str, a: Any, b: Any) -> Any:
+    if name == "mul" and kind_of(a):
+        a, b = b, a
+    if name == "add" and isinstance(a, str | Text) and isinstance(b, str | Text) and not is_constant((a, b)):
+        return Text([piece for side in (a, b) for piece in (side.pieces if isinstance(side, Text) else [side])])
+    family = next((cls for cls in (tuple, list) if issubclass(class_of(a), cls)), None)
+    if family and name == "add" and issubclass(class_of(b), family):
+        members = sequences.members(t, a) + sequences.members(t, b)
+    elif family and name == "mul" and (kind := kind_of(b)) and not kind.type.is_float:
+        members, times = sequences.members(t, a), constant_int(t, b, "the number of repeats")
+        if len(members) * times > sequences.MAX_UNROLLED:
+            t.refuse(f"this has over {sequences.MAX_UNROLLED:,} members. Use ka.private_array.")
+        members *= times
+    else:
+        return NotImplemented
+    return tuple(members) if family is tuple else List(members, t.block)
+
+
+def in_place(t: Trace, op: Any, a: Any, b: Any) -> Any:
+    if type(a) is not Number or a.classes:
+        if isinstance(a := present(t, a), Choice):
+            return each_option(t, a, lambda option: in_place(t, op, option, b))
+        if (result := attributes.call_special(t, a, f"__i{BINARY[op][0]}__", b)) is not NotImplemented:
+            return result
+        if isinstance(a, View):
+            copies.fill(t, a, b, partial(_updated, t, op))
+            return a
+        if isinstance(a, list):
+            t.refuse("a kernel cannot update a list from outside it. Make a new one, or store into an array.")
+        if isinstance(a, List):
+            t.require_changeable(a, "list")
+            a.members[:] = binary(t, op, a, List(sequences.members(t, b)) if op is ast.Add else b).members
+            return a
+    return binary(t, op, a, b)
+
+
+def _updated(t: Trace, op: Any, old: Any, operand: Any) -> Any:
+    """One element of an array that is updated in place, which NumPy never rounds to a lesser kind of number."""
+    if op is ast.MatMult:
+        t.refuse("`@=` does not work in a kernel. Write the product as loops.")
+    new = binary(t, op, old, operand)
+    given, wanted = arithmetic.kind(new).dtype, arithmetic.kind(old).dtype
+    if not np.can_cast(given, wanted, "same_kind"):
+        t.refuse(f"this would store {given} results in an array of {wanted}. Convert the operand.")
+    return new
+
+
+def unary(t: Trace, op: Any, value: Any) -> Any:
+    name = UNARY[op]
+    if isinstance(value := present(t, value), Choice):
+        return each_option(t, value, lambda option: unary(t, op, option))
+    if attributes.special_method(t, value, f"__{name}__"):
+        return attributes.call_special(t, value, f"__{name}__")
+    return arithmetic.unary(t, name, numeric(t, value, "the operand")[0])
+
+
+def compare(t: Trace, op: Any, a: Any, b: Any) -> Any:
+    if op in COMPARISONS and kind_of(a) and kind_of(b):
+        name = COMPARISONS[op]
+        result = _of_subclass(t, a, b, name, _MIRRORED[name])
+        return arithmetic.compare(t, name, a, b) if result is NotImplemented else result
+    if op in (ast.IsNot, ast.NotIn):
+        return boolean(t.op("not", truth(t, compare(t, ast.Is if op is ast.IsNot else ast.In, a, b))))
+    if op in (ast.Lt, ast.LtE, ast.Gt, ast.GtE):
+        a, b = present(t, a), present(t, b)
+    if isinstance(a, Choice) or isinstance(b, Choice):
+        return _by_option(t, a, b, lambda left, right: compare(t, op, left, right))
+    if op is ast.Is:
+        return _identical(t, a, b)
+    if op is ast.In:
+        return _contains(t, b, a)
+    a, b = _operand(t, a), _operand(t, b)
+    return arithmetic.compare(t, COMPARISONS[op], a, b) if kind_of(a) and kind_of(b) else _compare_objects(t, op, a, b)
+
+
+def _identical(t: Trace, a: Any, b: Any) -> Any:
+    first, second = kind_of(a), kind_of(b)
+    if first and second and not is_constant((a, b)):
+        if first == second == kinds.WEAK_BOOL:
+            return arithmetic.compare(t, "eq", a, b)
+        classes = subclasses_of(a), subclasses_of(b)
+        if all(len(own) == 1 and issubclass(next(iter(own)), Enum) for own in classes):
+            return classes[0] == classes[1] and arithmetic.compare(t, "eq", a, b)
+        t.refuse("`is` does not compare numbers. Use ==.")
+    if a is not b and class_of(a) is class_of(b) and (isinstance(a, Argument) or isinstance(b, Argument)):
+        a, b = (a, b) if isinstance(a, Argument) else (b, a)
+        if isinstance(b, Record) and b.is_copy:
+            t.refuse("a kernel cannot tell which object a run-time branch or loop chose. Keep a flag beside it.")
+        if isinstance(b, Argument) or not isinstance(b, Abstract):
+            return arguments.related(t, operator.is_, a, b)
+    if isinstance(a, View) and isinstance(b, View) and a is not b:
+        t.refuse("a kernel cannot tell whether two arrays are the same object. Test that on the host, and pass a flag.")
+    return a is b
+
+
+def _contains(t: Trace, container: Any, member: Any) -> Any:
+    if attributes.special_method(t, container, "__contains__"):
+        return to_bool(t, attributes.call_special(t, container, "__contains__", member))
+    if sequences.is_mapping(container) and is_constant(member):
+        return subscripts.entry(t, container, member) is not MISSING
+    if isinstance(container, Argument) and not isinstance(container, List) and is_constant(member):
+        if hasattr(container.cls, "__contains__"):
+            return arguments.related(t, operator.contains, container, member)
+    if isinstance(container, str) and isinstance(member, str):
+        return member in container
+    if isinstance(container, range | Range):
+        start, step = (index_value(t, part) for part in (container.start, container.step))
+        offset = t.op("sub", index_value(t, member, "what is looked for in a range"), start)
+        inside = t.bounds([t.op("floordiv", offset, step)], [index_value(t, sequences.series_of(t, container).count)])
+        return boolean(t.op("and", inside, t.op("eq", t.op("mod", offset, step), 0)))
+    found: Value = const(False, BOOL)
+    for candidate in sequences.members(t, container):
+        found = t.op("or", found, truth(t, compare(t, ast.Eq, member, candidate)))
+    return boolean(found)
+
+
+def _compare_objects(t: Trace, op: Any, a: Any, b: Any) -> Any:
+    name = COMPARISONS[op]
+    if (result := _overloaded(t, a, b, name, _MIRRORED[name])) is not NotImplemented:
+        return result
+    if name == "ne":
+        return boolean(t.op("not", truth(t, _compare_objects(t, ast.Eq, a, b))))
+    first, second = class_of(a), class_of(b)
+    if any(issubclass(first, family) and issubclass(second, family) for family in (tuple, list)):
+        return _compare_members(t, op, sequences.members(t, a), sequences.members(t, b))
+    if name == "eq" and sequences.is_mapping(a) and sequences.is_mapping(b) and not is_constant((a, b)):
+        mine, theirs = sequences.entries(t, a), sequences.entries(t, b)
+        return mine.keys() == theirs.keys() and _compare_members(t, op, [*mine.values()], [*map(theirs.get, mine)])
+    if first is second and dataclasses.is_dataclass(first):
+        if getattr(first.__dataclass_params__, "eq" if name == "eq" else "order"):  # type: ignore[attr-defined]
+            return _compare_members(t, op, *([*records.field_values(t, side, "compare").values()] for side in (a, b)))
+    for own, other, relation in ((a, b, name), (b, a, _MIRRORED[name])):
+        if isinstance(own, Argument) and first is second and (isinstance(other, Argument) or is_constant(other)):
+            return arguments.related(t, getattr(operator, relation), own, other)
+    if not isinstance(a, Abstract) and not isinstance(b, Abstract) and is_constant((a, b)):
+        try:
+            return bool(getattr(operator, name)(*t.guards.whole((a, b))))
+        except (TypeError, ValueError):
+            pass
+    elif name == "eq" and not any(isinstance(side, View | Text | Range) for side in (a, b)):
+        sides = (a, b), (b, a)
+        numpy_broadcasts = any(kind_of(one) and issubclass(class_of(other), tuple | list) for one, other in sides)
+        if not numpy_broadcasts:
+            return _identical(t, a, b)
+    t.refuse(f"a kernel cannot compare {describe(a)} with {describe(b)}. Compare one number with another.")
+
+
+def _compare_members(t: Trace, op: Any, a: Sequence[Any], b: Sequence[Any]) -> Any:
+    """As Python compares tuples: by the first pair that differs."""
+    result: Value = const(getattr(operator, COMPARISONS[op])(len(a), len(b)), BOOL)
+    for left, right in reversed(list(zip(a, b))):
+        equal = truth(t, compare(t, ast.Eq, left, right))
+        result = t.select(equal, result, const(False, BOOL) if op is ast.Eq else truth(t, compare(t, op, left, right)))
+    return boolean(result)

@@ -1,0 +1,1 @@
+"""Spells a planned kernel as CUDA C or OpenCL C."""

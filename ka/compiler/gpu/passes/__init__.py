@@ -1,0 +1,1 @@
+"""The passes and analyses that only GPUs need. `plan` gives their order."""

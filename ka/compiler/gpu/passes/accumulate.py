@@ -1,0 +1,109 @@
+"""Gathers atomics on one cell in a register of each thread, and ends the kernel with one atomic a group.
+
+This is sound if the kernel does nothing else to the array, and uses none of the results.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ka.compiler.gpu.passes.accesses import Accesses
+from ka.ir import BOOL, Block, Builder, Const, Kernel, Memory, Op, Param, Rewriter, Scope, Type, Value, const
+from ka.ir.ops import PURE
+
+_MAX_CELLS = 32  # each takes a register or two
+_MAX_DEPTH = 32
+
+
+class Cell(NamedTuple):
+    atomic: Op  # the first of those on this cell
+    total: Memory
+
+
+class Gathered(NamedTuple):
+    kernel: Kernel
+    before: Block  # every thread runs these two once, padding or not
+    after: Block
+    per_group: bool  # some cell depends on the group's id
+
+
+def accumulate(kernel: Kernel, accesses: Accesses) -> Gathered:
+    gatherer = _Gatherer(kernel, accesses)
+    if not any(map(gatherer.cell_key, kernel.body.walk())):
+        return Gathered(kernel, Block(), Block(), False)
+    gathered, before, after = gatherer.run(), Block(), Block()
+    for cell in gatherer.cells.values():
+        with gatherer.inside(before):
+            gatherer.store(cell.total, (), _identity(cell.atomic.attr, cell.total.type))
+        with gatherer.inside(after):
+            _flush(gatherer, cell)
+    return Gathered(gathered, before, after, any(op.name == "group_id" for op in after.walk()))
+
+
+class _Gatherer(Rewriter):
+    def __init__(self, source: Kernel, accesses: Accesses) -> None:
+        super().__init__(source)
+        self.accesses = accesses
+        self.cells: dict[Hashable, Cell] = {}
+        self.numbers: dict[Hashable, int] = {}
+        self.fixed: dict[Value, tuple[int, int]] = {}  # the number and depth of what needs no item's state
+        for op in source.body.walk():
+            if op.name in PURE and op.name not in ("position", "local_id", "in_range") and not op.result.type.is_float:
+                if None not in (operands := [self._number(arg) for arg in op.args]):
+                    depth = 1 + max([self.fixed[arg][1] for arg in op.args if arg in self.fixed], default=0)
+                    key = (op.name, op.attr, op.result.type, *operands)
+                    if depth < _MAX_DEPTH:
+                        self.fixed[op.result] = self.numbers.setdefault(key, len(self.numbers)), depth
+
+    def _number(self, value: Value) -> Hashable:
+        return value if isinstance(value, Const | Param) else self.fixed.get(value, (None,))[0]
+
+    def cell_key(self, op: Op) -> Hashable:
+        if op.name != "atomic" or op.attr not in ("add", "min", "max") or op.array.scope is not Scope.GLOBAL:
+            return None
+        if op.array.type.size < 4 or self.accesses.kinds[op.array] != {op.attr}:
+            return None
+        indices = [self._number(index) for index in op.indices]
+        return None if None in indices else (op.array, *indices)
+
+    def rewrite(self, op: Op, args: list[Value]) -> Sequence[Value]:
+        key = self.cell_key(op)
+        if key is None or (key not in self.cells and len(self.cells) == _MAX_CELLS):
+            return self.copy(op, args)
+        if key not in self.cells:
+            self.cells[key] = Cell(op, Memory.scratch("total", Scope.PRIVATE, op.array.type, ()))
+        total = self.cells[key].total
+        self.store(total, (), self.op(op.attr, self.load(total, ()), args[-1]))
+        return ()
+
+
+def _flush(builder: Builder, cell: Cell) -> None:
+    """A total that is still the identity is left out: no item may have checked the cell's index."""
+    op, type = cell.atomic, cell.total.type
+    builder.location = op.location
+    (total,) = builder.emit("group_reduce", (builder.load(cell.total, ()),), (type,), attr=op.attr)
+    bits = Type(f"uint{type.bits}")
+    touched = builder.op("ne", builder.bitcast(total, bits), builder.bitcast(_identity(op.attr, type), bits))
+    (leader,) = builder.emit("is_leader", (), (BOOL,))
+    copies: dict[Value, Value] = {}
+
+    def again(value: Value) -> Value:
+        if value.op and value not in copies:
+            copies[value] = builder.pure(value.op.name, [*map(again, value.op.args)], value.type, value.op.attr)
+        return copies.get(value, value)
+
+    def update() -> None:
+        builder.atomic(op.attr, op.array, [*map(again, op.indices)], total)
+
+    builder.when(builder.op("and", leader, touched), update)
+
+
+def _identity(kind: str, type: Type) -> Const:
+    if kind == "add":
+        return const(-0.0, type)
+    if type.is_float:
+        return const(np.inf if kind == "min" else -np.inf, type)
+    return const(np.iinfo(type.dtype).max if kind == "min" else np.iinfo(type.dtype).min, type)

@@ -1,0 +1,183 @@
+"""Takes index checks out of counted loops, by testing the lowest and highest index once beforehand.
+
+That test may fail when no access is bad, so it only decides whether to look closely. If nothing else in a nest
+of loops can fault or print, looking closely is running its checks alone, which finds the very access that
+would have failed first. Otherwise it is running the loop as it was written.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from ka.compiler.analysis.uniformity import Level, Uniformity
+from ka.compiler.passes.algebra import TRUE
+from ka.compiler.passes.merge_checks import OBSERVABLE, checked_pairs
+from ka.ir import Block, Builder, Const, Kernel, Op, Rewriter, Value, const
+from ka.ir.ops import COLLECTIVES, EFFECTS, PURE
+
+MAX_DUPLICATED = 100  # ops in a loop that is kept in two versions
+_MAX_SPAN = 1 << 58  # of one counter's share of an index, so that a sum of `_MAX_DEPTH` of them cannot wrap
+_MAX_DEPTH = 16
+_MAX_STEP = 1 << 27
+
+
+def hoist_checks(kernel: Kernel) -> bool:
+    """In place, after `hoist_invariants`. Returns whether any moved; dead code is then left to remove."""
+    if not {"for", "check"} <= {op.name for op in kernel.body.walk()}:
+        return False
+    return _visit(kernel, kernel.body, Uniformity(kernel))
+
+
+def _visit(kernel: Kernel, block: Block, levels: Uniformity) -> bool:
+    ops, block.ops, changed = block.ops, [], False
+    for op in ops:
+        if op.name == "for" and (replacement := _Nest(kernel, op).hoisted(levels)):
+            block.ops += replacement
+            changed = True
+        else:
+            for inner in op.blocks:
+                changed |= _visit(kernel, inner, levels)
+            block.ops.append(op)
+    return changed
+
+
+def _may_duplicate(loop: Op, levels: Uniformity) -> bool:
+    """Items may take different versions, so there must be no collective, and no uniform result."""
+    inside = [op.name for op in loop.blocks[0].walk()]
+    simple = len(inside) <= MAX_DUPLICATED and (COLLECTIVES | {"for", "loop"}).isdisjoint(inside)
+    return simple and all(levels[result] is Level.ITEM for result in loop.results)
+
+
+class _Line(NamedTuple):
+    """`start + sum(step * counter)`, where the start and steps are defined before the nest."""
+
+    start: Value
+    steps: dict[Value, Value]
+
+
+class _Nest(Builder):
+    """Analyses a loop, writing what could go before it into a block of its own."""
+
+    def __init__(self, kernel: Kernel, loop: Op) -> None:
+        super().__init__(kernel)
+        self.block, self.location = Block(), loop.location
+        self.outermost = loop
+        self.lines: dict[Value, _Line | None] = {}  # for every value defined inside
+        self.from_counters: set[Value] = set()  # those that need no memory and nothing carried
+        self.counts: dict[Value, Value] = {}
+        self.checks: set[Op] = set()
+        self.tests: dict[Value, dict[tuple[Value, Value], None]] = {}  # indices and extents, by their guard
+        self.others_observable = False
+        self._read_op(loop, TRUE)
+
+    def _line(self, value: Value) -> _Line | None:
+        return self.lines[value] if value in self.lines else _Line(value, {})
+
+    def _predictable(self, values: Sequence[Value]) -> bool:
+        return all(value in self.from_counters or value not in self.lines for value in values)
+
+    def _read_op(self, op: Op, guard: Value) -> None:
+        self.lines.update(dict.fromkeys(op.results))
+        if op.name in PURE:
+            if self._predictable(op.args):
+                self.from_counters.add(op.result)
+                self.lines[op.result] = self._linear(op)
+        elif op.name in ("for", "if") and op.args[0] not in self.lines and len(self.counts) < _MAX_DEPTH:
+            for block in op.blocks:
+                self.lines.update(dict.fromkeys(block.params))
+                inner_guard = guard
+                if op.name == "for":
+                    counter = block.params[0]
+                    self.lines[counter], self.counts[counter] = _Line(const(0), {counter: const(1)}), op.args[0]
+                    self.from_counters.add(counter)
+                else:
+                    taken = op.args[0] if block is op.blocks[0] else self.op("not", op.args[0])
+                    inner_guard = self.op("and", guard, taken)
+                for inner in block.ops:
+                    self._read_op(inner, inner_guard)
+        elif (pairs := checked_pairs(op)) and self._is_linear(op, pairs):
+            self.checks.add(op)
+            self.tests.setdefault(guard, {}).update(dict.fromkeys(pairs))
+        else:
+            self.others_observable |= any(inner.name in OBSERVABLE for inner in op.walk())
+
+    def _is_linear(self, check: Op, pairs: list[tuple[Value, Value]]) -> bool:
+        return self._predictable(check.args) and all(self._line(i) and n not in self.lines for i, n in pairs)
+
+    def _linear(self, op: Op) -> _Line | None:
+        lines = [line for arg in op.args if (line := self._line(arg))]
+        if op.name not in ("add", "sub", "neg", "mul") or len(lines) < len(op.args):
+            return None
+        if op.name == "mul":
+            varying, fixed = lines if lines[0].steps else lines[::-1]
+            if fixed.steps:
+                return None
+            steps = {counter: self.op("mul", step, fixed.start) for counter, step in varying.steps.items()}
+        else:
+            counters = {counter: None for line in lines for counter in line.steps}
+            steps = {n: self.op(op.name, *[line.steps.get(n, const(0)) for line in lines]) for n in counters}
+        return _Line(self.op(op.name, *[line.start for line in lines]), steps)
+
+    def _all_inside(self, pairs: Sequence[tuple[Value, Value]]) -> Value:
+        """True only if every index is within its extent on every trip."""
+        tests: dict[tuple[Value, Value], None] = {}
+        lasts = {counter: self.op("add", count, -1) for counter, count in self.counts.items()}
+        ends: dict[Value, tuple[Value, Value]] = {}
+        for index, extent in pairs:
+            if index not in ends:
+                line = self._line(index)
+                assert line
+                low = high = line.start
+                for counter, step in line.steps.items():
+                    span = self.op("mul", lasts[counter], step)
+                    if isinstance(step, Const) and step.value < 0:
+                        low = self.op("add", low, span)
+                    else:
+                        high = self.op("add", high, span)
+                    if not isinstance(step, Const):
+                        tests[step, const(_MAX_STEP)] = tests[lasts[counter], const(_MAX_SPAN // _MAX_STEP)] = None
+                    elif abs(step.value) > 1 or len(line.steps) > 1:
+                        tests[lasts[counter], const(_MAX_SPAN // max(abs(step.value), 1))] = None
+                ends[index] = low, high
+            tests.update({(end, extent): None for end in ends[index]})
+        doubtful = [(i, n) for i, n in tests if not (type(i) is Const and type(n) is Const and 0 <= i.value < n.value)]
+        return self.bounds([index for index, _ in doubtful], [extent for _, extent in doubtful])
+
+    def hoisted(self, levels: Uniformity) -> list[Op] | None:
+        """What replaces the loop, or None to leave it."""
+        loop = self.outermost
+        if not self.checks or (self.others_observable and not _may_duplicate(loop, levels)):
+            return None
+        safe: Value = TRUE
+        for guard, pairs in self.tests.items():
+            safe = self.op("and", safe, self.op("or", self.op("not", guard), self._all_inside(list(pairs))))
+
+        def unchecked() -> Sequence[Value]:
+            return self._copy(lambda op: op in self.checks)
+
+        if self.others_observable:
+            results = self.if_(safe, unchecked, lambda: self._copy(lambda op: False))
+        else:
+            self.when(self.op("not", safe), lambda: self._copy(lambda op: op.name in EFFECTS and op.name != "check"))
+            results = unchecked()
+        if results:
+            last = self.block.ops[-1]
+            last.results = loop.results  # which later ops use
+            for result in last.results:
+                result.op = last
+        return self.block.ops
+
+    def _copy(self, leave_out: Callable[[Op], bool]) -> Sequence[Value]:
+        copier = _Without(self.kernel, leave_out)
+        copier.block, copier.location = self.block, self.location
+        return copier.copy(self.outermost, self.outermost.args)
+
+
+class _Without(Rewriter):
+    def __init__(self, source: Kernel, leave_out: Callable[[Op], bool]) -> None:
+        super().__init__(source)
+        self.leave_out = leave_out
+
+    def rewrite(self, op: Op, args: list[Value]) -> Sequence[Value]:
+        return [const(0, result.type) for result in op.results] if self.leave_out(op) else self.copy(op, args)

@@ -1,0 +1,1 @@
+"""Finding devices, and the order and timing of their work."""

@@ -1,0 +1,55 @@
+"""Lets program-level differentiation see every launch, every other change to an array, and every read by the host."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Protocol
+
+from ka.launch.native import switch
+
+if TYPE_CHECKING:
+    from ka.device.queues import Queue
+    from ka.errors import Error
+    from ka.launch.calls import Call
+    from ka.memory.arrays import Array
+
+
+class Observer(Protocol):
+    def launch(self, call: Call) -> bool:
+        """Make the launch and return True, or leave it to the runtime."""
+
+    def assign(self, target: Array, value: Any) -> bool:
+        """Do `target[...] = value` and return True, or leave it to the runtime."""
+
+    def expose(self, array: Array) -> None:
+        """The host or another library is about to get these values. Raises if that would lose a derivative."""
+
+    def replay(self) -> None:
+        """A graph is about to be launched. Raises if that could lose a derivative."""
+
+
+class Tracked:
+    """A differentiated float. A launch takes its type from `concrete`, and keeps the object among its scalars."""
+
+    __slots__ = ()
+
+    @property
+    def concrete(self) -> Any:
+        raise NotImplementedError
+
+
+def concrete(value: Any) -> Any:
+    return value.concrete if isinstance(value, Tracked) else value
+
+
+observer: Observer | None = None  # for all threads; read it as `interception.observer`
+# Likewise. It is told when a stream's work so far has ended, and of the fault that is about to be raised.
+on_report: Callable[[Queue, Error | None], None] | None = None
+profiler: Any = None  # likewise, while a `ka.profile` is open
+
+
+def observe(new: Observer | None) -> None:
+    """Set or clear the observer. While there is one, no launch takes the native path, which would pass it by."""
+    global observer
+    observer = new
+    switch.bypass("observer", new is not None)

@@ -1,0 +1,118 @@
+"""`ka.profile`: where the time goes, kernel by kernel."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeAlias
+
+from ka.abi.contract import Marker
+from ka.device import interception
+from ka.launch.native import switch
+from ka.locks import Lock
+from ka.memory import backends
+
+if TYPE_CHECKING:
+    from ka.abi.contract import Device, Stream
+    from ka.memory.backends import Backend
+
+_Key: TypeAlias = tuple[str, str]  # a kernel's name and its backend's
+_MAX_PENDING = 256  # launches whose marks are kept before those that have ended are added up
+
+
+class Row(NamedTuple):
+    kernel: str
+    backend: str
+    launches: int
+    device_seconds: float
+    compile_seconds: float  # tracing, differentiating and compiling, or loading from the disk cache
+
+
+class Profile:
+    """Counts the launches and compiles of all threads while its `with` block lasts. `str` gives a table."""
+
+    __module__ = "ka"
+
+    def __init__(self) -> None:
+        self._launches: Counter[_Key] = Counter()
+        self._device_seconds: dict[_Key, float] = defaultdict(float)
+        self._compile_seconds: dict[_Key, float] = defaultdict(float)
+        self._pending: deque[tuple[_Key, Marker, Marker]] = deque()
+        self._scope = ExitStack()
+
+    def __enter__(self) -> Self:
+        self._scope.enter_context(switch.bypassed())
+        with _lock:
+            _open.append(self)
+            interception.profiler = _PROFILER
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        with _lock:
+            _open.remove(self)
+            interception.profiler = _PROFILER if _open else None
+        self._scope.close()
+
+    def _add_up(self, waits: bool) -> None:
+        while self._pending and (waits or self._pending[0][2].is_done()):
+            key, start, end = self._pending[0]
+            end.wait()
+            self._device_seconds[key] += end.seconds_since(start)
+            self._pending.popleft()
+
+    @property
+    def rows(self) -> list[Row]:
+        """One for each kernel name and backend, the slowest first. It waits for the launches that it counts."""
+        with _lock:
+            self._add_up(waits=True)
+            rows = [
+                Row(*key, self._launches[key], self._device_seconds[key], self._compile_seconds[key])
+                for key in dict.fromkeys([*self._launches, *self._compile_seconds])
+            ]
+        return sorted(rows, key=lambda row: -row.device_seconds)
+
+    def __str__(self) -> str:
+        rows = self.rows
+        total = sum(row.device_seconds for row in rows) or 1.0
+        table = [["kernel", "backend", "launches", "device ms", "share", "mean us", "compile ms"]]
+        for name, backend, launches, seconds, compiling in rows:
+            mean = f"{1e6 * seconds / launches:.1f}" if launches else "-"
+            times = f"{1e3 * seconds:.3f}", f"{seconds / total:.0%}", mean, f"{1e3 * compiling:.1f}"
+            table.append([name, backend, str(launches), *times])
+        formats = [f"{'<' if n < 2 else '>'}{max(map(len, column))}" for n, column in enumerate(zip(*table))]
+        return "\n".join("  ".join(map(format, line, formats)) for line in table)
+
+    __repr__ = __str__
+
+
+class _Profiler:
+    def launch(self, kernel: str, backend: Backend, stream: Stream, work: Callable[[Stream], Any]) -> Any:
+        key = kernel, backend.name
+        if backend.device.is_host:  # its stream's marks would take the reports
+            start, scratch, end = Marker(), work(stream), Marker()
+        else:
+            scratch, start, end = stream.timed(work)
+        with _lock:
+            for profile in dict.fromkeys(_open):
+                profile._launches[key] += 1
+                profile._pending.append((key, start, end))
+                if len(profile._pending) > _MAX_PENDING:
+                    profile._add_up(waits=False)
+        return scratch
+
+    def compiled(self, kernel: str, device: Device, seconds: float) -> None:
+        name = next((each.name for each in backends.opened() if each.device is device), device.limits.device)
+        with _lock:
+            for profile in dict.fromkeys(_open):
+                profile._compile_seconds[kernel, name] += seconds
+
+
+_PROFILER = _Profiler()
+_open: list[Profile] = []
+_lock = Lock()
+
+
+def profile() -> Profile:
+    """`with ka.profile() as p:` measures each kernel's launches, device time and compile time."""
+    return Profile()

@@ -1,0 +1,198 @@
+"""All that has been traced and compiled of one kernel function. Its bound and specialised forms share it."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from types import FunctionType
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+
+from ka import cache, collector, stopwatch
+from ka.launch.arguments import Leaves
+from ka.launch.parameters import Parameters
+from ka.launch.routine import LoadedKernel, check_workgroup, compile_kernel
+from ka.launch.updates import Updates
+from ka.locks import Lock
+from ka.memory.backends import Backend
+from ka.memory.overlap import Overlaps
+from ka.reads import Read, Reading
+from ka.signature import Options, Space, Spec
+
+if TYPE_CHECKING:
+    from ka import ir
+
+_T = TypeVar("_T")
+
+_MAX_SIGNATURES = 1024
+_MAX_READINGS = 64  # for one set of argument types
+_MAX_RETIRED = 16  # a global that changes at every step must not hold on to all the code it ever had
+
+
+class Signature(NamedTuple):
+    """A key of `kernel.overloads`."""
+
+    backend: str
+    arguments: tuple[Spec, ...]
+    space: Space
+    overlaps: Overlaps
+
+
+class Target(NamedTuple):
+    """What a trace depends on, beside the arguments."""
+
+    backend: Backend
+    rank: int
+    unit_steps: bool
+    workgroup: tuple[int, ...] | None
+
+
+class Overload:
+    """One kernel in the front end's IR for one backend, and what has been made of it so far."""
+
+    def __init__(self, kernel: ir.Kernel, digest: str, written: tuple[int, ...], backend: Backend) -> None:
+        self.kernel = kernel
+        self.digest = digest
+        self.written = written  # positions in `kernel.arrays`
+        self.backend = backend
+        self.derived: dict[Any, Any] = {}  # derivatives, which `ka.ad` keeps here
+        self.lock = Lock()
+        self._prepared: ir.Kernel | None = None
+        self._routine: LoadedKernel | None = None
+
+    def prepared(self) -> ir.Kernel:
+        with self.lock:
+            if self._prepared is None:
+                from ka.compiler.passes.pipeline import prepare
+
+                self._prepared = prepare(self.kernel)
+            return self._prepared
+
+    def routine(self) -> LoadedKernel:
+        """The code for a plain launch, which is compiled or loaded once."""
+        if self._routine is None:
+            with self.lock:
+                if self._routine is None:
+                    device = self.backend.device
+                    compiled = cache.fetch(self.digest, device, lambda: compile_kernel(self.prepared(), device))
+                    self._routine = LoadedKernel(compiled, device)
+        return self._routine
+
+    def __repr__(self) -> str:
+        return f"<overload of {self.kernel.name} on {self.backend.name}>"
+
+
+class Trace:
+    """The front end's result for some types, layouts and space. It stands while its guards hold."""
+
+    def __init__(self, dispatcher: Dispatcher, leaves: Leaves, space: Space) -> None:
+        self.specs = dict(leaves.named_specs())  # of the parameters
+        self.space = space
+        with collector.paused():
+            from ka.compiler.frontend import trace
+
+            self.kernel, self.guards = trace(dispatcher.function, self.specs, space, dispatcher.options, leaves)
+        self.all_specs = leaves.named_specs()  # with those of the reads
+        written = self.kernel.written()
+        self.written = tuple([position for position, array in enumerate(self.kernel.arrays) if array in written])
+        self.updates = Updates(self.kernel)
+        self.overloads: dict[tuple[Overlaps, frozenset[ir.Memory]], Overload] = {}
+        self.listed: set[Overlaps] = set()  # those that are in `Dispatcher.overloads`
+
+
+class Dispatcher:
+    def __init__(self, function: FunctionType, options: Options) -> None:
+        self.function = function
+        self.options = options
+        self.overloads: dict[Signature, Overload] = {}
+        self._traces: dict[Hashable, dict[tuple[bool, ...], Trace]] = {}
+        self._readings: dict[Hashable, dict[tuple[Read, ...], Reading]] = {}
+        self._parameters = Parameters(function)
+        self._by_digest: dict[tuple[Backend, str], Overload] = {}
+        self._lock = Lock()
+
+    @property
+    def parameters(self) -> Parameters:
+        """A reloader may give the function new code."""
+        if self._parameters.function is not self.function or self._parameters.code is not self.function.__code__:
+            self._parameters = Parameters(self.function)
+        return self._parameters
+
+    def redefine(self, function: FunctionType, options: Options) -> None:
+        with self._lock:
+            self.function, self.options = function, options
+            self._traces, self._readings = {}, {}
+            self.overloads.clear()
+
+    def readings(self, leaves: Leaves) -> list[Reading]:
+        """What traces have read from arguments of these types, the latest first."""
+        return list(self._readings.get(tuple(leaves.types), {}).values())[::-1]
+
+    def known(self, leaves: Leaves, reading: Reading | None, target: Target) -> Trace | None:
+        """A trace that serves, once `leaves` has followed `reading`."""
+        by_layout = self._traces.get((target, reading, *leaves.types), {})
+        if (found := by_layout.get(tuple(leaves.layouts))) and found.guards.hold():
+            return found
+        for known, found in list(by_layout.items()):
+            if _suits(known, leaves) and found.guards.hold():
+                return found
+        return None
+
+    def trace(self, leaves: Leaves, target: Target) -> Trace:
+        """A new trace, which adds its reads to `leaves`."""
+        with self._lock:
+            if found := self.known(leaves, None, target):  # by another thread
+                return found
+            backend, rank, unit_steps, workgroup = target
+            device, types = backend.device, tuple(leaves.types)
+            check_workgroup(workgroup or (), device)
+            sizes = workgroup or device.default_workgroup(rank)
+            space = Space(rank, unit_steps, sizes, workgroup is not None, device.limits.has_float64)
+            stopwatch.start()
+            found = Trace(self, leaves, space)
+            stopwatch.charge(found.kernel.name, device)
+            reading = None
+            if leaves.objects:
+                readings, reads = self._readings.get(types, {}), tuple(leaves.reads)
+                reading = readings.get(reads) or Reading(reads)
+                _keep(readings, reads, reading, _MAX_READINGS)
+                _keep(self._readings, types, readings, _MAX_SIGNATURES)
+            key = (target, reading, *leaves.types)
+            _keep(self._traces, key, self._traces.get(key, {}) | {tuple(leaves.layouts): found}, _MAX_SIGNATURES)
+            return found
+
+    def overload(self, trace: Trace, backend: Backend, overlaps: Overlaps, atomic: frozenset[ir.Memory]) -> Overload:
+        """Traces that print alike share an overload, so a global that changes back compiles nothing."""
+        if found := trace.overloads.get((overlaps, atomic)):
+            return found
+        from ka.ir.printer import show
+
+        kernel = trace.updates[overlaps].kernel_with(atomic)
+        digest = cache.digest(show(kernel, exact=True))
+        with self._lock:
+            found = self._by_digest.get((backend, digest)) or Overload(kernel, digest, trace.written, backend)
+            _keep(self._by_digest, (backend, digest), found, len(self.overloads) + _MAX_RETIRED)
+            return trace.overloads.setdefault((overlaps, atomic), found)
+
+    def publish(self, trace: Trace, overload: Overload) -> None:
+        """List an overload that is ready to run, in place of one that older globals gave."""
+        overlaps = overload.kernel.overlaps
+        if overlaps not in trace.listed:
+            specs = tuple([spec for _, spec in trace.all_specs])
+            signature = Signature(overload.backend.name, specs, trace.space, overlaps)
+            with self._lock:
+                _keep(self.overloads, signature, overload, _MAX_SIGNATURES)
+                trace.listed.add(overlaps)
+
+
+def _suits(layouts: Sequence[bool], leaves: Leaves) -> bool:
+    """Any code suits a last axis that is never stepped along, so a new extent needs no new code."""
+    return all(
+        known == given or array.size == 0 or array.shape[-1] == 1
+        for known, given, array in zip(layouts, leaves.layouts, leaves.arrays)
+    )
+
+
+def _keep(table: dict[Any, _T], key: Hashable, value: _T, limit: int) -> None:
+    table.pop(key, None)
+    table[key] = value
+    while len(table) > limit:
+        del table[next(iter(table))]

@@ -1,0 +1,103 @@
+"""Settles, for each launch, what the analysis of updates leaves open: which adds are atomic, and any races."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from ka.device.interception import concrete
+from ka.memory.overlap import Overlaps
+
+if TYPE_CHECKING:
+    from ka.compiler.passes.updates import Verdict
+    from ka.ir import Kernel, Memory, Value
+    from ka.launch.calls import Call
+    from ka.memory.arrays import Array
+
+_MAX_VERDICTS = 1024
+
+
+class Updates(dict[Overlaps, "Case"]):
+    """The updates of one traced kernel, for each way in which its arrays overlap."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        self._kernel = kernel
+
+    def __missing__(self, overlaps: Overlaps) -> Case:
+        kernel = self._kernel.with_body(self._kernel.body)
+        kernel.overlaps = overlaps
+        loaded, stored = ({op.memory for op in kernel.body.walk() if op.name == name} for name in ("load", "store"))
+        return self.setdefault(overlaps, Case(kernel) if loaded.isdisjoint(stored) else _Updating(kernel))
+
+
+class Case:
+    """A kernel that stores into nothing that it loads."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        self._kernel = kernel
+
+    def settle(self, ranges: Sequence[range], arrays: Sequence[Array], scalars: Sequence[Any]) -> frozenset[Memory]:
+        """The arrays whose adds must be atomic in this launch. Raises `RaceError` if items would lose updates."""
+        return frozenset()
+
+    def kernel_with(self, atomic: frozenset[Memory]) -> Kernel:
+        return self._kernel
+
+    def guard(self, call: Call) -> tuple[list[int], Callable[[tuple[int, ...]], bool] | None]:
+        """Words of the argument block, and a test of them that says whether the code of `call` suits a launch."""
+        return [], None
+
+
+class _Updating(Case):
+    def __init__(self, kernel: Kernel) -> None:
+        from ka.compiler.passes.updates import UpdateAnalysis
+
+        super().__init__(kernel)
+        self._analysis = analysis = UpdateAnalysis(kernel)
+        block: list[Value | None] = [None]  # with None where the word is no parameter, or follows from the others
+        for axis in kernel.axes:
+            block += (axis.size, axis.start, axis.step, None, None)
+        for array in kernel.arrays:
+            block += (None, *array.shape[: array.ndim], *[None] * array.ndim)
+        block += kernel.scalars
+        watched = {word: value for word, value in enumerate(block) if value in analysis.parameters}
+        self._words = list(watched)
+
+        @functools.lru_cache(_MAX_VERDICTS)
+        def verdict(numbers: tuple[int, ...]) -> Verdict:
+            given: dict[Any, int] = dict(zip(watched.values(), numbers))
+            for axis, width in zip(kernel.axes, kernel.workgroup or ()):
+                given[axis.groups] = -(-given[axis.size] // width)
+            return analysis.judge(given)
+
+        self._verdict = verdict
+
+    def settle(self, ranges: Sequence[range], arrays: Sequence[Array], scalars: Sequence[Any]) -> frozenset[Memory]:
+        if not (self._words and all(ranges)):
+            return self._analysis.may_be_atomic
+        block: list[Any] = [None]
+        for span in ranges:
+            block += (len(span), span.start, span.step, None, None)
+        for array in arrays:
+            block += (None, *array.shape, *array.strides)
+        block += scalars
+        atomic, collision = self._verdict(tuple([int(concrete(block[word])) for word in self._words]))
+        if collision:
+            raise self._analysis.refusal(collision)
+        return atomic
+
+    def kernel_with(self, atomic: frozenset[Memory]) -> Kernel:
+        return self._analysis.with_atomics(atomic) if atomic else self._kernel
+
+    def guard(self, call: Call) -> tuple[list[int], Callable[[tuple[int, ...]], bool] | None]:
+        atomic = self.settle(call.ranges, call.arrays, call.scalars)
+        if atomic == self._analysis.may_be_atomic and not self._analysis.collisions:
+            return [], None
+
+        @functools.lru_cache(_MAX_VERDICTS)  # so a known answer runs no Python
+        def suits(numbers: tuple[int, ...]) -> bool:
+            verdict = self._verdict(numbers)
+            return verdict.atomic <= atomic and not verdict.collision
+
+        return self._words, suits

@@ -1,0 +1,1 @@
+"""Makes, links and loads machine code for the host."""

@@ -1,0 +1,1 @@
+"""Arrays, and the ways that their contents move."""

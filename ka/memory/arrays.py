@@ -1,0 +1,350 @@
+"""`ka.Array`: a strided view of memory on one backend.
+
+There is one way in and out of each kind: `_view` makes every view, `_assign` makes every change other than a launch,
+and `_read` hands values to the host. `_peek` is for showing or testing them, which loses no derivative.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+import sys
+from collections.abc import Iterator
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any, Self, TypeAlias
+
+import numpy as np
+
+from ka.containers import contents
+from ka.device import interception
+from ka.memory import geometry
+from ka.memory.geometry import Ints
+from ka.memory.interop.conversion import require_plain
+from ka.memory.operators import Operators, is_advanced, operation
+
+if TYPE_CHECKING:
+    from ka.abi.contract import Allocation
+    from ka.memory.backends import Backend
+
+HostArray: TypeAlias = "np.ndarray[Any, Any]"
+
+# Each supported dtype, in either byte order, to the one object that stands for it.
+DTYPES: dict[np.dtype[Any], np.dtype[Any]] = {
+    either: np.dtype(code)
+    for code in "? i1 i2 i4 i8 u1 u2 u4 u8 f2 f4 f8 c8 c16".split()
+    for either in (np.dtype(code), np.dtype(code).newbyteorder())
+}
+SUPPORTED = "bool, integers of 8 to 64 bits, float16, float32, float64, complex64 and complex128"
+_DLPACK_CPU = (1, 0)
+
+
+def as_dtype(dtype: Any) -> np.dtype[Any]:
+    native = DTYPES.get(np.dtype(dtype))
+    if native is None:
+        raise TypeError(f"a ka.Array cannot hold {np.dtype(dtype)}. It holds {SUPPORTED}.")
+    return native
+
+
+class Array(Operators):
+    """An array on a backend. Make one with the backend's `empty`, `zeros`, `ones`, `full` or `asarray`."""
+
+    __module__ = "ka"
+    __slots__ = ("__weakref__", "_address", "_allocation", "_backend", "_dtype", "_shape", "_strides", "_writable")
+
+    _backend: Backend
+    _allocation: Allocation
+    _address: int  # of the element whose indices are all 0
+    _shape: Ints
+    _strides: Ints
+    _dtype: np.dtype[Any]
+    _writable: bool
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        raise TypeError("ka.Array has no constructor. Use ka.backend().asarray(x), or its zeros, ones, full or empty.")
+
+    @classmethod
+    def _at(
+        cls,
+        backend: Backend,
+        allocation: Allocation,
+        address: int,
+        shape: Ints,
+        strides: Ints,
+        dtype: np.dtype[Any],
+        writable: bool = True,
+    ) -> Self:
+        array = object.__new__(cls)
+        array._backend = backend
+        array._allocation = allocation
+        array._address = address
+        array._shape = shape
+        array._strides = strides
+        array._dtype = dtype
+        array._writable = writable
+        return array
+
+    @property
+    def backend(self) -> Backend:
+        """The backend that holds its memory."""
+        return self._backend
+
+    @property
+    def shape(self) -> Ints:
+        """The extent of each axis."""
+        return self._shape
+
+    @property
+    def strides(self) -> Ints:
+        """In bytes, as NumPy's are."""
+        return self._strides
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """A NumPy dtype."""
+        return self._dtype
+
+    @property
+    def ndim(self) -> int:
+        """The number of axes."""
+        return len(self._shape)
+
+    @property
+    def size(self) -> int:
+        """The number of elements."""
+        return math.prod(self._shape)
+
+    @property
+    def itemsize(self) -> int:
+        """The bytes in one element."""
+        return self._dtype.itemsize
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes in all its elements."""
+        return self.size * self.itemsize
+
+    def _span(self) -> tuple[int, int]:
+        return geometry.span(self._address, self._shape, self._strides, self._dtype.itemsize)
+
+    def _is_contiguous(self) -> bool:
+        return geometry.is_c_contiguous(self._shape, self._strides, self._dtype.itemsize)
+
+    def _as_numpy(self) -> HostArray:
+        """A NumPy view of these addresses, without waiting. Only a host array's may be read."""
+        interface = {
+            "version": 3,
+            "data": (self._address or 1, not self._writable),  # NumPy takes a null pointer to mean "allocate"
+            "shape": self._shape,
+            "strides": self._strides,
+            "typestr": self._dtype.str,
+        }
+        return np.asarray(SimpleNamespace(__array_interface__=interface, owner=self._allocation))
+
+    def _view(self, offset: int, shape: Ints, strides: Ints, dtype: np.dtype[Any] | None = None) -> Array:
+        view = object.__new__(type(self))  # not through `_at`: array operations make several for each launch
+        view._backend, view._allocation, view._writable = self._backend, self._allocation, self._writable
+        view._address = self._address + offset if offset and 0 not in shape else self._address
+        view._shape, view._strides, view._dtype = shape, strides, self._dtype if dtype is None else dtype
+        return view
+
+    def _assign(self, value: Any) -> None:
+        from ka.memory.transfers import assign, check_writable
+
+        check_writable(self)
+        if type(value) is not Array:
+            require_plain(value)
+        if not (interception.observer and interception.observer.assign(self, value)):
+            assign(self, interception.concrete(value))
+
+    def _peek(self) -> HostArray:
+        return operation("read", "ka.memory.transfers")(self)  # type: ignore[no-any-return]
+
+    def _read(self) -> HostArray:
+        if interception.observer:
+            interception.observer.expose(self)
+        return self._peek()
+
+    def __getitem__(self, key: Any) -> Array:
+        """A view, as in NumPy. One element, or those that a mask or an array of indices names, come as a copy."""
+        if (offset := geometry.element(self._shape, self._strides, key)) is not None:
+            one: Array = operation("element", "ka.memory.copies")(self, offset)
+            return one
+        if is_advanced(key):
+            chosen: Array = operation("get", "ka.array.indexing")(self, key)
+            return chosen
+        view = self._view(*geometry.index(self._shape, self._strides, key))
+        if view._shape or any(part is ... for part in (key if isinstance(key, tuple) else (key,))):
+            return view
+        return view.copy()
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        if is_advanced(key):
+            operation("put", "ka.array.indexing")(self, key, value)
+        else:
+            self._view(*geometry.index(self._shape, self._strides, key))._assign(value)
+
+    def __len__(self) -> int:
+        if not self._shape:
+            raise TypeError("a 0-d array has no length.")
+        return self._shape[0]
+
+    def __iter__(self) -> Iterator[Array]:
+        return map(self.__getitem__, range(len(self)))
+
+    def transpose(self, *axes: Any) -> Array:
+        """A view with the axes in the given order, or reversed."""
+        if len(axes) == 1 and (axes[0] is None or np.iterable(axes[0])):
+            axes = () if axes[0] is None else tuple(axes[0])
+        ndim = self.ndim
+        order = [axis + ndim * (axis < 0) for axis in map(operator.index, axes)] or list(range(ndim))[::-1]
+        if sorted(order) != list(range(ndim)):
+            raise ValueError(f"{axes} is not an order of the axes of an array of shape {self._shape}.")
+        return self._view(0, tuple([self._shape[a] for a in order]), tuple([self._strides[a] for a in order]))
+
+    @property
+    def T(self) -> Array:
+        """A view with the axes reversed."""
+        return self.transpose()
+
+    def reshape(self, *shape: Any, order: str = "C", copy: bool | None = None) -> Array:
+        """The same elements in another shape: a view if the strides allow one, else a copy."""
+        wanted = geometry.infer_shape(shape[0] if len(shape) == 1 and np.iterable(shape[0]) else shape, self._shape)
+        if order == "F":
+            return self.T.reshape(wanted[::-1], copy=copy).T
+        if order != "C":
+            raise ValueError(f"order must be 'C' or 'F', not {order!r}.")
+        strides = None if copy else geometry.reshaped_strides(self._shape, self._strides, self.itemsize, wanted)
+        if strides is not None:
+            return self._view(0, wanted, strides)
+        if copy is False:
+            raise ValueError(f"an array with strides {self._strides} cannot take the shape {wanted} without a copy.")
+        return self.copy().reshape(wanted)
+
+    def ravel(self) -> Array:
+        """The elements in C order, contiguous: a view if they already are."""
+        return (self if self._is_contiguous() else self.copy()).reshape(-1)
+
+    def flatten(self) -> Array:
+        """A 1-D copy."""
+        return self.copy().reshape(-1)
+
+    def copy(self) -> Array:
+        """A C-contiguous copy on the same backend."""
+        if interception.observer or type(self) is not Array:
+            return self.astype(self._dtype)
+        result: Array = operation("duplicate", "ka.memory.copies")(self)
+        return result
+
+    def astype(self, dtype: Any, *, copy: bool = True) -> Array:
+        """A C-contiguous copy, converted to `dtype`."""
+        if not copy and np.dtype(dtype) == self._dtype:
+            return self
+        result = self._backend.empty(self._shape, dtype)
+        result._assign(self)
+        return result
+
+    def fill(self, value: Any) -> None:
+        """Set every element."""
+        if np.ndim(contents(interception.concrete(value))):
+            raise ValueError("fill takes one number. To broadcast an array, write a[...] = value.")
+        self._assign(value)
+
+    def numpy(self) -> HostArray:
+        """The values on the host, after waiting for earlier launches: a view of a host array, else a copy."""
+        values = self._read()
+        self._allocation.shared |= self._backend.device.is_host
+        return values
+
+    def item(self, *index: Any) -> Any:
+        """The only element, or the one at `index`, as a Python number."""
+        if not index and not self._shape:
+            if interception.observer:
+                interception.observer.expose(self)
+            return operation("read_number", "ka.memory.transfers")(self)
+        if len(index) == 1 and isinstance(index[0], tuple):
+            index = index[0]
+        chosen = (self.reshape(-1) if len(index) == 1 else self)[(*index, ...)]
+        if chosen.size != 1:
+            raise ValueError(f"an array of shape {chosen._shape} is not one number. Index it, or use .numpy().")
+        return chosen._read().item()
+
+    def tolist(self) -> Any:
+        """The elements in nested Python lists. This waits for the device."""
+        return self._read().tolist()
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> HostArray:
+        if self._backend.device.is_host:
+            return np.array(self._read() if copy else self.numpy(), dtype, copy=copy)
+        if copy is False:
+            raise ValueError(f"an array on {self._backend.name} cannot reach NumPy without a copy.")
+        return np.asarray(self._read(), dtype)
+
+    def __bool__(self) -> bool:
+        return bool(self._peek())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __complex__(self) -> complex:
+        return complex(self.item())
+
+    def __index__(self) -> int:
+        if self._shape or self._dtype.kind not in "iu":
+            raise TypeError("only a 0-d integer array is an index.")
+        return int(self)
+
+    def __format__(self, spec: str) -> str:
+        return format(self._peek(), spec) if spec else str(self)
+
+    def __str__(self) -> str:
+        return str(self._peek())
+
+    def __repr__(self) -> str:
+        values = np.array2string(self._peek(), separator=", ", prefix="ka.Array(")
+        return f"ka.Array({values}, shape={self._shape}, dtype={self._dtype}, backend={self._backend.name!r})"
+
+    def __copy__(self) -> Array:
+        return self.copy()
+
+    def __deepcopy__(self, memo: Any) -> Array:
+        return self.copy()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickle, (self._backend, self._read().copy())
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        device = self._backend.device
+        found = _DLPACK_CPU if device.is_host else device.dlpack_device
+        if found is None:
+            raise BufferError(
+                f"an array on {self._backend.name} cannot be shared through DLPack. Use .to_pyopencl(), or .numpy()."
+            )
+        return found
+
+    def __dlpack__(self, *, stream: Any = None, **request: Any) -> Any:
+        """Share the memory, ready for work on `stream`. A device array is copied if the consumer asks for the host."""
+        is_reversed = any(step < 0 and extent > 1 for step, extent in zip(self._strides, self._shape))
+        if is_reversed and sys._getframe(1).f_globals.get("__name__") == "torch.utils.dlpack":  # it would abort
+            raise BufferError("torch cannot take a reversed view. Give it the array's .copy().")
+        request = {name: value for name, value in request.items() if value is not None}
+        if self._backend.device.is_host or (request.get("dl_device") == _DLPACK_CPU and request.get("copy", True)):
+            return self.numpy().__dlpack__(**request)
+        return operation("to_dlpack", "ka.memory.interop.sharing")(self, stream, request)
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        if self._backend.device.dlpack_device is None:
+            raise AttributeError(f"an array on {self._backend.name} has no __cuda_array_interface__.")
+        interface: dict[str, Any] = operation("to_cuda_interface", "ka.memory.interop.sharing")(self)
+        return interface
+
+    def to_pyopencl(self) -> Any:
+        """The same memory as a `pyopencl.array.Array`, on the default stream's queue."""
+        return operation("to_platform", "ka.memory.interop.sharing")(self)
+
+
+def _unpickle(backend: Backend, values: HostArray) -> Array:
+    return backend.asarray(values, copy=not values.flags.writeable or None)

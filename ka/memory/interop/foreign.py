@@ -1,0 +1,123 @@
+"""Other libraries' arrays as `ka.Array`s, without a copy. Every one that ka takes comes through `as_array`."""
+
+from __future__ import annotations
+
+import ctypes
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ka.abi.contract import Allocation
+from ka.containers import contents
+from ka.errors import LaunchError
+from ka.memory import geometry
+from ka.memory.arrays import DTYPES, SUPPORTED, Array, HostArray
+from ka.memory.backends import backend
+from ka.memory.interop.tensors import is_dense_cuda_tensor, without_autograd
+from ka.memory.operators import operation
+
+_DATA_FIELD = object.__basicsize__
+
+
+class Borrowed(Array):
+    """A host array of another library, which a launch may copy to its device. Users never see one."""
+
+    __slots__ = ()
+
+
+class Irregular(Borrowed):
+    """Unaligned, byte-swapped or with strides between elements, so that even the CPU works on a copy."""
+
+    __slots__ = ()
+
+
+def _address_from_field(array: HostArray) -> int:
+    return ctypes.c_size_t.from_address(id(array) + _DATA_FIELD).value
+
+
+def _address_from_interface(array: HostArray) -> int:
+    return int(array.__array_interface__["data"][0])
+
+
+_probe = np.empty(2)[1:]
+# Reading the field is ten times as fast.
+_address = (
+    _address_from_field if _address_from_field(_probe) == _address_from_interface(_probe) else _address_from_interface
+)
+
+
+def borrow(array: HostArray) -> Borrowed:
+    dtype, flags, shape, strides = array.dtype, array.flags, array.shape, array.strides
+    native = DTYPES.get(dtype)
+    if native is None:
+        remedy = "Pass its fields one by one." if dtype.names else "Convert it with astype."
+        raise LaunchError(f"an array of dtype {dtype} is not supported; kernels take {SUPPORTED}. {remedy}")
+    address = _address(array)
+    if flags.forc:
+        allocation = Allocation(address, array.nbytes, array, True)
+    else:
+        low, high = geometry.span(address, shape, strides, dtype.itemsize)
+        allocation = Allocation(low, high - low, array, True)
+    cls = Borrowed if flags.aligned and dtype.isnative else Irregular
+    return cls._at(
+        backend("cpu"), allocation, address, shape, strides, native if dtype.isnative else dtype, flags.writeable
+    )
+
+
+def as_array(value: Any) -> Array | None:
+    """A view of `value`'s memory, or None if it is not an array. Raises for one with units or a mask."""
+    if type(value) is np.ndarray:
+        return borrow(value)
+    if isinstance(value, Array):
+        return value
+    if isinstance(value, np.generic | type):
+        return None
+    value = contents(value)
+    if isinstance(value, Array):
+        return value
+    if isinstance(value, np.ndarray):
+        return borrow(np.asarray(value))
+    if hasattr(value, "requires_grad"):
+        value = without_autograd(value)
+        if is_dense_cuda_tensor(value):
+            return _sharing("from_torch")(value)
+    if hasattr(value, "aval") and isinstance(value, getattr(sys.modules.get("jax.core"), "Tracer", ())):
+        raise LaunchError(
+            "this array is being traced by jax.jit, grad or vmap, and has no memory yet. Make it an argument of a "
+            "function wrapped in ka.jax.function."
+        )
+    if hasattr(value, "__dlpack__"):
+        return _from_dlpack(value)
+    if isinstance(value, getattr(sys.modules.get("pyopencl.array"), "Array", ())):
+        return _sharing("from_platform")(value)
+    if hasattr(value, "__cuda_array_interface__"):
+        return _sharing("from_cuda_interface")(value)
+    if hasattr(value, "__array_interface__"):
+        return borrow(np.asarray(value))
+    return None
+
+
+def _sharing(name: str) -> Callable[..., Array]:
+    wrap: Callable[..., Array] = operation(name, "ka.memory.interop.sharing")
+    return wrap
+
+
+def _from_dlpack(value: Any) -> Array:
+    from ka.memory.interop import dlpack
+
+    try:
+        kind, index = value.__dlpack_device__()
+        if kind in (dlpack.CUDA, dlpack.CUDA_MANAGED):
+            return _sharing("from_dlpack")(value, int(index))
+        if kind not in (dlpack.CPU, dlpack.CUDA_HOST):
+            raise BufferError("it is neither on the host nor on a CUDA device. Copy it to the host first")
+        capsule = dlpack.request(value)
+        address, shape, strides, dtype, writable = dlpack.read(capsule)
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        reason = str(error).rstrip(".")
+        raise LaunchError(f"a {type(value).__name__} could not be shared through DLPack: {reason}.") from None
+    owner = Allocation(address, 0, (value, capsule))
+    writable = writable and not dlpack.is_immutable(value)
+    return borrow(Array._at(backend("cpu"), owner, address, shape, strides, dtype, writable)._as_numpy())

@@ -1,0 +1,145 @@
+"""The operators and methods of `ka.Array` that compute. `ka.array` does the work, and is imported at first use."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cache
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+
+from ka.containers import is_container
+from ka.device.interception import Tracked
+from ka.errors import LaunchError
+from ka.memory.interop.conversion import require_plain
+
+_OPERANDS = (int, float, complex, np.number, np.bool_, np.ndarray, list, tuple, Tracked)
+_BASIC = frozenset({int, slice, type(None), type(...)})
+_API_VERSIONS = (None, "2021.12", "2022.12", "2023.12", "2024.12")
+
+
+@cache
+def operation(name: str, module: str = "ka.array") -> Any:
+    return getattr(import_module(module), name)
+
+
+def _is_operand(value: Any) -> bool:
+    if isinstance(value, _OPERANDS) or isinstance(value, Operators):
+        return True
+    require_plain(value)
+    return hasattr(value, "__dlpack__") or is_container(value)
+
+
+def _operator(name: str) -> Callable[[Any, Any], Any]:
+    return lambda self, other: operation(name)(self, other) if _is_operand(other) else NotImplemented
+
+
+def _operators(name: str) -> tuple[Callable[[Any, Any], Any], ...]:
+    """The plain, reflected and in-place forms."""
+    return (
+        _operator(name),
+        lambda self, other: operation(name)(other, self) if _is_operand(other) else NotImplemented,
+        lambda self, other: operation(name)(self, other, out=self) if _is_operand(other) else NotImplemented,
+    )
+
+
+def _method(name: str) -> Callable[..., Any]:
+    def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return operation(name)(self, *args, **kwargs)
+
+    method.__name__, method.__doc__ = name, f"`ka.array.{name}` of this array."
+    return method
+
+
+def is_advanced(key: Any) -> bool:
+    """Whether a subscript holds a mask or an array of indices."""
+    for part in key if isinstance(key, tuple) else (key,):
+        if type(part) not in _BASIC and (isinstance(part, _ADVANCED) or is_container(part)):
+            return True
+    return False
+
+
+class Operators:
+    __slots__ = ()
+
+    __add__, __radd__, __iadd__ = _operators("add")
+    __sub__, __rsub__, __isub__ = _operators("subtract")
+    __mul__, __rmul__, __imul__ = _operators("multiply")
+    __truediv__, __rtruediv__, __itruediv__ = _operators("divide")
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _operators("floor_divide")
+    __mod__, __rmod__, __imod__ = _operators("remainder")
+    __pow__, __rpow__, __ipow__ = _operators("pow")
+    __matmul__, __rmatmul__, __imatmul__ = _operators("matmul")
+    __and__, __rand__, __iand__ = _operators("bitwise_and")
+    __or__, __ror__, __ior__ = _operators("bitwise_or")
+    __xor__, __rxor__, __ixor__ = _operators("bitwise_xor")
+    __lshift__, __rlshift__, __ilshift__ = _operators("bitwise_left_shift")
+    __rshift__, __rrshift__, __irshift__ = _operators("bitwise_right_shift")
+    __eq__, __ne__ = _operator("equal"), _operator("not_equal")
+    __lt__, __le__ = _operator("less"), _operator("less_equal")
+    __gt__, __ge__ = _operator("greater"), _operator("greater_equal")
+    __neg__, __pos__, __abs__, __invert__ = map(_method, ("negative", "positive", "abs", "bitwise_invert"))
+    __hash__ = object.__hash__  # by identity, so that an array can be a key
+
+    sum, prod, mean, var, std, min, max = map(_method, ("sum", "prod", "mean", "var", "std", "min", "max"))
+    any, all, argmin, argmax, nonzero = map(_method, ("any", "all", "argmin", "argmax", "nonzero"))
+    cumsum, cumprod, argsort, take, repeat = map(_method, ("cumsum", "cumprod", "argsort", "take", "repeat"))
+    clip, round, conj, conjugate, dot, squeeze = map(_method, ("clip", "round", "conj", "conj", "dot", "squeeze"))
+    real, imag, mT = property(_method("real")), property(_method("imag")), property(_method("matrix_transpose"))
+
+    def __divmod__(self, other: Any) -> Any:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: Any) -> Any:
+        return other // self, other % self
+
+    def __round__(self: Any, digits: int | None = None) -> Any:
+        return round(self.item(), digits)
+
+    def __contains__(self, value: Any) -> bool:
+        return _is_operand(value) and bool(operation("equal")(self, value).any())
+
+    def sort(self, axis: int = -1, **options: Any) -> None:
+        """Sort in place, with the options of `ka.array.sort`."""
+        operation("sort")(self, axis, out=self, **options)
+
+    @property
+    def device(self: Any) -> Any:
+        """The Array API's name for `backend`."""
+        return self.backend
+
+    def to_device(self, device: Any, /, *, stream: Any = None) -> Any:
+        """This array if it is on that backend, else a copy there, made on `stream` if one is given."""
+        if stream is None:
+            return operation("asarray")(self, device=device)
+        if not hasattr(stream, "backend") or not hasattr(stream, "__enter__"):
+            raise LaunchError(f"stream must be a ka.Stream, such as backend.stream() gives, not {stream!r}.")
+        with stream:
+            return self.to_device(device)
+
+    def __array_namespace__(self, /, *, api_version: str | None = None) -> Any:
+        if api_version not in _API_VERSIONS:
+            raise ValueError(f"ka.array follows version {_API_VERSIONS[-1]} of the Array API, not {api_version!r}.")
+        return import_module("ka.array")
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, /, *inputs: Any, **options: Any) -> Any:
+        """A plain call of a ufunc that `ka.array` has runs on the array's backend. NumPy does the rest on the host."""
+        outs = options.pop("out", ())
+        own = operation("matmul") if ufunc is np.matmul else operation("BY_UFUNC", "ka.array.elementwise").get(ufunc)
+        if own and method == "__call__" and not options and all(map(_is_operand, inputs)):
+            return own(*inputs, out=outs[0] if outs else None)
+        require_plain(inputs)
+        changed = (*outs, *inputs[: method == "at"])
+        on_host = {id(x): x.numpy() for x in (*inputs, *outs, *options.values()) if isinstance(x, Operators)}  # type: ignore[attr-defined]
+        options = {name: on_host.get(id(x), x) for name, x in options.items()}
+        if outs:
+            options["out"] = tuple([on_host.get(id(x), x) for x in outs])
+        result = getattr(ufunc, method)(*[on_host.get(id(x), x) for x in inputs], **options)
+        for x in changed:
+            if id(x) in on_host:
+                x[...] = on_host[id(x)]
+        return outs[0] if len(outs) == 1 else result
+
+
+_ADVANCED = (Operators, np.ndarray, list, tuple, range, bool, np.bool_)

@@ -1,0 +1,1 @@
+"""Work as data: recording it, and replaying it."""
