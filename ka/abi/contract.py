@@ -50,7 +50,7 @@ class Allocation:
     the platform hides its pointers, the backend invents the addresses.
     """
 
-    __slots__ = ("__weakref__", "address", "handle", "queues", "nbytes", "shared", "stamp", "was_blank")
+    __slots__ = ("__weakref__", "address", "handle", "queues", "nbytes", "shared", "stamp", "was_blank", "watchers")
 
     def __init__(self, address: int, nbytes: int, handle: Any, shared: bool = False) -> None:
         self.address = address
@@ -60,6 +60,7 @@ class Allocation:
         self.queues: tuple[Any, ...] = ()  # the runtime's notes of where it was used
         self.stamp = next(allocation_stamps)  # tells what a function made from what it found
         self.was_blank = not shared  # it came without contents
+        self.watchers = 0  # see Note [Watched memory]
 
 
 class Marker:

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Protocol
 
 from ka.launch.native import switch
+from ka.tracked import Tracked as Tracked
+from ka.tracked import concrete as concrete
 
 if TYPE_CHECKING:
     from ka.device.queues import Queue
@@ -26,20 +28,6 @@ class Observer(Protocol):
 
     def replay(self) -> None:
         """A graph is about to be launched. Raises if that could lose a derivative."""
-
-
-class Tracked:
-    """A differentiated float. A launch takes its type from `concrete`, and keeps the object among its scalars."""
-
-    __slots__ = ()
-
-    @property
-    def concrete(self) -> Any:
-        raise NotImplementedError
-
-
-def concrete(value: Any) -> Any:
-    return value.concrete if isinstance(value, Tracked) else value
 
 
 observer: Observer | None = None  # for all threads; read it as `interception.observer`

@@ -1,0 +1,130 @@
+"""The one hook by which graphs and derivatives see a program: each thread's stack of recorders.
+
+Note [Recorders nest]
+The runtime offers its work to the innermost recorder of the thread. That one does any work of its own `under` the
+recorder below it, which sees that work in turn, as JAX's interpreters do. Recorders that differentiate lie above any
+that defers work, in whichever order they were opened, so a graph holds the launches that derivatives make.
+
+Note [Watched memory]
+A recorder cannot follow another thread, so it must refuse that thread its data. It counts itself among the `watchers`
+of each allocation concerned. A fast path declines if its thread has a recorder or if `is_watched` holds for an array.
+All other paths call the functions below. So a thread that is idle under a recorder slows no other.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from threading import local
+from typing import Any
+
+from ka.abi.contract import Allocation
+from ka.errors import Error
+
+
+class Recorder:
+    """Passes everything on. Launch records, arrays and queues come from higher layers, so they have no types here."""
+
+    below: Recorder | None = None
+    differentiates = False
+
+    @property
+    def deferred_on(self) -> Any:
+        """The backend whose work is being kept instead of run, or None."""
+        return self.below and self.below.deferred_on
+
+    def launch(self, launch: Any) -> bool:
+        """Deal with a launch record and return True, or leave it to the runtime."""
+        return self.below is not None and self.below.launch(launch)
+
+    def assign(self, target: Any, value: Any) -> bool:
+        """Likewise for `target[...] = value`."""
+        return self.below is not None and self.below.assign(target, value)
+
+    def command(self, queue: Any, step: Any) -> bool:
+        """Likewise for a step on its way to a queue: a copy, a fill, a transfer, a host call or a lowered launch."""
+        return self.below is not None and self.below.command(queue, step)
+
+    def allocated(self, allocation: Allocation) -> None:
+        """This memory is new, and has no contents yet."""
+        if self.below:
+            self.below.allocated(allocation)
+
+    def expose(self, array: Any) -> None:
+        """The host or another library is about to get these values. Raises if they may not."""
+        if self.below:
+            self.below.expose(array)
+
+    def used_elsewhere(self, arrays: Sequence[Any], scalars: Sequence[Any], written: Sequence[Any]) -> None:
+        """Some thread is about to use these. Raises if it is not this recorder's own, and may not."""
+
+    def exposed_elsewhere(self, array: Any) -> None:
+        """Likewise, for values that the host is about to get."""
+
+    def reported(self, queue: Any, fault: Error | None) -> None:
+        """On some thread, a queue's work so far has ended, with the fault that is about to be raised."""
+
+
+class _Thread(local):
+    recorder: Recorder | None = None  # the innermost
+
+
+thread = _Thread()
+watching: list[Recorder] = []  # the open recorders, of all threads, that watch memory and hear of faults
+watching_shared: list[Recorder] = []  # those that watch another library's memory, whose wrappers carry no count
+
+
+class under:
+    """Not a generator: one that Ctrl-C left suspended would put its recorder back when it is collected."""
+
+    __slots__ = ("_outer", "_recorder")
+
+    def __init__(self, recorder: Recorder | None) -> None:
+        self._recorder = recorder
+
+    def __enter__(self) -> None:
+        self._outer, thread.recorder = thread.recorder, self._recorder
+
+    def __exit__(self, *exception: object) -> None:
+        thread.recorder = self._outer
+
+
+def is_differentiating() -> bool:
+    recorder = thread.recorder
+    return recorder is not None and recorder.differentiates
+
+
+def deferred_on() -> Any:
+    """The backend whose work this thread is capturing, or None."""
+    recorder = thread.recorder
+    return recorder and recorder.deferred_on
+
+
+def is_watched(allocation: Allocation) -> bool:
+    return bool(allocation.watchers or (watching_shared and allocation.shared))
+
+
+def check_use(arrays: Sequence[Any], scalars: Sequence[Any], written: Sequence[Any]) -> None:
+    """Before a launch. Worth calling only if anything is `watching`."""
+    for recorder in watching[:]:
+        recorder.used_elsewhere(arrays, scalars, written)
+
+
+def assign(target: Any, value: Any) -> bool:
+    """Offer `target[...] = value` to the recorders. True if one of them has dealt with it."""
+    if watching:
+        check_use([target, value], [value], [target])
+    recorder = thread.recorder
+    return recorder is not None and recorder.assign(target, value)
+
+
+def expose(array: Any) -> None:
+    """Before the host or another library gets an array's values."""
+    for recorder in watching[:]:
+        recorder.exposed_elsewhere(array)
+    if thread.recorder:
+        thread.recorder.expose(array)
+
+
+def report(queue: Any, fault: Error | None) -> None:
+    for recorder in watching[:]:
+        recorder.reported(queue, fault)
