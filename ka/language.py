@@ -1,24 +1,25 @@
 """The functions that mean something only inside a kernel.
 
 The compiler recognises them and never calls them. Under the debug backend they run, and hand over to the
-work-item that the thread is playing.
+work-item that the thread is running.
 """
 
 from __future__ import annotations
 
 import sys
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, cast
 
 from ka.errors import Error
 
 _T = TypeVar("_T")
-_playing = threading.local()
+running = threading.local()  # the debug backend sets `item`, which has a method for each function here
+on_stop_gradient: Callable[[Any], Any] | None = None  # set by `ka.ad`, without which nothing has a derivative
 
 
 def _ask(name: str, *args: Any) -> Any:
-    item = getattr(_playing, "item", None)
+    item = getattr(running, "item", None)
     if item is None:
         raise Error(f"ka.{name} works only inside a kernel. Decorate the function with @ka.kernel and launch it.")
     return getattr(item, name)(*args)
@@ -166,8 +167,10 @@ def unroll(sequence: Iterable[_T]) -> Iterable[_T]:
 
 def stop_gradient(x: _T) -> _T:
     """`x`, with no derivative. On the host, a differentiated array or float gives a plain copy."""
-    running = sys.modules.get("ka.ad.running")
-    if running is None or running.thread.tracer is None:
+    if on_stop_gradient:
+        return cast("_T", on_stop_gradient(x))
+    state = sys.modules.get("ka.ad.running")
+    if state is None or state.thread.tracer is None:
         return x
     from ka.ad.tracing.transformations import stop_gradient as plain_copy
 

@@ -9,9 +9,12 @@ from __future__ import annotations
 from collections import OrderedDict
 from collections.abc import Callable
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from ka.trees import instance_dict
+
+if TYPE_CHECKING:
+    from ka.signature import Spec
 
 
 class _Missing:
@@ -46,6 +49,24 @@ class Reading:
 
     def __init__(self, reads: tuple[Read, ...]) -> None:
         self.reads = reads
+
+
+class Reader(Protocol):
+    """The objects among a launch's arguments, as the front end reads them."""
+
+    objects: list[Any]  # by `ObjectSpec.position`
+
+    def answer(self, read: Read) -> Any:
+        """Make the read. This may run the user's code, and raise anything."""
+
+    def add_answer(self, read: Read, value: Any) -> Spec:
+        """Take `value` as a further argument of the launch."""
+
+    def mark(self) -> tuple[int, ...]:
+        """What `rewind` needs to come back to this point."""
+
+    def rewind(self, mark: tuple[int, ...]) -> None:
+        """Forget what has been added since `mark`."""
 
 
 def in_class(cls: type, name: str) -> Any:

@@ -15,8 +15,8 @@ from ka.abi.reports import Reports
 from ka.errors import BackendError
 
 if TYPE_CHECKING:
+    from ka.abi.python_arguments import PythonArguments
     from ka.ir import Kernel
-    from ka.launch.interpreted import Inputs
     from ka.signature import Options
     from ka_debug.program import Program
 
@@ -115,15 +115,16 @@ class InterpreterDevice(Device):
 class DebugDevice(InterpreterDevice):
     """Derivative kernels are interpreted, and plain launches run as Python."""
 
+    runs_python = True
+
     def run_function(
         self,
         function: Callable[..., Any],
-        arguments: Inputs,
+        arguments: PythonArguments,
         ranges: Sequence[range],
         workgroup: tuple[int, ...],
         options: Options,
     ) -> None:
-        """Run the user's own function for each item, in place of compiled code."""
         from ka_debug.player import play
 
         play(function, arguments, tuple(ranges), workgroup, options)

@@ -14,10 +14,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ka import language
+from ka.abi.python_arguments import PythonArguments
 from ka.errors import CompileError, Error, KernelAssertionError, KernelIndexError
-from ka.launch.interpreted import Inputs
 from ka.location import Location
-from ka.memory.arrays import HostArray
 from ka.signature import Options
 from ka_debug import shared_ops
 from ka_debug.arithmetic import WEAK, Fault, convert, promote, strong
@@ -40,7 +39,7 @@ class Launch:
     player: Player  # the one that is running
     scheduler: Scheduler[Player]
 
-    def __init__(self, function: Callable[..., Any], arguments: Inputs, grid: Grid) -> None:
+    def __init__(self, function: Callable[..., Any], arguments: PythonArguments, grid: Grid) -> None:
         self.grid = grid
         self.phase = 0
         self.hooks = Hooks(self)
@@ -56,7 +55,7 @@ class Launch:
     def item(self) -> Item:
         return self.player.item
 
-    def _watch(self, name: str, array: HostArray, origin: tuple[int, ...]) -> View:
+    def _watch(self, name: str, array: Array, origin: tuple[int, ...]) -> View:
         self._arrays.append(array)
         return View(array, Buffer(self, name, self._races), origin)
 
@@ -68,8 +67,8 @@ class Launch:
             self.scheduler.run()
 
     def _play(self, player: Player) -> None:
-        outer = getattr(language._playing, "item", None)
-        self.player = language._playing.item = player
+        outer = getattr(language.running, "item", None)
+        self.player = language.running.item = player
         try:
             with np.errstate(all="ignore"):
                 self._call()
@@ -80,7 +79,7 @@ class Launch:
             location = self.locate(self._stack_of(error.__traceback__))
             raise fault.kind(f"{fault.text} (in {player.item.where})", location) from None
         finally:
-            language._playing.item = outer
+            language.running.item = outer
 
     def _meet(self, players: list[Player], requests: list[_Request]) -> Sequence[Any]:
         name, stack, _ = requests[0]
@@ -249,7 +248,7 @@ class Player:
 
 def play(
     function: Callable[..., Any],
-    arguments: Inputs,
+    arguments: PythonArguments,
     ranges: tuple[range, ...],
     workgroup: tuple[int, ...],
     options: Options,

@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ka import reads, trees
+from ka.abi.python_arguments import WatchArray
 from ka.device.interception import concrete
 from ka.launch.arguments import Leaves
 from ka.launch.parameters import Keywords
-from ka.memory.arrays import Array, HostArray
+from ka.memory.arrays import Array
 from ka.memory.views import as_numpy
 from ka.signature import ArraySpec, RecordSpec, Spec
 from ka.wrappers import Offset, Static
-
-Watch = Callable[[str, HostArray, tuple[int, ...]], Any]  # from an array's name, memory and origin to its stand-in
 
 
 class Inputs(NamedTuple):
@@ -26,12 +25,8 @@ class Inputs(NamedTuple):
     specs: Sequence[tuple[str, Spec]]  # of the arguments, then of the reads
     arrays: Sequence[Array]
 
-    def watched(self, watch: Watch) -> tuple[dict[str, Any], dict[tuple[int, str], tuple[Any, Any]]]:
-        """The arguments with a stand-in for each array, and the attributes that were read.
-
-        Each of those is a holder and a value, found by the holder's `id` and the name.
-        An object is copied if the kernel reads an array through it. The rest of it is left as it is.
-        """
+    def watched(self, watch: WatchArray) -> tuple[dict[str, Any], dict[tuple[int, str], tuple[Any, Any]]]:
+        """See `PythonArguments`. An object is copied if the kernel reads an array through it, and only then."""
         remaining, stand_ins = iter(self.arrays), dict[int, Any]()
 
         def substituted(name: str, spec: Spec, value: Any) -> Any:

@@ -14,7 +14,7 @@ from ka.compiler.frontend.static_keys import static_key
 
 if TYPE_CHECKING:
     from ka.ir import Kernel
-    from ka.launch.arguments import Leaves
+    from ka.reads import Reader
     from ka.signature import Options, Space, Spec
 
 __all__ = ["Guards", "Traced", "static_key", "trace"]
@@ -30,12 +30,12 @@ def trace(
     arguments: dict[str, Spec],
     space: Space,
     options: Options,
-    leaves: Leaves | None = None,
+    reader: Reader | None = None,
 ) -> Traced:
     """The IR of `function`. `arguments` has one entry for each of its parameters, in order.
 
-    If they hold objects, `leaves` has those, and gains what the kernel reads from them.
+    If they hold objects, `reader` has those, and gains what the kernel reads from them.
     """
     from ka.compiler.frontend.tracing import trace_kernel  # not before the first launch: `import ka` stays quick
 
-    return Traced(*trace_kernel(function, arguments, space, options, leaves))
+    return Traced(*trace_kernel(function, arguments, space, options, reader))

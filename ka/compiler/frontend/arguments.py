@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from types import MethodType
 from typing import Any
 
@@ -17,7 +18,7 @@ from ka.compiler.frontend.conversions import dtype_kind
 from ka.compiler.frontend.values import Argument, List, Number, Partial, Record, Refused, is_constant
 from ka.errors import CompileError, LaunchError
 from ka.ir import I64, Memory, Param
-from ka.reads import MISSING, Read
+from ka.reads import MISSING, Read, Reader
 from ka.signature import ArraySpec, ObjectSpec, RefusedSpec, ScalarSpec, Spec, StaticSpec
 
 MAX_MEMBERS = 4096  # of a list that is read as a whole
@@ -118,7 +119,8 @@ def resolved(t: Trace, value: Any) -> Any:
 
 def example(t: Trace, holder: Argument) -> Any:
     """The object at this launch. It may guide what to read, but only what is read may shape the code."""
-    return t.leaves.objects[holder.position]
+    assert t.reader is not None
+    return t.reader.objects[holder.position]
 
 
 def read(
@@ -133,16 +135,17 @@ def read(
     """`function(holder, *args)`, as Python gives it at each launch."""
     key = holder.position, function, args, other.position if other else None
     if key not in t.answers:
+        assert t.reader is not None
         cls = type(example(t, holder))
         request = Read(name, holder.position, cls, function, args, as_constant, key[-1])
         try:
-            value = t.leaves.answer(request)
+            value = t.reader.answer(request)
         except Exception as error:
             t.refuse(f"reading {name} raised {type(error).__name__}: {error}")
         if type(value) in (bool, np.bool_) and not as_constant:
             t.lessons.met_flags = True
             request = request._replace(is_constant=t.lessons.constant_flags)
-        spec = t.leaves.add_answer(request, value)
+        spec = t.reader.add_answer(request, value)
         value = declare(t, name, spec)
         t.answers[key] = value if isinstance(spec, StaticSpec) else resolved(t, value)
     return t.answers[key]
@@ -234,18 +237,23 @@ def compiled_or_read(t: Trace, compiled: Callable[[], Any], by_python: Callable[
             raise type(error)(f"{error.message} Python cannot run it either: {other.message}", error.location) from None
 
 
+def rewinder(reader: Reader | None) -> Callable[[], None]:
+    """A function that forgets what is read from now on."""
+    return partial(reader.rewind, reader.mark()) if reader else lambda: None
+
+
 @contextmanager
 def _undone_on_error(t: Trace) -> Iterator[None]:
     grown: list[list[Any]] = [t.block.ops, t.kernel.arrays, t.kernel.scalars, t.short_loops, t.entered_loops]
-    sizes, answered, mark = list(map(len, grown)), len(t.answers), t.leaves.mark()
-    location, deferred, t.deferred = t.location, t.deferred, None
+    sizes, answered = list(map(len, grown)), len(t.answers)
+    rewind, location, deferred, t.deferred = rewinder(t.reader), t.location, t.deferred, None
     try:
         yield
     except (CompileError, LaunchError):
         for added, size in zip(grown, sizes):
             del added[size:]
         t.answers = dict(list(t.answers.items())[:answered])
-        t.leaves.rewind(mark)
+        rewind()
         t.location = location
         raise
     finally:

@@ -21,7 +21,7 @@ from ka.signature import Space
 
 if TYPE_CHECKING:
     from ka.compiler.frontend.changes import Changes
-    from ka.launch.arguments import Leaves
+    from ka.reads import Reader
 
 # The ways to reach a point: by running up to it, or by skipping to it after one of three statements.
 RUNNING, CONTINUE, BREAK, RETURN = "running", "continue", "break", "return"
@@ -125,7 +125,7 @@ class Frame:
 
 class Trace(Builder):
     frame: Frame
-    leaves: Leaves  # of the launch that is being traced
+    reader: Reader | None  # of the launch that is being traced, if that has objects among its arguments
 
     def __init__(self, kernel: Kernel, space: Space, lessons: Lessons) -> None:
         super().__init__(kernel)

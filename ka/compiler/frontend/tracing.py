@@ -14,19 +14,18 @@ from ka.compiler.frontend.guards import Guards
 from ka.compiler.frontend.library import intrinsics
 from ka.errors import CompileError, Error, InternalError
 from ka.ir import F64, Axis, Block, Kernel, Memory, Param, Scope
-from ka.launch.arguments import Leaves
 from ka.location import Location
+from ka.reads import Reader
 from ka.signature import Options, Space, Spec, StaticSpec
 
 
 def trace_kernel(
-    function: Callable[..., Any], specs: dict[str, Spec], space: Space, options: Options, leaves: Leaves | None
+    function: Callable[..., Any], specs: dict[str, Spec], space: Space, options: Options, reader: Reader | None
 ) -> tuple[Kernel, Guards]:
-    leaves, lessons = leaves or Leaves(()), Lessons()
-    start = leaves.mark()
+    rewind, lessons = arguments.rewinder(reader), Lessons()
     while True:
         try:
-            return _trace(function, specs, space, options, leaves, lessons)
+            return _trace(function, specs, space, options, reader, lessons)
         except CompileError as error:
             if not lessons.constant_callables:
                 cls, message, location = type(error), error.message, error.location
@@ -39,7 +38,7 @@ def trace_kernel(
                 lessons.constant_callables = True
             else:
                 raise cls(message, location) from None
-            leaves.rewind(start)
+            rewind()
 
 
 def _trace(
@@ -47,22 +46,22 @@ def _trace(
     specs: dict[str, Spec],
     space: Space,
     options: Options,
-    leaves: Leaves,
+    reader: Reader | None,
     lessons: Lessons,
 ) -> tuple[Kernel, Guards]:
-    start = leaves.mark()
+    rewind = arguments.rewinder(reader)
     try:
         while True:
             t = _start(getattr(function, "__name__", "kernel"), space, options, lessons)
-            t.leaves = leaves
+            t.reader = reader
             try:
                 _run(t, function, specs)
                 _finish(t, options)
                 return t.kernel, t.guards
             except Restart:
-                leaves.rewind(start)
+                rewind()
             finally:
-                del t.leaves  # a trace is in cycles, and must not keep the arrays until they are collected
+                del t.reader  # a trace is in cycles, and must not keep the arrays until they are collected
     except Error as error:
         refusal = type(error)(error.message, error.location)
     except RecursionError:

@@ -1,0 +1,24 @@
+"""Base classes by which the compiler and the debug backend recognise objects of the layers above them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+
+class KernelBase:
+    """The base of `ka.Kernel`. Another kernel may call it, and then compiles the function in `__wrapped__`."""
+
+    __slots__ = ()
+
+
+class ArrayBase:
+    """The base of `ka.Array`."""
+
+    __slots__ = ()
+
+
+def includes_arrays(classes: Any) -> bool:
+    """`isinstance(a, classes)` in a kernel, where every array counts as both NumPy's and ka's."""
+    return any(issubclass(cls, classes) for cls in (np.ndarray, *ArrayBase.__subclasses__()))
