@@ -1,19 +1,23 @@
-"""Small helpers in machine code, made from LLVM IR. The disk cache keeps them, and does not count them as kernels."""
+"""Loads helpers, written as `words` describes. The disk cache keeps them, and does not count them as kernels."""
 
 from __future__ import annotations
 
 import ctypes
+import platform
+import sys
 import sysconfig
 from collections.abc import Callable
+from types import ModuleType
 from typing import TypeVar
 
 from ka import cache
 from ka.locks import Lock
-from ka.machine.image import Image, Mapping
+from ka.machine.image import Image, Mapping, c_function
 
 _T = TypeVar("_T")
 
 _addresses: dict[tuple[str, str], int] = {}
+_loaded: dict[ModuleType, dict[str, int]] = {}
 _lock = Lock()
 
 
@@ -21,6 +25,28 @@ def keep_for_good(value: _T) -> _T:
     """Never free `value`, not even at exit, when other threads may still be running code that uses it."""
     ctypes.PYFUNCTYPE(None, ctypes.py_object)(("Py_IncRef", ctypes.pythonapi))(value)
     return value
+
+
+def load_helper(source: ModuleType, *exports: str, **symbols: int) -> dict[str, int]:
+    """The address of each of `exports`, which lasts for good. A helper is loaded once, with the first call's arguments.
+
+    Raises `AttributeError` if it calls a C function that is neither in `symbols` nor in the process.
+    """
+
+    def build() -> tuple[Image, list[str]]:
+        from ka.machine import toolchain, translate
+
+        text, imports = translate.translate_module(source, exports)
+        return toolchain.build(text, exports), imports
+
+    with _lock:
+        if source not in _loaded:
+            stamp = cache._source_stamp(source.__name__.partition(".")[0])
+            key = f"{source.__name__} {exports} {sys.platform} {platform.machine()} {stamp}"
+            (image, imports), _ = cache.fetch_uncounted(key, build)
+            found = {name: symbols[name] if name in symbols else c_function(name) for name in imports}
+            _loaded[source] = keep_for_good(Mapping(image, found)).addresses
+        return _loaded[source]
 
 
 def load(text: str | Callable[[], str], name: str, symbols: dict[str, int] | None = None) -> int:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import mmap
+import sys
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -23,8 +24,8 @@ def c_library() -> Any:
 
 
 def c_function(name: str) -> int:
-    library = c_library()
-    if not hasattr(library, name):
+    library: ctypes.CDLL = ctypes.pythonapi  # on POSIX, all that the process has loaded
+    if not hasattr(library, name) and sys.platform == "linux":
         library = ctypes.CDLL("libm.so.6")
     return ctypes.cast(getattr(library, name), ctypes.c_void_p).value or 0
 
@@ -33,7 +34,7 @@ class Mapping:
     """An image in executable memory, which is freed with this object."""
 
     def __init__(self, image: Image, symbols: dict[str, int] | None = None) -> None:
-        """What the image imports is looked up in `symbols`, then in the C library."""
+        """What the image imports is looked up in `symbols`, then in the process."""
         symbols = symbols or {}
         if not image.is_linked:
             from ka.machine.toolchain import link_in_memory

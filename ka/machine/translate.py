@@ -1,99 +1,122 @@
-"""A Python module whose only values are 64-bit words, as LLVM IR.
-
-It takes functions, assignment, `if`, `for` over `range(n)`, `return`, integer operators and the names in `words`.
-Integers in globals and modules are constants. Comparisons, `and`, `or` and `not` give 0 or 1; `//` and `%` truncate.
-"""
+"""A helper, in the subset of Python that `words` describes, as LLVM IR."""
 
 from __future__ import annotations
 
 import ast
 import inspect
 import itertools
+from collections.abc import Collection
 from types import ModuleType
 
 from ka.machine.words import API
 
 _OPERATORS: dict[type, str] = {
     ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.FloorDiv: "sdiv", ast.Mod: "srem",
-    ast.LShift: "shl", ast.RShift: "ashr", ast.BitAnd: "and", ast.BitOr: "or",
+    ast.LShift: "shl", ast.RShift: "ashr", ast.BitAnd: "and", ast.BitOr: "or", ast.BitXor: "xor",
     ast.Eq: "eq", ast.NotEq: "ne", ast.Lt: "slt", ast.LtE: "sle", ast.Gt: "sgt", ast.GtE: "sge",
 }  # fmt: skip
+_ACCESSES = {  # of a pointer and the remaining arguments
+    "word": "load i64, ptr {}",
+    "set_word": "store i64 {1}, ptr {0}",
+    "atomic_word": "load atomic i64, ptr {} acquire, align 8",
+    "set_atomic_word": "store atomic i64 {1}, ptr {0} release, align 8",
+    "fetch_add": "atomicrmw add ptr {}, i64 {} seq_cst",
+    "compare_exchange": "cmpxchg ptr {}, i64 {}, i64 {} seq_cst seq_cst",
+}
+_RESULTS = {"c": "i64", "call": "i64", "c_int": "i32", "call_int": "i32"}
 
 
-def translate(module: ModuleType, exported: str) -> str:
-    lines = [f"declare {result} @{name}({', '.join(['i64'] * count)})" for name, (result, count) in API.items()]
-    lines.append("@ka_launcher_shared = external global i64")
-    for node in ast.parse(inspect.getsource(module)).body:
-        if isinstance(node, ast.FunctionDef):
-            lines += _Function(module).define(node, "" if node.name == exported else "internal")
-    return "\n".join(lines)
+def translate(module: ModuleType, exports: Collection[str]) -> str:
+    return translate_module(module, exports)[0]
 
 
-class _Function:
-    def __init__(self, module: ModuleType) -> None:
-        self.module = module
+def translate_module(module: ModuleType, exports: Collection[str]) -> tuple[str, list[str]]:
+    """The text, and the symbols that it imports."""
+    nodes = [node for node in ast.parse(inspect.getsource(module)).body if isinstance(node, ast.FunctionDef)]
+    imports: dict[str, str] = {}
+    lines = [line for node in nodes for line in _FunctionWriter(module, imports).define(node, node.name in exports)]
+    return "\n".join([*imports.values(), *lines]), list(imports)
+
+
+class _FunctionWriter:
+    def __init__(self, module: ModuleType, imports: dict[str, str]) -> None:
+        self.globals = vars(module)
+        self.imports = imports  # the declaration of each
         self.variables: set[str] = set()
         self.lines: list[str] = []
         self.numbers = itertools.count()
+        self.loops: list[tuple[str, str]] = []  # where `break` and `continue` go
 
-    def define(self, node: ast.FunctionDef, linkage: str) -> list[str]:
+    def define(self, node: ast.FunctionDef, is_exported: bool) -> list[str]:
         names = [parameter.arg for parameter in node.args.args]
         for name in names:
             self.assign(name, f"%{name}.given")
         self.statements(node.body[bool(ast.get_docstring(node)) :])
-        head = f"define {linkage} i64 @{node.name}({', '.join(f'i64 %{name}.given' for name in names)}) nounwind {{"
+        linkage, parameters = "" if is_exported else "internal", ", ".join(f"i64 %{name}.given" for name in names)
+        head = f"define {linkage} i64 @{node.name}({parameters}) nounwind {{"
         return [head, *[f"%{name} = alloca i64" for name in sorted(self.variables)], *self.lines, "ret i64 0", "}"]
 
     def emit(self, instruction: str) -> str:
+        if instruction.startswith("store"):
+            self.lines.append(instruction)
+            return "0"
         result = f"%t.{next(self.numbers)}"
         self.lines.append(f"{result} = {instruction}")
         return result
 
-    def labels(self, count: int) -> list[str]:
-        return [f"block.{next(self.numbers)}" for _ in range(count)]
+    def names(self, count: int) -> list[str]:
+        """For labels and variables of the translation's own."""
+        return [f"own.{next(self.numbers)}" for _ in range(count)]
 
     def jump(self, target: str, then_start: str) -> None:
         self.lines += [f"br label %{target}", f"{then_start}:"]
 
-    def branch(self, value: str, taken: str, other: str, then_start: str) -> None:
-        self.lines += [
-            f"br i1 {self.emit(f'icmp ne i64 {value}, 0')}, label %{taken}, label %{other}",
-            f"{then_start}:",
-        ]
+    def branch(self, test: ast.expr, taken: str, other: str) -> None:
+        """Goes on at `taken`."""
+        truth = self.emit(f"icmp ne i64 {self.value(test)}, 0")
+        self.lines += [f"br i1 {truth}, label %{taken}, label %{other}", f"{taken}:"]
 
     def assign(self, name: str, value: str) -> None:
         self.variables.add(name)
-        self.lines.append(f"store i64 {value}, ptr %{name}")
-
-    def compare(self, relation: str, left: str, right: str) -> str:
-        return self.emit(f"zext i1 {self.emit(f'icmp {relation} i64 {left}, {right}')} to i64")
+        self.emit(f"store i64 {value}, ptr %{name}")
 
     def statements(self, body: list[ast.stmt]) -> None:
         for node in body:
             match node:
-                case ast.Assign([ast.Name(name)], value):
+                case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(ast.Name(name), _, ast.expr() as value):
                     self.assign(name, self.value(value))
+                case ast.Assign([ast.Tuple(targets)], ast.Tuple(values)):
+                    for variable, result in zip(targets, [self.value(value) for value in values], strict=True):
+                        self.assign(ast.unparse(variable), result)
                 case ast.AugAssign(ast.Name(name) as target, operator, value):
                     self.assign(name, self.value(ast.BinOp(target, operator, value)))
                 case ast.Expr(value):
                     self.value(value)
-                case ast.Return(ast.expr() as value):
-                    self.lines += [f"ret i64 {self.value(value)}", f"{self.labels(1)[0]}:"]
+                case ast.Return(returned):
+                    self.lines += [f"ret i64 {self.value(returned) if returned else 0}", f"{self.names(1)[0]}:"]
+                case ast.Break() | ast.Continue():
+                    self.jump(self.loops[-1][isinstance(node, ast.Continue)], *self.names(1))
                 case ast.If(test, then, otherwise):
-                    taken, other, end = self.labels(3)
-                    self.branch(self.value(test), taken, other, taken)
+                    taken, other, end = self.names(3)
+                    self.branch(test, taken, other)
                     self.statements(then)
                     self.jump(end, other)
                     self.statements(otherwise)
                     self.jump(end, end)
-                case ast.For(ast.Name(name) as counter, ast.Call(ast.Name("range"), [count]), inner, []):
-                    head, taken, end = self.labels(3)
-                    limit = self.value(count)
-                    self.assign(name, "0")
+                case ast.While(test, inner, []):
+                    head, taken, end = self.names(3)
                     self.jump(head, head)
-                    self.branch(self.compare("slt", self.value(counter), limit), taken, end, taken)
-                    self.statements([*inner, ast.AugAssign(counter, ast.Add(), ast.Constant(1))])
+                    self.branch(test, taken, end)
+                    self.loops.append((end, head))
+                    self.statements(inner)
+                    self.loops.pop()
                     self.jump(head, end)
+                case ast.For(ast.Name() as target, ast.Call(ast.Name("range"), [_] | [_, _] as ends), inner, []):
+                    counter, stop = map(ast.Name, self.names(2))
+                    self.assign(counter.id, self.value(ends[0]) if ends[1:] else "0")
+                    self.assign(stop.id, self.value(ends[-1]))
+                    step = [ast.Assign([target], counter), ast.AugAssign(counter, ast.Add(), ast.Constant(1))]
+                    self.statements([ast.While(ast.Compare(counter, [ast.Lt()], [stop]), [*step, *inner], [])])
                 case _:
                     raise SyntaxError(f"cannot translate {ast.unparse(node)}")
 
@@ -101,56 +124,73 @@ class _Function:
         match node:
             case ast.Constant(int(number)):
                 return str(int(number))
+            case ast.Name(name) if name in self.variables:
+                return self.emit(f"load i64, ptr %{name}")
             case ast.Name("shared"):
-                return self.emit("ptrtoint ptr @ka_launcher_shared to i64")
-            case ast.Attribute(ast.Name(holder), name):
-                return f"{getattr(vars(self.module)[holder], name):d}"
-            case ast.Name(name):
-                return self.emit(f"load i64, ptr %{name}") if name in self.variables else f"{vars(self.module)[name]:d}"
+                return self.value(ast.Attribute(ast.Name("symbols"), "ka_launcher_shared"))
+            case ast.Name(name) if inspect.isfunction(self.globals.get(name)):
+                return self.emit(f"ptrtoint ptr @{name} to i64")
+            case ast.Attribute(ast.Name("symbols"), name):
+                self.imports[name] = f"@{name} = external global i64"
+                return self.emit(f"ptrtoint ptr @{name} to i64")
+            case ast.Name() | ast.Attribute():
+                return f"{eval(ast.unparse(node), self.globals):d}"
             case ast.BinOp(left, operator, right):
                 return self.emit(f"{_OPERATORS[type(operator)]} i64 {self.value(left)}, {self.value(right)}")
             case ast.Compare(left, [relation], [right]):
-                return self.compare(_OPERATORS[type(relation)], self.value(left), self.value(right))
+                truth = self.emit(f"icmp {_OPERATORS[type(relation)]} i64 {self.value(left)}, {self.value(right)}")
+                return self.emit(f"zext i1 {truth} to i64")
             case ast.UnaryOp(ast.Not(), operand):
-                return self.compare("eq", self.value(operand), "0")
+                return self.value(ast.Compare(operand, [ast.Eq()], [ast.Constant(0)]))
+            case ast.UnaryOp(ast.USub(), operand):
+                return self.emit(f"sub i64 0, {self.value(operand)}")
+            case ast.IfExp(test, then, otherwise):
+                result = ast.Name(self.names(1)[0])
+                self.statements([ast.If(test, [ast.Assign([result], then)], [ast.Assign([result], otherwise)])])
+                return self.value(result)
             case ast.BoolOp(junction, operands):
-                return self.short_circuit(isinstance(junction, ast.And), operands)
-            case ast.Call(ast.Attribute(ast.Name("api"), name), args):
-                return self.call(API[name][0], f"@{name}", [self.value(arg) for arg in args])
-            case ast.Call(ast.Name(name), args):
+                is_and = isinstance(junction, ast.And)
+                rest: ast.expr = ast.Constant(is_and)
+                for test in reversed(operands):
+                    rest = ast.IfExp(test, rest, ast.Constant(0)) if is_and else ast.IfExp(test, ast.Constant(1), rest)
+                return self.value(rest)
+            case ast.Call(ast.Attribute(ast.Name("api"), name), args, []):
+                form = "c_int" if API[name][0] == "i32" else "c"
+                return self.value(ast.Call(ast.Attribute(ast.Name(form), name), args, []))
+            case ast.Call(ast.Name("call_entry"), args, []):
+                return self.value(ast.Call(ast.Name("call_int"), args, []))
+            case ast.Call(ast.Attribute(ast.Name("c" | "c_int" as form), name), args, []):
+                self.imports[name] = f"declare {_RESULTS[form]} @{name}({', '.join(['i64'] * len(args))})"
+                return self.call(_RESULTS[form], f"@{name}", [self.value(arg) for arg in args])
+            case ast.Call(ast.Name(name), args, []):
                 return self.primitive(name, [self.value(arg) for arg in args])
         raise SyntaxError(f"cannot translate {ast.unparse(node)}")
-
-    def short_circuit(self, is_and: bool, operands: list[ast.expr]) -> str:
-        end, result = self.labels(1)[0], f"truth.{next(self.numbers)}"
-        for operand in operands:
-            (rest,) = self.labels(1)
-            truth = self.compare("ne", self.value(operand), "0")
-            self.assign(result, truth)
-            self.branch(truth, *((rest, end) if is_and else (end, rest)), rest)
-        self.jump(end, end)
-        return self.emit(f"load i64, ptr %{result}")
 
     def pointer(self, address: str, words: str = "0") -> str:
         return self.emit(f"getelementptr i64, ptr {self.emit(f'inttoptr i64 {address} to ptr')}, i64 {words}")
 
     def primitive(self, name: str, args: list[str]) -> str:
-        if name == "word":
-            return self.emit(f"load i64, ptr {self.pointer(*args)}")
-        if name == "set_word":
-            self.lines.append(f"store i64 {args[2]}, ptr {self.pointer(*args[:2])}")
-            return "0"
-        if name == "int32":
-            return self.emit(f"sext i32 {self.emit(f'load i32, ptr {self.pointer(*args)}')} to i64")
-        if name == "stack":
-            return self.emit(f"ptrtoint ptr {self.emit(f'alloca i64, i64 {args[0]}, align 16')} to i64")
-        if name == "call_entry":
-            return self.call("i32", self.pointer(args[0]), args[1:])
+        match name, args:
+            case _, [address, number, *rest] if name in _ACCESSES:
+                result = self.emit(_ACCESSES[name].format(self.pointer(address, number), *rest))
+                return self.emit(f"extractvalue {{i64, i1}} {result}, 0") if name == "compare_exchange" else result
+            case "int32", [address]:
+                return self.emit(f"sext i32 {self.emit(f'load i32, ptr {self.pointer(address)}')} to i64")
+            case "stack", [count]:
+                return self.emit(f"ptrtoint ptr {self.emit(f'alloca i64, i64 {count}, align 16')} to i64")
+            case "array", _:
+                address = self.primitive("stack", [str(len(args))])
+                for position, arg in enumerate(args):
+                    self.primitive("set_word", [address, str(position), arg])
+                return address
+            case "min" | "max", [a, b]:
+                first = self.emit(f"icmp {'slt' if name == 'min' else 'sgt'} i64 {a}, {b}")
+                return self.emit(f"select i1 {first}, i64 {a}, i64 {b}")
+            case "call" | "call_int", [address, *rest]:
+                return self.call(_RESULTS[name], self.pointer(address), rest)
+        inspect.signature(self.globals[name]).bind(*args)  # LLVM would let a wrong count pass
         return self.call("i64", f"@{name}", args)
 
-    def call(self, result: str, function: str, args: list[str]) -> str:
-        text = f"call {result} {function}({', '.join(f'i64 {arg}' for arg in args)})"
-        if result == "void":
-            self.lines.append(text)
-            return "0"
-        return self.emit(text) if result == "i64" else self.emit(f"sext {result} {self.emit(text)} to i64")
+    def call(self, type: str, function: str, args: list[str]) -> str:
+        result = self.emit(f"call {type} {function}({', '.join(f'i64 {arg}' for arg in args)})")
+        return result if type == "i64" else self.emit(f"sext {type} {result} to i64")
