@@ -47,11 +47,12 @@ from ka.language import (
 
 if TYPE_CHECKING:
     from ka.cache import stats
+    from ka.device.events import Event
     from ka.device.profiling import Profile, profile
     from ka.launch.dispatch import Kernel, kernel
     from ka.memory.arrays import Array
     from ka.memory.backends import Backend, adapt, backend, backends, get_backend
-    from ka.memory.streams import Event, Stream
+    from ka.memory.streams import Stream
     from ka.program.graphs import Graph
     from ka.random import random_bits, random_normal, random_uniform
     from ka.wrappers import Static, offset
@@ -83,7 +84,8 @@ _LAZY_NAMES = {
         "ka.launch.dispatch": ("Kernel", "kernel"),
         "ka.program.graphs": ("Graph",),
         "ka.device.profiling": ("Profile", "profile"),
-        "ka.memory.streams": ("Event", "Stream"),
+        "ka.device.events": ("Event",),
+        "ka.memory.streams": ("Stream",),
         "ka.wrappers": ("Static", "offset"),
         "ndrange": ("NDRange",),
     }.items()

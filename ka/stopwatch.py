@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Callable
 from time import perf_counter
-from typing import TYPE_CHECKING
+from typing import Any
 
-from ka.device import interception
-
-if TYPE_CHECKING:
-    from ka.abi.contract import Device
-
+listener: Callable[[str, Any, float], None] | None = None  # takes a kernel's name, its device and the seconds
 _thread = threading.local()
 
 
@@ -18,9 +15,9 @@ def start() -> None:
     _thread.since = perf_counter()
 
 
-def charge(kernel: str, device: Device) -> None:
+def charge(kernel: str, device: object) -> None:
     """All the time since `start`, or since the last charge, went into this kernel."""
     now = perf_counter()
-    if interception.profiler:
-        interception.profiler.compiled(kernel, device, now - getattr(_thread, "since", now))
+    if tell := listener:
+        tell(kernel, device, now - getattr(_thread, "since", now))
     _thread.since = now

@@ -3,22 +3,22 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeAlias
 
+from ka import stopwatch
 from ka.abi.contract import Marker
-from ka.device import interception
+from ka.device import devices, interception
 from ka.launch.native import switch
 from ka.locks import Lock
-from ka.memory import backends
 
 if TYPE_CHECKING:
-    from ka.abi.contract import Device, Stream
-    from ka.memory.backends import Backend
+    from ka.abi.contract import Device
+    from ka.device.commands import Command
+    from ka.device.queues import Queue
 
 _Key: TypeAlias = tuple[str, str]  # a kernel's name and its backend's
-_MAX_PENDING = 256  # launches whose marks are kept before those that have ended are added up
+_MAX_PENDING = 256  # launches whose markers are kept before those that have ended are added up
 
 
 class Row(NamedTuple):
@@ -45,13 +45,14 @@ class Profile:
         self._scope.enter_context(switch.bypassed())
         with _lock:
             _open.append(self)
-            interception.profiler = _PROFILER
+            interception.profiler, stopwatch.listener = _PROFILER, _PROFILER.compiled
         return self
 
     def __exit__(self, *exception: object) -> None:
         with _lock:
             _open.remove(self)
-            interception.profiler = _PROFILER if _open else None
+            if not _open:
+                interception.profiler = stopwatch.listener = None
         self._scope.close()
 
     def _add_up(self, waits: bool) -> None:
@@ -87,12 +88,12 @@ class Profile:
 
 
 class _Profiler:
-    def launch(self, kernel: str, backend: Backend, stream: Stream, work: Callable[[Stream], Any]) -> Any:
-        key = kernel, backend.name
-        if backend.device.is_host:  # its stream's marks would take the reports
-            start, scratch, end = Marker(), work(stream), Marker()
+    def launch(self, kernel: str, queue: Queue, command: Command) -> Any:
+        key = kernel, queue.owner.name
+        if queue.owner.device.is_host:  # its stream's markers would take the reports
+            start, scratch, end = Marker(), command(queue.inner), Marker()
         else:
-            scratch, start, end = stream.timed(work)
+            scratch, start, end = queue.inner.timed(command)
         with _lock:
             for profile in dict.fromkeys(_open):
                 profile._launches[key] += 1
@@ -102,7 +103,7 @@ class _Profiler:
         return scratch
 
     def compiled(self, kernel: str, device: Device, seconds: float) -> None:
-        name = next((each.name for each in backends.opened() if each.device is device), device.limits.device)
+        name = next((each.name for each in devices.opened() if each.device is device), device.limits.device)
         with _lock:
             for profile in dict.fromkeys(_open):
                 profile._compile_seconds[kernel, name] += seconds

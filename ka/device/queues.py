@@ -12,60 +12,51 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import partial
 from operator import attrgetter
 from threading import local
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from ka.abi.contract import Allocation, Launch, Marker, Stream
+from ka.abi.contract import Allocation, Device, Launch, Marker, Stream
 from ka.device import interception
+from ka.device.commands import Clear, Command, Copy, Download, HostArray, HostCall, Run, Upload
 from ka.errors import LaunchError
 from ka.launch.native import switch
 from ka.locks import Lock
 
 if TYPE_CHECKING:
     from ka.abi.reports import Reports
-    from ka.launch.routine import LoadedKernel
-    from ka.memory.arrays import HostArray
-    from ka.memory.backends import Backend
+    from ka.device.devices import OpenDevice
     from ka.program.graphs import Graph
 
-_STEPS_AHEAD = 4  # the host may always be this far ahead of the device, however much memory that holds
+_COMMANDS_AHEAD = 4  # the host may always be this far ahead of the device, however much memory that holds
 _HELD_SHARE = 8  # past that, a queue holds at most an eighth of the device's memory
 _NO_CHANGE = nullcontext()
 _is_shared = attrgetter("shared")
 
 
-class Step(NamedTuple):
-    """A piece of work that any of a device's streams can do."""
+Step = HostCall
 
-    work: Callable[[Stream], Any]  # returns any scratch memory that must last until it ends
-    allocations: Sequence[Allocation] = ()
-    kernel: str | None = None  # the name, if it is a launch
-    code: Any = None
-    fits_graph: bool = True  # else a replay does it from Python
-    host: Any = None  # host memory that it uses after it returns
-    block: bytes | None = None  # of a launch of `code`
 
-    def play(self, backend: Backend, stream: Stream) -> Any:
-        if self.kernel is not None and interception.profiler:
-            return interception.profiler.launch(self.kernel, backend, stream, self.work)
-        return self.work(stream)
+class HasDevice(Protocol):
+    """An `OpenDevice`, or its `ka.Backend`."""
+
+    name: str
+    device: Device
 
 
 class _Thread(local):
     graph: Graph | None = None  # which is capturing
 
     def __init__(self) -> None:
-        self.queues: dict[Backend, Queue] = {}
+        self.queues: dict[OpenDevice, Queue] = {}
 
 
 thread = _Thread()
 
 
-def refuse_in_capture(backend: Backend, what: str, remedy: str) -> None:
+def refuse_in_capture(backend: HasDevice, what: str, remedy: str) -> None:
     graph = thread.graph
-    if graph and (graph.backend is backend or (graph.backend.device.is_host and backend.device.is_host)):
+    if graph and (graph.backend.device is backend.device or (graph.backend.device.is_host and backend.device.is_host)):
         from ka.tracebacks import calling_line
 
         raise LaunchError(f"{what} cannot be captured in a graph. {remedy}", calling_line())
@@ -76,9 +67,9 @@ class Loan(Allocation):
 
     __slots__ = ("_default", "owner", "source")
 
-    def __init__(self, backend: Backend, address: int, nbytes: int, handle: Any, owner: Any, source: Any) -> None:
+    def __init__(self, default: Queue, address: int, nbytes: int, handle: Any, owner: Any, source: Any) -> None:
         super().__init__(address, nbytes, handle, True)
-        self._default, self.owner, self.source = backend._default, owner, source
+        self._default, self.owner, self.source = default, owner, source
 
     def __del__(self) -> None:
         if self._default in self.queues:
@@ -93,65 +84,73 @@ class _Held(NamedTuple):
 
 
 class Queue(Stream):
-    def __init__(self, backend: Backend, inner: Stream, is_side: bool) -> None:
-        self.backend, self.inner, self.is_side = backend, inner, is_side
+    def __init__(self, owner: OpenDevice, inner: Stream, is_side: bool) -> None:
+        self.owner, self.inner, self.is_side = owner, inner, is_side
         self.orphans: deque[tuple[int, int, Any]] = deque()  # from finalisers, which must take no lock
-        self.serial = 0  # counts the steps of a side queue, and of any queue that holds something
+        self.serial = 0  # counts the commands of a side queue, and of any queue that holds something
         self.user: Callable[[], Any] = lambda: None  # a weak reference to its `ka.Stream`
-        self._device = backend.device
+        self._device = owner.device
         self._collected = self._joined = 0  # serials that the host, and the default queue, have waited for
         self._held: dict[Hashable, _Held] = {}  # the oldest first
         self._held_bytes = 0
         self._lock = Lock()
 
     @property
+    def backend(self) -> Any:
+        return self.owner.face
+
+    @property
     def is_busy(self) -> bool:
         """Whether a side queue has been given work since its reports were collected."""
         return self._collected != self.serial
 
-    def submit(self, step: Step) -> None:
+    def submit(self, command: Command) -> None:
         if thread.graph:
-            thread.graph._add(self.backend, step)
-        elif self._device.is_host or not self._has_ties(step):
-            step.play(self.backend, self.inner)
+            thread.graph._add(self.owner.face, command)
+        elif self._device.is_host or not self._has_ties(command):
+            self._issue(command)
         else:
             with self._lock:
-                self._submit_tied(step)
+                self._submit_tied(command)
 
-    def _has_ties(self, step: Step) -> bool:
-        if self.backend._sides or self.orphans or self._held or step.host is not None:
+    def _issue(self, command: Command) -> Any:
+        if command.kernel is not None and interception.profiler:
+            return interception.profiler.launch(command.kernel, self, command)
+        return command(self.inner)
+
+    def _has_ties(self, command: Command) -> bool:
+        if self.owner.sides or self.orphans or self._held or command.host is not None:
             return True
-        return any(map(_is_shared, step.allocations))
+        return any(map(_is_shared, command.allocations))
 
-    def _submit_tied(self, step: Step) -> None:
+    def _submit_tied(self, command: Command) -> None:
         inner = self.inner
-        shared = [allocation for allocation in step.allocations if allocation.shared]
+        shared = [allocation for allocation in command.allocations if allocation.shared]
         others = self._device.foreign_streams(shared, inner) if shared else ()  # first, as it may refuse
         self._join()
         self._tidy()
         for other in others:
             inner.follow(other.mark())
-        for allocation in step.allocations if self.is_side else shared:
+        for allocation in command.allocations if self.is_side else shared:
             if self not in allocation.queues:
                 allocation.queues += (self,)
-        scratch = step.play(self.backend, inner)
+        scratch = self._issue(command)
         self.serial += 1
-        if others or self.is_side or step.host is not None:
+        if others or self.is_side or command.host is not None:
             end = inner.mark()
             for other in others:
                 other.follow(end)
-            for thing in (scratch, step.code, step.host):
+            for thing in (scratch, command.code, command.host):
                 if thing is not None:
                     self._hold(id(thing), end, 0, thing)
-            for allocation in step.allocations if self.is_side else ():
+            for allocation in command.allocations if self.is_side else ():
                 self._hold((allocation.address, allocation.nbytes), end, allocation.nbytes, allocation)
 
     def _join(self) -> None:
         """Keep the order between the default queue and the others."""
-        default = self.backend._default
-        if (
-            self.is_side and interception.observer
-        ):  # shadows and saved copies are shared in ways that the user can't see
+        default = self.owner.default
+        if self.is_side and interception.observer:
+            # Shadows and saved copies are shared in ways that the user cannot see.
             default._order_after_sides()
             self.inner.follow(default.inner.mark())
         elif not self._device.orders_streams:
@@ -161,7 +160,7 @@ class Queue(Stream):
                 self._order_after_sides()
 
     def _order_after_sides(self) -> None:
-        for side in () if self._device.orders_streams else self.backend._sides:
+        for side in () if self._device.orders_streams else self.owner.sides:
             if side._joined != (serial := side.serial):
                 self.inner.follow(side.inner.mark())
                 side._joined = serial
@@ -186,7 +185,7 @@ class Queue(Stream):
             key, held = next(iter(self._held.items()))
             if held.until is not done and not held.until.is_done():
                 is_light = self._held_bytes <= self._device.limits.memory_bytes // _HELD_SHARE
-                if is_light or held.serial + _STEPS_AHEAD > self.serial:
+                if is_light or held.serial + _COMMANDS_AHEAD > self.serial:
                     return
                 held.until.wait()
             done = held.until
@@ -198,7 +197,7 @@ class Queue(Stream):
     def drain(self) -> None:
         """Wait, and free what was held. Any reports stay where they are."""
         with self._lock:
-            if not self.inner.is_idle():  # a mark would put an idle side queue behind the default one's work
+            if not self.inner.is_idle():  # a marker would put an idle side queue behind the default one's work
                 self.inner.mark().wait()
             for held in self._held.values():
                 held.until.wait()
@@ -212,7 +211,7 @@ class Queue(Stream):
 
     def collect(self) -> Reports | None:
         if thread.graph:
-            refuse_in_capture(self.backend, "synchronize", "Wait after graph.launch() instead.")
+            refuse_in_capture(self.owner, "synchronize", "Wait after graph.launch() instead.")
         serial = self.serial
         if not (self._held or self.orphans):
             reports = self.inner.collect()
@@ -240,54 +239,52 @@ class Queue(Stream):
     def check_faults(self) -> None:
         """Raise any fault before going on. Unlike `synchronize`, this can be captured."""
         if thread.graph:
-            self.submit(Step(Stream.synchronize, fits_graph=False))
+            self.submit(HostCall(Stream.synchronize, fits_graph=False))
         else:
             self.synchronize()
 
     def mark(self, timed: bool = False) -> Marker:
         marks: list[Marker] = []
-        self.submit(Step(lambda stream: marks.append(stream.mark(timed))))
+        self.submit(HostCall(lambda stream: marks.append(stream.mark(timed))))
         return marks[0]
 
     def follow(self, mark: Marker) -> None:
-        self.submit(Step(lambda stream: stream.follow(mark)))
+        self.submit(HostCall(lambda stream: stream.follow(mark)))
 
     def after(self, other: Queue) -> None:
         if self.is_side and other.is_side and other is not self and not thread.graph:
             self.follow(other.mark())
 
-    def run(self, routine: LoadedKernel, launch: Launch, allocations: Sequence[Allocation]) -> None:
-        executable = routine.executable
-        work = partial(executable.launch, *launch, allocations)
-        self.submit(Step(work, allocations, routine.name, executable, executable.fits_graph, block=launch[0]))
+    def run(self, kernel: Any, launch: Launch, allocations: Sequence[Allocation]) -> None:
+        self.submit(Run(kernel.name, kernel.executable, *launch, allocations))
 
     def upload(self, target: Allocation, address: int, source: HostArray) -> None:
         if not thread.graph:
-            self.submit(Step(lambda stream: stream.upload(target, address, source), (target,)))
+            self.submit(Upload(target, address, source))
         elif source.nbytes:
-            constant = self.backend._allocate(source.nbytes)
+            constant = self.owner.allocate(source.nbytes)
             self._device.default_stream.upload(constant, constant.address, source)
             self.copy(target, address, constant, constant.address, source.nbytes)
 
     def download(self, target: HostArray, source: Allocation, address: int) -> None:
-        self.submit(Step(lambda stream: stream.download(target, source, address), (source,), fits_graph=False))
+        self.submit(Download(source, address, target))
 
     def copy(self, target: Allocation, to: int, source: Allocation, at: int, nbytes: int) -> None:
-        self.submit(Step(lambda stream: stream.copy(target, to, source, at, nbytes), (target, source)))
+        self.submit(Copy(target, to, source, at, nbytes))
 
     def clear(self, target: Allocation, address: int, nbytes: int) -> None:
-        self.submit(Step(lambda stream: stream.clear(target, address, nbytes), (target,)))
+        self.submit(Clear(target, address, nbytes))
 
     def current(self) -> AbstractContextManager[None]:
-        """Make this the thread's queue for its backend."""
-        return _NO_CHANGE if self.backend._queue is self else self._made_current()
+        """Make this the thread's queue for its device."""
+        return _NO_CHANGE if self.owner.current is self else self._made_current()
 
     @contextmanager
     def _made_current(self) -> Iterator[None]:
-        outer, queues = self.backend._queue, thread.queues
-        queues[self.backend] = self
+        outer, queues = self.owner.current, thread.queues
+        queues[self.owner] = self
         try:
             with switch.bypassed():  # a native launch goes to the default stream
                 yield
         finally:
-            queues[self.backend] = outer
+            queues[self.owner] = outer

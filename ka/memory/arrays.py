@@ -11,12 +11,13 @@ import operator
 import sys
 from collections.abc import Iterator
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from ka.containers import contents
 from ka.device import interception
+from ka.device.commands import HostArray as HostArray
 from ka.memory import geometry
 from ka.memory.geometry import Ints
 from ka.memory.interop.conversion import require_plain
@@ -25,8 +26,6 @@ from ka.memory.operators import Operators, is_advanced, operation
 if TYPE_CHECKING:
     from ka.abi.contract import Allocation
     from ka.memory.backends import Backend
-
-HostArray: TypeAlias = "np.ndarray[Any, Any]"
 
 # Each supported dtype, in either byte order, to the one object that stands for it.
 DTYPES: dict[np.dtype[Any], np.dtype[Any]] = {

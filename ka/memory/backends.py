@@ -2,23 +2,17 @@
 
 from __future__ import annotations
 
-import atexit
 import math
-import os
-import sys
-import threading
-from collections.abc import Iterator
-from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from ka.abi import waiting
 from ka.containers import contents
-from ka.device import interception, queues, registry
+from ka.device import devices, interception, queues, registry
+from ka.device.devices import OpenDevice
 from ka.device.interception import Tracked, concrete
-from ka.errors import BackendError, Error, LaunchError
+from ka.errors import BackendError, LaunchError
 from ka.locks import Lock
 from ka.memory import geometry
 from ka.memory.arrays import DTYPES, Array, as_dtype
@@ -26,7 +20,7 @@ from ka.memory.copies import duplicate
 from ka.memory.interop.conversion import require_plain
 
 if TYPE_CHECKING:
-    from ka.abi.contract import Allocation, Device, Limits
+    from ka.abi.contract import Device, Limits
     from ka.memory.arrays import HostArray
     from ka.memory.streams import Stream
     from ka.program.graphs import Graph
@@ -37,18 +31,17 @@ class Backend:
 
     __module__ = "ka"
 
-    def __init__(self, name: str, device: Device) -> None:
+    def __init__(self, name: str, device: Device, opened: OpenDevice | None = None) -> None:
         self.name = name
         self.device = device
-        self._process = os.getpid()
-        self._lock = Lock()
-        self._default = queues.Queue(self, device.default_stream, is_side=False)
-        self._sides: tuple[queues.Queue, ...] = ()
+        self._open = opened or OpenDevice(name, device)
+        self._default = self._open.default
+        self._open.face = self
 
     @property
     def _queue(self) -> queues.Queue:
         """Where this thread's work goes."""
-        return queues.thread.queues.get(self, self._default)
+        return queues.thread.queues.get(self._open, self._default)
 
     @property
     def limits(self) -> Limits:
@@ -57,26 +50,19 @@ class Backend:
 
     def synchronize(self) -> None:
         """Wait for all streams, write what their kernels printed, and raise a fault if any of them has one."""
-        if self._sides and self._process == os.getpid():
-            queues.refuse_in_capture(self, "synchronize", "Wait after graph.launch() instead.")
-            busy = [queue for queue in self._sides if queue.is_busy]
-            for queue in (*busy, self._default) if busy else ():  # all have ended, whichever raises
-                queue.drain()
-            for queue in busy:
-                queue.synchronize()
-        self._default.synchronize()
+        self._open.synchronize()
 
     def stream(self) -> Stream:
         """A new stream."""
-        from ka.memory.streams import new_stream
+        from ka.memory.streams import Stream
 
-        return new_stream(self)
+        return Stream(self)
 
     @cached_property
     def default_stream(self) -> Stream:
         from ka.memory.streams import Stream
 
-        return Stream(self._default)
+        return Stream(self, self._default)
 
     @property
     def current_stream(self) -> Stream:
@@ -93,19 +79,9 @@ class Backend:
 
     def pinned(self, shape: Any, dtype: Any = np.float64) -> HostArray:
         """A NumPy array, not filled, that this backend's streams copy to and from without waiting."""
-        from ka.memory.streams import pinned
-
-        return pinned(self, shape, dtype)
-
-    def _allocate(self, nbytes: int) -> Allocation:
-        try:
-            return self.device.allocate(nbytes)
-        except BackendError:
-            if not self._sides:
-                raise
-        for queue in self._sides:  # they may hold arrays that the user has dropped
-            queue.drain()
-        return self.device.allocate(nbytes)
+        shape, dtype = geometry.as_shape(shape), as_dtype(dtype)
+        nbytes = math.prod(shape) * dtype.itemsize
+        return np.ndarray(shape, dtype, np.asarray(self.device.allocate_pinned(max(nbytes, 1))))
 
     def empty(self, shape: Any, dtype: Any = np.float64) -> Array:
         """A C-contiguous array that is not filled."""
@@ -116,7 +92,7 @@ class Backend:
                 f"an array of shape {shape} and dtype {dtype} takes {nbytes} bytes, but the largest that "
                 f"{self.name} can allocate takes {self.limits.allocation_bytes}. Use a smaller array."
             )
-        allocation = self._allocate(max(nbytes, 1))
+        allocation = self._open.allocate(max(nbytes, 1))
         return Array._at(self, allocation, allocation.address, shape, geometry.c_strides(shape, dtype.itemsize), dtype)
 
     def zeros(self, shape: Any, dtype: Any = np.float64) -> Array:
@@ -177,12 +153,11 @@ class Backend:
         return array._backend is self or (self.device.is_host and array._backend.device.is_host)
 
     def __enter__(self) -> Self:
-        _thread.entered.append(self)
+        self._open.enter()
         return self
 
     def __exit__(self, *exception: object) -> None:
-        entered = _thread.entered
-        del entered[~entered[::-1].index(self)]  # not always the last: a generator may have left its block open
+        self._open.leave()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return backend, (self.name,)
@@ -191,89 +166,40 @@ class Backend:
         return f"ka.backend({self.name!r})"
 
 
-class _Thread(threading.local):
-    def __init__(self) -> None:
-        self.entered: list[Backend] = []
-
-
-_thread = _Thread()
-_by_name: dict[str | None, Backend] = {}  # under every spelling so far; None is the best device
+_by_name: dict[str, Backend] = {}  # spares each borrowed array two calls
 _lock = Lock()
+
+
+def _face(opened: OpenDevice) -> Backend:
+    found: Backend | None = opened.face
+    if found is None:
+        with _lock:
+            return opened.face or Backend(opened.name, opened.device, opened)
+    return found
 
 
 def chosen() -> Backend | str | None:
     """What the user has made the default, if anything."""
-    return _thread.entered[-1] if _thread.entered else os.environ.get("KA_BACKEND") or None
+    found = devices.chosen()
+    return _face(found) if isinstance(found, OpenDevice) else found
 
 
 def backend(name: str | Backend | None = None) -> Backend:
     """The backend of that name. With none: this thread's `with backend:`, `$KA_BACKEND`, a GPU, or else the CPU."""
-    if type(name) is str and name in _by_name:
-        return _by_name[name]
-    if name is None:
-        name = chosen()
-    if isinstance(name, Backend):
-        return name
-    if not isinstance(name, str | None):
-        raise BackendError(f"a backend is given by a name such as 'cpu' or 'cuda:1', not by {name!r}.")
-    found = _by_name.get(name)
-    if found is None:
-        with _lock:
-            found = _by_name[name] = _by_name.get(name) or (_best() if name is None else _open(name))
-    return found
-
-
-def _open(name: str) -> Backend:
-    platform, colon, number = name.partition(":")
-    if colon and not (number.isascii() and number.isdigit()):
-        raise BackendError(f"{name!r} is not a backend's name. Write {platform!r}, or '{platform}:1' for a device.")
-    index = int(number or 0)
-    canonical = f"{platform}:{index}" if index else platform
-    if canonical not in _by_name:
-        count = registry.device_count(platform)
-        if index >= count:
-            raise BackendError(
-                f"there is no {name!r}: {platform} has {count} device{'s' * (count != 1)} here. "
-                "`python -m ka` lists those that work."
-            )
-        _by_name[canonical] = Backend(canonical, registry.open_device(platform, index))
-    return _by_name[canonical]
-
-
-def _working(platform: str) -> Iterator[Backend]:
-    count = 0
-    with suppress(BackendError):
-        count = registry.device_count(platform)
-    for index in range(count):
-        with suppress(BackendError):
-            yield backend(f"{platform}:{index}")
-
-
-def _may_have_gpu() -> bool:
-    """Asking OpenCL takes longer than the rest of a warm start. On a Linux PC, every GPU's driver has a device file."""
-    if sys.platform != "linux" or os.uname().machine != "x86_64":
-        return True
-    return any(os.path.exists(f"/dev/{name}") for name in ("nvidiactl", "dri", "kfd", "dxg"))
-
-
-def _best() -> Backend:
-    def platforms() -> Iterator[str]:
-        if _may_have_gpu():
-            yield from ("cuda", "opencl")
-        yield from registry.platforms()[len(registry.BUILT_IN) :]
-
-    gpus = (found for platform in platforms() for found in _working(platform) if found.device.is_gpu)
-    return next(gpus, None) or backend("cpu")
+    if type(name) is str:
+        return _by_name.get(name) or _by_name.setdefault(name, _face(devices.find(name)))
+    return name if isinstance(name, Backend) else _face(devices.find(name))
 
 
 def backends() -> list[Backend]:
     """The backends that work on this machine, "debug" aside."""
-    return [found for platform in registry.platforms() if platform != "debug" for found in _working(platform)]
+    platforms = [platform for platform in registry.platforms() if platform != "debug"]
+    return [_face(found) for platform in platforms for found in devices.working(platform)]
 
 
 def opened() -> list[Backend]:
     """The backends that this process has used."""
-    return list(dict.fromkeys(list(_by_name.values())))
+    return list(map(_face, devices.opened()))
 
 
 def get_backend(array: Any) -> Backend:
@@ -295,16 +221,3 @@ def adapt(backend: str | Backend | None, tree: Any) -> Any:
 
 
 _named = backend  # `adapt` has a parameter of that name
-
-
-@atexit.register
-def _report_pending_faults() -> None:
-    for used in opened():
-        if used._process == os.getpid():  # a forked child must leave its parent's devices alone
-            for queue in (*used._sides, used._default):
-                try:
-                    if not waiting.was_interrupted() or queue.inner.is_idle():
-                        queue.synchronize()
-                except Error as error:
-                    kind = type(error).__name__
-                    print(f"ka: at exit, {used.name} had an unreported {kind}: {error}", file=sys.stderr)

@@ -33,7 +33,7 @@ def blank(backend: Backend, shape: Ints, dtype: np.dtype[Any]) -> Callable[[], A
     strides, nbytes = geometry.c_strides(shape, dtype.itemsize), max(math.prod(shape) * dtype.itemsize, 1)
     if nbytes > backend.limits.allocation_bytes:
         backend.empty(shape, dtype)  # raises
-    allocate, at = backend._allocate, Array._at
+    allocate, at = backend._open.allocate, Array._at
 
     def make() -> Array:
         allocation = allocate(nbytes)

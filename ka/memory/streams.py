@@ -1,23 +1,19 @@
-"""`ka.Stream` and `ka.Event`."""
+"""`ka.Stream`."""
 
 from __future__ import annotations
 
-import math
 import threading
-import weakref
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, Self
 
-import numpy as np
-
-from ka.device import interception, queues
-from ka.device.queues import Queue, Step, refuse_in_capture
+from ka.device import events, interception
+from ka.device.commands import Download, Upload
+from ka.device.events import Event
+from ka.device.queues import Queue, refuse_in_capture
 from ka.errors import LaunchError
-from ka.memory import geometry
-from ka.memory.arrays import Array, HostArray, as_dtype
+from ka.memory.arrays import Array
 
 if TYPE_CHECKING:
-    from ka.abi.contract import Marker
     from ka.memory.backends import Backend
 
 
@@ -36,15 +32,16 @@ class Stream:
     """
 
     __module__ = "ka"
-    __slots__ = ("__weakref__", "_queue")
+    __slots__ = ("__weakref__", "_backend", "_queue")
 
-    def __init__(self, queue: Queue) -> None:
-        self._queue = queue
+    def __init__(self, backend: Backend, queue: Queue | None = None) -> None:
+        self._backend = backend
+        self._queue = queue or backend._open.side_queue(self)
 
     @property
     def backend(self) -> Backend:
         """The backend whose work it runs."""
-        return self._queue.backend
+        return self._backend
 
     @property
     def handle(self) -> Any:
@@ -62,22 +59,13 @@ class Stream:
 
     def record(self) -> Event:
         """An event that happens when the work so far has ended."""
-        graph = queues.thread.graph
-        is_captured = graph is not None and graph.backend is self.backend
-        return Event(self._queue, None if is_captured else self._queue.mark(timed=True))
+        return events.record(self._queue)
 
     def wait(self, other: Event | Stream) -> None:
         """Hold later work back until an event happens, or until another stream's work so far has ended."""
         if not isinstance(other, Event | Stream):
             raise TypeError(f"a stream waits for a ka.Event or a ka.Stream, not for a {type(other).__name__}.")
-        event = other.record() if isinstance(other, Stream) else other
-        if event._mark is None and queues.thread.graph:
-            return  # a graph keeps the order in which its work was given
-        refuse_in_capture(self.backend, "waiting for an event from outside", "Wait for it before graph.launch().")
-        if event._queue.backend is self.backend:
-            self._queue.follow(event._recorded())
-        else:
-            event._recorded().wait()
+        events.wait(self._queue, other.record() if isinstance(other, Stream) else other)
 
     def copy(self, target: Any, source: Any) -> None:
         """Start `target[...] = source`, for arrays of one shape and dtype.
@@ -109,7 +97,7 @@ class Stream:
             if not away or interception.observer:
                 to._assign(given)
             else:
-                _start_transfer(self._queue, to, given)
+                _start_transfer(backend, to, given)
 
     def __enter__(self) -> Self:
         scope = self._queue.current()
@@ -124,91 +112,22 @@ class Stream:
         return f"<{'default ' * (self is self.backend.default_stream)}ka.Stream of {self.backend.name}>"
 
 
-def _start_transfer(queue: Queue, target: Array, source: Array) -> None:
+def _start_transfer(backend: Backend, target: Array, source: Array) -> None:
     from ka.memory.transfers import check_writable
 
     check_writable(target)
-    is_upload = target.backend is queue.backend
+    is_upload = target.backend is backend
     array, host = (target, source._as_numpy()) if is_upload else (source, target._as_numpy())
     if not array.size:
         return
-    dense = array if array._is_contiguous() else queue.backend.empty(array.shape, array.dtype)
-    where = dense._allocation, dense._address
-    step = Step(
-        lambda stream: stream.start_upload(*where, host) if is_upload else stream.start_download(host, *where),
-        where[:1],
-        fits_graph=False,
-        host=host,
-    )
+    dense = array if array._is_contiguous() else backend.empty(array.shape, array.dtype)
     if dense is not array and not is_upload:
         dense._assign(array)
-    queue.submit(step)
+    backend._queue.submit((Upload if is_upload else Download)(dense._allocation, dense._address, host, waits=False))
     if dense is not array and is_upload:
         array._assign(dense)
-
-
-class Event:
-    """A point in a stream's work, from `stream.record()`."""
-
-    __module__ = "ka"
-    __slots__ = ("_queue", "_mark")
-
-    def __init__(self, queue: Queue, mark: Marker | None) -> None:
-        self._queue, self._mark = queue, mark
-
-    def _recorded(self) -> Marker:
-        if self._mark is None:
-            raise LaunchError(
-                "this event was recorded while a graph was captured, so it only orders that graph's work. Record "
-                "events before and after graph.launch()."
-            )
-        return self._mark
-
-    def query(self) -> bool:
-        """Whether it has happened."""
-        return self._recorded().is_done()
-
-    def synchronize(self) -> None:
-        """Wait until it happens. A fault of its stream is raised if that needs no further wait to find out."""
-        queue = self._queue
-        refuse_in_capture(queue.backend, "event.synchronize", "Wait after graph.launch() instead.")
-        self._recorded().wait()
-        if queue.inner.shows_reports():
-            queue.synchronize()
-
-    def seconds_since(self, start: Event) -> float:
-        """Wait for both events, and give the device's time from `start` to this one."""
-        if not isinstance(start, Event) or start._queue.backend is not self._queue.backend:
-            raise ValueError(f"time is measured between two events of one backend, here {self._queue.backend.name}.")
-        start.synchronize()
-        self.synchronize()
-        return self._recorded().seconds_since(start._recorded())
-
-    def __repr__(self) -> str:
-        return f"<ka.Event of {self._queue.backend.name}>"
-
-
-def new_stream(backend: Backend) -> Stream:
-    """A queue lasts for good, with its report buffer, and passes to a new user once nothing of its last is left."""
-    with backend._lock:
-        queue = next((side for side in backend._sides if side.user() is None and not side.is_busy), None)
-        if queue is None:
-            inner = backend.device.new_stream()
-            if inner is None:
-                return Stream(backend._default)
-            queue = Queue(backend, inner, is_side=True)
-            backend._sides += (queue,)
-        stream = Stream(queue)
-        queue.user = weakref.ref(stream)
-        return stream
 
 
 def current_stream(backend: Backend) -> Stream:
     entered = (stream for stream, _ in reversed(_thread.entered) if stream.backend is backend)
     return next(entered, backend.default_stream)
-
-
-def pinned(backend: Backend, shape: Any, dtype: Any) -> HostArray:
-    shape, dtype = geometry.as_shape(shape), as_dtype(dtype)
-    nbytes = math.prod(shape) * dtype.itemsize
-    return np.ndarray(shape, dtype, np.asarray(backend.device.allocate_pinned(max(nbytes, 1))))

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from ka.device import interception
-from ka.device.queues import Step, refuse_in_capture, thread
+from ka.device.commands import HostCall
+from ka.device.queues import refuse_in_capture, thread
 from ka.errors import LaunchError
 from ka.language import global_id
 from ka.launch import calls
@@ -34,13 +35,9 @@ def fill_kernel(target: Any, value: Any) -> None:
 
 
 def _wait_for(array: Array) -> None:
-    backend, allocation = array._backend, array._allocation
     if thread.graph:
-        refuse_in_capture(backend, "reading an array on the host", "Read it after graph.launch().")
-    for queue in backend._sides if allocation.shared else allocation.queues:  # shared bytes have other wrappers too
-        if queue.is_side and queue.is_busy:
-            queue.synchronize()
-    backend._default.synchronize()
+        refuse_in_capture(array._backend, "reading an array on the host", "Read it after graph.launch().")
+    array._backend._open.wait_for(array._allocation)
 
 
 def read_number(array: Array) -> Any:
@@ -123,7 +120,7 @@ def _record_on_host(target: Array, value: Any, source: Array | None) -> None:
         raise LaunchError(f"a copy from {source.backend.name} cannot be captured in a graph. Copy it beforehand.")
     geometry.broadcast_strides(values.shape, values.strides, target.shape)
     host, overlaps = target._as_numpy(), source is not None and overlap.shares(target, source)
-    target._backend._queue.submit(Step(lambda stream: host.__setitem__(..., values.copy() if overlaps else values)))
+    target._backend._queue.submit(HostCall(lambda stream: host.__setitem__(..., values.copy() if overlaps else values)))
 
 
 def _quick_copier(target: Array, source: Array) -> copies.Copier | None:

@@ -13,6 +13,7 @@ from ka.memory.backends import Backend
 address_of: Callable[[Array], int] = attrgetter("_address")
 allocation_of: Callable[[Array], Allocation] = attrgetter("_allocation")
 is_writable: Callable[[Array], bool] = attrgetter("_writable")
+default_queue: Callable[[Backend], Queue] = attrgetter("_default")
 current_queue: Callable[[Backend], Queue] = attrgetter("_queue")
 
 array_at = Array._at

@@ -12,7 +12,8 @@ import numpy as np
 
 from ka.abi.contract import Allocation
 from ka.device import interception, registry
-from ka.device.queues import Loan, Step, refuse_in_capture, thread
+from ka.device.commands import HostCall
+from ka.device.queues import Loan, refuse_in_capture, thread
 from ka.errors import LaunchError
 from ka.memory import backends, geometry
 from ka.memory.arrays import DTYPES, SUPPORTED, Array
@@ -94,17 +95,17 @@ def _wrap(backend: Backend, layout: Layout, owner: Any, source: Any, whole: Allo
     if 0 not in shape and (address % part or any(step % part for step, n in zip(strides, shape) if n > 1)):
         raise LaunchError(f"its elements are not aligned to {part} bytes, which a device needs. Pass a copy of it.")
     if whole:
-        loan = Loan(backend, whole.address, whole.nbytes, whole.handle, owner, source)
+        loan = Loan(backend._default, whole.address, whole.nbytes, whole.handle, owner, source)
     else:
         low, high = geometry.span(address, shape, strides, dtype.itemsize)
-        loan = Loan(backend, low, high - low, None, owner, source)
+        loan = Loan(backend._default, low, high - low, None, owner, source)
     return Array._at(backend, loan, address, shape, strides, dtype, writable)
 
 
 def _touch(array: Array) -> None:
     """Order the default stream, and so all of ka's, with the streams that other libraries are using now."""
     if not thread.graph:
-        array._backend._default.submit(Step(lambda stream: None, (array._allocation,)))
+        array._backend._default.submit(HostCall(lambda stream: None, (array._allocation,)))
 
 
 def _expose(array: Array) -> None:

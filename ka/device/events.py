@@ -1,0 +1,64 @@
+"""`ka.Event`."""
+
+from __future__ import annotations
+
+from ka.abi.contract import Marker
+from ka.device.queues import Queue, refuse_in_capture, thread
+from ka.errors import LaunchError
+
+
+class Event:
+    """A point in a stream's work, from `stream.record()`."""
+
+    __module__ = "ka"
+    __slots__ = ("_queue", "_marker")
+
+    def __init__(self, queue: Queue, marker: Marker | None) -> None:
+        self._queue, self._marker = queue, marker
+
+    def _recorded(self) -> Marker:
+        if self._marker is None:
+            raise LaunchError(
+                "this event was recorded while a graph was captured, so it only orders that graph's work. Record "
+                "events before and after graph.launch()."
+            )
+        return self._marker
+
+    def query(self) -> bool:
+        """Whether it has happened."""
+        return self._recorded().is_done()
+
+    def synchronize(self) -> None:
+        """Wait until it happens. A fault of its stream is raised if that needs no further wait to find out."""
+        queue = self._queue
+        refuse_in_capture(queue.owner, "event.synchronize", "Wait after graph.launch() instead.")
+        self._recorded().wait()
+        if queue.inner.shows_reports():
+            queue.synchronize()
+
+    def seconds_since(self, start: Event) -> float:
+        """Wait for both events, and give the device's time from `start` to this one."""
+        if not isinstance(start, Event) or start._queue.owner is not self._queue.owner:
+            raise ValueError(f"time is measured between two events of one backend, here {self._queue.owner.name}.")
+        start.synchronize()
+        self.synchronize()
+        return self._recorded().seconds_since(start._recorded())
+
+    def __repr__(self) -> str:
+        return f"<ka.Event of {self._queue.owner.name}>"
+
+
+def record(queue: Queue) -> Event:
+    is_captured = thread.graph is not None and thread.graph.backend.device is queue.owner.device
+    return Event(queue, None if is_captured else queue.mark(timed=True))
+
+
+def wait(queue: Queue, event: Event) -> None:
+    """Hold the queue's later work back until the event happens."""
+    if event._marker is None and thread.graph:
+        return  # a graph keeps the order in which its work was given
+    refuse_in_capture(queue.owner, "waiting for an event from outside", "Wait for it before graph.launch().")
+    if event._queue.owner is queue.owner:
+        queue.follow(event._recorded())
+    else:
+        event._recorded().wait()
