@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from ka.compiler.analysis.indices import Indices
-from ka.compiler.passes.dead_code import Slice
+from ka.compiler.analysis.slices import Slice
 from ka.ir import Block, Const, Op, Scope, Value, const
 from ka.ir.ops import COLLECTIVES, ELEMENTWISE, IDS, PURE
 

@@ -9,8 +9,10 @@ import math
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from ka.compiler.analysis.affine import ZERO, Form, Polynomials
-from ka.ir import I64, Block, Const, Kernel, Memory, Op, Param, Scope, Value
+from ka.compiler.analysis.affine import Form, Polynomials, summands
+from ka.compiler.analysis.conditions import implied, inequalities
+from ka.compiler.analysis.linear import ONE, ZERO, LinearForm
+from ka.ir import I64, Block, Const, Kernel, Memory, Op, Param, Scope, Value, const, folding
 from ka.ir.ops import IDS, PURE
 
 _MAX_BRANCHES = 32  # the outermost around an access, whose conditions are used
@@ -87,10 +89,16 @@ class Paths(dict[Op, Path]):
 
 
 class Indices(Polynomials):
-    """A kernel's index arithmetic, for any launch whose parameters have the values in `given`."""
+    """A kernel's index arithmetic, for any launch whose parameters have the values in `given`.
+
+    Atoms that are computed alike are one, so the kernel need not be simplified first.
+    """
 
     def __init__(self, paths: Paths, given: Mapping[Value, int]) -> None:
-        super().__init__(given)
+        super().__init__()
+        self._forms.update({value: LinearForm({}, const(number, value.type).value) for value, number in given.items()})
+        self.definitions: dict[Value, tuple[str, list[Form]]] = {}  # of the atoms that pure ops give
+        self._atoms: dict[Hashable, Value] = {}
         self.paths, self.kernel = paths, paths.kernel
         self.ids = [Ids(Value(I64), Value(I64), Value(I64)) for _ in self.kernel.axes]
         self._id_atoms = {atom for ids in self.ids for atom in ids}
@@ -101,22 +109,56 @@ class Indices(Polynomials):
 
     # Forms
 
+    def _inputs(self, value: Value) -> Sequence[Value]:
+        op = value.op
+        is_followed = op and (op.name in PURE or op.name == "assume_uniform")
+        return op.args if op and is_followed and not any(arg.type.is_float for arg in (value, *op.args)) else ()
+
     def _form(self, value: Value) -> Form:
         op = value.op
         if op and op.name in Ids._fields:
             ids = self.ids[op.attr]
-            if self[self.kernel.axes[op.attr].workgroup] == ZERO.shifted(1):
+            if self[self.kernel.axes[op.attr].workgroup] == ONE:
                 return ZERO if op.name == "local_id" else self.monomial([ids.position])
             return self.monomial([getattr(ids, op.name)])
-        return self._with_positions(super()._form(value))
+        return self._with_positions(self._result(op)) if op and self._inputs(value) else LinearForm({value: 1})
+
+    def _result(self, op: Op) -> Form:
+        value, forms = op.result, [self._forms[arg] for arg in op.args]
+        if op.name == "assume_uniform":
+            return forms[0]
+        if not any(form.terms for form in forms):
+            numbers = [const(form.constant, arg.type) for form, arg in zip(forms, op.args)]
+            return LinearForm({}, folding.evaluate(op.name, numbers, value.type).value)
+        if op.name == "select" and not forms[0].terms:
+            return forms[2 - forms[0].constant]
+        if op.name == "cast" and value.type.is_integer and value.type.size < op.args[0].type.size:
+            return forms[0]
+        if (op.name == "mul" or summands(value)) and value not in (total := super()._form(value)).terms:
+            return total
+        return self._atom(op, forms)
+
+    def _atom(self, op: Op, forms: list[Form]) -> Form:
+        name, last = op.name, forms[-1]
+        if op.result.type is I64 and not last.terms:  # as the simplifier and users spell a power of two
+            if name == "shr" and 0 <= last.constant < 63:
+                name, forms = "floordiv", [forms[0], LinearForm({}, 1 << last.constant)]
+            elif name == "and" and last.constant > 0 and (last.constant + 1).bit_count() == 1:
+                name, forms = "mod", [forms[0], last + 1]
+        if name == "cast" and (source := op.args[0].type).is_integer and source.size < op.result.type.size:
+            name, forms = "wrap", [last, LinearForm({}, 1 << source.bits)]  # as "mod", but it may be negative
+        types = [value.type for value in (op.result, *op.args)]
+        atom = self._atoms.setdefault((name, *types, *forms), op.result)
+        self.definitions[atom] = name, forms
+        return LinearForm({atom: 1})
 
     def _with_positions(self, form: Form) -> Form:
         """`group_id * workgroup + local_id` is the position."""
         for axis, ids in zip(self.kernel.axes, self.ids) if len(form.terms) > 1 else ():
             scale = self.coefficient(form, ids.local_id)
             if scale != ZERO and isinstance(axis.workgroup, Const):
-                if self.coefficient(form, ids.group_id) == scale.scaled(axis.workgroup.value):
-                    local = Form({ids.position: 1, ids.group_id: -axis.workgroup.value}, 0)
+                if self.coefficient(form, ids.group_id) == scale * axis.workgroup.value:
+                    local = LinearForm({ids.position: 1, ids.group_id: -axis.workgroup.value})
                     form = self.replaced(form, ids.local_id, local)
         return form
 
@@ -128,10 +170,10 @@ class Indices(Polynomials):
                 (body,), counted = loop.blocks, loop.name == "for"
                 n = body.params.index(atom)
                 if n >= counted and atom.type is I64:
-                    step = self[body.yields[n - 1 if counted else n + 1]].plus(self[atom], -1)
+                    step = self[body.yields[n - 1 if counted else n + 1]] - self[atom]
                     if not self.varying(step):
                         moved = self.product(step, self.monomial([self._trip(loop)]))
-                        form = self.replaced(form, atom, self.index(loop.args[n]).plus(moved))
+                        form = self.replaced(form, atom, self.index(loop.args[n]) + moved)
         return form
 
     def _trip(self, loop: Op) -> Value:
@@ -142,7 +184,7 @@ class Indices(Polynomials):
         return not self.paths.is_invariant(atom)
 
     def varying(self, form: Form) -> list[Value]:
-        return list({atom: None for term in form.terms for atom in self.factors(term) if self.varies(atom)})
+        return [atom for atom in self.atoms(form) if self.varies(atom)]
 
     def same_cell(self, a: Op, b: Op) -> bool:
         return a.memory is b.memory and all(x is y or self[x] == self[y] for x, y in zip(a.indices, b.indices))
@@ -171,50 +213,36 @@ class Indices(Polynomials):
         return self._facts[path]
 
     def _in_range(self) -> list[Form]:
-        return [self[axis.size].plus(Form({ids.position: -1}, -1)) for axis, ids in zip(self.kernel.axes, self.ids)]
+        return [self[axis.size] - LinearForm({ids.position: 1}, 1) for axis, ids in zip(self.kernel.axes, self.ids)]
 
     def _learn(self, facts: Facts, condition: Value, truth: bool) -> None:
-        pending = [(condition, truth)]
-        while pending:
-            condition, truth = pending.pop()
-            op = condition.op
-            if op is None:
+        for value, holds in implied(condition, truth):
+            if (op := value.op) is None:
                 continue
-            if op.name in ("not", "and" if truth else "or"):
-                pending += [(arg, truth != (op.name == "not")) for arg in op.args]
-            elif op.name in ("if", "select"):  # Python's `a and b` and `a or b`
-                arms = [block.yields[op.results.index(condition)] for block in op.blocks] or op.args[1:]
-                for way, (taken, other) in ((True, arms), (False, arms[::-1])):
-                    if (not way if other is op.args[0] else getattr(other, "value", None)) == (not truth):
-                        pending += [(op.args[0], way), (taken, truth)]
-            elif op.name == "in_range" and truth:
+            if op.name == "in_range" and holds:
                 facts.natural.extend(self._in_range())
-            elif op.name == "bounds" and truth:
-                for index, extent in zip(map(self.index, op.args[::2]), map(self.index, op.args[1::2])):
-                    facts.natural.extend((index, extent.plus(index, -1).shifted(-1)))
-            elif op.name in ("lt", "le") and op.args[0].type is I64:
-                gap = self.index(op.args[1]).plus(self.index(op.args[0]), -1).shifted(-(op.name == "lt"))
-                facts.natural.append(gap if truth else gap.scaled(-1).shifted(-1))
-            elif op.name in (("eq",) if truth else ("ne", "cast")) and op.args[0].type is I64:
-                gap = self.index(op.args[0]).plus(ZERO if op.name == "cast" else self.index(op.args[1]), -1)
-                facts.zero.append(gap)
-                facts.natural.extend((gap, gap.scaled(-1)))
+            elif op.name == "cast" and not holds and op.args[0].type is I64:  # Python's `not n`
+                facts.zero.append(gap := self.index(op.args[0]))
+                facts.natural.extend((gap, -gap))
+            else:
+                facts.natural.extend(found := inequalities(op, holds, self.index))
+                facts.zero.extend(found[: op.name in ("eq", "ne")])
 
     def _of_loop(self, loop: Op) -> Iterator[Form]:
         trip = self._trip(loop)
-        yield Form({trip: 1}, 0)
+        yield LinearForm({trip: 1})
         if loop.name == "for":
             count = loop.args[0]
             if count.op and count.op.name == "max" and self[count.op.args[1]] == ZERO:
                 count = count.op.args[0]
-            yield self.index(count).plus(Form({trip: -1}, -1))
+            yield self.index(count) - LinearForm({trip: 1}, 1)
             return
         # What the previous trip tested holds in the first too, if the loop was entered by the same test.
         again, before = Facts([], []), self.facts(self.paths[loop]).natural
         self._learn(again, loop.blocks[0].yields[0], True)
         for form in again.natural:
-            if self.replaced(form, trip, ZERO.shifted(-1)) in before:
-                yield self.replaced(form, trip, Form({trip: 1}, -1))
+            if self.replaced(form, trip, -ONE) in before:
+                yield self.replaced(form, trip, LinearForm({trip: 1}, -1))
 
     def _of_atom(self, atom: Value) -> Iterable[Form]:
         own = self.monomial([atom])
@@ -222,15 +250,15 @@ class Indices(Polynomials):
             if atom in ids:
                 width, groups = self[axis.workgroup], self[axis.groups]
                 extent = (self.product(width, groups), width, groups)[ids.index(atom)]
-                return own, extent.plus(own, -1).shifted(-1)
+                return own, extent - own - 1
         name, args = self.definitions.get(atom, ("", []))
         if atom.type is not I64:
             return ()
         if name in ("min", "max"):
-            return [arg.plus(own, -1).scaled(1 if name == "min" else -1) for arg in args]
-        if name in ("mod", "floordiv") and self.is_natural(args[1].shifted(-1)):
-            remainder = own if name == "mod" else args[0].plus(self.product(own, args[1]), -1)
-            return remainder, args[1].plus(remainder, -1).shifted(-1)
+            return [arg - own if name == "min" else own - arg for arg in args]
+        if name in ("mod", "floordiv") and self.is_natural(args[1] - 1):
+            remainder = own if name == "mod" else args[0] - self.product(own, args[1])
+            return remainder, args[1] - remainder - 1
         return ()
 
     # Limits
@@ -252,27 +280,27 @@ class Indices(Polynomials):
         # Unrolled accesses differ by constants. The first one's checks have been passed at the later ones too.
         cases: dict[Hashable, tuple[Form, Path, list[int]]] = {}
         for form, op in zip(forms, accesses):
-            path, terms = self.paths[op], Form(form.terms, 0)
-            cases.setdefault((terms.key, path.branches, path.loops), (terms, path, []))[2].append(form.constant)
+            path, terms = self.paths[op], LinearForm(form.terms)
+            cases.setdefault((terms, path.branches, path.loops), (terms, path, []))[2].append(form.constant)
         sides = []
         for sign in (1, -1):
             shared: dict[Hashable, Form] | None = None
             for terms, path, constants in cases.values():
                 most = max(sign * n for n in constants)
-                found = self._highest(terms.scaled(sign).shifted(most), path)
+                found = self._highest(terms * sign + most, path)
                 if shared is not None:
                     found = {key: max(shared[key], form, key=_constant) for key, form in found.items() if key in shared}
                 if not (shared := found):
                     return []
             sides.append(list((shared or {}).values()))
-        return [high.plus(low) for high in sides[0] for low in sides[1]]
+        return [high + low for high in sides[0] for low in sides[1]]
 
     def _highest(self, form: Form, path: Path) -> dict[Hashable, Form]:
         """Upper limits by their terms. Each step adds the multiple of a fact that cancels one atom."""
         found: dict[Hashable, Form] = {}
         pending: list[tuple[Form, tuple[Value, ...]]] = [(form, ())]
         for _ in range(_MAX_STEPS):
-            following: dict[Hashable, tuple[Form, tuple[Value, ...]]] = {}
+            following: dict[Form, tuple[Value, ...]] = {}
             for form, gone in pending:
                 atoms = self.varying(form)
                 if not atoms:
@@ -280,8 +308,8 @@ class Indices(Polynomials):
                     found[key] = min(found.get(key, form), form, key=_constant)
                 elif not any(atom in gone for atom in atoms):
                     atom = min(atoms, key=self._id_atoms.__contains__)  # other atoms' limits may cancel the ids
-                    following |= {less.key: (less, (*gone, atom)) for less in self._without(form, atom, path)}
-            pending = sorted(following.values(), key=lambda case: len(self.varying(case[0])))[:_MAX_CHOICES]
+                    following |= dict.fromkeys(self._without(form, atom, path), (*gone, atom))
+            pending = sorted(following.items(), key=lambda case: len(self.varying(case[0])))[:_MAX_CHOICES]
         return found
 
     def _without(self, form: Form, atom: Value, path: Path) -> Iterator[Form]:
@@ -289,9 +317,9 @@ class Indices(Polynomials):
         for fact in (*self._of_atom(atom), *self.facts(path).natural):
             n = -fact.terms.get(atom, 0)
             if n and not any(m % n for m in (scale.constant, *scale.terms.values())):
-                times = Form({term: m // n for term, m in scale.terms.items()}, scale.constant // n)
+                times = LinearForm({term: m // n for term, m in scale.terms.items()}, scale.constant // n)
                 if self.is_natural(times):
-                    yield form.plus(self.product(times, fact))
+                    yield form + self.product(times, fact)
 
 
 def _constant(form: Form) -> int:

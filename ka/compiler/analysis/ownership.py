@@ -9,8 +9,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from ka.compiler.analysis.affine import ZERO, Form
+from ka.compiler.analysis.affine import Form
 from ka.compiler.analysis.indices import Indices
+from ka.compiler.analysis.linear import ONE, ZERO, LinearForm
 from ka.ir import I64, Op, Scope, Value
 
 _MAX_MODULI = 16
@@ -33,7 +34,7 @@ class _Meeting:
         for axis, ids in zip(indices.kernel.axes, indices.ids):
             if accesses[0].array.scope is Scope.LOCAL:
                 self.settled.add(ids.group_id)
-                if indices[axis.workgroup] == ZERO.shifted(1):
+                if indices[axis.workgroup] == ONE:
                     self.settled.add(ids.position)
 
     def is_one_item(self) -> bool:
@@ -43,7 +44,7 @@ class _Meeting:
         facts, paths = self.indices.facts, [self.indices.paths[op] for op in self.accesses]
         self.rows += [self._for_all(f) for f in facts(paths[0]).zero if all(f in facts(path).zero for path in paths)]
         for atom in {atom for ids in self.indices.ids for atom in ids} - self.settled:
-            if self._is_narrow(self._for_all(Form({atom: 1}, 0)), ZERO.shifted(1)):
+            if self._is_narrow(self._for_all(LinearForm({atom: 1})), ONE):
                 self.settled.add(atom)
         return self._solve()
 
@@ -61,7 +62,7 @@ class _Meeting:
             before = len(settled)
             for row in (*self.rows, *self._operands()):
                 done = {term: n for term, n in row[0].terms.items() if self._is_settled(term)}
-                row = [form.plus(Form(done, 0), -1) for form in row]
+                row = [form - LinearForm(done) for form in row]
                 settled.update([atom for atom in indices.varying(row[0]) if self._settles(row, atom)])
             if len(settled) == before:
                 return False
@@ -83,7 +84,7 @@ class _Meeting:
     def _is_narrow(self, row: Row, width: Form) -> bool:
         """Whether any two of these values are less than `width` apart."""
         spreads = self.indices.spreads(row, self.accesses)
-        return any(self.indices.is_natural(width.plus(spread, -1).shifted(-1)) for spread in spreads)
+        return any(self.indices.is_natural(width - spread - 1) for spread in spreads)
 
     def _settles(self, row: Row, atom: Value) -> bool:
         """Whether `atom` is a digit: what is below stays within its stride, and what is above never reaches down."""
@@ -92,15 +93,15 @@ class _Meeting:
         if indices.varying(stride) or any(indices.coefficient(form, atom) != stride for form in row):
             return False
         if _is_negative(stride):
-            row, stride = [form.scaled(-1) for form in row], stride.scaled(-1)
-        digit = indices.product(stride, Form({atom: 1}, 0))
+            row, stride = [-form for form in row], -stride
+        digit = indices.product(stride, LinearForm({atom: 1}))
         lowest = min(form.constant for form in row)
-        rest = [form.plus(digit, -1).shifted(-lowest) for form in row]
+        rest = [form - digit - lowest for form in row]
         if all(form == ZERO for form in rest) and self._is_nonzero(stride) or self._is_narrow(rest, stride):
             return True
         for modulus in self._moduli(rest):
             below = [self._remainder(form, modulus) for form in rest]
-            if self._is_narrow(below, stride) and self._is_narrow([form.plus(digit) for form in below], modulus):
+            if self._is_narrow(below, stride) and self._is_narrow([form + digit for form in below], modulus):
                 return True
         return False
 
@@ -112,23 +113,23 @@ class _Meeting:
         """The strides that a higher digit may have: a loop's, or the distance between the trips of an unrolled one."""
         indices = self.indices
         found = [indices.coefficient(form, atom) for form in row for atom in indices.varying(form)]
-        found += [form.plus(row[0], -1) for form in row]
-        strides = [form.scaled(-1) if _is_negative(form) else form for form in found if not indices.varying(form)]
-        distinct = {form.key: form for form in strides if form.terms or form.constant > 1}
-        return sorted(distinct.values(), key=lambda form: (len(form.terms), form.constant))[:_MAX_MODULI]
+        found += [form - row[0] for form in row]
+        strides = [-form if _is_negative(form) else form for form in found if not indices.varying(form)]
+        distinct = {form: None for form in strides if form.terms or form.constant > 1}
+        return sorted(distinct, key=lambda form: (len(form.terms), form.constant))[:_MAX_MODULI]
 
     def _remainder(self, form: Form, modulus: Form) -> Form:
         """`form`, less multiples of `modulus`."""
         indices = self.indices
         if not modulus.terms:
             kept = {term: n for term, n in form.terms.items() if n % modulus.constant}
-            return Form(kept, form.constant % modulus.constant)
+            return LinearForm(kept, form.constant % modulus.constant)
         leading, unit = next(iter(modulus.terms.items()))
         times = form
         for atom in indices.factors(leading):
             times = indices.coefficient(times, atom)
-        times = Form({term: n // unit for term, n in times.terms.items() if not n % unit}, times.constant // unit)
-        return form.plus(indices.product(times, modulus), -1)
+        times = LinearForm({term: n // unit for term, n in times.terms.items() if not n % unit}, times.constant // unit)
+        return form - indices.product(times, modulus)
 
 
 def _is_negative(form: Form) -> bool:

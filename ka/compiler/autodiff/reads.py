@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 from ka.ad.shares import Clue, Part, Read, Reads, Scratch
 from ka.compiler.analysis.affine import Affine, Form
+from ka.compiler.analysis.linear import LinearForm
 from ka.compiler.analysis.uniformity import Level, Uniformity
 from ka.compiler.autodiff.cells import find_cells
 from ka.compiler.autodiff.extras import numbered
@@ -103,7 +104,7 @@ class _Finder:
 
     def _moving(self, form: Form) -> Form:
         """What is the same for the whole launch moves all cells alike."""
-        return Form({atom: n for atom, n in form.terms.items() if self.uniformity[atom] is not Level.LAUNCH}, 0)
+        return LinearForm({atom: n for atom, n in form.terms.items() if self.uniformity[atom] is not Level.LAUNCH})
 
     def _cases(
         self, indices: Sequence[Form], guards: list[Guard], choices: int
@@ -113,7 +114,7 @@ class _Finder:
             yield indices, guards
             return
         for arm, taken in zip(_arms(atom), (True, False)):
-            change = self._moving(self.forms[arm]).plus(Form({atom: 1}, 0), -1)
+            change = self._moving(self.forms[arm]) - LinearForm({atom: 1})
             chosen = [form.plus(change, form.terms.get(atom, 0)) for form in indices]
             yield from self._cases(chosen, [*guards, (atom.op.args[0], taken)], choices - 1)
 

@@ -69,7 +69,7 @@ class _Carrier(Builder):
         loop.args += tuple(
             self.if_(
                 self.op("lt", 0, loop.args[0]),
-                lambda: [self.load(memory, [form.emit(self) for form in first])],
+                lambda: [self.load(memory, [self.forms.emit(self, form) for form in first])],
                 lambda: [const(0, memory.type)],
             )
         )

@@ -20,7 +20,7 @@ def test_linear_forms():
     product = b.op("mul", x, y)
     value = b.op("sub", b.op("shl", b.op("add", x, 3), 2), b.op("add", b.op("neg", product), b.op("mul", y, 5)))
     assert forms[value] == Form({x: 4, product: 1, y: -5}, 12)
-    assert forms.distance(forms[value].emit(b), value) == 0
+    assert forms.distance(forms.emit(b, forms[value]), value) == 0
     assert forms.distance(b.op("sub", b.op("add", x, y), 2), b.op("add", y, x)) == -2
     assert forms.distance(x, y) is None
     assert forms[b.op("mul", b.op("mul", x, 2**32), 2**32)] == Form({}, 0)
