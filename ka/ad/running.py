@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from ka.device import recording
 from ka.device.interception import concrete
 from ka.memory.interop.foreign import Borrowed
 from ka.memory.views import address_of, allocation_of
 
 if TYPE_CHECKING:
     from ka.ad.stages import Stage
-    from ka.ad.tracing.tracer import Tracer
     from ka.device.queues import Queue
     from ka.memory.arrays import Array
     from ka.memory.backends import Backend
@@ -44,31 +44,19 @@ class Job(NamedTuple):
 
 
 class _Thread(threading.local):
-    tracer: Tracer | None = None
     assigning = False  # the launches that are being made stand for an assignment
+
+    @property
+    def tracer(self) -> Any:
+        return recording.thread.recorder if recording.is_differentiating() else None
 
 
 thread = _Thread()
 
 
-class under:
-    """Not a generator: one that Ctrl-C left suspended would put its tracer back when it is collected."""
-
-    __slots__ = ("_outer", "_tracer")
-
-    def __init__(self, tracer: Tracer | None) -> None:
-        self._tracer = tracer
-
-    def __enter__(self) -> None:
-        self._outer, thread.tracer = thread.tracer, self._tracer
-
-    def __exit__(self, *exception: object) -> None:
-        thread.tracer = self._outer
-
-
 def run(stage: Stage, job: Job) -> None:
     if thread.tracer:
-        thread.tracer.launch(stage, job)
+        thread.tracer.launch_stage(stage, job)
         return
     routine = stage.routine()
     workgroup = job.workgroup or routine.workgroup_for(job.shape)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Protocol
 
+from ka.device import recording
 from ka.launch.native import switch
 from ka.tracked import Tracked as Tracked
 from ka.tracked import concrete as concrete
@@ -26,10 +27,18 @@ class Observer(Protocol):
     def expose(self, array: Array) -> None:
         """The host or another library is about to get these values. Raises if that would lose a derivative."""
 
-    def replay(self) -> None:
-        """A graph is about to be launched. Raises if that could lose a derivative."""
+
+class _Recorders:
+    """Passes an observer's calls to the thread's recorders."""
+
+    def launch(self, call: Call) -> bool:
+        recording.check_use(call.arrays, call.scalars, [call.arrays[n] for n in call.overload.written])
+        return recording.thread.recorder is not None and recording.thread.recorder.launch(call)
+
+    assign, expose = staticmethod(recording.assign), staticmethod(recording.expose)
 
 
+RECORDERS = _Recorders()
 observer: Observer | None = None  # for all threads; read it as `interception.observer`
 # Likewise. It is told when a stream's work so far has ended, and of the fault that is about to be raised.
 on_report: Callable[[Queue, Error | None], None] | None = None

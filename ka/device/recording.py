@@ -14,8 +14,10 @@ All other paths call the functions below. So a thread that is idle under a recor
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from threading import local
 from typing import Any
+from weakref import WeakSet, ref
 
 from ka.abi.contract import Allocation
 from ka.errors import Error
@@ -69,7 +71,8 @@ class _Thread(local):
 
 
 thread = _Thread()
-watching: list[Recorder] = []  # the open recorders, of all threads, that watch memory and hear of faults
+opened: list[Recorder] = []  # of all threads, so that a launch need not look at its own while there are none
+watching: list[Recorder] = []  # those that watch memory and hear of faults
 watching_shared: list[Recorder] = []  # those that watch another library's memory, whose wrappers carry no count
 
 
@@ -86,6 +89,68 @@ class under:
 
     def __exit__(self, *exception: object) -> None:
         thread.recorder = self._outer
+
+
+def enrol(recorder: Recorder, among: list[Recorder], is_member: bool) -> None:
+    """Only a recorder's own thread calls this, so it needs no lock."""
+    if is_member and recorder not in among:
+        among.append(recorder)
+    elif not is_member and recorder in among:
+        among.remove(recorder)
+
+
+def put_at_bottom(recorder: Recorder) -> None:
+    """Open a recorder that defers work."""
+    enrol(recorder, opened, True)
+    _relink(None, recorder)
+
+
+def remove(recorder: Recorder) -> None:
+    _relink(recorder, recorder.below)
+    enrol(recorder, opened, False)
+
+
+def _relink(old: Recorder | None, new: Recorder | None) -> None:
+    above = thread.recorder
+    if above is old:
+        thread.recorder = new
+        return
+    while above and above.below is not old:
+        above = above.below
+    if above:
+        above.below = new
+
+
+class Watchlist:
+    """The allocations that one recorder watches. Ctrl-C can leave a count too high, which only costs time."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = ref(recorder)
+        self._allocations: WeakSet[Allocation] = WeakSet()
+
+    def add(self, allocation: Allocation) -> None:
+        if allocation not in self._allocations:
+            allocation.watchers += 1
+            self._allocations.add(allocation)
+            if allocation.shared and (recorder := self._recorder()) and recorder in watching:
+                enrol(recorder, watching_shared, True)
+
+    def clear(self) -> None:
+        while self._allocations:
+            with suppress(KeyError):  # the last one has just been freed
+                self._allocations.pop().watchers -= 1
+
+
+def beneath_tracers() -> Recorder | None:
+    """The innermost recorder that does not differentiate. Work `under` it has no derivative, but is still captured."""
+    recorder = thread.recorder
+    while recorder and recorder.differentiates:
+        recorder = recorder.below
+    return recorder
+
+
+def untraced() -> under:
+    return under(beneath_tracers())
 
 
 def is_differentiating() -> bool:

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from ka.ad.launches import blaming_the_caller
-from ka.ad.running import thread, under
 from ka.ad.tracing import external
+from ka.ad.tracing.tracer import innermost
+from ka.device.recording import untraced
 from ka.errors import DifferentiationError, LaunchError
 from ka.language import global_id
 from ka.launch.dispatch import kernel
@@ -80,7 +81,7 @@ class _Cells:
     def _launch(self, copy: Any, target: Array, source: Array, members: tuple[int, ...]) -> None:
         backend = target.backend
         if backend not in self._on:
-            with under(None):
+            with untraced():
                 self._on[backend] = tuple(backend.asarray(row, copy=True) for row in self._rows)
         if self.count:
             copy(target, source, self._on[backend], ndrange=(1, *members, self.count))
@@ -130,7 +131,7 @@ class Exchange:
     """A halo exchange that has started. Call `finish`, or use it in a `with` statement."""
 
     def __init__(self, cells: _Cells, pending: list[tuple[Array, external.Finish]]) -> None:
-        self._cells, self._tracer = cells, thread.tracer
+        self._cells, self._tracer = cells, innermost()
         self._pending: list[tuple[Array, external.Finish]] | None = pending
 
     @blaming_the_caller
@@ -138,7 +139,7 @@ class Exchange:
         """Wait for the neighbours, and fill the halos with the values that their cells had at the start."""
         if self._pending is None:
             raise LaunchError("this exchange has finished already. Start another.")
-        if thread.tracer is not self._tracer:
+        if innermost() is not self._tracer:
             raise DifferentiationError("an exchange must finish in the differentiated function that starts it.")
         pending, self._pending = self._pending, None
         for field, finish in pending:

@@ -9,15 +9,14 @@ from mpi4py import MPI
 
 from ka.ad.launches import blaming_the_caller
 from ka.ad.tracing import external
-from ka.ad.tracing.observer import is_differentiated
-from ka.ad.tracing.tracer import numbers
-from ka.device.interception import concrete
+from ka.ad.tracing.tracer import is_differentiated, numbers
 from ka.errors import LaunchError
 from ka.memory.arrays import Array
 from ka.memory.backends import backend
 from ka.memory.interop.foreign import as_array
 from ka.memory.views import peek
 from ka.mpi.channel import Channel, channel_of, wait
+from ka.tracked import concrete
 
 
 class _Sum(NamedTuple):

@@ -11,9 +11,9 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 from ka.abi.contract import DECLINED
-from ka.device import interception
+from ka.device import interception, recording
 from ka.device.queues import Queue, Step, thread
-from ka.errors import Error, LaunchError
+from ka.errors import DifferentiationError, Error, LaunchError
 from ka.launch import options
 from ka.launch.native import switch
 from ka.memory.views import current_queue
@@ -53,6 +53,8 @@ class Graph:
         if self._state != "new":
             raise for_user(LaunchError("a graph captures only once. Call backend.capture() for another."))
         self._scope.enter_context(switch.bypassed())
+        self._scope.callback(recording.remove, capture := _Capture(self))
+        recording.put_at_bottom(capture)
         thread.graph, self._state = self, "capturing"
         return self
 
@@ -80,8 +82,11 @@ class Graph:
         try:
             if self._state != "ready":
                 raise LaunchError(f"this graph {_UNREADY[self._state]}.")
-            if interception.observer:
-                interception.observer.replay()
+            if recording.is_differentiating():
+                raise DifferentiationError(
+                    "a graph cannot be launched inside a function that is being differentiated, as its work is not "
+                    "followed. Launch its kernels directly."
+                )
             queue = current_queue(self.backend) if stream is None else options.queue_of(stream, self.backend)
             if thread.graph:
                 for step in self._steps:
@@ -110,6 +115,19 @@ class Graph:
 
     def __repr__(self) -> str:
         return f"<ka.Graph of {len(self)} steps on {self.backend.name}>"
+
+
+class _Capture(recording.Recorder):
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+
+    @property
+    def deferred_on(self) -> Backend:
+        return self._graph.backend
+
+    def command(self, queue: Queue, step: Step) -> bool:
+        self._graph._add(queue.backend, step)
+        return True
 
 
 def _device_replay(steps: Sequence[Step], device: Device, stream: Stream) -> Callable[[Stream], Any]:

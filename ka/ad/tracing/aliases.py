@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 
 from ka.abi.contract import Allocation
-from ka.ad.running import under
-from ka.device import queues
+from ka.device.recording import deferred_on, untraced
 from ka.errors import DifferentiationError
 from ka.language import atomic_max, global_id
 from ka.launch.dispatch import kernel
@@ -37,7 +36,7 @@ def same_bits(a: Array, b: Array) -> bool:
     """For arrays of one shape, dtype and device. Unlike `==`, it tells 0.0 from -0.0, and a NaN only from others."""
     if a.backend.device.is_host or not a.size:
         return bool(np.array_equal(peek(_bits(a)), peek(_bits(b))))
-    with under(None):
+    with untraced():
         differs = a.backend.zeros(1, np.int32)
         transfers.launch_elementwise(_compare, [_bits(a), _bits(b)], differs)
     return not peek(differs)[0]
@@ -50,7 +49,7 @@ class SharedMemory:
         self._copies: dict[Allocation, Array] = {}
 
     def _copies_of(self, array: Array) -> Iterator[Array]:
-        if allocation_of(array).shared and array.size and not queues.thread.graph:
+        if allocation_of(array).shared and array.size and not deferred_on():
             low, high = span_of(array)
             for allocation, copy in self._copies.items():
                 start = allocation.address
@@ -70,7 +69,7 @@ class SharedMemory:
     def note(self, written: Array) -> None:
         """ka has just written this differentiated array."""
         allocation = allocation_of(written)
-        if not allocation.shared or not written.size or queues.thread.graph:
+        if not allocation.shared or not written.size or deferred_on():
             return
         copies = list(self._copies_of(written))
         if not copies:
@@ -82,7 +81,7 @@ class SharedMemory:
                 queue = current_queue(written.backend)
                 queue.copy(allocation_of(copy), address_of(copy), allocation, address_of(written), written.nbytes)
             else:
-                with under(None):
+                with untraced():
                     transfers.launch_elementwise(transfers.copy_kernel, [_bits(copy), _bits(written)])
 
     def renew(self) -> None:

@@ -17,8 +17,7 @@ import numpy as np
 from ka import trees
 from ka.abi.contract import Allocation
 from ka.ad.tracing.aliases import same_bits
-from ka.device import queues
-from ka.device.interception import Tracked
+from ka.device.recording import deferred_on
 from ka.errors import DifferentiationError, LaunchError
 from ka.memory import overlap
 from ka.memory.arrays import Array
@@ -26,6 +25,7 @@ from ka.memory.interop.foreign import as_array, borrow
 from ka.memory.interop.tensors import is_tensor
 from ka.memory.views import allocation_of, is_writable, peek
 from ka.tracebacks import calling_line
+from ka.tracked import Tracked
 
 _MAX_VISITED = 256  # objects that are searched for a second name that ka cannot see in use
 
@@ -64,7 +64,7 @@ class ArgumentCopies:
     def watch(self, f: Any, others: Sequence[Any]) -> None:
         """`f` is about to run, with `others` as its arguments that are not differentiated."""
         self._others = others
-        for array in _foreign_arrays([*others, f]) if self._shared and not queues.thread.graph else ():
+        for array in _foreign_arrays([*others, f]) if self._shared and not deferred_on() else ():
             for entry in self._originals_in(array):
                 if entry.contents is None and entry.original.backend.device.is_host:
                     entry.contents = borrow(np.array(peek(entry.original)))

@@ -15,13 +15,14 @@ import numpy as np
 
 from ka.abi.contract import Allocation
 from ka.ad.annotations import leaves_of
-from ka.ad.running import thread, under
 from ka.ad.tracing.reverse_tracer import Node, ReverseTracer, run_backward
 from ka.ad.tracing.saving import Saver
 from ka.ad.tracing.sketches import differs, sketch
 from ka.ad.tracing.step_log import StepLog
 from ka.ad.tracing.sweep import Sweep
+from ka.ad.tracing.tracer import innermost
 from ka.device import queues
+from ka.device.recording import deferred_on, under
 from ka.errors import DifferentiationError
 from ka.memory.arrays import Array
 from ka.memory.interop.foreign import as_array
@@ -44,10 +45,10 @@ def checkpointed(step: Callable[[Any, int], object], state: Any, steps: int, sna
         raise DifferentiationError(
             f"ad.checkpointed needs steps >= 0 and snapshots >= 1, not {steps} and {snapshots}.", calling_line()
         )
-    tracer = thread.tracer
+    tracer = innermost()
     if isinstance(tracer, ReverseTracer) and tracer.nodes is not None and steps:
-        if graph := queues.thread.graph:
-            queues.refuse_in_capture(graph.backend, "the gradient of ad.checkpointed", "Use a plain loop.")
+        if captured := deferred_on():
+            queues.refuse_in_capture(captured, "the gradient of ad.checkpointed", "Use a plain loop.")
         loop = _Loop(tracer, step, state, steps, snapshots or math.isqrt(2 * steps) + 1)
         loop.forward()
         tracer.nodes.append(loop.backward)
@@ -177,7 +178,7 @@ class _Loop:
             raise self._error("a NumPy array that they read has changed since", "Give the loop its own copy")
         escaped = [region for region in self.log.born if region in sweep.shadows.buffers]
         tracer = self.tracer
-        outer, tracer.saver = (tracer.saver, tracer.logs), Saver()
+        outer, tracer.saver = (tracer.saver, tracer.logs), Saver(tracer.watchlist)
         tracer.logs = []
 
         def reverse() -> None:

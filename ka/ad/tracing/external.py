@@ -10,12 +10,13 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
-from ka.ad.running import thread, under
 from ka.ad.tracing.forward_tracer import ForwardTracer
 from ka.ad.tracing.regions import Region
 from ka.ad.tracing.reverse_tracer import ReverseTracer
 from ka.ad.tracing.sweep import Sweep, add_into
+from ka.ad.tracing.tracer import innermost
 from ka.device import queues
+from ka.device.recording import deferred_on, under
 from ka.errors import DifferentiationError
 from ka.memory.arrays import Array
 from ka.memory.views import address_of, assign_to
@@ -58,9 +59,9 @@ class Linear(Protocol):
 
 def start(operation: Linear, source: Array, modes: str = "", marks: int = 0) -> Finish:
     """Begin an operation under this thread's tracers. `source` must not be written before it is finished."""
-    if graph := queues.thread.graph:
-        queues.refuse_in_capture(graph.backend, "communication between ranks", "Do it between graph launches.")
-    tracer = thread.tracer
+    if captured := deferred_on():
+        queues.refuse_in_capture(captured, "communication between ranks", "Do it between graph launches.")
+    tracer = innermost()
     if tracer is None:
         return operation.start(source, modes, marks)
     assert isinstance(tracer, ForwardTracer | ReverseTracer)

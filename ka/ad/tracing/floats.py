@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ka.device.interception import Tracked, concrete
 from ka.errors import DifferentiationError
 from ka.tracebacks import calling_line
+from ka.tracked import Tracked, concrete
 
 if TYPE_CHECKING:
     from ka.ad.tracing.tracer import Tracer

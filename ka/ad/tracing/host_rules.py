@@ -13,16 +13,16 @@ from typing import Any
 import numpy as np
 
 from ka import trees
-from ka.ad.running import under
 from ka.ad.tracing.floats import Float, settled
 from ka.ad.tracing.tracer import Tracer, chain
 from ka.custom_rules import Detour, custom_rule, warn
-from ka.device.interception import concrete
+from ka.device.recording import under
 from ka.errors import DifferentiationError, Error
 from ka.memory.arrays import Array
 from ka.memory.backends import backend
 from ka.memory.views import peek
 from ka.tracebacks import calling_line
+from ka.tracked import concrete
 
 
 class _Unusable(Exception):

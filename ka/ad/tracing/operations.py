@@ -11,12 +11,12 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ka.ad.tracing.transformations import jvp, vjp
-from ka.device.interception import concrete
 from ka.errors import DifferentiationError
 from ka.memory.arrays import Array
 from ka.memory.backends import Backend, backend
 from ka.memory.interop.foreign import as_array
 from ka.memory.views import address_of, allocation_of, array_at, is_writable
+from ka.tracked import concrete
 
 Operation: TypeAlias = Callable[[Sequence[Array]], list[Array]]  # may write those inputs that are writable
 

@@ -11,6 +11,7 @@ from ka.abi.contract import Allocation
 from ka.ad.shares import TOLERABLE
 from ka.ad.tracing.floats import serials
 from ka.ad.wide_shadows import WideShadows, layout_of
+from ka.device.recording import Watchlist
 from ka.errors import DifferentiationError
 from ka.memory.arrays import Array
 from ka.memory.views import address_of, allocation_of, current_queue, reaches, span_of, view_of
@@ -33,7 +34,8 @@ class Region:
 class Regions:
     """One tracer's differentiated memory. A region lasts as long as its allocation."""
 
-    def __init__(self) -> None:
+    def __init__(self, watchlist: Watchlist) -> None:
+        self._watchlist = watchlist
         self._by_allocation: WeakKeyDictionary[Allocation, Region] = WeakKeyDictionary()
         self._shared: dict[Allocation, Region] = {}  # kept alive: the bytes may outlast their wrapper
 
@@ -58,7 +60,13 @@ class Regions:
         region = self._by_allocation[allocation_of(array)] = Region(array)
         if allocation_of(array).shared:
             self._shared[allocation_of(array)] = region
+        self._watchlist.add(allocation_of(array))
         return region
+
+    def watch(self) -> None:
+        """For a tracer that opens again."""
+        for allocation in list(self._by_allocation):
+            self._watchlist.add(allocation)
 
 
 def _zeros(region: Region, scale: int) -> Array:

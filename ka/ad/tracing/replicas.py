@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, Any
 
 from ka.ad.annotations import is_inexact
 from ka.ad.tracing.argument_copies import array_or_none
-from ka.device.interception import concrete
 from ka.errors import DifferentiationError
 from ka.memory.views import peek
+from ka.tracked import concrete
 
 if TYPE_CHECKING:
     from ka.ad.tracing.external import Peers

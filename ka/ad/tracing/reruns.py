@@ -7,11 +7,12 @@ from typing import TypeVar
 
 import numpy as np
 
-from ka.ad.running import thread, under
 from ka.ad.tracing.operations import Operation, is_inexact, recorded
 from ka.ad.tracing.reverse_tracer import ReverseTracer
 from ka.ad.tracing.sketches import differs, sketch
+from ka.ad.tracing.tracer import innermost
 from ka.ad.tracing.witness import Witness, current, is_whole
+from ka.device.recording import untraced
 from ka.errors import DifferentiationError
 from ka.location import Location
 from ka.memory.arrays import Array
@@ -36,12 +37,12 @@ def _changed(place: Location | None) -> DifferentiationError:
 
 def _witnessed(operation: Operation, inputs: Sequence[Array]) -> tuple[list[Array], Witness]:
     """Always under a tracer, as some array functions launch other kernels when there is none."""
-    if thread.tracer is None:
+    if innermost() is None:
         tracer = ReverseTracer()
         tracer.nodes = None
         return tracer.follow(lambda: _witnessed(operation, inputs))
     inputs = [array if is_whole(array) else array.copy() for array in inputs]
-    witness = Witness(thread.tracer, inputs)
+    witness = Witness(innermost(), inputs)
     return witness.during(lambda: operation(inputs)), witness
 
 
@@ -92,7 +93,7 @@ def pulled_back_as_taped(operation: Operation, count: int, varied: Sequence[int]
         outputs, pull = recorded(operation, arrays[:count], varied)
         if not unchecked:
             return pull(arrays[count:])
-        with under(None):
+        with untraced():
             random = np.random.default_rng(0)
             seeds = [y.backend.asarray(random.uniform(0.5, 1.5, y.shape), y.dtype) for y in outputs if is_inexact(y)]
             if differs(pull(seeds), sketch(unchecked.pop()(seeds)), _AGREEMENT):

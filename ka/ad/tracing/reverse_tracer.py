@@ -32,7 +32,7 @@ class ReverseTracer(Tracer):
     def __init__(self) -> None:
         super().__init__()
         self.nodes: list[Node] | None = []  # None while `ad.checkpointed` runs steps that it will record later
-        self.saver = Saver()
+        self.saver = Saver(self.watchlist)
         self.logs: list[StepLog] = []
         self._nowhere: dict[Backend, Array] = {}
 

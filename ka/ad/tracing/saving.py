@@ -6,6 +6,8 @@ from collections.abc import Callable, Hashable
 
 from ka.abi.contract import Allocation
 from ka.ad.tracing.aliases import same_bits
+from ka.ad.tracing.tracer import is_differentiated
+from ka.device.recording import Watchlist
 from ka.memory import overlap
 from ka.memory.arrays import Array
 from ka.memory.views import address_of, allocation_of, span_of, view_of
@@ -31,7 +33,8 @@ class _Watched:
 
 
 class Saver:
-    def __init__(self) -> None:
+    def __init__(self, watchlist: Watchlist) -> None:
+        self._watchlist = watchlist
         self._watched: dict[Allocation, _Watched] = {}
         self._last_copies: dict[Hashable, Array] = {}
 
@@ -43,6 +46,7 @@ class Saver:
         if allocation_of(array).shared:
             replace(compact_copy(array))
             return
+        self._watchlist.add(allocation_of(array))
         low, high = span_of(array)
         watched = self._watched.setdefault(allocation_of(array), _Watched(low, high))
         watched.low, watched.high = min(watched.low, low), max(watched.high, high)
@@ -50,8 +54,6 @@ class Saver:
 
     def _copy_of_shared(self, array: Array) -> Array:
         """NumPy can change this unseen, so it is copied now. A field that stays the same is copied once."""
-        from ka.ad.tracing.observer import is_differentiated
-
         last = self._last_copies.get(view_key(array))
         if last is None or is_differentiated(array) or not same_bits(last, array):
             last = self._last_copies[view_key(array)] = compact_copy(array)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ka.ad.running import under
+from ka.device.recording import untraced
 from ka.language import atomic_add, global_id
 from ka.launch.dispatch import kernel
 from ka.memory.arrays import Array
@@ -37,7 +37,7 @@ def _project(sums: Any, x: Any) -> None:
 def sketch(arrays: Sequence[Array]) -> tuple[float, float]:
     """A sum of the finite elements with scattered weights, and their Euclidean norm."""
     projection = squares = 0.0
-    with under(None):
+    with untraced():
         for number, array in enumerate(arrays):
             if array.dtype.kind in "fc" and array.size:
                 sums = array.backend.zeros(2, np.float64 if array.backend.device.limits.has_float64 else np.float32)

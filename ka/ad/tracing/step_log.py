@@ -14,12 +14,12 @@ from ka.ad.running import Job, thread
 from ka.ad.stages import Stage
 from ka.ad.tracing.floats import Float, serials
 from ka.ad.tracing.regions import Region
-from ka.device.interception import concrete
 from ka.memory import overlap
 from ka.memory.arrays import Array
 from ka.memory.backends import Backend
 from ka.memory.interop.foreign import Borrowed
 from ka.memory.views import address_of, allocation_of, array_at, as_numpy, span_of
+from ka.tracked import concrete
 
 
 class Outside:

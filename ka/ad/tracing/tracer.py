@@ -15,23 +15,29 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from ka import custom_rules
-from ka.ad.running import Job, array_work, run, thread, under
-from ka.ad.stages import Stage
+from ka import custom_rules, tracked, trees
+from ka.ad.running import Job, array_work, run, stand_ins, thread
+from ka.ad.stages import Stage, stage_of
 from ka.ad.tracing import witness
 from ka.ad.tracing.aliases import SharedMemory
-from ka.ad.tracing.argument_copies import ArgumentCopies
+from ka.ad.tracing.argument_copies import ArgumentCopies, array_or_none
 from ka.ad.tracing.faults import Outcomes
 from ka.ad.tracing.floats import Float, settled
 from ka.ad.tracing.regions import Region, Regions
-from ka.device import interception
+from ka.custom_rules import warn_if_ruled
+from ka.device import interception, recording
 from ka.device.queues import Queue
+from ka.device.recording import Recorder, Watchlist, beneath_tracers, under, untraced
 from ka.errors import DifferentiationError, Error
 from ka.location import Location
+from ka.memory import geometry, overlap, transfers
 from ka.memory.arrays import Array, HostArray
 from ka.memory.backends import Backend
-from ka.memory.interop.foreign import Borrowed
-from ka.memory.views import allocation_of, peek
+from ka.memory.interop.foreign import Borrowed, as_array
+from ka.memory.staging import Staged
+from ka.memory.views import allocation_of, peek, reaches, view_of
+from ka.tracebacks import calling_line
+from ka.tracked import concrete
 
 if TYPE_CHECKING:
     from ka.ad.tracing.external import Peers
@@ -40,7 +46,6 @@ _T = TypeVar("_T")
 
 _levels = itertools.count()
 _lock = threading.Lock()
-open_tracers: list[Tracer] = []  # of all threads
 
 
 class Differentiated(NamedTuple):
@@ -51,11 +56,13 @@ class Differentiated(NamedTuple):
     born: list[Region]  # had no derivative before
 
 
-class Tracer(ABC):
+class Tracer(Recorder, ABC):
+    differentiates = True
+
     def __init__(self) -> None:
         self.level = next(_levels)
-        self.regions = Regions()
-        self.below: Tracer | None = None
+        self.watchlist = Watchlist(self)
+        self.regions = Regions(self.watchlist)
         self.owner: int | None = None  # the thread on which it is open
         self.peers: Peers | None = None  # the processes that its function has communicated with
         self.arguments = ArgumentCopies()
@@ -69,8 +76,8 @@ class Tracer(ABC):
 
     def follow(self, work: Callable[[], _T]) -> _T:
         """`work()`, with this tracer open."""
-        self.below = thread.tracer
-        close = partial(self._switch, None, self.below, thread.assigning, self in open_tracers)  # as when paused
+        self.below = recording.thread.recorder
+        close = partial(self._switch, None, self.below, thread.assigning, self in recording.watching)  # as when paused
         try:
             try:
                 self._switch(threading.get_ident(), self, thread.assigning, True)
@@ -81,16 +88,22 @@ class Tracer(ABC):
             close()  # Ctrl-C may have come in the middle of the first
             raise
 
-    def _switch(self, owner: int | None, innermost: Tracer | None, assigning: bool, is_listed: bool) -> None:
+    def _switch(self, owner: int | None, innermost: Recorder | None, assigning: bool, is_listed: bool) -> None:
         from ka.ad.tracing import host_rules
-        from ka.ad.tracing.observer import OBSERVER
 
-        self.owner, thread.tracer, thread.assigning = owner, innermost, assigning
+        self.owner, recording.thread.recorder, thread.assigning = owner, innermost, assigning
+        tracked.thread.stop_gradient = _stop_gradient_if_traced
+        recording.enrol(self, recording.opened, is_listed)
+        recording.enrol(self, recording.watching, is_listed)
+        if is_listed:
+            self.regions.watch()
+        else:
+            recording.enrol(self, recording.watching_shared, False)
+            self.watchlist.clear()
         with _lock:
-            open_tracers[:] = [tracer for tracer in open_tracers if tracer is not self] + [self] * is_listed
-            interception.observe(OBSERVER if open_tracers else None)
-            interception.on_report = _pass_on_report if open_tracers else None
-            custom_rules.divert_calls(host_rules.call if open_tracers else None)
+            interception.observe(interception.RECORDERS if recording.watching else None)
+            interception.on_report = recording.report if recording.watching else None
+            custom_rules.divert_calls(host_rules.call if recording.watching else None)
 
     def pause_for(self, work: Callable[[], None]) -> None:
         """`work()`, with this tracer closed and those below it still open."""
@@ -109,12 +122,93 @@ class Tracer(ABC):
         """Whether it will read these contents again, and has no copy yet."""
         return False
 
-    def launch(self, stage: Stage, job: Job) -> None:
+    def used_elsewhere(self, arrays: Sequence[Any], scalars: Sequence[Any], written: Sequence[Array]) -> None:
+        if self.owner in (None, threading.get_ident()):
+            return
+        found = [array for value in arrays if (array := array_or_none(value)) is not None]
+        if any(map(self.regions.find, found)) or any(map(self.owns, scalars)) or any(map(self.needs, written)):
+            raise DifferentiationError(
+                "this data is being differentiated on another thread, which cannot follow it here. Launch from the "
+                "thread that called ad.grad.",
+                calling_line(),
+            )
+
+    def exposed_elsewhere(self, array: Array) -> None:
+        self.used_elsewhere([array], [], [])
+        if self.owner not in (None, threading.get_ident()) and _is_handed_out(array):
+            with untraced():
+                self.before_exposure(array)
+
+    def reported(self, queue: Queue, fault: Error | None) -> None:
+        self.outcomes.reported(queue, fault)
+
+    def expose(self, array: Array) -> None:
+        if array.dtype.kind in "fc" and self.regions.find(array):
+            raise DifferentiationError(
+                "reading differentiated data on the host (by .numpy(), .item(), float(), np.asarray or another "
+                "library) would lose its derivative. Keep it in ka.Arrays and use ka.array's functions, or read "
+                "ad.stop_gradient(array).",
+                calling_line(),
+            )
+        self.arguments.accessed([array], [])
+        super().expose(array)
+        if _is_handed_out(array):
+            with under(self.below):
+                self.before_exposure(array)
+
+    def assign(self, target: Array, value: Any) -> bool:
+        """For all the thread's tracers at once: if any of them follows it, it becomes a launch."""
+        value = settled(value)
+        source = None if isinstance(value, Float | int | float) else as_array(value)
+        sources = [] if source is None else [source]
+        if watching := witness.current.witness:
+            watching.assigned(target, source, value)
+            return watching.during(partial(self.assign, target, value), is_watching=False)
+        if isinstance(value, Float):
+            if target.size:
+                _assign_by(transfers.fill_kernel, [target], value)
+            return True
+        if not any(map(is_differentiated, [target, *sources])):
+            for tracer in chain():
+                with under(tracer.below):
+                    tracer.before_access(sources, [target])
+            return (beneath := beneath_tracers()) is not None and beneath.assign(target, value)
+        backend = target.backend
+        if source is None:
+            plain = np.empty(np.shape(value), target.dtype)
+            plain[...] = value
+            source = backend.asarray(plain)
+        elif not reaches(backend, source):
+            source = move(source, backend)
+        elif overlap.shares(target, source):
+            source = source.copy()
+        if source.dtype.kind == "c" and target.dtype.kind == "f":
+            source = view_of(source, 0, source.shape, source.strides, np.dtype(f"f{source.itemsize // 2}"))
+        source = view_of(
+            source, 0, target.shape, geometry.broadcast_strides(source.shape, source.strides, target.shape)
+        )
+        if target.size:
+            _assign_by(transfers.copy_kernel, [target, source])
+        return True
+
+    def launch(self, call: Any) -> bool:
+        warn_if_ruled(call.dispatcher.function)
+        staged = Staged(call.arrays, call.backend, call.stream)
+        job = Job(call.backend, call.stream, call.ranges, stand_ins(staged, call.arrays), call.scalars)
+        run(stage_of(call.overload, call.backend.device), job)
+        job.settle()
+        staged.write_back(call.overload.written)
+        if copied_back := [call.arrays[n] for n in call.overload.written if job.arrays[n] is not call.arrays[n]]:
+            for tracer in chain():
+                tracer.arguments.accessed([], copied_back)
+        return True
+
+    def launch_stage(self, stage: Stage, job: Job) -> None:
         if not all(job.shape):
             return
         if (watching := witness.current.witness) and watching.tracer is self:
             watching.launched(stage, job)
-            watching.during(partial(self.launch, stage, job), is_watching=False)
+            watching.during(partial(self.launch_stage, stage, job), is_watching=False)
             return
         scalars = [settled(scalar) for scalar in job.scalars]
         floats = {n: scalar for n, scalar in enumerate(scalars) if self.owns(scalar)}
@@ -156,7 +250,7 @@ class Tracer(ABC):
         self.arguments.accessed(read, written)
         self.shared.check((*read, *written))
 
-    def before_exposure(self, array: Array) -> None:  # noqa: B027
+    def before_exposure(self, array: Array) -> None:
         """NumPy may change this memory unseen from now on. Called under `below`."""
 
     @abstractmethod
@@ -176,22 +270,49 @@ class Tracer(ABC):
         """Floats for the elements of differentiated data, in C order. Called under `below`."""
 
 
-def _pass_on_report(queue: Queue, fault: Error | None) -> None:
-    for tracer in list(open_tracers):
-        tracer.outcomes.reported(queue, fault)
+def _assign_by(elementwise: Any, arrays: list[Array], *scalars: Any) -> None:
+    outer, thread.assigning = thread.assigning, True
+    try:
+        transfers.launch_elementwise(elementwise, arrays, *scalars)
+    finally:
+        thread.assigning = outer
+
+
+def _is_handed_out(array: Array) -> bool:
+    """Whether the host gets the memory itself, and can write through it."""
+    return array.backend.device.is_host or allocation_of(array).shared
+
+
+def innermost() -> Tracer | None:
+    recorder = recording.thread.recorder
+    return recorder if isinstance(recorder, Tracer) else None
 
 
 def chain() -> Iterator[Tracer]:
     """This thread's tracers, innermost first."""
-    tracer = thread.tracer
-    while tracer:
-        yield tracer
-        tracer = tracer.below
+    recorder = recording.thread.recorder
+    while isinstance(recorder, Tracer):
+        yield recorder
+        recorder = recorder.below
+
+
+def is_differentiated(array: Array) -> bool:
+    return any(tracer.regions.find(array) for tracer in chain())
+
+
+def stop_gradient(tree: Any) -> Any:
+    """The values of a differentiated float or array, or of a structure of them, without their derivatives."""
+    with untraced():
+        return trees.map_leaves(lambda leaf: leaf.copy() if isinstance(leaf, Array) else concrete(leaf), tree)
+
+
+def _stop_gradient_if_traced(tree: Any) -> Any:
+    return stop_gradient(tree) if innermost() else tree
 
 
 def numbers(array: Array) -> HostArray:
     """The values of a real array on the host: an array of objects if they are differentiated."""
-    tracer = thread.tracer
+    tracer = innermost()
     if tracer is None:
         return np.array(peek(array))
     with under(tracer.below):
@@ -207,7 +328,7 @@ def numbers(array: Array) -> HostArray:
 
 def move(source: Array, backend: Backend) -> Array:
     """A copy on another device, which keeps its derivatives."""
-    tracer = thread.tracer
+    tracer = innermost()
     if tracer is None:
         return backend.asarray(np.array(peek(source)), copy=True)
     with under(tracer.below):

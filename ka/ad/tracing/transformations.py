@@ -12,21 +12,21 @@ import numpy as np
 from ka import references, trees
 from ka.ad.annotations import is_inexact, leaves_of
 from ka.ad.launches import blaming_the_caller
-from ka.ad.running import under
 from ka.ad.tracing import replicas
 from ka.ad.tracing.argument_copies import array_or_none
 from ka.ad.tracing.floats import Float, settled
 from ka.ad.tracing.forward_tracer import ForwardTracer
-from ka.ad.tracing.observer import is_differentiated
 from ka.ad.tracing.reverse_tracer import ReverseTracer, run_backward
 from ka.ad.tracing.sweep import Sweep, add_into
-from ka.ad.tracing.tracer import Tracer
-from ka.device.interception import concrete
+from ka.ad.tracing.tracer import Tracer, is_differentiated
+from ka.ad.tracing.tracer import stop_gradient as stop_gradient
+from ka.device.recording import under
 from ka.errors import DifferentiationError, LaunchError
 from ka.memory.arrays import Array
 from ka.memory.backends import backend
 from ka.memory.interop.foreign import Borrowed, as_array
 from ka.memory.views import address_of, assign_to
+from ka.tracked import concrete
 from ka.wrappers import without_origin
 
 
@@ -352,15 +352,3 @@ def hvp(f: Callable[..., Any], args: Sequence[Any], tangents: Sequence[Any]) -> 
         for n, product in zip(chosen, products)
     }
     return tuple(found.get(n) for n in range(len(args)))
-
-
-def stop_gradient(tree: Any) -> Any:
-    """The values of a differentiated float or array, or of a structure of them, without their derivatives."""
-
-    def plain(leaf: Any) -> Any:
-        if not isinstance(leaf, Array):
-            return concrete(leaf)
-        with under(None):
-            return leaf.copy()
-
-    return trees.map_leaves(plain, tree)

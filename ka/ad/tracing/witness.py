@@ -20,11 +20,11 @@ import numpy as np
 
 from ka.abi.contract import Allocation, allocation_stamps
 from ka.ad.tracing.aliases import same_bits
-from ka.device.interception import concrete
 from ka.memory import overlap
 from ka.memory.arrays import Array, HostArray
 from ka.memory.interop.foreign import Borrowed, borrow
 from ka.memory.views import address_of, allocation_of, is_contiguous, peek, view_of
+from ka.tracked import concrete
 
 if TYPE_CHECKING:
     from ka.ad.running import Job
