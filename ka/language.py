@@ -6,7 +6,6 @@ work-item that the thread is running.
 
 from __future__ import annotations
 
-import sys
 import threading
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, cast
@@ -167,11 +166,4 @@ def unroll(sequence: Iterable[_T]) -> Iterable[_T]:
 
 def stop_gradient(x: _T) -> _T:
     """`x`, with no derivative. On the host, a differentiated array or float gives a plain copy."""
-    if on_stop_gradient:
-        return cast("_T", on_stop_gradient(x))
-    state = sys.modules.get("ka.ad.running")
-    if state is None or state.thread.tracer is None:
-        return x
-    from ka.ad.tracing.transformations import stop_gradient as plain_copy
-
-    return cast("_T", plain_copy(x))
+    return cast("_T", on_stop_gradient(x)) if on_stop_gradient else x

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from threading import local
 from typing import Any
 
 
@@ -19,10 +17,3 @@ class Tracked:
 
 def concrete(value: Any) -> Any:
     return value.concrete if isinstance(value, Tracked) else value
-
-
-class _Thread(local):
-    stop_gradient: Callable[[Any], Any] = staticmethod(lambda value: value)  # until a tracer opens on the thread
-
-
-thread = _Thread()

@@ -56,6 +56,11 @@ class Recorder:
         if self.below:
             self.below.expose(array)
 
+    def copied_back(self, arrays: Sequence[Any]) -> None:
+        """A launch wrote stand-ins for these, whose contents they now have."""
+        if self.below:
+            self.below.copied_back(arrays)
+
     def used_elsewhere(self, arrays: Sequence[Any], scalars: Sequence[Any], written: Sequence[Any]) -> None:
         """Some thread is about to use these. Raises if it is not this recorder's own, and may not."""
 

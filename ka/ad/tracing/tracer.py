@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from ka import custom_rules, tracked, trees
+from ka import custom_rules, language, trees
 from ka.ad.running import Job, array_work, run, stand_ins, thread
 from ka.ad.stages import Stage, stage_of
 from ka.ad.tracing import witness
@@ -92,7 +92,6 @@ class Tracer(Recorder, ABC):
         from ka.ad.tracing import host_rules
 
         self.owner, recording.thread.recorder, thread.assigning = owner, innermost, assigning
-        tracked.thread.stop_gradient = _stop_gradient_if_traced
         recording.enrol(self, recording.opened, is_listed)
         recording.enrol(self, recording.watching, is_listed)
         if is_listed:
@@ -138,6 +137,10 @@ class Tracer(Recorder, ABC):
         if self.owner not in (None, threading.get_ident()) and _is_handed_out(array):
             with untraced():
                 self.before_exposure(array)
+
+    def copied_back(self, arrays: Sequence[Array]) -> None:
+        self.arguments.accessed([], arrays)
+        super().copied_back(arrays)
 
     def reported(self, queue: Queue, fault: Error | None) -> None:
         self.outcomes.reported(queue, fault)
@@ -306,8 +309,7 @@ def stop_gradient(tree: Any) -> Any:
         return trees.map_leaves(lambda leaf: leaf.copy() if isinstance(leaf, Array) else concrete(leaf), tree)
 
 
-def _stop_gradient_if_traced(tree: Any) -> Any:
-    return stop_gradient(tree) if innermost() else tree
+language.on_stop_gradient = lambda tree: stop_gradient(tree) if innermost() else tree
 
 
 def numbers(array: Array) -> HostArray:
