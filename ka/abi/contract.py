@@ -91,9 +91,15 @@ class Timeline(ABC):
         """Hold later work back until `mark`, which is of the same device, has passed."""
         mark.wait()
 
+    def wait_for(self, other: Timeline) -> None:
+        """Hold later work back until the work so far on `other` has ended."""
+        self.follow(other.mark())
+
 
 class Stream(Timeline):
     """Runs what it is given in order. Every method may be called from any thread."""
+
+    entry_word = 0  # if it is not zero, `Executable.stream_entry` takes it to launch on this stream
 
     @abstractmethod
     def collect(self) -> Reports | None:
@@ -179,6 +185,11 @@ class Executable(ABC):
         which lives only for the call. It is called from any thread, without the GIL. The runtime reads this only
         for a kernel that is launched often, and again in a forked child; both numbers must last as long as `self`.
         """
+        return None
+
+    @property
+    def stream_entry(self) -> tuple[int, int] | None:
+        """Optional: as `native_entry`, with a third parameter: a stream's `entry_word`, or 0 for the default stream."""
         return None
 
     @abstractmethod
