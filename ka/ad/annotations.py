@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from ka import trees
-from ka.device.interception import concrete
 from ka.errors import DifferentiationError
 from ka.memory import overlap
 from ka.memory.arrays import Array
@@ -16,6 +15,7 @@ from ka.memory.interop.tensors import mark_written
 from ka.memory.staging import arrays_in, mirror
 from ka.memory.views import as_numpy, current_queue
 from ka.tracebacks import calling_line
+from ka.tracked import concrete
 
 
 class Annotation:

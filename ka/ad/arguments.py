@@ -13,7 +13,6 @@ import numpy as np
 from ka import reads, references, trees
 from ka.ad.annotations import Active, Annotation, BatchDuplicated, Const, Duplicated, is_inexact
 from ka.ad.members import Members, mismatch
-from ka.device.interception import concrete
 from ka.errors import DifferentiationError, LaunchError
 from ka.launch.arguments import leaf_names
 from ka.launch.dispatch import Kernel
@@ -24,6 +23,7 @@ from ka.memory.interop.foreign import as_array
 from ka.memory.interop.tensors import is_tensor
 from ka.memory.views import address_of, is_writable, reaches
 from ka.signature import ArraySpec, ObjectSpec, RecordSpec, ScalarSpec, Spec
+from ka.tracked import concrete
 from ka.wrappers import Offset, without_origin
 
 _MAX_COMPARED = 1 << 22  # elements whose addresses are compared one by one
@@ -163,7 +163,7 @@ class Annotated:
         arrays, names = self.call.arrays, self.array_names
         owners = [(n, direction) for n, shadows in self.shadows.items() for direction in range(len(shadows))]
         everything = [*arrays, *(self.shadows[n][direction] for n, direction in owners)]
-        written = self.call.overload.written
+        written = self.call.overload.writes
         for members in overlap.find(everything, range(len(everything))):
             for a, b in combinations(members, 2):
                 if not overlap.shares(everything[a], everything[b]):

@@ -2,25 +2,26 @@
 
 from __future__ import annotations
 
-from ka.ad.stages import Stage
+from ka.ad.derivatives import adjoint_ir, tangent_ir
 from ka.compiler.autodiff.interface import Request, Slot
 from ka.compiler.autodiff.reverse import Halves
 from ka.compiler.passes.pipeline import lower, prepare
 from ka.ir import Kernel
 from ka.ir.printer import show
+from ka.launch.overloads import Overload
 
 MODES = ("forward", "augmented_forward", "reverse")
 STAGES = ("ir", "source", "asm", "tape")
 
 
-def describe(source: Stage, request: Request, mode: str, stage: str) -> str:
+def describe(source: Overload, request: Request, mode: str, stage: str) -> str:
     def rendered(kernel: Kernel) -> str:
         prepared = prepare(kernel)
-        return show(prepared) if stage == "ir" else source.device.render(lower(prepared)[0], stage)
+        return show(prepared) if stage == "ir" else source.backend.device.render(lower(prepared)[0], stage)
 
     if mode == "forward":
-        return "forward mode keeps no tape\n" if stage == "tape" else rendered(source.tangent_ir(request).kernel)
-    halves = source.adjoint_ir(request, fuse=mode == "reverse")
+        return "forward mode keeps no tape\n" if stage == "tape" else rendered(tangent_ir(source, request).kernel)
+    halves = adjoint_ir(source, request, fuse=mode == "reverse")
     if stage == "tape":
         return _tape(halves, source.prepared(), mode)
     if mode == "reverse":

@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 from ka.ad.arguments import Annotated
+from ka.ad.derivatives import DerivedOverload, tangent
 from ka.ad.modes import Recording, Shadows, make_request, run_tangent, written_extras
-from ka.ad.running import Job, array_work, stand_ins, thread
-from ka.ad.stages import Stage, stage_of
 from ka.compiler.autodiff.interface import Extra
+from ka.device import recording as recorders
 from ka.device.queues import refuse_in_capture
 from ka.errors import Error, LaunchError
-from ka.launch.calls import announce_writes
+from ka.launch.calls import announce_writes, stand_ins
 from ka.launch.dispatch import Kernel
 from ka.memory.interop.tensors import mark_written
 from ka.memory.staging import Staged
@@ -55,22 +55,21 @@ class _StagedShadows:
         self._staged.write_back([self._index[extra.number, extra.direction] for extra in written])
 
 
-class _Launch:
+class _Prepared:
     """An annotated launch, staged and ready for either mode."""
 
     def __init__(self, kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any], mode: str) -> None:
         self.annotated = annotated = Annotated(kernel, args, kwargs, mode)
         call = annotated.call
-        self.stage = stage_of(call.overload, call.backend.device)
+        self.stage = call.overload
         self.staged = Staged(call.arrays, call.backend, call.stream)
         self.shadows = _StagedShadows(annotated)
-        self.job = Job(call.backend, call.stream, call.ranges, stand_ins(self.staged, call.arrays), call.scalars)
-        read = set(self.stage.interface.read)
+        self.launch = call.launch._replace(arrays=stand_ins(self.staged, call.arrays))
+        read = set(self.stage.reads)
         read.update(*[members for members in call.overload.kernel.overlaps if read.intersection(members)])
-        write_only = sorted(set(call.overload.written) - read - annotated.shadows.keys() - annotated.constant)
+        write_only = sorted(set(call.overload.writes) - read - annotated.shadows.keys() - annotated.constant)
         self.request = make_request(
-            self.stage,
-            self.job,
+            self.launch,
             self.shadows.arrays,
             annotated.tangents,
             write_only,
@@ -79,18 +78,18 @@ class _Launch:
             in_program=False,
         )
 
-    def shadows_to_write(self, stages: Sequence[Stage]) -> list[Extra]:
+    def shadows_to_write(self, stages: Sequence[DerivedOverload]) -> list[Extra]:
         written = [extra for stage in stages for extra in written_extras(stage, "shadow")]
         written += [extra._replace(kind="shadow") for stage in stages for extra in written_extras(stage, "sums")]
         own = [extra for extra in written if extra.number in self.annotated.shadows]
         for extra in own:
-            stored = extra.number in self.stage.interface.written
+            stored = extra.number in self.stage.writes
             self.annotated.check_writable(extra.number, extra.direction, may_fold=not stored)
         return own
 
     def finish(self) -> None:
-        self.job.settle()
-        self.staged.write_back(self.stage.interface.written)
+        self.launch.queue.settle()
+        self.staged.write_back(self.stage.writes)
 
 
 def _refuse_captured_scalars(annotated: Annotated) -> None:
@@ -107,19 +106,19 @@ class Tape:
     nbytes: int
     """The memory that the tape holds: taped values, and copies of arguments that may be overwritten."""
 
-    def __init__(self, launch: _Launch, overwritten: bool, fuse: bool = False) -> None:
-        self._annotated = launch.annotated
-        self._recording = recording = Recording(launch.stage, launch.job, launch.request, fuse)
-        self._written = launch.shadows_to_write(recording.plan.backward)
-        announce_writes(launch.annotated.call)
+    def __init__(self, prepared: _Prepared, overwritten: bool, fuse: bool = False) -> None:
+        self._annotated = prepared.annotated
+        self._recording = recording = Recording(prepared.launch, prepared.request, fuse)
+        self._written = prepared.shadows_to_write(recording.plan.backward)
+        announce_writes(prepared.annotated.call)
         recording.forward()
-        launch.job.settle()
-        kept = recording.needed if overwritten and all(launch.job.shape) else []
+        prepared.launch.queue.settle()
+        kept = recording.needed if overwritten and all(prepared.launch.shape) else []
         for n in kept:
-            if recording.arrays[n] is launch.annotated.call.arrays[n]:  # a stand-in is a copy already
-                with array_work(launch.job):
+            if recording.arrays[n] is prepared.annotated.call.arrays[n]:  # a stand-in is a copy already
+                with prepared.launch.queue.current():
                     recording.arrays[n] = recording.arrays[n].copy()
-        self.groups = launch.job._replace(workgroup=recording.workgroup).groups
+        self.groups = prepared.launch._replace(workgroup=recording.workgroup).groups
         self.nbytes = sum(array.nbytes for array in (*recording.tables.values(), *(recording.arrays[n] for n in kept)))
 
     @blaming_the_caller
@@ -136,14 +135,15 @@ class Tape:
         totals = recording.new_totals() if recording.request.scalars else None
         shadows.announce_writes(self._written)
         recording.backward(shadows.arrays, totals)
-        recording.job.settle()
+        recording.launch.queue.settle()
         shadows.write_back(self._written)
         if totals is None:
             return self._annotated.gradients(())
-        with array_work(recording.job):
-            if thread.tracer:
+        with recording.launch.queue.current():
+            is_recorded = recorders.is_differentiating()
+            if is_recorded:
                 from ka.ad.tracing.tracer import numbers
-            shares = numbers(totals) if thread.tracer else peek(totals)
+            shares = numbers(totals) if is_recorded else peek(totals)
         return self._annotated.gradients(shares.sum(axis=0).tolist())
 
     def __repr__(self) -> str:
@@ -153,22 +153,22 @@ class Tape:
 @blaming_the_caller
 def forward(kernel: Kernel, /, *args: Any, **kwargs: Any) -> None:
     """Run the kernel, and update the tangents of what it writes."""
-    launch = _Launch(kernel, args, kwargs, "forward")
-    written = launch.shadows_to_write([launch.stage.tangent(launch.request)])
-    tangents = [tangent for row in launch.annotated.tangents.values() for tangent in row]
-    announce_writes(launch.annotated.call)
-    launch.shadows.announce_writes(written)
-    run_tangent(launch.stage, launch.job, launch.request, launch.shadows.arrays, tangents)
-    launch.finish()
-    launch.shadows.write_back(written)
+    prepared = _Prepared(kernel, args, kwargs, "forward")
+    written = prepared.shadows_to_write([tangent(prepared.stage, prepared.request)])
+    tangents = [number for row in prepared.annotated.tangents.values() for number in row]
+    announce_writes(prepared.annotated.call)
+    prepared.shadows.announce_writes(written)
+    run_tangent(prepared.launch, prepared.request, prepared.shadows.arrays, tangents)
+    prepared.finish()
+    prepared.shadows.write_back(written)
 
 
 @blaming_the_caller
 def augmented_forward(kernel: Kernel, /, *args: Any, overwritten: bool = True, **kwargs: Any) -> Tape:
     """Run the kernel and return its tape. `overwritten=False` promises that the arguments will not be changed."""
-    launch = _Launch(kernel, args, kwargs, "augmented_forward")
-    tape = Tape(launch, overwritten)
-    launch.finish()
+    prepared = _Prepared(kernel, args, kwargs, "augmented_forward")
+    tape = Tape(prepared, overwritten)
+    prepared.finish()
     return tape
 
 
@@ -176,10 +176,10 @@ def augmented_forward(kernel: Kernel, /, *args: Any, overwritten: bool = True, *
 def reverse(kernel: Kernel, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
     """Both passes. The arguments end as after a plain launch, and the result is that of `Tape.reverse`."""
     kwargs.pop("overwritten", None)  # nothing can come between the passes
-    launch = _Launch(kernel, args, kwargs, "reverse")
-    _refuse_captured_scalars(launch.annotated)
-    gradients = Tape(launch, overwritten=False, fuse=True)._reverse(launch.shadows)
-    launch.finish()
+    prepared = _Prepared(kernel, args, kwargs, "reverse")
+    _refuse_captured_scalars(prepared.annotated)
+    gradients = Tape(prepared, overwritten=False, fuse=True)._reverse(prepared.shadows)
+    prepared.finish()
     return gradients
 
 
@@ -199,5 +199,5 @@ def inspect_in_mode(kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any
     for option, value, allowed in (("mode", mode, MODES), ("stage", stage, STAGES)):
         if value not in allowed:
             raise LaunchError(f"{option} must be one of {', '.join(map(repr, allowed))}, not {value!r}.")
-    launch = _Launch(kernel, args, kwargs, mode)
-    return describe(launch.stage, launch.request, mode, stage)
+    prepared = _Prepared(kernel, args, kwargs, mode)
+    return describe(prepared.stage, prepared.request, mode, stage)

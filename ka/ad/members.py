@@ -11,8 +11,8 @@ import numpy as np
 
 from ka import references, trees
 from ka.ad.annotations import is_inexact
-from ka.device.interception import concrete
 from ka.errors import DifferentiationError
+from ka.tracked import concrete
 from ka.wrappers import Offset, without_origin
 
 

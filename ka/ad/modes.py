@@ -10,13 +10,15 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ka.ad import tape_storage
-from ka.ad.running import Job, array_work, run, zeros
+from ka.ad.derivatives import DerivedOverload, adjoint, shards, share_counter, tangent
+from ka.ad.running import legacy  # ALIAS
+from ka.ad.scratch import zeros
 from ka.ad.shares import sum_dtype
-from ka.ad.stages import Stage, shards
 from ka.ad.wide_shadows import SparseShadow, WideShadows, layout_of, real_type
 from ka.compiler.autodiff.interface import LOCKS, Extra, Layout, Request
 from ka.device.queues import refuse_in_capture
 from ka.errors import DifferentiationError
+from ka.launch.record import Launch, submit
 from ka.memory import overlap
 from ka.memory.arrays import Array
 from ka.memory.staging import mirror
@@ -27,9 +29,9 @@ Postpone: TypeAlias = Callable[[int, Hashable, Callable[[], WideShadows]], WideS
 _MAX_RECORDINGS = 6
 
 
+@legacy  # ALIAS
 def make_request(
-    stage: Stage,
-    job: Job,
+    launch: Launch,
     shadows: Shadows,
     scalars: Iterable[int],
     write_only: Iterable[int],
@@ -41,15 +43,13 @@ def make_request(
 
     A launch `in_program` gets its shadows from a `Sweep`.
     """
-    shadowed = tuple((n, _layout(job.arrays[n], shadows[n])) for n in sorted(shadows))
+    shadowed = tuple((n, _layout(launch.arrays[n], shadows[n])) for n in sorted(shadows))
     if not accumulates:
         return Request(shadowed, tuple(scalars), tuple(write_only), width, ())
     # Listing an array twice says that it overlaps itself, so that no index is taken to own a cell.
     folded = tuple((n, n) for n, _ in shadowed if any(map(overlap.overlaps_itself, shadows[n])))
-    overlaps = overlap.find(job.arrays, {*stage.interface.written, *shadows}) + folded
-    widening = stage.share_counter(overlaps).widening(
-        job, shadows, stage.interface.written, overlaps, width, in_program
-    )
+    overlaps = overlap.find(launch.arrays, {*launch.overload.writes, *shadows}) + folded
+    widening = share_counter(launch.overload, overlaps).widening(launch, shadows, overlaps, width, in_program)
     return Request(shadowed, tuple(scalars), tuple(write_only), width, overlaps, widening)
 
 
@@ -59,14 +59,16 @@ def _layout(array: Array, shadows: Sequence[Array]) -> Layout:
     return "unit" if all(shadow.strides[-1] == shadow.itemsize for shadow in shadows) else "strided"
 
 
-def _with_extras(stage: Stage, job: Job, shadows: Shadows, given: Mapping[Extra, Array]) -> Job:
-    """`job` with the arrays that a derivative adds. Those that are not given are scratch, and start as zeros."""
-    extras = stage.interface.extras
+def _with_extras(derived: DerivedOverload, launch: Launch, shadows: Shadows, given: Mapping[Extra, Array]) -> Launch:
+    """`launch` with the arrays that a derivative adds. Those that are not given are scratch, and start as zeros."""
+    extras = derived.extras
     tables = dict(given)
     unshadowed = [e for e in extras if e.kind == "shadow" and e.number not in shadows and e not in given]
     for direction in {extra.direction for extra in unshadowed}:
         alike = [extra for extra in unshadowed if extra.direction == direction]
-        tables.update(zip(alike, mirror([job.arrays[extra.number] for extra in alike], job.backend, job.stream)))
+        tables.update(
+            zip(alike, mirror([launch.arrays[extra.number] for extra in alike], launch.backend, launch.queue))
+        )
 
     def provide(extra: Extra) -> Array:
         if extra in tables:
@@ -74,102 +76,115 @@ def _with_extras(stage: Stage, job: Job, shadows: Shadows, given: Mapping[Extra,
         if extra.kind == "shadow":
             return shadows[extra.number][extra.direction]
         if extra.kind == "locks":
-            return zeros(job, (LOCKS,), np.int32)
+            return zeros(launch.queue, (LOCKS,), np.int32)
         assert extra.kind == "claims"
-        claimed = job.arrays[extra.number]
-        return zeros(job, claimed.shape, np.complex128 if claimed.dtype.kind == "c" else np.int64)  # a word a part
+        claimed = launch.arrays[extra.number]
+        return zeros(
+            launch.queue, claimed.shape, np.complex128 if claimed.dtype.kind == "c" else np.int64
+        )  # a word a part
 
-    return job._replace(arrays=[*job.arrays, *map(provide, extras)])
-
-
-def written_extras(stage: Stage, kind: str) -> list[Extra]:
-    extras, first = stage.interface.extras, stage.interface.first_extra
-    return [extras[n - first] for n in stage.interface.written if n >= first and extras[n - first].kind == kind]
+    return launch._replace(overload=derived, arrays=[*launch.arrays, *map(provide, extras)])
 
 
-def run_tangent(stage: Stage, job: Job, request: Request, shadows: Shadows, tangents: Sequence[Any]) -> None:
+def written_extras(derived: DerivedOverload, kind: str) -> list[Extra]:
+    return [extra for extra in derived.written_extras if extra.kind == kind]
+
+
+@legacy  # ALIAS
+def run_tangent(launch: Launch, request: Request, shadows: Shadows, tangents: Sequence[Any]) -> None:
     """`tangents` holds `width` numbers for each of `request.scalars`."""
-    derived = stage.tangent(request)
-    run(derived, _with_extras(derived, job, shadows, {})._replace(scalars=[*job.scalars, *tangents]))
+    derived = tangent(launch.overload, request)
+    submit(_with_extras(derived, launch, shadows, {})._replace(scalars=[*launch.scalars, *tangents]))
 
 
 class Recording:
     """One launch in reverse mode: `forward` once, then `backward` any number of times."""
 
-    def __init__(self, stage: Stage, job: Job, request: Request, fuse: bool = False) -> None:
+    job = property(lambda self: self.launch)  # ALIAS
+
+    @legacy  # ALIAS
+    def __init__(self, launch: Launch, request: Request, fuse: bool = False) -> None:
         """With `fuse`, `backward` must follow at once, and only once."""
         self.request = request
-        self.plan = plan = stage.adjoint(request, fuse)
-        self.arrays = list(job.arrays)
+        self.plan = plan = adjoint(launch.overload, request, fuse)
+        self.arrays = list(launch.arrays)
         self.tables: dict[Extra, Array] = {}
-        self.written = stage.interface.written
-        self.shares = stage.share_counter(request.overlaps).shares(job)
+        self.written = launch.overload.writes
+        self.shares = share_counter(launch.overload, request.overlaps).shares(launch)
         # The tape is indexed by group and item, so both passes need one workgroup.
         halves = [*plan.backward, plan.forward] if plan.slots and plan.forward else plan.backward
-        self.workgroup = job.workgroup or min((h.routine().workgroup_for(job.shape) for h in halves), key=math.prod)
-        if plan.slots and not job.workgroup and stage.root.kernel.workgroup is None:
-            self.workgroup = tape_storage.trimmed(self.workgroup, job.shape)
-        self._job = job._replace(arrays=(), workgroup=self.workgroup if plan.slots else job.workgroup)
+        self.workgroup = launch.workgroup or min(
+            (h.loaded().workgroup_for(launch.shape) for h in halves), key=math.prod
+        )
+        if plan.slots and not launch.workgroup and launch.overload.root.kernel.workgroup is None:
+            self.workgroup = tape_storage.trimmed(self.workgroup, launch.shape)
+        self._launch = launch._replace(arrays=(), workgroup=self.workgroup if plan.slots else launch.workgroup)
 
     @property
-    def job(self) -> Job:
-        return self._job._replace(arrays=self.arrays)
+    def launch(self) -> Launch:
+        return self._launch._replace(arrays=self.arrays)
 
     def move_to_current_stream(self) -> None:
         """A program's launches may have had several streams, whose order its backward pass does not know."""
-        current = current_queue(self._job.backend)
-        current.after(self._job.stream)
-        self._job = self._job._replace(stream=current)
+        current = current_queue(self._launch.backend)
+        current.after(self._launch.queue)
+        self._launch = self._launch._replace(queue=current)
 
     @property
     def needed(self) -> list[int]:
         """The arrays that `backward` reads again. To change one before then, put a copy in `arrays`."""
-        return sorted({n for stage in self.plan.backward for n in stage.interface.read if n < len(self.arrays)})
+        return sorted({n for derived in self.plan.backward for n in derived.reads if n < len(self.arrays)})
 
     def forward(self) -> None:
-        plan, job = self.plan, self.job
+        plan, launch = self.plan, self.launch
         if plan.forward is None:
             return
         loops = {slot.loop for slot in plan.slots.values() if slot.loop is not None}
-        if loops and all(job.shape):
+        if loops and all(launch.shape):
+            assert isinstance(plan.forward, DerivedOverload)
             self._record_dynamic(plan.forward, loops)
-        elif all(job.shape):
-            self.tables = tape_storage.allocate_slots(job, plan.slots, {})
-            run(plan.forward, _with_extras(plan.forward, job, {}, self.tables) if plan.records else job)
-        levels = [extra for extra in plan.backward[0].interface.extras if extra.kind == "level"]
+        elif all(launch.shape):
+            self.tables = tape_storage.allocate_slots(launch, plan.slots, {})
+            taping = plan.forward
+            submit(
+                _with_extras(taping, launch, {}, self.tables)
+                if plan.records and isinstance(taping, DerivedOverload)
+                else launch
+            )
+        levels = [extra for extra in plan.backward[0].extras if extra.kind == "level"]
         if levels:
-            with array_work(job):
-                self.tables.update({extra: job.arrays[extra.number].copy() for extra in levels})
+            with launch.queue.current():
+                self.tables.update({extra: launch.arrays[extra.number].copy() for extra in levels})
 
-    def _record_dynamic(self, recorder: Stage, loops: Collection[int]) -> None:
+    def _record_dynamic(self, taping: DerivedOverload, loops: Collection[int]) -> None:
         """Run with no room to count each item's records, undo that, and run again with just enough.
 
         Atomics can make the counts differ from run to run, so every run is checked.
         """
-        job = self.job
+        launch = self.launch
         refuse_in_capture(
-            job.backend,
-            f"the tape of kernel {recorder.root.kernel.name}, whose size depends on the data in a loop,",
+            launch.backend,
+            f"the tape of kernel {taping.name}, whose size depends on the data in a loop,",
             "Give the loop a trip count that the launch's arguments decide, or differentiate outside the capture.",
         )
-        job.stream.synchronize()  # what is collected below must come from these runs alone
-        with array_work(job):
-            before = {n: job.arrays[n].copy() for n in self.written}
-        room = {loop: np.zeros((math.prod(job.groups), math.prod(job.workgroup)), np.int64) for loop in loops}
+        launch.queue.synchronize()  # what is collected below must come from these runs alone
+        with launch.queue.current():
+            before = {n: launch.arrays[n].copy() for n in self.written}
+        room = {loop: np.zeros((math.prod(launch.groups), math.prod(launch.workgroup)), np.int64) for loop in loops}
         for attempt in range(_MAX_RECORDINGS):
             places = {loop: tape_storage.place_records(needs) for loop, needs in room.items()}
             self.tables = {}  # frees the last attempt's
-            self.tables = tape_storage.allocate_slots(job, self.plan.slots, {n: p[3] for n, p in places.items()})
+            self.tables = tape_storage.allocate_slots(launch, self.plan.slots, {n: p[3] for n, p in places.items()})
             guides = {}
-            with array_work(job):
+            with launch.queue.current():
                 for loop, (base, limit, stride, _) in places.items():
-                    self.tables[Extra("stride", loop)] = job.backend.asarray(stride)
-                    guides[Extra("base", loop)] = job.backend.asarray(base)
-                    guides[Extra("limit", loop)] = job.backend.asarray(limit)
-                    guides[Extra("end", loop)] = job.backend.empty(base.shape, np.int64)
+                    self.tables[Extra("stride", loop)] = launch.backend.asarray(stride)
+                    guides[Extra("base", loop)] = launch.backend.asarray(base)
+                    guides[Extra("limit", loop)] = launch.backend.asarray(limit)
+                    guides[Extra("end", loop)] = launch.backend.empty(base.shape, np.int64)
                     guides[Extra("end", loop)][...] = guides[Extra("base", loop)]  # padding items write nothing
-            run(recorder, _with_extras(recorder, job, {}, self.tables | guides))
-            reports = job.stream.collect()
+            submit(_with_extras(taping, launch, {}, self.tables | guides))
+            reports = launch.queue.collect()
             if reports and reports.fault:
                 reports.deliver()
             needs = {n: (guides[Extra("end", n)].numpy() - p[0]) // p[2][:, None] for n, p in places.items()}
@@ -177,9 +192,9 @@ class Recording:
                 if reports:
                     reports.deliver()
                 return
-            with array_work(job):
+            with launch.queue.current():
                 for n, contents in before.items():
-                    job.arrays[n][...] = contents
+                    launch.arrays[n][...] = contents
             for loop in loops:
                 # Work that moves between items may land on any of them next time.
                 most = np.maximum(room[loop], needs[loop])
@@ -192,62 +207,64 @@ class Recording:
 
     def new_totals(self) -> Array:
         """Zeros to which `backward` adds the gradients of `request.scalars`. Sum them over the first axis."""
-        device = self._job.backend.device
+        device = self._launch.backend.device
         dtype = sum_dtype(device.limits)
         rows = shards(device) * (1 if dtype == "float64" else 2)  # the second half holds residues
-        return zeros(self._job, (rows, len(self.request.scalars), self.request.width), dtype)
+        return zeros(self._launch.queue, (rows, len(self.request.scalars), self.request.width), dtype)
 
     def backward(self, shadows: Shadows, totals: Array | None, postpone: Postpone | None = None) -> None:
         """`postpone` takes over the wide shadows of arrays that were only read, to add them back when it must."""
-        job = self.job
-        if not all(job.shape):
+        launch = self.launch
+        if not all(launch.shape):
             return
         if self.plan.waits:
-            job.stream.check_faults()
+            launch.queue.check_faults()
         tables = dict(self.tables)
         if totals is not None:
             tables[Extra("gradients")] = totals
             if totals.dtype.char == "f":
                 tables[Extra("gradients", 1)] = totals[len(totals) // 2 :]
         finishes = self._widen(shadows, tables, postpone) if self.request.widening.types else []
-        for stage in self.plan.backward:
-            for level in written_extras(stage, "level"):
-                with array_work(job):
+        for derived in self.plan.backward:
+            for level in written_extras(derived, "level"):
+                with launch.queue.current():
                     tables[level] = tables[level].copy()
-            launch = _with_extras(stage, job, shadows, tables)
-            tables.update(zip(stage.interface.extras, launch.arrays[len(job.arrays) :]))
-            run(stage, launch)
+            extended = _with_extras(derived, launch, shadows, tables)
+            tables.update(zip(derived.extras, extended.arrays[len(launch.arrays) :]))
+            submit(extended)
         for finish in finishes:
-            with array_work(job):
+            with launch.queue.current():
                 finish()
 
     def _widen(
         self, shadows: Shadows, tables: dict[Extra, Array], postpone: Postpone | None
     ) -> list[Callable[[], None]]:
         """Put wide shadows in `tables`. Returns what rounds them into the given ones."""
-        job, (widened, compensated, _) = self.job, self.request.widening
+        launch, (widened, compensated, _) = self.launch, self.request.widening
         types = dict(widened)
         finishes: list[Callable[[], None]] = []
         kinds: dict[tuple[Any, ...], dict[Extra, Array]] = {}
-        for extra in {extra: None for stage in self.plan.backward for extra in stage.interface.extras}:
+        for extra in {extra: None for derived in self.plan.backward for extra in derived.extras}:
             if extra.kind == "shadow" and (n := extra.number) in types:
-                like = shadows[n][extra.direction] if n in shadows else job.arrays[n]
+                like = shadows[n][extra.direction] if n in shadows else launch.arrays[n]
                 if n not in shadows or n in compensated or real_type(like) != types[n]:
                     kind = extra.direction, n in shadows, real_type(like), types[n], n in compensated
                     kinds.setdefault(kind, {})[extra] = like
             elif extra.kind == "keys":
-                sparse = SparseShadow(job, shadows[extra.number][extra.direction], self.shares[extra.number].in_all)
+                sparse = SparseShadow(
+                    launch.queue, shadows[extra.number][extra.direction], self.shares[extra.number].in_all
+                )
                 tables[extra], tables[extra._replace(kind="sums")] = sparse.keys, sparse.sums
                 finishes.append(sparse.add_back)
         for (_, is_given, _, dtype, has_residue), found in kinds.items():
             for extras in _overlapping(found):
                 members = [found[extra] for extra in extras]
-                make = partial(WideShadows, job, members, dtype, has_residue)
+                make = partial(WideShadows, launch.queue, members, dtype, has_residue)
                 if not is_given:
                     wide = make()
                 elif any(extra.number in self.written for extra in extras):
                     wide = make()
-                    with array_work(job):
+                    with launch.queue.current():
                         wide.copy_in()
                     finishes.append(wide.copy_back)
                 elif postpone:

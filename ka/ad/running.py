@@ -3,44 +3,17 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
+from ka.ad import scratch
 from ka.device import recording
-from ka.device.interception import concrete
-from ka.memory.interop.foreign import Borrowed
-from ka.memory.views import address_of, allocation_of
-
-if TYPE_CHECKING:
-    from ka.ad.stages import Stage
-    from ka.device.queues import Queue
-    from ka.memory.arrays import Array
-    from ka.memory.backends import Backend
-    from ka.memory.staging import Staged
+from ka.launch import calls
+from ka.launch.overloads import Overload
+from ka.launch.record import Launch, submit
 
 
-class Job(NamedTuple):
-    """All of a launch but the kernel. The arrays are on `backend`."""
-
-    backend: Backend
-    stream: Queue
-    ranges: tuple[range, ...]
-    arrays: Sequence[Array]
-    scalars: Sequence[Any]
-    workgroup: tuple[int, ...] = ()  # empty: the stage's own choice
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return tuple(map(len, self.ranges))
-
-    @property
-    def groups(self) -> tuple[int, ...]:
-        return tuple(-(-extent // width) for extent, width in zip(self.shape, self.workgroup))
-
-    def settle(self) -> None:
-        """A host backend raises its faults at once, as after a plain launch."""
-        self.stream.settle()
+def Job(backend: Any, stream: Any, ranges: Any, arrays: Any, scalars: Any) -> Launch:  # ALIAS
+    return Launch(None, stream, ranges, arrays, scalars)  # type: ignore[arg-type]
 
 
 class _Thread(threading.local):
@@ -54,30 +27,28 @@ class _Thread(threading.local):
 thread = _Thread()
 
 
-def run(stage: Stage, job: Job) -> None:
-    if thread.tracer:
-        thread.tracer.launch_stage(stage, job)
-        return
-    routine = stage.routine()
-    workgroup = job.workgroup or routine.workgroup_for(job.shape)
-    routine.launch(job.ranges, workgroup, job.arrays, [concrete(scalar) for scalar in job.scalars], job.stream)
+def run(stage: Any, job: Launch) -> None:
+    submit(job._replace(overload=stage))
 
 
-def stand_ins(staged: Staged, originals: Sequence[Array]) -> list[Array]:
-    """The staged arrays, marked so that tracers know those whose results go back to another library."""
-    return [
-        a if a is original else Borrowed._at(a.backend, allocation_of(a), address_of(a), a.shape, a.strides, a.dtype)
-        for a, original in zip(staged.arrays, originals)
-    ]
+def stand_ins(staged: Any, originals: Any) -> Any:
+    return calls.stand_ins(staged, originals)
 
 
-def array_work(job: Job) -> AbstractContextManager[None]:
-    """Sends copies and fills to the job's stream."""
-    return job.stream.current()
+def array_work(job: Launch) -> Any:
+    return job.queue.current()
 
 
-def zeros(job: Job, shape: tuple[int, ...], dtype: Any) -> Array:
-    array = job.backend.empty(shape, dtype)
-    if array.size:
-        job.stream.clear(allocation_of(array), address_of(array), array.nbytes)
-    return array
+def zeros(job: Launch, shape: tuple[int, ...], dtype: Any) -> Any:
+    return scratch.zeros(job.queue, shape, dtype)
+
+
+def legacy(function: Any) -> Any:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        for n in (0, 1):
+            if isinstance(args[n], Overload):
+                args = (*args[:n], args[n + 1]._replace(overload=args[n]), *args[n + 2 :])
+                break
+        return function(*args, **kwargs)
+
+    return call

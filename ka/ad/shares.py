@@ -17,11 +17,12 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from ka.abi.contract import Limits
-from ka.ad.running import Job
 from ka.ad.tape_storage import SOURCES
 from ka.compiler.autodiff.interface import Step, Widening
+from ka.launch.record import Launch
 from ka.memory import overlap
 from ka.memory.arrays import Array
+from ka.memory.overlap import Overlaps
 from ka.memory.views import view_of
 
 FEW = 64  # shares that float32 adds in turn to within a millionth
@@ -93,31 +94,31 @@ class ShareCounter:
             for number, parts in self._reads.by_array.items()
         }
 
-    def shares(self, job: Job) -> Mapping[int, Shares]:
-        return self._count(*[int(source(job, *operands)) for source, operands in self._sources])
+    def shares(self, launch: Launch) -> Mapping[int, Shares]:
+        return self._count(*[int(source(launch, *operands)) for source, operands in self._sources])
 
     def widening(
-        self, job: Job, shadows: Mapping[int, Sequence[Array]], written: Collection[int], overlaps: overlap.Overlaps,
-        width: int, in_program: bool,
-    ) -> Widening:  # fmt: skip
+        self, launch: Launch, shadows: Mapping[int, Sequence[Array]], overlaps: Overlaps, width: int, in_program: bool
+    ) -> Widening:
         """A program gives float32 shadows for float16 arrays, and shares a wide shadow among its launches."""
-        shares, overlapping = self.shares(job), {n for members in overlaps for n in members}
+        written = launch.overload.writes
+        shares, overlapping = self.shares(launch), {n for members in overlaps for n in members}
         counts = {n: bounds.of_a_cell for n, bounds in shares.items()}
         for n in overlapping & counts.keys():
-            counts[n] *= repeats(shadows.get(n, job.arrays[n : n + 1]))
+            counts[n] *= repeats(shadows.get(n, launch.arrays[n : n + 1]))
         for members in overlaps:
             counts.update(dict.fromkeys(members, sum(counts.get(n, 0) for n in set(members))))
-        limits = job.backend.device.limits
+        limits = launch.backend.device.limits
         sizes = {}  # of a widened cell, in bytes
         for n in sorted({*shadows, *written, *overlapping}):
-            code, count = job.arrays[n].dtype.char, counts.get(n, 0)
-            if code in "efF" and count > FEW and (count > TOLERABLE or distinct(job.arrays[n]).size < _LARGE):
+            code, count = launch.arrays[n].dtype.char, counts.get(n, 0)
+            if code in "efF" and count > FEW and (count > TOLERABLE or distinct(launch.arrays[n]).size < _LARGE):
                 sizes[n] = 8
             elif code == "e" and (in_program or count > 1):
                 sizes[n] = 4
         for members in overlaps:  # their shadows share bytes
             if any(sizes.get(n) == 8 for n in members):
-                sizes.update({n: 8 for n in members if job.arrays[n].dtype.char in "efF"})
+                sizes.update({n: 8 for n in members if launch.arrays[n].dtype.char in "efF"})
         if self._reads.scratch:
             sizes |= self._scratch_sizes(counts, limits, width)
         widest = sum_dtype(limits)
@@ -125,7 +126,7 @@ class ShareCounter:
         if widest == "float32":
             return Widening(types, compensated=tuple([n for n, size in sizes.items() if size == 8]))
         alone = () if in_program else [n for n in sizes if n in shadows and n not in written and n not in overlapping]
-        sparse = [n for n in alone if job.arrays[n].size > _LARGE + _SPARSE * shares[n].in_all]
+        sparse = [n for n in alone if launch.arrays[n].size > _LARGE + _SPARSE * shares[n].in_all]
         return Widening(types, sparse=tuple(sparse))
 
     def _scratch_sizes(self, counts: Mapping[int, int], limits: Limits, width: int) -> dict[int, int]:

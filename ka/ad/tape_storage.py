@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from ka.ad.running import Job
 from ka.compiler.autodiff.interface import Extra, Slot, Step
-from ka.device.interception import concrete
 from ka.errors import BackendError, DifferentiationError
+from ka.launch.record import Launch
+from ka.tracked import concrete
 
 if TYPE_CHECKING:
     from ka.memory.arrays import Array
@@ -29,20 +29,20 @@ def trimmed(workgroup: tuple[int, ...], shape: tuple[int, ...]) -> tuple[int, ..
     return tuple(-(-extent // count) for extent, count in zip(shape, groups))
 
 
-def allocate_slots(job: Job, slots: Mapping[int, Slot], records: Mapping[int, int]) -> dict[Extra, Array]:
+def allocate_slots(launch: Launch, slots: Mapping[int, Slot], records: Mapping[int, int]) -> dict[Extra, Array]:
     """`records` gives the capacity of each dynamic loop."""
     shapes = {}
     for number, slot in slots.items():
-        trips = [max(_evaluate(formula, job), 0) for formula in slot.counts]
+        trips = [max(_evaluate(formula, launch), 0) for formula in slot.counts]
         if slot.loop is None:
-            shapes[number] = (math.prod(job.groups), *trips, math.prod(job.workgroup))
+            shapes[number] = (math.prod(launch.groups), *trips, math.prod(launch.workgroup))
         else:
             shapes[number] = (*trips, records[slot.loop])
     sizes = {number: math.prod(shape) * np.dtype(slots[number].dtype).itemsize for number, shape in shapes.items()}
-    limits = job.backend.device.limits
+    limits = launch.backend.device.limits
     if sum(sizes.values()) <= limits.memory_bytes and max(sizes.values(), default=0) <= limits.allocation_bytes:
         try:
-            return {Extra("slot", n): job.backend.empty(shape, slots[n].dtype) for n, shape in shapes.items()}
+            return {Extra("slot", n): launch.backend.empty(shape, slots[n].dtype) for n, shape in shapes.items()}
         except (BackendError, MemoryError):
             pass
     total, largest = sum(sizes.values()), max(sizes, key=sizes.__getitem__)
@@ -69,30 +69,30 @@ def place_records(needs: Counts) -> tuple[Counts, Counts, Counts, int]:
     return base, base + needs * stride[:, None], stride, int(sizes.sum())
 
 
-def _evaluate(formula: tuple[Step, ...], job: Job) -> int:
+def _evaluate(formula: tuple[Step, ...], launch: Launch) -> int:
     from ka.ir import Const, Type, const, folding
 
     values: list[Const] = []
     for name, dtype, operands in formula:
         source = SOURCES.get(name)
         if source:
-            values.append(const(source(job, *operands), Type(dtype)))
+            values.append(const(source(launch, *operands), Type(dtype)))
         else:
             values.append(folding.evaluate(name, [values[n] for n in operands], Type(dtype)))
     return int(values[-1].value)
 
 
-def _axis(job: Job, axis: int, field: int) -> int:
-    span = job.ranges[axis]
+def _axis(launch: Launch, axis: int, field: int) -> int:
+    span = launch.ranges[axis]
     if field < 3:  # the workgroup may not be chosen yet
         return (len(span), span.start, span.step)[field]
-    return (job.workgroup, job.groups)[field - 3][axis]
+    return (launch.workgroup, launch.groups)[field - 3][axis]
 
 
 SOURCES: dict[str, Any] = {
-    "const": lambda job, value: value,
+    "const": lambda launch, value: value,
     "axis": _axis,
-    "shape": lambda job, array, axis: job.arrays[array].shape[axis],
-    "stride": lambda job, array, axis, size: job.arrays[array].strides[axis] // size,
-    "scalar": lambda job, n: concrete(job.scalars[n]),
+    "shape": lambda launch, array, axis: launch.arrays[array].shape[axis],
+    "stride": lambda launch, array, axis, size: launch.arrays[array].strides[axis] // size,
+    "scalar": lambda launch, n: concrete(launch.scalars[n]),
 }

@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from ka.ad.running import Job, zeros
+from ka.ad.scratch import zeros
 from ka.ad.shares import distinct
+from ka.device.queues import Queue
 from ka.language import global_id
 from ka.launch.dispatch import Kernel, kernel
 from ka.memory import overlap, transfers
@@ -63,8 +64,9 @@ def _dense_strides(array: Array, itemsize: int) -> Ints:
 class WideShadows:
     """For shadows of one real type that overlap each other: `totals` overlap alike, and start as zeros."""
 
-    def __init__(self, job: Job, shadows: Sequence[Array], dtype: str, compensated: bool) -> None:
-        self._backend, self._shadows = job.backend, shadows
+    def __init__(self, queue: Queue, shadows: Sequence[Array], dtype: str, compensated: bool) -> None:
+        queue = getattr(queue, "queue", queue)  # ALIAS
+        self._backend, self._shadows = queue.backend, shadows
         first, wide = shadows[0], np.dtype(dtype)
         narrow = real_type(first)
         cells = distinct(first)
@@ -86,7 +88,7 @@ class WideShadows:
             ]
             self._cells = view_of(first, low - address_of(first), (-((low - high) // step),), (step,), narrow)
             cell_strides = (wide.itemsize,)
-        buffers = [zeros(job, (self._cells.size,), wide) for _ in range(1 + compensated)]
+        buffers = [zeros(queue, (self._cells.size,), wide) for _ in range(1 + compensated)]
         self.nbytes = sum(buffer.nbytes for buffer in buffers)
         self._sums = [view_of(buffer, 0, self._cells.shape, cell_strides) for buffer in buffers]
         self.parts = [  # for each shadow: its total, and its residue if there is one
@@ -119,9 +121,9 @@ class WideShadows:
 class SparseShadow:
     """A hash table with room for twice as many cells as there are `shares`, so that every search ends soon."""
 
-    def __init__(self, job: Job, shadow: Array, shares: int) -> None:
-        self._backend, self._shadow = job.backend, _halves(shadow)
-        self.keys, self.sums = (zeros(job, (2 << shares.bit_length(),), dtype) for dtype in (np.int64, np.float64))
+    def __init__(self, queue: Queue, shadow: Array, shares: int) -> None:
+        self._backend, self._shadow = queue.backend, _halves(shadow)
+        self.keys, self.sums = (zeros(queue, (2 << shares.bit_length(),), dtype) for dtype in (np.int64, np.float64))
 
     def add_back(self) -> None:
         round_sparse_gradient(self._shadow, self.keys, self.sums, ndrange=self.keys.size, backend=self._backend)

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ka import trees
-from ka.device.interception import Tracked
 from ka.errors import LaunchError
 from ka.launch.parameters import Keywords
 from ka.memory.arrays import DTYPES, SUPPORTED, Array
@@ -18,6 +17,7 @@ from ka.memory.interop.foreign import as_array, borrow
 from ka.memory.interop.tensors import is_tensor
 from ka.reads import MISSING, Read, Reading, in_class, stored
 from ka.signature import ArraySpec, ObjectSpec, RecordSpec, RefusedSpec, ScalarSpec, Spec, StaticSpec
+from ka.tracked import Tracked
 from ka.wrappers import Offset, Static
 
 _ALWAYS_STATIC = frozenset({type(None), type, FunctionType, np.ufunc, type(MISSING)})

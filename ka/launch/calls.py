@@ -4,38 +4,43 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ka.device.interception import concrete
-from ka.device.queues import Queue, Step
+from ka.device import recording
+from ka.device.commands import HostCall
+from ka.device.queues import Queue
 from ka.errors import LaunchError
 from ka.launch import options
 from ka.launch.arguments import Leaves
-from ka.launch.overloads import Dispatcher, Overload, Target, Trace
-from ka.launch.routine import check_limits
+from ka.launch.loading import check_limits
+from ka.launch.overloads import Dispatcher, Target, Trace
+from ka.launch.record import Launch, check_use, submit
 from ka.launch.specialization import FixedTypes
 from ka.memory import overlap
 from ka.memory.arrays import Array
-from ka.memory.backends import Backend
-from ka.memory.interop.foreign import Irregular
+from ka.memory.interop.foreign import Borrowed, Irregular
 from ka.memory.interop.tensors import mark_written
-from ka.memory.views import is_writable, reaches
+from ka.memory.views import address_of, allocation_of, is_writable, reaches
+
+if TYPE_CHECKING:
+    from ka.memory.staging import Staged
 
 
 class Call(NamedTuple):
-    """A launch that has passed every check. Nothing is compiled or staged yet."""
+    """A call that has passed every check, with what led to its launch. Nothing is compiled or staged yet."""
 
-    backend: Backend
-    stream: Queue
-    ranges: tuple[range, ...]
-    overload: Overload
-    arrays: list[Array]
-    scalars: list[Any]
+    launch: Launch
     dispatcher: Dispatcher
     trace: Trace
     arguments: dict[str, Any]  # as the user gave them
-    tensors: dict[int, Any]  # the torch tensors among the arrays, by position
     leaves: Leaves
+
+    backend = property(lambda call: call.launch.backend)  # ALIAS
+    stream = property(lambda call: call.launch.queue)  # ALIAS
+    ranges = property(lambda call: call.launch.ranges)  # ALIAS
+    overload = property(lambda call: call.launch.overload)  # ALIAS
+    arrays = property(lambda call: call.launch.arrays)  # ALIAS
+    scalars = property(lambda call: call.launch.scalars)  # ALIAS
 
 
 def resolve(dispatcher: Dispatcher, arguments: dict[str, Any], given: dict[str, Any], fixed: FixedTypes | None) -> Call:
@@ -65,8 +70,7 @@ def resolve(dispatcher: Dispatcher, arguments: dict[str, Any], given: dict[str, 
     overlaps = overlap.find(arrays, trace.written)
     atomic = trace.updates[overlaps].settle(ranges, arrays, leaves.scalars)
     overload = dispatcher.overload(trace, backend, overlaps, atomic)
-    scalars, tensors = leaves.scalars, leaves.tensors
-    return Call(backend, stream, ranges, overload, arrays, scalars, dispatcher, trace, arguments, tensors, leaves)
+    return Call(Launch(overload, stream, ranges, arrays, leaves.scalars), dispatcher, trace, arguments, leaves)
 
 
 def _trace_with_reads(
@@ -114,46 +118,61 @@ def _check_whole_groups(trace: Trace, ranges: Sequence[range]) -> None:
 
 def announce_writes(call: Call) -> None:
     """Before the launch, as one that faults may have written too."""
-    if call.tensors and all(call.ranges):
-        mark_written(map(call.tensors.get, call.trace.written))
+    if (tensors := call.leaves.tensors) and all(call.launch.ranges):
+        mark_written(map(tensors.get, call.trace.written))
 
 
 def make_ready(call: Call) -> None:
     """Compile or load, unless the device runs the user's own function."""
-    if not hasattr(call.backend.device, "run_function"):
-        call.overload.routine()
-    elif call.overload.kernel.overlaps not in call.trace.listed:
-        check_limits(call.overload.prepared(), call.backend.device)
-    call.dispatcher.publish(call.trace, call.overload)
+    overload = call.launch.overload
+    if not hasattr(overload.backend.device, "run_function"):
+        overload.loaded()
+    elif overload.kernel.overlaps not in call.trace.listed:
+        check_limits(overload.prepared(), overload.backend.device)
+    call.dispatcher.publish(call.trace, overload)
 
 
 def run(call: Call) -> None:
-    make_ready(call)
-    shape = tuple(map(len, call.ranges))
-    if 0 in shape:
+    launch = call.launch
+    if not recording.is_differentiating():  # else a derivative may run in its place
+        make_ready(call)
+    if not all(launch.ranges):
         return
-    backend = call.backend
-    for array in call.arrays:
+    backend = launch.backend
+    for array in launch.arrays:
         if type(array) is Irregular or not (array.backend is backend or reaches(backend, array)):
-            from ka.memory.staging import Staged
+            break
+    else:
+        return _run_in_place(call, launch)
+    from ka.memory.staging import Staged
 
-            staged = Staged(call.arrays, backend, call.stream)
-            _run_in_place(call, shape, staged.arrays)
-            return staged.write_back(call.overload.written)
-    _run_in_place(call, shape, call.arrays)
+    check_use(launch)
+    staged = Staged(launch.arrays, backend, launch.queue)
+    _run_in_place(call, launch._replace(arrays=stand_ins(staged, launch.arrays)))
+    staged.write_back(launch.overload.writes)
+    if recording.is_differentiating():
+        copied = [launch.arrays[n] for n in launch.overload.writes if staged.arrays[n] is not launch.arrays[n]]
+        recording.thread.recorder.copied_back(copied)
 
 
-def _run_in_place(call: Call, shape: tuple[int, ...], arrays: Sequence[Array]) -> None:
-    device = call.backend.device
-    if hasattr(device, "run_function"):
+def stand_ins(staged: Staged, originals: Sequence[Array]) -> list[Array]:
+    """The staged arrays, marked so that recorders know those whose results go back to another library."""
+    return [
+        a if a is original else Borrowed._at(a.backend, allocation_of(a), address_of(a), a.shape, a.strides, a.dtype)
+        for a, original in zip(staged.arrays, originals)
+    ]
+
+
+def _run_in_place(call: Call, launch: Launch) -> None:
+    device = launch.backend.device
+    if hasattr(device, "run_function") and not recording.is_differentiating():
         from ka.launch.interpreted import Inputs
 
-        arguments = Inputs(call.arguments, call.leaves, call.trace.all_specs, arrays)
+        check_use(launch)
+        arguments = Inputs(call.arguments, call.leaves, call.trace.all_specs, launch.arrays)
         dispatcher = call.dispatcher
-        given = dispatcher.function, arguments, call.ranges, call.trace.space.workgroup, dispatcher.options
-        call.stream.submit(Step(lambda stream: device.run_function(*given), kernel=call.trace.kernel.name))
+        given = dispatcher.function, arguments, launch.ranges, call.trace.space.workgroup, dispatcher.options
+        launch.queue.submit(HostCall(lambda stream: device.run_function(*given), kernel=call.trace.kernel.name))
     else:
-        routine = call.overload.routine()
-        scalars = list(map(concrete, call.scalars))
-        routine.launch(call.ranges, routine.workgroup_for(shape), arrays, scalars, call.stream)
-    call.stream.settle()
+        submit(launch)
+    launch.queue.settle()

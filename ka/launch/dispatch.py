@@ -10,15 +10,15 @@ from types import FunctionType, MethodType
 from typing import TYPE_CHECKING, Any, SupportsIndex, overload
 
 from ka.abi.contract import Resources
-from ka.device import interception
+from ka.bases import KernelBase
 from ka.errors import CompileError, Error, LaunchError
 from ka.launch import calls, options, reloading
 from ka.launch.calls import Call
+from ka.launch.loading import local_bytes
 from ka.launch.native import switch
 from ka.launch.overloads import Dispatcher, Overload, Signature
 from ka.launch.parameters import LAUNCH_OPTIONS, Parameters
 from ka.launch.pickling import FunctionWrapper
-from ka.launch.routine import local_bytes
 from ka.launch.specialization import FixedTypes
 from ka.memory.interop.tensors import uncompiled
 from ka.signature import Options
@@ -32,7 +32,7 @@ def _of_function(name: str) -> property:
     return property(lambda kernel: getattr(kernel.function, name), lambda kernel, v: setattr(kernel.function, name, v))
 
 
-class Kernel(FunctionWrapper):
+class Kernel(FunctionWrapper, KernelBase):
     """A function that runs once for each index of a range: `kernel(*args, ndrange, workgroup, backend, stream)`."""
 
     __slots__ = ("__dict__", "__weakref__", "_plans")
@@ -83,8 +83,6 @@ class Kernel(FunctionWrapper):
             began = perf_counter()
             call = self._resolve(args, kwargs)
             calls.announce_writes(call)
-            if interception.observer and interception.observer.launch(call):
-                return
             calls.run(call)
             self._countdown -= perf_counter() - began < switch.BRIEF_SECONDS
             if self._countdown <= 0:
@@ -165,7 +163,7 @@ class Kernel(FunctionWrapper):
             if not example:
                 call = self._resolve(args, kwargs)
                 example = call.overload, tuple(map(len, call.ranges))
-            routine = example[0].routine()
+            routine = example[0].loaded()
             found = routine.executable.resources(routine.workgroup_for(example[1]))
             if found.local_bytes is None:
                 found = found._replace(local_bytes=local_bytes(example[0].prepared()))

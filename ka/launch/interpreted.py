@@ -10,12 +10,12 @@ import numpy as np
 
 from ka import reads, trees
 from ka.abi.python_arguments import WatchArray
-from ka.device.interception import concrete
 from ka.launch.arguments import Leaves
 from ka.launch.parameters import Keywords
 from ka.memory.arrays import Array
 from ka.memory.views import as_numpy
 from ka.signature import ArraySpec, RecordSpec, Spec
+from ka.tracked import concrete
 from ka.wrappers import Offset, Static
 
 

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from functools import cached_property
 from types import FunctionType
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from ka import cache, collector, stopwatch
 from ka.launch.arguments import Leaves
+from ka.launch.loading import LoadedKernel, check_workgroup, compile_kernel
 from ka.launch.parameters import Parameters
-from ka.launch.routine import LoadedKernel, check_workgroup, compile_kernel
 from ka.launch.updates import Updates
 from ka.locks import Lock
 from ka.memory.backends import Backend
@@ -46,38 +47,89 @@ class Target(NamedTuple):
 
 
 class Overload:
-    """One kernel in the front end's IR for one backend, and what has been made of it so far."""
+    """One kernel's IR for one backend, and what has been made of it: a user's kernel, or one derived from it."""
 
-    def __init__(self, kernel: ir.Kernel, digest: str, written: tuple[int, ...], backend: Backend) -> None:
-        self.kernel = kernel
-        self.digest = digest
-        self.written = written  # positions in `kernel.arrays`
+    function: FunctionType | None = None  # that it was traced from
+
+    def __init__(
+        self,
+        backend: Backend,
+        digest: str,
+        make_kernel: Callable[[], ir.Kernel],
+        writes: tuple[int, ...],
+        root: Overload | None = None,
+    ) -> None:
+        """The digest names the code in the disk cache, so that a warm start need not call `make_kernel`."""
         self.backend = backend
-        self.derived: dict[Any, Any] = {}  # derivatives, which `ka.ad` keeps here
-        self.lock = Lock()
-        self._prepared: ir.Kernel | None = None
-        self._routine: LoadedKernel | None = None
+        self.digest = digest
+        self.writes = writes  # positions in `kernel.arrays`
+        self.derived: dict[Hashable, Any] = {}
+        self._root = root
+        self._lock: Lock = root._lock if root else Lock()
+        self._make_kernel = make_kernel
+        self._loaded: LoadedKernel | None = None
+
+    @property
+    def root(self) -> Overload:
+        """The user's kernel that this comes from."""
+        return self._root or self
+
+    @property
+    def name(self) -> str:
+        return self.root.kernel.name
+
+    @property
+    def kernel(self) -> ir.Kernel:
+        return self.remembered("kernel", self._make_kernel)
+
+    @cached_property
+    def reads(self) -> tuple[int, ...]:
+        """The positions of the arrays whose contents it uses."""
+        ops = list(self.kernel.body.walk())
+        used = {arg for op in ops for arg in (*op.args, *(value for block in op.blocks for value in block.yields))}
+        read = {op.memory for op in ops if op.name == "load" or (op.memory and used & {*op.results})}
+        return tuple(n for n, array in enumerate(self.kernel.arrays) if array in read)
+
+    def remembered(self, key: Hashable, make: Callable[[], _T]) -> _T:
+        """What `make` gave the first time."""
+        found: _T | None = self.derived.get(key)
+        if found is None:
+            with self._lock:
+                found = self.derived[key] if key in self.derived else self.derived.setdefault(key, make())
+        return found
 
     def prepared(self) -> ir.Kernel:
-        with self.lock:
-            if self._prepared is None:
-                from ka.compiler.passes.pipeline import prepare
+        from ka.compiler.passes.pipeline import prepare
 
-                self._prepared = prepare(self.kernel)
-            return self._prepared
+        return self.remembered("prepared", lambda: prepare(self.kernel))
 
-    def routine(self) -> LoadedKernel:
-        """The code for a plain launch, which is compiled or loaded once."""
-        if self._routine is None:
-            with self.lock:
-                if self._routine is None:
+    def loaded(self) -> LoadedKernel:
+        """Its code, which is compiled or loaded once."""
+        if self._loaded is None:
+            with self._lock:
+                if self._loaded is None:
                     device = self.backend.device
                     compiled = cache.fetch(self.digest, device, lambda: compile_kernel(self.prepared(), device))
-                    self._routine = LoadedKernel(compiled, device)
-        return self._routine
+                    self._loaded = LoadedKernel(compiled, device)
+        return self._loaded
+
+    routine = loaded  # ALIAS
+
+    def outline(self) -> ir.Kernel:  # ALIAS
+        return self.kernel
+
+    @property
+    def written(self) -> tuple[int, ...]:  # ALIAS
+        return self.writes
+
+    @property
+    def interface(self) -> Any:  # ALIAS
+        from types import SimpleNamespace
+
+        return SimpleNamespace(read=self.reads, written=self.writes)
 
     def __repr__(self) -> str:
-        return f"<overload of {self.kernel.name} on {self.backend.name}>"
+        return f"<overload of {self.name} on {self.backend.name}>"
 
 
 class Trace:
@@ -168,7 +220,8 @@ class Dispatcher:
         kernel = trace.updates[overlaps].kernel_with(atomic)
         digest = cache.digest(show(kernel, exact=True))
         with self._lock:
-            found = self._by_digest.get((backend, digest)) or Overload(kernel, digest, trace.written, backend)
+            found = self._by_digest.get((backend, digest)) or Overload(backend, digest, lambda: kernel, trace.written)
+            found.function = self.function
             _keep(self._by_digest, (backend, digest), found, len(self.overloads) + _MAX_RETIRED)
             return trace.overloads.setdefault((overlaps, atomic), found)
 

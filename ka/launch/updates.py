@@ -6,8 +6,8 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from ka.device.interception import concrete
 from ka.memory.overlap import Overlaps
+from ka.tracked import concrete
 
 if TYPE_CHECKING:
     from ka.compiler.passes.updates import Verdict

@@ -16,8 +16,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 import numpy as np
 
 from ka import custom_rules, language, trees
-from ka.ad.running import Job, array_work, run, stand_ins, thread
-from ka.ad.stages import Stage, stage_of
+from ka.ad.running import Job, array_work, run, thread
+from ka.ad.stages import Stage
 from ka.ad.tracing import witness
 from ka.ad.tracing.aliases import SharedMemory
 from ka.ad.tracing.argument_copies import ArgumentCopies, array_or_none
@@ -34,7 +34,6 @@ from ka.memory import geometry, overlap, transfers
 from ka.memory.arrays import Array, HostArray
 from ka.memory.backends import Backend
 from ka.memory.interop.foreign import Borrowed, as_array
-from ka.memory.staging import Staged
 from ka.memory.views import allocation_of, peek, reaches, view_of
 from ka.tracebacks import calling_line
 from ka.tracked import concrete
@@ -194,16 +193,10 @@ class Tracer(Recorder, ABC):
             _assign_by(transfers.copy_kernel, [target, source])
         return True
 
-    def launch(self, call: Any) -> bool:
-        warn_if_ruled(call.dispatcher.function)
-        staged = Staged(call.arrays, call.backend, call.stream)
-        job = Job(call.backend, call.stream, call.ranges, stand_ins(staged, call.arrays), call.scalars)
-        run(stage_of(call.overload, call.backend.device), job)
-        job.settle()
-        staged.write_back(call.overload.written)
-        if copied_back := [call.arrays[n] for n in call.overload.written if job.arrays[n] is not call.arrays[n]]:
-            for tracer in chain():
-                tracer.arguments.accessed([], copied_back)
+    def launch(self, launch: Any) -> bool:
+        if launch.overload.function:
+            warn_if_ruled(launch.overload.function)
+        self.launch_stage(launch.overload, launch)
         return True
 
     def launch_stage(self, stage: Stage, job: Job) -> None:

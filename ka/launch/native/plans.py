@@ -60,7 +60,7 @@ class _Planner:
         self.kernel = kernel
         self.call = call
         self.values = values
-        self.routine = call.overload.routine()
+        self.routine = call.overload.loaded()
         self.kept: list[Any] = []
         self.arguments = [0] * len(values)  # their nodes
         self.constants: list[int] = []
@@ -240,7 +240,7 @@ class _Planner:
             at.ITEMSIZE: spec.dtype.itemsize,
             at.STRIDE_SHIFT: self.routine.compiled.element_sizes[position].bit_length() - 1,
             at.UNIT_STRIDE: spec.unit_stride,
-            at.WRITTEN: position in self.call.overload.written,
+            at.WRITTEN: position in self.call.overload.writes,
             at.DESTINATION: self.array_words[position],
             at.SPAN: position,
             at.BACKEND: self.pin(wrapped.backend),
@@ -340,7 +340,7 @@ class _Planner:
         disjoint: list[int] = []
         distances: list[int] = []
         interleaved = set()
-        for a, b in sorted({(min(w, n), max(w, n)) for w in overload.written for n in range(len(arrays)) if n != w}):
+        for a, b in sorted({(min(w, n), max(w, n)) for w in overload.writes for n in range(len(arrays)) if n != w}):
             if max(spans[a][0], spans[b][0]) >= min(spans[a][1], spans[b][1]):
                 disjoint += [a, b]
             else:

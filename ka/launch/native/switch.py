@@ -42,7 +42,7 @@ def consider(kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any], call
     device = call.backend.device
     if hasattr(device, "run_function") or call.stream is not call.backend._default:
         return
-    if not is_allowed() or not call.overload.routine().executable.native_entry:
+    if not is_allowed() or not call.overload.loaded().executable.native_entry:
         return
     with _lock:
         if _method is None:
