@@ -95,7 +95,7 @@ class CudaDevice(Device):
         return CudaGraph(self.context, works, stream)
 
     def foreign_streams(self, allocations: Sequence[Allocation], own: Stream) -> Sequence[Timeline]:
-        return ordering.foreign_streams(self.context, self._index, allocations, own.native)
+        return ordering.foreign_streams(self.context, self._index, allocations, own)
 
     def foreign_stream(self, handle: int) -> Timeline:
         return ordering.CudaTimeline(self.context, cu.CUstream(handle))

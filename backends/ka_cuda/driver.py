@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Any
@@ -19,6 +20,7 @@ except ImportError as error:
 
 cu: Any = driver
 guard = ForkGuard("CUDA")
+OUT_OF_MEMORY = cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY
 _NOTHING = nullcontext()
 _RUINS_CONTEXT = ("ILLEGAL", "MISALIGNED", "INVALID_ADDRESS_SPACE", "LAUNCH_FAILED", "HARDWARE_STACK")
 
@@ -69,6 +71,7 @@ class Context:
         self.address = int(self.handle)
         self.guard = guard  # module globals may be gone when the last finalisers run
         self.capture_lock = Lock()  # an event or a wait for the whole context ruins any stream's capture
+        self.per_thread = threading.local()
         self._cu = cu
 
     def if_needed(self) -> AbstractContextManager[None]:

@@ -13,12 +13,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from ka.abi.contract import Allocation, Executable, Resources, Stream
-from ka.compiler.gpu.program import MAX_CHOSEN_ITEMS, Launches, Piece, pieces, shape_workgroup
+from ka.abi.contract import LAUNCHED, Allocation, Executable, Resources, Stream
+from ka.compiler.gpu.program import MAX_CHOSEN_ITEMS, PIECE, Launches, Piece, pieces, shape_workgroup
 from ka.errors import LaunchError
 from ka_cuda.compiler import Compiled
-from ka_cuda.driver import checked, cu, describe
-from ka_cuda.native import BUFFER_POINTER, BUFFER_SIZE, TAIL_BYTES, LaunchTable, driver_functions
+from ka_cuda.driver import OUT_OF_MEMORY, checked, cu, describe, guard
+from ka_cuda.entry import BUFFER_POINTER, BUFFER_SIZE
+from ka_cuda.native import LaunchTable, driver_functions
 from ka_cuda.stream import CudaStream
 
 if TYPE_CHECKING:
@@ -43,7 +44,8 @@ class CudaExecutable(Executable):
         self._launches: Launches[_Launch] = Launches(compiled.program)
         self._table: LaunchTable | None = None
         self._lock = threading.Lock()  # of the parameters
-        self._size = ctypes.c_size_t(8 * (1 if self._program.spills_block else self._program.words) + TAIL_BYTES)
+        words = 1 if self._program.spills_block else self._program.words
+        self._size = ctypes.c_size_t(8 * words + PIECE.size + _ADDRESS.size)
         self._parameters = ctypes.create_string_buffer(self._size.value)
         pointers = ctypes.addressof(self._parameters), ctypes.addressof(self._size)
         self._extra = (ctypes.c_size_t * 5)(BUFFER_POINTER, pointers[0], BUFFER_SIZE, pointers[1], 0)
@@ -83,14 +85,21 @@ class CudaExecutable(Executable):
 
     @property
     def native_entry(self) -> tuple[int, int] | None:
-        program, context, stream = self._program, self._device.context, self._device.default_stream
-        if context.guard.forked or program.spills_block:
+        return table.entry if (table := self._start_table()) else None
+
+    @property
+    def stream_entry(self) -> tuple[int, int] | None:
+        return table.stream_entry if (table := self._start_table()) else None
+
+    def _start_table(self) -> LaunchTable | None:
+        program, device = self._program, self._device
+        if guard.forked or program.spills_block:
             return None
         with self._lock:
             if self._table is None:
-                where = context.address, int(stream.handle)
-                self._table = LaunchTable(stream.gate, driver_functions(), *where, program.words, program.tested_words)
-        return self._table.entry
+                where = device.context.address, device.default_stream.for_entries
+                self._table = LaunchTable(driver_functions(), *where, program.words, program.tested_words)
+        return self._table
 
     def _prepare(self, is_fast: bool, groups: tuple[int, ...], workgroup: tuple[int, ...]) -> _Launch:
         variant = self._program.fast if is_fast else self._program.general
@@ -106,6 +115,10 @@ class CudaExecutable(Executable):
         stream: Stream,
     ) -> Allocation | None:
         assert isinstance(stream, CudaStream)
+        if self._table and stream.entry_word:
+            guard.check()
+            if self._table.launch(block, stream.entry_word) == LAUNCHED:
+                return None
         # Allocating may wait for a capture, which takes these locks.
         spilled = self._device.allocate(len(block)) if self._program.spills_block else None
         with self._device.context, self._lock, stream.lock:
@@ -115,21 +128,20 @@ class CudaExecutable(Executable):
                 stream.upload(spilled, spilled.address, np.frombuffer(block, np.uint8))
                 head = _ADDRESS.pack(spilled.address)
             for piece in parts:
-                tail = piece.arguments + _ADDRESS.pack(stream.reports)
-                self._parameters.raw = head + tail
+                self._parameters.raw = head + piece.arguments + _ADDRESS.pack(stream.reports)
                 call = function, *piece.grid, *piece.threads, shared_bytes, stream.handle, 0
                 if stream.timer and piece is parts[0]:
                     cu.cuEventRecord(stream.timer[0], stream.handle)
                 (status,) = cu.cuLaunchKernel(*call, ctypes.addressof(self._extra))
                 if stream.timer:
                     cu.cuEventRecord(stream.timer[1], stream.handle)
-                if status == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:  # private arrays take memory at launch
+                if status == OUT_OF_MEMORY:  # private arrays take memory at launch
                     self._device.pool.trim()
                     (status,) = cu.cuLaunchKernel(*call, ctypes.addressof(self._extra))
                 if status:
                     raise self._refusal(status, workgroup)
-            if self._table and len(parts) == 1 and stream is self._device.default_stream:
-                self._table.add(self._launches.neighbours(block), int(function), piece, shared_bytes, tail)
+            if self._table and len(parts) == 1 and stream.entry_word:
+                self._table.add(self._launches.neighbours(block), int(function), piece, shared_bytes)
         return spilled
 
     def resources(self, workgroup: tuple[int, ...]) -> Resources:
@@ -149,7 +161,7 @@ class CudaExecutable(Executable):
     def _refusal(self, status: Any, workgroup: tuple[int, ...]) -> LaunchError:
         program = self._program
         message = f"CUDA refused to launch kernel {program.name} in workgroups of {workgroup}: {describe(status)}."
-        if status == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY and program.private_bytes:
+        if status == OUT_OF_MEMORY and program.private_bytes:
             message += (
                 f" Every resident thread needs {program.private_bytes} bytes for private arrays: use smaller ones."
             )

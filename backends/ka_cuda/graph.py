@@ -39,6 +39,7 @@ class CudaGraph:
 def _capture(works: Sequence[Callable[[Stream], Any]], stream: CudaStream) -> Any:
     """A stream that is not ordered with the legacy one, captured in relaxed mode, leaves other threads free."""
     stand_in = copy.copy(stream)  # with the same report buffer
+    stand_in.entry_word = 0
     stand_in.handle = checked(cu.cuStreamCreate(int(cu.CUstream_flags.CU_STREAM_NON_BLOCKING)), _ACTION)
     try:
         checked(

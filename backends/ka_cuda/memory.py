@@ -8,11 +8,13 @@ from typing import Any
 
 from ka.abi.contract import Allocation, Limits
 from ka.errors import BackendError
-from ka_cuda.driver import Context, checked, cu
+from ka_cuda.driver import OUT_OF_MEMORY, Context, checked, cu
 from ka_cuda.ordering import CudaTimeline, EveryStream
 
 _GRAIN = 256  # an atomic on a byte updates the whole word round it
-_MAX_IDLE_BITS, _MAX_IDLE_BLOCKS = 23, 16
+_MAX_IDLE_BITS = 23
+# How many blocks of each size class to keep. A gradient saves small arrays by the hundred, and frees them together.
+_MAX_IDLE_BLOCKS = [max(16, min(1024, 8 << 20 >> bits)) for bits in range(_MAX_IDLE_BITS + 1)]
 
 
 def _size_class(nbytes: int) -> int:
@@ -54,20 +56,19 @@ class Pool:
             raise self._refusal(nbytes)
         if self.lent:
             self._recall()
-        size = -(-nbytes // _GRAIN) * _GRAIN
         if (bits := _size_class(nbytes)) <= _MAX_IDLE_BITS:
-            size = 1 << bits
             self._context.guard.check()
             try:
                 return DeviceMemory(self._idle[bits].pop(), nbytes, self)
             except IndexError:
                 pass
+        size = 1 << bits if bits <= _MAX_IDLE_BITS else -(-nbytes // _GRAIN) * _GRAIN
         with self._context:
             answer = self._request(size)
-            if answer[0] == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+            if answer[0] == OUT_OF_MEMORY:
                 self.trim()
                 answer = self._request(size)
-        if answer[0] == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+        if answer[0] == OUT_OF_MEMORY:
             raise self._refusal(nbytes)
         return DeviceMemory(int(checked(answer, f"allocate {nbytes} bytes")), nbytes, self)
 
@@ -99,7 +100,7 @@ class Pool:
     def give_back(self, address: int, nbytes: int) -> None:
         """Runs in a finaliser, so it takes no lock."""
         bits = _size_class(nbytes)
-        if bits <= _MAX_IDLE_BITS and len(self._idle[bits]) < _MAX_IDLE_BLOCKS:
+        if bits <= _MAX_IDLE_BITS and len(self._idle[bits]) < _MAX_IDLE_BLOCKS[bits]:
             self._idle[bits].append(address)
         else:
             self._free(address)

@@ -1,7 +1,7 @@
 """Repeats a launch without Python.
 
-The Python path decides the variant and the grid, and leaves them in a table with a range for each tested word. A few
-lines of machine code look a block up there and call `cuLaunchKernel`, or decline if they do not find it.
+The Python path decides the variant and the grid, and leaves them in a table with a range for each tested word. The
+machine code of `entry` looks a block up there and calls `cuLaunchKernel`, or declines if it does not find it.
 """
 
 from __future__ import annotations
@@ -9,116 +9,17 @@ from __future__ import annotations
 import ctypes
 from collections import deque
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
-from ka.abi.contract import DECLINED, LAUNCHED
-from ka.compiler.gpu.program import PIECE, Piece
+from ka.compiler.gpu.program import Piece
+from ka_cuda import entry
 from ka_cuda.driver import checked, cu
 
-BUFFER_POINTER, BUFFER_SIZE = 1, 2  # keys in the `extra` of `cuLaunchKernel`
-TAIL_BYTES = PIECE.size + 8  # a kernel's parameters are the block, the piece, and the report buffer's address
 _ROWS = 16
-_FIELDS = "gate acquire release push pop launch context stream block_bytes keys tested rows row_words table".split()
-_ROW = "function grid_x grid_y grid_z threads_x threads_y threads_z shared".split()
-# The tail follows, then the least tested words, then the greatest.
-_KEY_AT = len(_ROW) + TAIL_BYTES // 8
-
-
-def _read(names: Sequence[str], base: str) -> str:
-    return "\n  ".join(
-        f"%{name}.at = getelementptr i64, ptr {base}, i64 {n}\n  %{name} = load i64, ptr %{name}.at\n  "
-        f"%{name}.p = inttoptr i64 %{name} to ptr\n  %{name}.i = trunc i64 %{name} to i32"
-        for n, name in enumerate(names)
-    )
-
-
-_ENTRY = f"""
-define i32 @entry(ptr %fields, ptr %block) {{
-start:
-  {_read(_FIELDS[:3], "%fields")}
-  %extra = alloca [5 x i64]
-  %size = alloca i64
-  %popped = alloca i64
-  %entered = call i32 %acquire.p(ptr %gate.p, i32 0)
-  %shut = icmp eq i32 %entered, 0
-  br i1 %shut, label %busy, label %inside
-busy:
-  ret i32 {DECLINED}
-inside:
-  %others = getelementptr i64, ptr %fields, i64 3
-  {_read(_FIELDS[3:], "%others")}
-  br label %search
-search:
-  %r = phi i64 [0, %inside], [%r.next, %compare]
-  %r.next = add i64 %r, 1
-  %offset = mul i64 %r, %row_words
-  %row = getelementptr i64, ptr %table.p, i64 %offset
-  %key = getelementptr i64, ptr %row, i64 {_KEY_AT}
-  %exhausted = icmp eq i64 %r, %rows
-  br i1 %exhausted, label %leave, label %compare
-compare:
-  %k = phi i64 [0, %search], [%k.next, %equal]
-  %k.next = add i64 %k, 1
-  %number.at = getelementptr i64, ptr %tested.p, i64 %k
-  %number = load i64, ptr %number.at
-  %word.at = getelementptr i64, ptr %block, i64 %number
-  %word = load i64, ptr %word.at
-  %low.at = getelementptr i64, ptr %key, i64 %k
-  %low = load i64, ptr %low.at
-  %high.at = getelementptr i64, ptr %low.at, i64 %keys
-  %high = load i64, ptr %high.at
-  %above = icmp sge i64 %word, %low
-  %below = icmp sle i64 %word, %high
-  %same = and i1 %above, %below
-  br i1 %same, label %equal, label %search
-equal:
-  %all = icmp eq i64 %k.next, %keys
-  br i1 %all, label %found, label %compare
-found:
-  {_read(_ROW, "%row")}
-  %bytes = add i64 %block_bytes, {TAIL_BYTES}
-  %parameters = alloca i8, i64 %bytes, align 16
-  br label %copy
-copy:
-  %b = phi i64 [0, %found], [%b.next, %copy]
-  %b.next = add i64 %b, 8
-  %in_block = icmp ult i64 %b, %block_bytes
-  %past = sub i64 %b, %block_bytes
-  %tail = getelementptr i64, ptr %row, i64 {len(_ROW)}
-  %from.tail = getelementptr i8, ptr %tail, i64 %past
-  %from.block = getelementptr i8, ptr %block, i64 %b
-  %from = select i1 %in_block, ptr %from.block, ptr %from.tail
-  %to = getelementptr i8, ptr %parameters, i64 %b
-  %copied = load i64, ptr %from
-  store i64 %copied, ptr %to
-  %full = icmp eq i64 %b.next, %bytes
-  br i1 %full, label %ready, label %copy
-ready:
-  store i64 %bytes, ptr %size
-  store [5 x i64] [i64 {BUFFER_POINTER}, i64 0, i64 {BUFFER_SIZE}, i64 0, i64 0], ptr %extra
-  %extra.1 = getelementptr i64, ptr %extra, i64 1
-  %extra.3 = getelementptr i64, ptr %extra, i64 3
-  store ptr %parameters, ptr %extra.1
-  store ptr %size, ptr %extra.3
-  %pushed = call i32 %push.p(ptr %context.p)
-  %current = icmp eq i32 %pushed, 0
-  br i1 %current, label %go, label %leave
-go:
-  %status = call i32 %launch.p(ptr %function.p, i32 %grid_x.i, i32 %grid_y.i, i32 %grid_z.i, i32 %threads_x.i,
-      i32 %threads_y.i, i32 %threads_z.i, i32 %shared.i, ptr %stream.p, ptr null, ptr %extra)
-  call i32 %pop.p(ptr %popped)
-  %queued = icmp eq i32 %status, 0
-  %answer = select i1 %queued, i32 {LAUNCHED}, i32 {DECLINED}
-  br label %leave
-leave:
-  %result = phi i32 [{DECLINED}, %search], [{DECLINED}, %ready], [%answer, %go]
-  call void %release.p(ptr %gate.p)
-  ret i32 %result
-}}
-"""
+_ENTRY = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)
 
 
 def _python_function(name: str, result: Any, *parameters: Any) -> Any:
@@ -149,30 +50,43 @@ def driver_functions() -> tuple[int, ...]:
     return tuple(int(checked(cu.cuGetProcAddress(name, 11030, 0), "find its own functions")) for name in names)
 
 
+class NativeStream:
+    """What machine code knows of a stream."""
+
+    def __init__(self, handle: int, reports: int) -> None:
+        self.gate = Gate()
+        self._words = (ctypes.c_uint64 * 3)(self.gate.address, handle, reports)
+        self.address = ctypes.addressof(self._words)
+
+
 class LaunchTable:
-    """The launches of one kernel on one stream that native code may repeat."""
+    """The launches of one kernel that native code may repeat, on any stream of a context."""
+
+    _gate = Gate()  # never held for long, so one serves all tables
 
     def __init__(
-        self, gate: Gate, functions: Sequence[int], context: int, stream: int, words: int, tested: Sequence[int]
+        self, functions: Sequence[int], context: int, default: NativeStream, words: int, tested: Sequence[int]
     ) -> None:
         """`functions` are as `driver_functions` gives them."""
-        from ka.machine import helpers as machine_code
+        from ka.machine.helpers import load_helper
 
-        self._gate, self._added = gate, 0
+        self._added = 0
         self._rows: deque[list[int]] = deque(maxlen=_ROWS)
         self._tested = np.array(tested, np.int64)
-        self._table = np.zeros((_ROWS, _KEY_AT + 2 * len(tested)), np.int64)
-        locking = [ctypes.cast(function, ctypes.c_void_p).value for function in (_acquire, _release)]
-        table = [len(tested), self._tested.ctypes.data, 0, self._table.shape[1], self._table.ctypes.data]
-        self._fields = np.array([gate.address, *locking, *functions, context, stream, 8 * words, *table], np.uint64)
-        self.entry: tuple[int, int] = machine_code.load(_ENTRY, "entry"), self._fields.ctypes.data
+        self._table = np.zeros((_ROWS, entry.ROW_KEYS + 2 * len(tested)), np.int64)
+        lookup = self._gate.address, words, len(tested), self._tested.ctypes.data, self._table.ctypes.data, 0
+        self._words = np.array([*functions, context, default.address, *lookup], np.uint64)
+        code, address = load_helper(entry, "launch_by_default", "launch"), self._words.ctypes.data
+        self.entry, self.stream_entry = (code["launch_by_default"], address), (code["launch"], address)
+        self.launch = partial(_ENTRY(code["launch"]), address)  # of a block and a stream's address
 
-    def add(self, ends: tuple[list[int], list[int]], function: int, piece: Piece, shared: int, tail: bytes) -> None:
-        """`ends` are as `Launches.neighbours` gives them. The oldest row makes way."""
-        row = [function, *piece.grid, *piece.threads, shared, *memoryview(tail).cast("q"), *ends[0], *ends[1]]
+    def add(self, ends: tuple[list[int], list[int]], function: int, piece: Piece, shared: int) -> None:
+        """`ends` are as `VariantChooser.neighbours` gives them. The oldest row makes way."""
+        arguments = memoryview(piece.arguments).cast("q")
+        row = [function, *piece.grid, *piece.threads, shared, *arguments, *ends[0], *ends[1]]
         with self._gate:
             if row not in self._rows:
                 self._table[self._added % _ROWS] = row
                 self._rows.append(row)
                 self._added += 1
-                self._fields[_FIELDS.index("rows")] = len(self._rows)
+                self._words[entry.ROW_COUNT] = len(self._rows)

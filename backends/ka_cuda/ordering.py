@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ka.abi import waiting
-from ka.abi.contract import Allocation, Marker, Timeline
+from ka.abi.contract import Allocation, Marker, Stream, Timeline
 from ka.errors import LaunchError
 from ka.tracebacks import calling_line
 from ka_cuda.driver import Context, checked, cu
@@ -15,7 +15,8 @@ from ka_cuda.driver import Context, checked, cu
 _SPIN_SECONDS = 0.02  # the driver's own wait spins too
 _NOT_READY = cu.CUresult.CUDA_ERROR_NOT_READY
 _UNTIMED = int(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)
-_LEGACY = (0, 1)
+_EVERY = -1
+_UNNAMED = frozenset({None, 0, 1})  # no stream, or the legacy one
 _ACTION = "order its streams"
 
 
@@ -77,6 +78,17 @@ class CudaTimeline(Timeline):
         with self._context:
             checked(cu.cuStreamWaitEvent(self.handle, mark.handle, 0), _ACTION)
 
+    def wait_for(self, other: Timeline) -> None:
+        """A stream waits for what an event stood for at the call, so each thread needs only one."""
+        if not isinstance(other, CudaTimeline):
+            return super().wait_for(other)
+        kept = self._context.per_thread
+        with self._context:
+            if not hasattr(kept, "marker"):
+                kept.marker = CudaMarker(self._context)
+            checked(cu.cuEventRecord(kept.marker.handle, other.handle), _ACTION)
+            checked(cu.cuStreamWaitEvent(self.handle, kept.marker.handle, 0), _ACTION)
+
     def is_idle(self) -> bool:
         self._context.guard.check()
         return _is_done(self._context, cu.cuStreamQuery, self.handle)
@@ -111,14 +123,15 @@ class EveryStream(Timeline):
                 mark.wait()
 
 
-def _current_streams(index: int) -> Iterator[int]:
+def _current_streams(index: int) -> set[Any]:
     """Of the libraries that have one for each thread."""
-    torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
-    if hasattr(torch, "cuda") and torch and torch.cuda.is_initialized():
+    handles = set()
+    if (torch := sys.modules.get("torch")) and hasattr(torch, "cuda") and torch.cuda.is_initialized():
         quick = getattr(torch._C, "_cuda_getCurrentRawStream", None)
-        yield quick(index) if quick else torch.cuda.current_stream(index).cuda_stream
-    if hasattr(cupy, "cuda") and cupy:
-        yield cupy.cuda.get_current_stream(index).ptr
+        handles.add(quick(index) if quick else torch.cuda.current_stream(index).cuda_stream)
+    if (cupy := sys.modules.get("cupy")) and hasattr(cupy, "cuda"):
+        handles.add(cupy.cuda.get_current_stream(index).ptr)
+    return handles
 
 
 def _refuse_capturing(context: Context, handle: int) -> None:
@@ -133,12 +146,16 @@ def _refuse_capturing(context: Context, handle: int) -> None:
         )
 
 
-def foreign_streams(context: Context, index: int, allocations: Sequence[Allocation], own: int) -> list[Timeline]:
+def foreign_streams(context: Context, index: int, allocations: Sequence[Allocation], own: Stream) -> list[Timeline]:
     """The legacy stream is left out, as CUDA orders it with all of ka's."""
-    handles = {getattr(allocation, "source", None) for allocation in allocations}
-    named: set[Any] = handles.union(_current_streams(index)).difference((None, -1, *_LEGACY))
+    handles = _current_streams(index)
+    for allocation in allocations:
+        handles.add(getattr(allocation, "source", None))
+    if handles <= _UNNAMED:  # as for nearly every launch on tensors
+        return []
+    named = handles - _UNNAMED - {_EVERY}
     for handle in named:
         _refuse_capturing(context, handle)
-    if -1 in handles:
+    if _EVERY in handles:
         return [EveryStream(context)]
-    return [CudaTimeline(context, cu.CUstream(handle)) for handle in named if handle != own]
+    return [CudaTimeline(context, cu.CUstream(handle)) for handle in named if handle != own.native]

@@ -13,7 +13,7 @@ import numpy as np
 from ka.abi import reports
 from ka.abi.contract import Allocation, Marker, Stream
 from ka_cuda.driver import Context, checked, cu
-from ka_cuda.native import Gate
+from ka_cuda.native import NativeStream
 from ka_cuda.ordering import CudaMarker, CudaTimeline
 
 _NON_BLOCKING = int(cu.CUstream_flags.CU_STREAM_NON_BLOCKING)
@@ -28,7 +28,6 @@ class CudaStream(CudaTimeline, Stream):
     def __init__(self, context: Context, handle: Any) -> None:
         super().__init__(context, handle)
         self.lock = threading.RLock()  # no launch may come between reading the reports and zeroing them
-        self.gate = Gate()  # the same, for launches from native code
         self.timer: tuple[Any, Any] | None = None  # events for a launch to record round its kernel
         action = "allocate a stream's report buffer"
         with context:
@@ -37,6 +36,8 @@ class CudaStream(CudaTimeline, Stream):
             self.reports = int(checked(cu.cuMemAlloc(8 * reports.REPORT_WORDS + 8), action))
             # On a stream that CUDA orders with the legacy one, reading would wait for that one's later kernels.
             self._reader = checked(cu.cuStreamCreate(_NON_BLOCKING), action) if int(handle) else handle
+        self.for_entries = NativeStream(int(handle), self.reports)  # its gate does what the lock does
+        self.entry_word = self.for_entries.address
         self._flag = ctypes.c_uint32.from_address(host)
         self._flag.value = 0
         self._buffer = Allocation(self.reports, 8 * reports.REPORT_WORDS + 8, None)
@@ -51,7 +52,7 @@ class CudaStream(CudaTimeline, Stream):
         with self._context:
             start, end = CudaMarker(self._context, timed=True), CudaMarker(self._context, timed=True)
         timing = copy.copy(self)
-        timing.timer = start.handle, end.handle
+        timing.timer, timing.entry_word = (start.handle, end.handle), 0
         return launch(timing), start, end
 
     def shows_reports(self) -> bool:
@@ -63,7 +64,7 @@ class CudaStream(CudaTimeline, Stream):
         self.wait()
         if not self._flag.value:
             return None
-        with self.lock, self.gate:
+        with self.lock, self.for_entries.gate:
             self.wait()  # another thread may have launched meanwhile
             words = self._read_reports(reports.PRINT_RECORDS)
             if used := int(words[reports.PRINT_USED]):

@@ -7,20 +7,22 @@ import numpy as np
 import pytest
 
 from ka.abi.contract import DECLINED, LAUNCHED
-from ka.compiler.gpu.program import Piece
+from ka.compiler.gpu.program import PIECE, Piece
 
 
 class FakeDriver:
     def __init__(self, native):
-        self.calls, self.status, self.gate = [], 0, native.Gate()
+        self.calls, self.status, self.stream = [], 0, native.NativeStream(88, 1234)
+        self.gate, self.side = self.stream.gate, native.NativeStream(89, 5678)
         self.callbacks = [
             CFUNCTYPE(c_int, c_void_p)(lambda context: self.calls.append(("push", context)) or 0),
             CFUNCTYPE(c_int, c_void_p)(lambda _: self.calls.append("pop") or 0),
             CFUNCTYPE(c_int, c_void_p, *[c_uint] * 7, c_void_p, c_void_p, POINTER(c_size_t))(self.launch),
         ]
         functions = [ctypes.cast(callback, c_void_p).value for callback in self.callbacks]
-        self.table = native.LaunchTable(self.gate, functions, 77, 88, 4, (1, 3))
-        self.tail = bytes(range(native.TAIL_BYTES))
+        self.table = native.LaunchTable(functions, 77, self.stream, 4, (1, 3))
+        self.piece = bytes(range(PIECE.size))
+        self.tail = self.piece + np.int64(1234).tobytes()
 
     def launch(self, *args):
         extra = args[-1]
@@ -30,7 +32,7 @@ class FakeDriver:
 
     def remember(self, words, slack=0):
         ends = [words[1], words[3] - slack], [words[1], words[3] + slack]
-        self.table.add(ends, 99, Piece((words[1], 2, 3), (4, 5, 6), b""), 7, self.tail)
+        self.table.add(ends, 99, Piece((words[1], 2, 3), (4, 5, 6), self.piece), 7)
 
     def enter(self, words):
         address, context = self.table.entry
@@ -72,3 +74,18 @@ def test_old_launches_make_way(driver):
     for n in range(1, 100):
         driver.remember([0, n, 0, 0])
     assert [driver.enter([0, n, 0, 0]) for n in (1, 98, 99)] == [DECLINED, LAUNCHED, LAUNCHED]
+
+
+def test_one_row_serves_every_stream_with_its_own_reports_and_gate(driver):
+    driver.remember([0, 10, 0, 30])
+    block = np.array([5, 10, 6, 30]).tobytes()
+    address, context = driver.table.stream_entry
+    enter = CFUNCTYPE(c_int, c_void_p, ctypes.c_char_p, c_void_p)(address)
+    with driver.gate:
+        assert [enter(context, block, word) for word in (0, driver.side.address)] == [DECLINED, LAUNCHED]
+    with driver.side.gate:
+        assert [driver.table.launch(block, word) for word in (0, driver.side.address)] == [LAUNCHED, DECLINED]
+    assert [(call[8], call[-1]) for call in driver.calls[1::3]] == [
+        (89, block + driver.piece + np.int64(5678).tobytes()),
+        (88, block + driver.tail),
+    ]
