@@ -14,6 +14,8 @@ if "KA_CACHE_DIR" not in os.environ:
     _cache = tempfile.TemporaryDirectory(prefix="ka-tests-")
     os.environ["KA_CACHE_DIR"] = _cache.name
 
+os.environ.setdefault("KA_VERIFY_IR", "1")
+
 # An installed ka brings its plug-in through an entry point; a bare checkout does not.
 _PLUGIN = "ka.testing.plugin"
 _autoloaded = not os.environ.get("PYTEST_DISABLE_PLUGIN_AUTOLOAD") and any(

@@ -49,7 +49,7 @@ _lock = Lock()
 
 
 def register(table: SiteTable) -> int:
-    """The tag for the blocks of a routine with these sites."""
+    """The tag for the blocks of a kernel with these sites."""
     with _lock:
         if table not in _tags:
             _tables.append(table)

@@ -103,10 +103,10 @@ class Builder:
     def atomic(self, kind: str, memory: Memory, indices: Sequence[Value], *operands: Value) -> Value:
         return self.emit("atomic", (*indices, *operands), (memory.type,), attr=kind, memory=memory)[0]
 
-    def control(self, name: str, args: Sequence[Value], *blocks: Block) -> tuple[Value, ...]:
+    def control(self, name: str, args: Sequence[Value], *blocks: Block, attr: Any = None) -> tuple[Value, ...]:
         """An `if`, `for` or `loop` from finished blocks."""
         results = blocks[0].yields[1:] if name == "loop" else blocks[0].yields
-        return self.emit(name, args, [value.type for value in results], blocks=blocks)
+        return self.emit(name, args, [value.type for value in results], attr=attr, blocks=blocks)
 
     def build(self, param_types: Sequence[Type], body: Callable[..., Yields]) -> Block:
         """A block written by `body(*params)`, which returns what it yields."""
@@ -114,18 +114,20 @@ class Builder:
             block.yields = list(body(*block.params) or ())
         return block
 
-    def if_(self, condition: Value, then: Callable[[], Yields], otherwise: Callable[[], Yields]) -> Sequence[Value]:
+    def if_(
+        self, condition: Value, then: Callable[[], Yields], otherwise: Callable[[], Yields], attr: Any = None
+    ) -> Sequence[Value]:
         if isinstance(condition, Const):
             return (then if condition.value else otherwise)() or ()
-        return self.control("if", (condition,), self.build((), then), self.build((), otherwise))
+        return self.control("if", (condition,), self.build((), then), self.build((), otherwise), attr=attr)
 
-    def when(self, condition: Value, then: Callable[[], object]) -> None:
+    def when(self, condition: Value, then: Callable[[], object], attr: Any = None) -> None:
         """An `if` for its effects alone."""
 
         def effects() -> None:
             then()
 
-        self.if_(condition, effects, lambda: None)
+        self.if_(condition, effects, lambda: None, attr)
 
     def for_(self, count: Value, initial: Sequence[Value], body: Callable[..., Yields]) -> tuple[Value, ...]:
         """`body(i, *carried)` returns the next carried values."""

@@ -1,10 +1,26 @@
-"""Attributes that only permit something, so that a backend may ignore them."""
+"""Attributes by which one pass tells a later one what it knows or did."""
 
 from __future__ import annotations
 
-from ka.ir.nodes import Value
+from typing import TYPE_CHECKING
 
+if TYPE_CHECKING:
+    from ka.ir.nodes import Value
+
+# Lowered IR may have these. They only permit something, so a backend may ignore them.
 SHARE = "share"  # on a cast that widens what an atomic adds: a vector's or a warp's may first be summed pairwise
+RESCAN = "rescan"  # on an `if` that runs a loop's index checks alone, when a quick test of them all has failed
+VERSIONED = "versioned"  # on an `if` whose quick test picks a loop without its index checks, or else the loop with them
+
+# The CPU backend's.
+FAST = "fast"  # on arithmetic that may be reassociated
+USUALLY = "usually"  # on an `if` whose second arm is right for any item, so a vector takes the first only if all can
+FIRST_LANE = "first lane"  # on an `assume_uniform` that gives that lane's value to all
+LEAST = "least"  # a `group_reduce` of int64s that works for any number of items
+
+# The GPU backends'.
+COLLIDING_ADD = "colliding_add"  # an atomic add with no use, whose address neighbouring items probably share
+ROLLED = "rolled"  # on a `for` that is not to be unrolled
 
 
 def unwidened(value: Value) -> Value:

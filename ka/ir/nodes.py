@@ -10,6 +10,8 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
+from ka.errors import InternalError
+from ka.ir.ops import OPS, WRITES, OpName
 from ka.ir.types import BOOL, F64, I64, Type
 from ka.location import Location
 
@@ -81,7 +83,9 @@ class Op:
         blocks: Sequence[Block] = (),
         location: Location | None = None,
     ) -> None:
-        self.name = name
+        if name not in OPS:
+            raise InternalError(f"`{name}` is not an op. Declare it in ka.ir.ops.OPS.", location)
+        self.name: OpName = name  # type: ignore[assignment]
         self.args = tuple(args)
         self.results = tuple([Value(type, self) for type in result_types])
         self.attr = attr
@@ -131,6 +135,10 @@ class Block:
             yield op
             for block in op.blocks:
                 yield from block.walk()
+
+    def op_names(self) -> set[OpName]:
+        """Of all the ops inside it."""
+        return {op.name for op in self.walk()}
 
 
 class Scope(Enum):
@@ -250,7 +258,7 @@ class Kernel:
         return list({op.memory: None for op in self.body.walk() if op.memory and op.memory.scope is scope})
 
     def written(self) -> set[Memory]:
-        return {op.array for op in self.body.walk() if op.name in ("store", "atomic")}
+        return {op.array for op in self.body.walk() if op.name in WRITES}
 
     def aliases(self, memory: Memory) -> list[Memory]:
         """`memory` and all that may share bytes with it. Overlap is tracked only where an array is written."""

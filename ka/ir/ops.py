@@ -1,182 +1,151 @@
-"""Every op, defined once: its type rule, its value, and its partial derivatives.
+"""Every op, declared once: its types, its attribute, its effects and the stages at which it may appear.
 
-Ops in `ELEMENTWISE` are pure and total: none traps or is undefined for any operands, so they can be
-moved and run speculatively. The front end emits a `check` wherever Python would raise. The others:
+`ka.ir.elementwise` gives the values of the arithmetic ops, and the comments in `OPS` those of the others.
 
-    cast(x)                     to the result's type. Integers wrap; a float truncates and saturates, NaN
-                                giving 0; bool is `x != 0`
-    bitcast(x)                  the same bits as another type of that size
-    select(c, a, b)
-    bounds(i0, n0, i1, n1, ..)  whether `0 <= i < n` for every pair of int64s; no `n` is negative
-    position(), local_id(), group_id()
-                                on axis `attr`; `position` is `group_id * workgroup + local_id`
-    in_range()                  false for a padding item
-    assume_uniform(x)           `x`, which is the same for all of the group's items that get here
-    stop_gradient(x)            `x`, with no derivative
-    custom(y, x0, p0, x1, ..)   `y`, whose derivative is the sum of `p * dx`; `attr`, if set, is the
-                                message to raise when that derivative is needed
+A signature is `operands -> results`, in these words:
 
-    load(*indices)              of `memory`. No access is checked: a `check` goes before it, so never
-    store(*indices, v)          move one up
-    atomic(*indices, v)         `attr` is one of `ATOMICS`; gives the old value. "cas" takes
-                                `(*indices, expected, v)` and compares bits; "min" and "max" propagate NaN
-    fence()                     other items see this item's earlier atomics before its later ones
-    barrier()                   orders the group's accesses to local and global memory
-    group_reduce(x)             `attr` is "add", "min", "max" or "or"
-    group_scan(x)               inclusive sum in local linear order
-    group_broadcast(x, item)    `x` of the item at that int64 position, which may differ between items
-    check(ok, *payload)         unless `ok`, report the fault that `attr` describes and stop the item
-    report(*payload)            report that fault and go on; only `retire_on_fault` makes these
-    print(*payload)             `attr` describes the text
-    retire()                    the kernel's `return`: the item is inactive from here on
-
-    if(c)                       two blocks without parameters; gives what the taken one yields
-    for(count, *initial)        one block `(i, *carried)` that yields the next `carried`, run for each
-                                int64 `0 <= i < count`; gives the last `carried`
-    loop(*initial)              one block `(*carried)` that yields `(again, *carried)`, run once and then
-                                while `again`; gives the last `carried`
+    bool, i64       that type
+    T               the type of the first result; `Ts` is those of all results
+    X               the type of the first operand
+    indices         an int64 for each axis of the op's `memory`; `element` is that array's type
+    slot            nothing, or at the "gpu" stage an int64 that says which of the thread's groups is meant
+    ...             any more operands
 """
 
 from __future__ import annotations
 
-import math
-import operator
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
-import numpy as np
+from ka.ir import hints
+from ka.ir.elementwise import ELEMENTWISE as ELEMENTWISE
+from ka.ir.elementwise import Elementwise
+from ka.ir.types import I64
+
+if TYPE_CHECKING:
+    from ka.ir.nodes import Op
+
+# The keys of `OPS`, so that mypy refuses a comparison with any other name.
+OpName: TypeAlias = Literal[
+    "add", "sub", "mul", "mul_zero", "div", "floordiv", "mod", "fmod", "neg", "abs", "min", "max", "and", "or", "xor",
+    "not", "shl", "shr", "popcount", "eq", "ne", "lt", "le", "fma", "copysign", "pow", "atan2", "hypot", "floor",
+    "ceil", "trunc", "rint", "sqrt", "cbrt", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sin", "cos",
+    "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh", "erf", "erfc", "gamma", "lgamma",
+    "cast", "bitcast", "select", "bounds", "position", "local_id", "group_id", "in_range", "assume_uniform",
+    "stop_gradient", "custom", "load", "store", "atomic", "fence", "barrier", "group_reduce", "group_scan",
+    "group_broadcast", "check", "report", "print", "retire", "if", "for", "loop", "items", "versions", "fold", "scan",
+    "aligned", "load_vector", "repeats", "is_leader",
+]  # fmt: skip
+Stage: TypeAlias = Literal["traced", "prepared", "lowered", "cpu", "gpu"]
+Effect: TypeAlias = Literal[
+    "pure",  # a total function of its operands and the item's ids, so it may be folded, shared and speculated
+    "reads",  # its `memory`
+    "writes",
+    "orders",  # accesses to memory may not move across it
+    "collective",  # the whole group must reach it together
+    "reports",  # the user may see a fault or a print
+    "stops",  # the item may get no further, or never
+]
 
 ATOMICS = ("add", "min", "max", "and", "or", "xor", "exchange", "cas")
-IDS = frozenset({"position", "local_id", "group_id", "in_range"})
-GROUP_OPS = frozenset({"group_reduce", "group_scan", "group_broadcast"})
-COLLECTIVES = GROUP_OPS | {"barrier"}  # the whole group must reach these together
-CONTROL = frozenset({"if", "for", "loop"})
-EFFECTS = frozenset({"store", "atomic", "fence", "barrier", "check", "report", "print", "retire"})
+_REDUCTIONS = ("add", "min", "max", "or")
+_SITE = (tuple, int)  # a `ka.ir.sites.Site`, and from lowering on its number
 
 
-class Elementwise(NamedTuple):
-    """An op whose operands all have one type."""
-
-    arity: int
-    kinds: str  # the NumPy kinds that it accepts
-    value: Callable[..., Any]  # on NumPy scalars
-    # (m, y, *operands) -> one slope an operand, None for zero. `y` is the result and `m.name(...)` builds an op.
-    # A tuple is a product, applied factor by factor, so that operands can share the first.
-    partials: Callable[..., tuple[Any, ...]] | None = None
-    gives_bool: bool = False
-    commutes: bool = False
+class Declaration(NamedTuple):
+    signature: str
+    effects: tuple[Effect, ...] = ()  # with none, it is dropped if unused, but stays where it is
+    attr: tuple[Any, ...] = (None,)  # the values that it may have, or their classes
+    blocks: tuple[str, ...] = ()  # a signature for each: `parameters -> yields`
+    stages: tuple[Stage, ...] = ("traced", "prepared", "lowered", "cpu", "gpu")
+    rule: Callable[[Op], bool] | None = None  # what the signature cannot say of its types
 
 
-def _via_math(function: Callable[[float], float], at_error: Callable[[float], float]) -> Callable[[Any], float]:
-    def value(x: Any) -> float:
-        try:
-            return function(float(x))
-        except (OverflowError, ValueError):
-            return at_error(float(x))
-
-    return value
+def _arithmetic(op: Elementwise) -> Declaration:
+    signature = "X " * op.arity + ("-> bool" if op.gives_bool else "-> X")
+    return Declaration(signature, ("pure",), (None, hints.FAST), rule=lambda use: use.args[0].type.kind in op.kinds)
 
 
-def _gamma_limit(x: float) -> float:
-    return math.nan if x <= -1 else math.copysign(math.inf, x)
+def _are_pairs(op: Op) -> bool:
+    return len(op.args) % 2 == 0 and all(arg.type is I64 for arg in op.args)
 
 
-def _fused(a: Any, b: Any, c: Any) -> Any:
-    from fractions import Fraction
-
-    if not np.isfinite(a * b + c):
-        return a * b + c
-    exact = Fraction(float(a)) * Fraction(float(b)) + Fraction(float(c))
-    return float(exact) if exact else a * b + c
+def _are_slopes(op: Op) -> bool:
+    return len(op.args) % 2 == 1 and all(arg.type.is_float for arg in op.args)
 
 
-def _tie(m: Any, wins: Any, a: Any, b: Any) -> tuple[Any, Any]:
-    share = m.select(m.eq(a, b), a.like(0.5), m.select(wins, a.like(1), a.like(0)))
-    return share, 1 - share
+def _fits_atomic(op: Op) -> bool:
+    return [operand.type for operand in op.operands] == [op.array.type] * (2 if op.attr == "cas" else 1)
 
 
-def _pow_partials(m: Any, y: Any, a: Any, b: Any) -> tuple[Any, Any]:
-    return m.mul_zero(b, m.pow(a, b - 1)), m.mul_zero(y, m.log(a))
-
-
-def _atan2_partials(m: Any, y: Any, a: Any, b: Any) -> tuple[Any, Any]:
-    inverse = 1 / m.hypot(a, b)
-    return m.mul_zero(m.mul_zero(b, inverse), inverse), -m.mul_zero(m.mul_zero(a, inverse), inverse)
-
-
-def _function(value: Callable[..., Any], slope: Callable[[Any, Any, Any], Any] | None = None) -> Elementwise:
-    return Elementwise(1, "f", value, (lambda m, y, x: (slope(m, y, x),)) if slope else None)
-
-
-def _comparison(value: Callable[..., Any], commutes: bool = False) -> Elementwise:
-    return Elementwise(2, "biuf", value, gives_bool=True, commutes=commutes)
-
-
-_LN2, _LN10, _ERF_SLOPE = math.log(2), math.log(10), 2 / math.sqrt(math.pi)
-
-ELEMENTWISE: dict[str, Elementwise] = {
-    "add": Elementwise(2, "iuf", np.add, lambda m, y, a, b: (1, 1), commutes=True),
-    "sub": Elementwise(2, "iuf", np.subtract, lambda m, y, a, b: (1, -1)),
-    "mul": Elementwise(2, "iuf", np.multiply, lambda m, y, a, b: (b, a), commutes=True),
-    # A chain-rule product: zero if either factor is, even when the other is infinite or NaN.
-    "mul_zero": Elementwise(2, "f", lambda a, b: a * b if a and b else 0, lambda m, y, a, b: (b, a), commutes=True),
-    "div": Elementwise(2, "f", np.divide, lambda m, y, a, b: (1 / b, (1 / b, -y))),
-    # These floor as Python does. Dividing by zero gives 0, and the smallest integer over -1 wraps.
-    "floordiv": Elementwise(2, "iu", np.floor_divide),
-    "mod": Elementwise(2, "iu", np.remainder),
-    "fmod": Elementwise(2, "f", np.fmod, lambda m, y, a, b: (1, -m.rint((a - y) / b))),
-    "neg": Elementwise(1, "iuf", np.negative, lambda m, y, x: (-1,)),
-    "abs": Elementwise(1, "if", np.abs, lambda m, y, x: (m.sign(x),)),
-    # NaN propagates. Which zero comes of a tie between 0.0 and -0.0 is not fixed.
-    "min": Elementwise(2, "iuf", np.minimum, lambda m, y, a, b: _tie(m, m.lt(a, b), a, b), commutes=True),
-    "max": Elementwise(2, "iuf", np.maximum, lambda m, y, a, b: _tie(m, m.lt(b, a), a, b), commutes=True),
-    "and": Elementwise(2, "biu", np.bitwise_and, commutes=True),
-    "or": Elementwise(2, "biu", np.bitwise_or, commutes=True),
-    "xor": Elementwise(2, "biu", np.bitwise_xor, commutes=True),
-    "not": Elementwise(1, "biu", np.invert),
-    # A count that is negative, or not below the width, shifts every bit out. `shr` keeps a signed type's sign.
-    "shl": Elementwise(2, "iu", np.left_shift),
-    "shr": Elementwise(2, "iu", np.right_shift),
-    "popcount": Elementwise(1, "u", np.bitwise_count),
-    "eq": _comparison(np.equal, commutes=True),
-    "ne": _comparison(np.not_equal, commutes=True),
-    "lt": _comparison(np.less),
-    "le": _comparison(np.less_equal),
-    "fma": Elementwise(3, "f", _fused, lambda m, y, a, b, c: (b, a, 1)),
-    "copysign": Elementwise(2, "f", np.copysign, lambda m, y, a, b: (m.sign(a) * m.copysign(a.like(1), b), None)),
-    "pow": Elementwise(2, "f", operator.pow, _pow_partials),
-    "atan2": Elementwise(2, "f", np.arctan2, _atan2_partials),
-    "hypot": Elementwise(2, "f", np.hypot, lambda m, y, a, b: (m.mul_zero(a, 1 / y), m.mul_zero(b, 1 / y))),
-    "floor": _function(np.floor),
-    "ceil": _function(np.ceil),
-    "trunc": _function(np.trunc),
-    "rint": _function(np.rint),
-    "sqrt": _function(np.sqrt, lambda m, y, x: 0.5 / y),
-    "cbrt": _function(np.cbrt, lambda m, y, x: (1 / 3) / (y * y)),
-    "exp": _function(np.exp, lambda m, y, x: y),
-    "exp2": _function(np.exp2, lambda m, y, x: _LN2 * y),
-    "expm1": _function(np.expm1, lambda m, y, x: m.exp(x)),
-    "log": _function(np.log, lambda m, y, x: 1 / x),
-    "log2": _function(np.log2, lambda m, y, x: (1 / _LN2) / x),
-    "log10": _function(np.log10, lambda m, y, x: (1 / _LN10) / x),
-    "log1p": _function(np.log1p, lambda m, y, x: 1 / (1 + x)),
-    "sin": _function(np.sin, lambda m, y, x: m.cos(x)),
-    "cos": _function(np.cos, lambda m, y, x: -m.sin(x)),
-    "tan": _function(np.tan, lambda m, y, x: 1 + y * y),
-    "asin": _function(np.arcsin, lambda m, y, x: 1 / m.sqrt((1 - x) * (1 + x))),
-    "acos": _function(np.arccos, lambda m, y, x: -1 / m.sqrt((1 - x) * (1 + x))),
-    "atan": _function(np.arctan, lambda m, y, x: 1 / (1 + x * x)),
-    "sinh": _function(np.sinh, lambda m, y, x: m.cosh(x)),
-    "cosh": _function(np.cosh, lambda m, y, x: m.sinh(x)),
-    "tanh": _function(np.tanh, lambda m, y, x: m.sech_squared(x)),  # 1 - y * y loses all its digits in the tails
-    "asinh": _function(np.arcsinh, lambda m, y, x: 1 / m.hypot(x, x.like(1))),
-    "acosh": _function(np.arccosh, lambda m, y, x: 1 / (m.sqrt(x - 1) * m.sqrt(x + 1))),
-    "atanh": _function(np.arctanh, lambda m, y, x: 1 / ((1 - x) * (1 + x))),
-    "erf": _function(math.erf, lambda m, y, x: _ERF_SLOPE * m.exp(-(x * x))),
-    "erfc": _function(math.erfc, lambda m, y, x: -_ERF_SLOPE * m.exp(-(x * x))),
-    "gamma": _function(_via_math(math.gamma, _gamma_limit), lambda m, y, x: y * m.digamma(x)),
-    "lgamma": _function(_via_math(math.lgamma, lambda x: math.inf), lambda m, y, x: m.digamma(x)),
+OPS: dict[str, Declaration] = {
+    **{name: _arithmetic(op) for name, op in ELEMENTWISE.items()},
+    # Integers wrap; a float truncates and saturates, NaN giving 0; bool is `x != 0`.
+    "cast": Declaration("X -> T", ("pure",), (None, hints.SHARE)),
+    "bitcast": Declaration("X -> T", ("pure",), rule=lambda op: op.args[0].type.size == op.result.type.size),
+    "select": Declaration("bool T T -> T", ("pure",)),
+    # (i0, n0, i1, n1, ..): whether `0 <= i < n` for every pair. No `n` is negative.
+    "bounds": Declaration("i64 ... -> bool", ("pure",), rule=_are_pairs),
+    # On axis `attr`. `position` is `group_id * workgroup + local_id`.
+    "position": Declaration("slot -> i64", ("pure",), (int,)),
+    "local_id": Declaration("-> i64", ("pure",), (int,)),
+    "group_id": Declaration("slot -> i64", ("pure",), (int,)),
+    "in_range": Declaration("slot -> bool", ("pure",)),  # false for a padding item
+    # Its operand, which is the same for all of the group's items that get here.
+    "assume_uniform": Declaration("T -> T", (), (None, hints.FIRST_LANE)),
+    "stop_gradient": Declaration("T -> T", ("pure",), stages=("traced", "prepared")),
+    # (y, x0, p0, x1, ..): `y`, whose derivative is the sum of `p * dx`. `attr`, if set, is the message to raise when
+    # that derivative is needed.
+    "custom": Declaration("T ... -> T", ("pure",), (None, str), stages=("traced", "prepared"), rule=_are_slopes),
+    # No access is checked: a `check` goes before it, so never move one up.
+    "load": Declaration("indices -> element", ("reads",)),
+    "store": Declaration("indices element ->", ("writes",)),
+    # Gives the old value. "cas" takes `expected` before the new value and compares bits; "min" and "max" propagate NaN.
+    "atomic": Declaration(
+        "indices element ... -> element", ("reads", "writes"), (*ATOMICS, hints.COLLIDING_ADD), rule=_fits_atomic
+    ),
+    "fence": Declaration("->", ("orders",)),  # other items see this item's earlier atomics before its later ones
+    "barrier": Declaration("->", ("orders", "collective")),  # for local and global memory
+    "group_reduce": Declaration("T -> T", ("collective",), (*_REDUCTIONS, hints.LEAST)),
+    "group_scan": Declaration("T -> T", ("collective",)),  # the inclusive sum in local linear order
+    # The value of the item at that position, which may differ between items.
+    "group_broadcast": Declaration("T i64 -> T", ("collective",)),
+    # (ok, *payload): unless `ok`, report the fault that `attr` describes and stop the item.
+    "check": Declaration("bool ... ->", ("reports", "stops"), _SITE),
+    # Report that fault and go on. Only `retire_on_fault` makes these.
+    "report": Declaration("... ->", ("reports",), _SITE, stages=("lowered", "cpu", "gpu")),
+    "print": Declaration("... ->", ("reports",), _SITE),
+    "retire": Declaration("->", ("stops",), stages=("traced",)),  # the kernel's `return`
+    "if": Declaration("bool -> Ts", (), (None, hints.RESCAN, hints.VERSIONED, hints.USUALLY), ("-> Ts", "-> Ts")),
+    # (count, *initial): its block maps `(i, *carried)` to the next `carried`, for each `0 <= i < count`.
+    "for": Declaration("i64 Ts -> Ts", (), (None, hints.ROLLED), ("i64 Ts -> Ts",)),
+    # Its block maps `carried` to `(again, *carried)`. It runs once, and then while `again`.
+    "loop": Declaration("Ts -> Ts", ("stops",), blocks=("Ts -> bool Ts",)),
+    # Its block runs for every item of the group. What is outside runs once a group.
+    "items": Declaration("->", blocks=("->",), stages=("cpu",)),
+    # A body for the interior of a row, which lies within the limits in `attr`, then the general one.
+    "versions": Declaration("->", (), (list, tuple), ("->", "->"), ("cpu",)),
+    "fold": Declaration("-> element", ("reads",), _REDUCTIONS, stages=("cpu",)),  # of all of a local array
+    "scan": Declaration("->", ("reads", "writes"), stages=("cpu",)),  # replaces a local array by its running sum
+    "aligned": Declaration("indices -> bool", stages=("gpu",)),  # whether a vector may start at that element
+    "load_vector": Declaration(
+        "indices -> Ts", ("reads",), stages=("gpu",), rule=lambda op: {r.type for r in op.results} == {op.array.type}
+    ),
+    "repeats": Declaration("-> i64", stages=("gpu",)),  # how many times each thread goes on to further groups
+    "is_leader": Declaration("-> bool", stages=("gpu",)),  # true in the group's first thread
 }
 
-MARKERS = frozenset({"stop_gradient", "custom"})  # mean something to differentiation alone
-PURE = frozenset(ELEMENTWISE) | IDS | MARKERS | {"cast", "bitcast", "select", "bounds"}
+
+def _having(effect: Effect) -> frozenset[str]:
+    return frozenset(name for name, op in OPS.items() if effect in op.effects)
+
+
+PURE, READS, WRITES = _having("pure"), _having("reads"), _having("writes")
+ORDERING, COLLECTIVES, REPORTING = _having("orders"), _having("collective"), _having("reports")
+CONTROL = frozenset(name for name, op in OPS.items() if op.blocks)
+LOOPS = frozenset(name for name, op in OPS.items() if any(not block.startswith("->") for block in op.blocks))
+GROUP_OPS = COLLECTIVES - ORDERING
+OBSERVABLE = REPORTING | _having("stops")  # no check may move across these
+EFFECTS = WRITES | ORDERING | OBSERVABLE - CONTROL  # kept though nothing uses their results
+IDS = frozenset(name for name in PURE if OPS[name].signature.startswith(("->", "slot")))
+MARKERS = frozenset(name for name in PURE if "lowered" not in OPS[name].stages)  # for differentiation alone

@@ -91,7 +91,7 @@ class _Printer:
             else:
                 args = self.values(op.args)
             self.lines.append(f"{indent}{results}{op.name}{self.attr(op)} {args}".rstrip() + self.place(op.location))
-            for inner, label in zip(op.blocks, ("then", "else") if op.name == "if" else ("body",)):
+            for inner, label in zip(op.blocks, ("then", "else") if len(op.blocks) == 2 else ("body",)):
                 self.lines.append(f"{indent}{label}({self.typed(inner.params)}):")
                 self.block(inner, indent + "  ")
         if block.yields:

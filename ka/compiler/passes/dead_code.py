@@ -87,7 +87,7 @@ def remove_dead_code(kernel: Kernel) -> Kernel:
     return keep_only(kernel, _needed(kernel))
 
 
-def prune(kernel: Kernel) -> Kernel:
+def prune(kernel: Kernel) -> None:
     """`remove_dead_code` in place, for a kernel that the caller has just made."""
     live = _needed(kernel)
     blocks = [kernel.body]
@@ -101,7 +101,6 @@ def prune(kernel: Kernel) -> Kernel:
                 for inner in op.blocks:
                     inner.params, inner.yields = [inner.params[n] for n in params], [inner.yields[n] for n in yields]
                 blocks += op.blocks
-    return kernel
 
 
 def _kept(op: Op, live: Slice) -> tuple[list[int], list[int], list[int]]:
@@ -132,7 +131,8 @@ class _Pruner(Rewriter):
             return self.emit(op.name, args, types, attr=op.attr, memory=op.memory)
         kept, params, yields = _kept(op, self.live)
         args = args if op.name == "if" else [args[n] for n in params]
-        results = self.control(op.name, args, *(self._pruned(block, params, yields) for block in op.blocks))
+        blocks = [self._pruned(block, params, yields) for block in op.blocks]
+        results = self.control(op.name, args, *blocks, attr=op.attr)
         self.renamed.update(zip([op.results[n] for n in kept], results))
         return ()
 

@@ -12,9 +12,10 @@ from typing import NamedTuple
 
 from ka.compiler.analysis.uniformity import Level, Uniformity
 from ka.compiler.passes.algebra import TRUE
-from ka.compiler.passes.merge_checks import OBSERVABLE, checked_pairs
+from ka.compiler.passes.merge_checks import checked_pairs
 from ka.ir import Block, Builder, Const, Kernel, Op, Rewriter, Value, const
-from ka.ir.ops import COLLECTIVES, EFFECTS, PURE
+from ka.ir.hints import RESCAN, VERSIONED
+from ka.ir.ops import COLLECTIVES, EFFECTS, LOOPS, OBSERVABLE, PURE
 
 MAX_DUPLICATED = 100  # ops in a loop that is kept in two versions
 _MAX_SPAN = 1 << 58  # of one counter's share of an index, so that a sum of `_MAX_DEPTH` of them cannot wrap
@@ -45,7 +46,7 @@ def _visit(kernel: Kernel, block: Block, levels: Uniformity) -> bool:
 def _may_duplicate(loop: Op, levels: Uniformity) -> bool:
     """Items may take different versions, so there must be no collective, and no uniform result."""
     inside = [op.name for op in loop.blocks[0].walk()]
-    simple = len(inside) <= MAX_DUPLICATED and (COLLECTIVES | {"for", "loop"}).isdisjoint(inside)
+    simple = len(inside) <= MAX_DUPLICATED and (COLLECTIVES | LOOPS).isdisjoint(inside)
     return simple and all(levels[result] is Level.ITEM for result in loop.results)
 
 
@@ -157,9 +158,10 @@ class _Nest(Builder):
             return self._copy(lambda op: op in self.checks)
 
         if self.others_observable:
-            results = self.if_(safe, unchecked, lambda: self._copy(lambda op: False))
+            results = self.if_(safe, unchecked, lambda: self._copy(lambda op: False), VERSIONED)
         else:
-            self.when(self.op("not", safe), lambda: self._copy(lambda op: op.name in EFFECTS and op.name != "check"))
+            unsafe = self.op("not", safe)
+            self.when(unsafe, lambda: self._copy(lambda op: op.name in EFFECTS and op.name != "check"), RESCAN)
             results = unchecked()
         if results:
             last = self.block.ops[-1]

@@ -5,14 +5,13 @@ from __future__ import annotations
 from ka.compiler.analysis.costs import cost
 from ka.compiler.analysis.memory_state import MemoryState
 from ka.compiler.passes.algebra import TRUE
-from ka.compiler.passes.merge_checks import OBSERVABLE
 from ka.ir import Block, Builder, Kernel, Op, Value, const
-from ka.ir.ops import PURE
+from ka.ir.ops import LOOPS, OBSERVABLE, PURE
 
 
 def hoist_invariants(kernel: Kernel) -> None:
     """In place. Only for after differentiation, as ops also leave branches."""
-    if any(op.name in ("for", "loop") for op in kernel.body.walk()):
+    if any(op.name in LOOPS for op in kernel.body.walk()):
         _Hoister(kernel).visit(kernel.body)
 
 
@@ -27,7 +26,7 @@ class _Hoister(Builder):
         for op in ops:
             for inner in op.blocks:
                 self.visit(inner)
-            if op.name in ("for", "loop"):
+            if op.name in LOOPS:
                 self.block, self.location = block, op.location
                 self.runs = self.op("lt", 0, op.args[0]) if op.name == "for" else TRUE
                 self._extract(op.blocks[0], set(op.blocks[0].params), always=True)

@@ -8,14 +8,13 @@ from functools import partial
 from typing import Any
 
 from ka.compiler.passes.convert_branches import convert_branch
-from ka.compiler.passes.dead_code import prune
 from ka.compiler.passes.ranges import RangeSimplifier
 from ka.ir import BOOL, F16, F32, Block, Const, Kernel, Memory, Op, Scope, Type, Value
 from ka.ir.ops import ELEMENTWISE, GROUP_OPS, MARKERS
 
 
 def lower_ops(kernel: Kernel) -> Kernel:
-    return prune(_Lowerer(kernel).run())
+    return _Lowerer(kernel).run()
 
 
 class _Lowerer(RangeSimplifier):

@@ -11,12 +11,11 @@ from collections.abc import Iterable
 from ka.compiler.analysis.affine import split
 from ka.compiler.passes.algebra import operands
 from ka.ir import Block, Builder, Kernel, Op, Value, const
-from ka.ir.ops import PURE
+from ka.ir.ops import OBSERVABLE, PURE
 from ka.ir.sites import Access, IndexSite, Subscript, Term
 
 MAX_WORDS = 64  # in a merged payload: all are in registers at once, and it must stay well below MAX_PAYLOAD
 NEAR = 1 << 32  # offsets this small cannot wrap from one side of an array to the other
-OBSERVABLE = frozenset({"check", "report", "print", "loop"})
 
 
 def merge_checks(kernel: Kernel) -> None:

@@ -19,7 +19,7 @@ from ka.compiler.passes.simplify import simplify
 from ka.compiler.passes.sink_adds import sink_adds
 from ka.errors import CompileError
 from ka.ir import Kernel
-from ka.ir.verifier import verify
+from ka.ir.pipeline import Pipeline
 
 
 def prepare(kernel: Kernel) -> Kernel:
@@ -31,16 +31,16 @@ def prepare(kernel: Kernel) -> Kernel:
         if source in kernel.aliases(target):
             problem = f"{target.name} and {source.name} overlap, so the order of this copy matters."
             raise CompileError(f"{problem} Copy the elements in a loop, or pass separate arrays.", location)
-    return verify(_optimise(lower_retire(kernel)))
-
-
-def _optimise(kernel: Kernel) -> Kernel:
-    kernel = simplify(kernel)
-    if count_loops(kernel) | flatten_periodic_indices(kernel):
-        kernel = simplify(kernel)
-    while (promoted := promote_private(kernel)) is not kernel:  # the elements of one array may index another
-        kernel = simplify(promoted)
-    return kernel
+    passes = Pipeline(kernel, "traced")
+    passes.log("trace", kernel)
+    passes.stage = "prepared"
+    passes.run(lower_retire)
+    passes.run(simplify)
+    if passes.run(count_loops) | passes.run(flatten_periodic_indices):
+        passes.run(simplify)
+    while passes.kernel is not passes.run(promote_private):  # the elements of one array may index another
+        passes.run(simplify)
+    return passes.verified()
 
 
 def lower(kernel: Kernel) -> tuple[Kernel, SiteTable]:
@@ -49,13 +49,16 @@ def lower(kernel: Kernel) -> tuple[Kernel, SiteTable]:
     No derivative markers remain. Float16 is only loaded, stored, updated atomically, converted, selected
     and carried. Checks and prints are numbered, and their payloads are int64.
     """
-    kernel = lower_ops(kernel)  # a copy, which the rest change in place
-    merge_checks(kernel)
-    hoist_invariants(kernel)
-    if hoist_checks(kernel):
-        hoist_invariants(prune(kernel))  # loads that the checks held back
-    carry_stores(kernel)
-    sink_adds(kernel)
-    sites = number_in_place(prune(kernel))
-    share_values(kernel)
-    return verify(kernel), sites
+    passes = Pipeline(kernel, "lowered")
+    passes.run(lower_ops)  # a copy, which the rest change in place
+    passes.run(merge_checks)
+    passes.run(hoist_invariants)
+    if passes.run(hoist_checks):
+        passes.run(prune)
+        passes.run(hoist_invariants)  # loads that the checks held back
+    passes.run(carry_stores)
+    passes.run(sink_adds)
+    passes.run(prune)
+    sites = passes.run(number_in_place)
+    passes.run(share_values)
+    return passes.verified(), sites

@@ -12,4 +12,4 @@ def retire_on_fault(kernel: Kernel) -> Kernel:
     """A lowered kernel with `report`s for its `check`s and its padding spelt out. All items reach each collective."""
     if not kernel.skips_padding and not any(op.name == "check" for op in kernel.body.walk()):
         return kernel
-    return verify(simplify(Followers(kernel, "check").run()))
+    return verify(simplify(Followers(kernel, "check").run()), "gpu")

@@ -23,7 +23,7 @@ _MERGE_RESULTS = 64
 
 
 def simplify(kernel: Kernel) -> Kernel:
-    return prune(Simplifier(kernel).run())
+    return Simplifier(kernel).run()
 
 
 class Simplifier(Rewriter):
@@ -37,6 +37,10 @@ class Simplifier(Rewriter):
         self._copies = 1
         if source.skips_padding or source.whole_groups:
             self.known["in_range", BOOL, None] = TRUE
+
+    def run(self) -> Kernel:
+        prune(super().run())
+        return self.kernel
 
     @contextmanager
     def scope(self) -> Iterator[None]:
