@@ -6,14 +6,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from itertools import count
 from time import perf_counter
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
 if TYPE_CHECKING:
+    from ka.abi.python_arguments import PythonArguments
     from ka.abi.reports import Reports
     from ka.ir import Kernel
-    from ka.launch.routine import LoadedKernel
+    from ka.signature import Options
 
 Launch: TypeAlias = tuple[bytes, tuple[int, ...], tuple[int, ...]]  # the block, the groups and the workgroup
 
@@ -50,7 +51,7 @@ class Allocation:
     the platform hides its pointers, the backend invents the addresses.
     """
 
-    __slots__ = ("__weakref__", "address", "handle", "queues", "nbytes", "shared", "stamp", "was_blank", "watchers")
+    __slots__ = ("__weakref__", "address", "handle", "nbytes", "queues", "shared", "stamp", "was_blank", "watchers")
 
     def __init__(self, address: int, nbytes: int, handle: Any, shared: bool = False) -> None:
         self.address = address
@@ -96,6 +97,13 @@ class Timeline(ABC):
         self.follow(other.mark())
 
 
+class Launchable(Protocol):
+    """A loaded kernel, as a stream sees it."""
+
+    name: str
+    executable: Executable
+
+
 class Stream(Timeline):
     """Runs what it is given in order. Every method may be called from any thread."""
 
@@ -126,8 +134,8 @@ class Stream(Timeline):
         if reports := self.collect():
             reports.deliver()
 
-    def run(self, routine: LoadedKernel, launch: Launch, allocations: Sequence[Allocation]) -> None:
-        routine.executable.launch(*launch, allocations, self)
+    def run(self, kernel: Launchable, launch: Launch, allocations: Sequence[Allocation]) -> None:
+        kernel.executable.launch(*launch, allocations, self)
 
     # The rest is optional. As it stands, it is right for any device, and makes the host wait.
 
@@ -141,7 +149,7 @@ class Stream(Timeline):
         return Marker()
 
     def timed(self, launch: Callable[[Stream], Any]) -> tuple[Any, Marker, Marker]:
-        """The result of `launch(self)`, and timed marks as close round the kernel as can be."""
+        """The result of `launch(self)`, and timed markers as close round the kernel as can be."""
         start = self.mark(timed=True)
         return launch(self), start, self.mark(timed=True)
 
@@ -150,7 +158,7 @@ class Stream(Timeline):
         return True
 
     def shows_reports(self) -> bool:
-        """Whether `collect` is worth its wait to one who has waited only for a mark."""
+        """Whether `collect` is worth its wait to one who has waited only for a marker."""
         return False
 
     def start_upload(self, target: Allocation, address: int, source: np.ndarray[Any, Any]) -> Any:
@@ -223,6 +231,7 @@ class Device(ABC):
     default_stream: Stream
     is_host = False  # addresses are host pointers, and work has ended when the call that gave it returns
     is_gpu = False
+    runs_python = False  # plain launches go to `run_function`, and are not compiled
     orders_streams = False  # the platform itself orders the default stream with those of `new_stream`, both ways
     dlpack_device: tuple[int, int] | None = None  # DLPack's type and index, if its addresses are CUDA's
 
@@ -251,6 +260,19 @@ class Device(ABC):
         """The "source" or "asm" that `compile` makes of a lowered kernel."""
 
     # The rest is optional.
+
+    if TYPE_CHECKING:  # until nothing tests for it with hasattr
+
+        def run_function(
+            self,
+            function: Callable[..., Any],
+            arguments: PythonArguments,
+            ranges: Sequence[range],
+            workgroup: tuple[int, ...],
+            options: Options,
+        ) -> None:
+            """Call the user's own function for each item. A device with `runs_python` must provide this."""
+            raise NotImplementedError
 
     def new_stream(self) -> Stream | None:
         """A stream that can run beside the others. A device with native entries needs `orders_streams` too."""
