@@ -51,11 +51,14 @@ if TYPE_CHECKING:
     from ka.device.profiling import Profile, profile
     from ka.launch.dispatch import Kernel, kernel
     from ka.memory.arrays import Array
-    from ka.memory.backends import Backend, adapt, backend, backends, get_backend
+    from ka.memory.backends import Backend, backend, backends
+    from ka.memory.interop.foreign import get_backend
+    from ka.memory.offsets import offset
+    from ka.memory.staging import adapt
     from ka.memory.streams import Stream
     from ka.program.graphs import Graph
     from ka.random import random_bits, random_normal, random_uniform
-    from ka.wrappers import Static, offset
+    from ka.wrappers import Static
     from ndrange import NDRange
 
 __version__ = "0.1.0"
@@ -79,14 +82,17 @@ _LAZY_NAMES = {
     for module, names in {
         "ka.random": ("random_bits", "random_normal", "random_uniform"),
         "ka.memory.arrays": ("Array",),
-        "ka.memory.backends": ("Backend", "adapt", "backend", "backends", "get_backend"),
+        "ka.memory.backends": ("Backend", "backend", "backends"),
+        "ka.memory.interop.foreign": ("get_backend",),
+        "ka.memory.offsets": ("offset",),
+        "ka.memory.staging": ("adapt",),
         "ka.cache": ("stats",),
         "ka.launch.dispatch": ("Kernel", "kernel"),
         "ka.program.graphs": ("Graph",),
         "ka.device.profiling": ("Profile", "profile"),
         "ka.device.events": ("Event",),
         "ka.memory.streams": ("Stream",),
-        "ka.wrappers": ("Static", "offset"),
+        "ka.wrappers": ("Static",),
         "ndrange": ("NDRange",),
     }.items()
     for name in names

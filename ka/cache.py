@@ -54,16 +54,16 @@ def fetch(key: str, device: Device, build: Callable[[], _T]) -> _T:
     """The cached result of `build`, which compiles a kernel for `device`."""
     global _stats
     stopwatch.start()
-    backend_package = type(device).__module__.partition(".")[0]
-    value, hit = fetch_uncounted(f"{key}\n{device.cache_key()}\n{_source_stamp(backend_package)}", build)
+    value, hit = fetch_uncounted(f"{key}\n{device.cache_key()}", build, type(device).__module__)
     with _stats_lock:
         _stats = Stats(_stats.compiles + (not hit), _stats.cache_hits + hit)
     return value
 
 
-def fetch_uncounted(key: str, build: Callable[[], _T]) -> tuple[_T, bool]:
-    """The cached result of `build`, and whether it came from disk."""
-    name = digest(f"{key}\n{_source_stamp('ka')}\n{sys.version}\n{np.__version__}") + _ENTRY
+def fetch_uncounted(key: str, build: Callable[[], _T], package: str = "ka") -> tuple[_T, bool]:
+    """The cached result of `build`, and whether it came from disk. An edit of ka or of `package` outdates it."""
+    sources = _source_stamp("ka"), _source_stamp(package.partition(".")[0])
+    name = digest(f"{key}\n{sources}\n{sys.version}\n{np.__version__}") + _ENTRY
     value = _load(name)
     if value is not _MISSING:
         return value, True

@@ -2,11 +2,7 @@
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Sequence
 from typing import Any
-
-from ka.errors import LaunchError
 
 
 class Static:
@@ -48,23 +44,3 @@ class Offset:
 
 def without_origin(value: Any) -> Any:
     return value.array if isinstance(value, Offset) else value
-
-
-def offset(array: Any, origin: int | Sequence[int]) -> Offset:
-    """`array` as a kernel argument whose indices start at `origin` and never wrap. One int stands for every axis."""
-    from ka.memory.interop.foreign import as_array
-
-    array = without_origin(array)
-    wrapped = as_array(array)
-    if wrapped is None:
-        raise LaunchError(f"ka.offset takes an array, not a {type(array).__name__}.")
-    given: Any = origin if hasattr(origin, "__len__") else (origin,) * wrapped.ndim
-    try:
-        starts = tuple([operator.index(start) for start in given])
-    except TypeError:
-        raise LaunchError(f"the origin of ka.offset must be an int or a tuple of ints, not {origin!r}.") from None
-    if len(starts) != wrapped.ndim:
-        raise LaunchError(f"the origin {starts} does not suit an array of shape {wrapped.shape}. Give one int an axis.")
-    if any(abs(start) >= 1 << 62 for start in starts):
-        raise LaunchError(f"the origin {starts} is too far from 0 for 64-bit indices.")
-    return Offset(array, starts)

@@ -11,13 +11,13 @@ import numpy as np
 from ka.array import elementwise, manipulation, mapping
 from ka.array.operands import array_of, is_scalar, kernel_of, promotable
 from ka.containers import contents
-from ka.device.interception import Tracked
 from ka.language import global_id
 from ka.memory import backends, geometry
-from ka.memory.arrays import Array, as_dtype
+from ka.memory.arrays import Array, as_dtype, blank
 from ka.memory.backends import Backend
-from ka.memory.copies import blank
+from ka.memory.interop.foreign import get_backend
 from ka.memory.views import assign_to, view_of
+from ka.tracked import Tracked
 
 
 def _where(device: Any, backend: Any, like: Any = None) -> Backend:
@@ -52,7 +52,7 @@ def copy(x: Any, /) -> Array:
 
 def from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> Array:
     """Another library's array, where it is unless `device` is given."""
-    return backends.backend(device or backends.get_backend(x)).asarray(x, copy=copy)
+    return backends.backend(device or get_backend(x)).asarray(x, copy=copy)
 
 
 def astype(x: Any, dtype: Any, /, *, copy: bool = True, device: Any = None) -> Array:

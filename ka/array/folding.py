@@ -13,9 +13,8 @@ from ka.array import fold_kernels as kernels
 from ka.array import mapping
 from ka.array.operands import INDEX, DType, Layout, axes_of, host_threads, kernel_of, pieces, planned
 from ka.memory import geometry
-from ka.memory.arrays import Array
+from ka.memory.arrays import Array, blank
 from ka.memory.backends import Backend
-from ka.memory.copies import blank
 from ka.memory.geometry import Ints
 from ka.memory.views import view_of
 

@@ -20,7 +20,7 @@ from ka.array.operands import (
     placed,
     stretched,
 )
-from ka.device import interception
+from ka.device.recording import is_differentiating
 from ka.language import atomic_exchange, atomic_max, global_id
 from ka.memory import overlap
 from ka.memory.arrays import Array, HostArray
@@ -168,7 +168,7 @@ def get(x: Array, key: Any) -> Array:
     """`x[key]`, as a new array."""
     if _is_whole_mask(x, key):
         mask, values = selection.flat(placed(key, x.backend)), selection.flat(x)
-        if not interception.observer:
+        if not is_differentiating():
             return selection.pack(mask, values)
         x, key = values, selection.pack(mask)  # the derivative of a gather needs no tape
     subscript = _parse(x, key)
@@ -192,7 +192,7 @@ def put(x: Array, key: Any, value: Any) -> None:
     shape = subscript.result_shape()
     while values.ndim > len(shape) and values.shape[0] == 1:
         values = values[0, ...]
-    if interception.observer or overlap.shares(values, x):
+    if is_differentiating() or overlap.shares(values, x):
         values = mapping.copy(values)
     rows = subscript.rows(stretched(values, shape))
     if not rows.size:

@@ -10,9 +10,7 @@ import numpy as np
 
 from ka.array.operands import DType
 from ka.compiler.frontend import Guards, static_key, trace
-from ka.compiler.frontend.values import Builtin, Number, kind_of
 from ka.errors import CompileError, Error
-from ka.ir.ops import ELEMENTWISE
 from ka.launch.arguments import Leaves
 from ka.location import Location
 from ka.memory.backends import Backend
@@ -66,6 +64,8 @@ def _without_probe(place: Location | None) -> Location | None:
 
 
 def _trace(function: Any, examples: tuple[Any, ...], backend: Backend) -> tuple[Guards, Outcome]:
+    from ka.compiler.frontend.values import Builtin, kind_of
+
     seen: list[Any] = []
     note = Builtin(lambda t, *values: seen.extend(values))
     given = {"note": Static(note), "function": Static(function), "operands": examples}
@@ -83,7 +83,10 @@ def _trace(function: Any, examples: tuple[Any, ...], backend: Backend) -> tuple[
     return guards, Outcome(dtype, _commuting_op(*seen))
 
 
-def _commuting_op(result: Any, operands: tuple[Number, ...]) -> str | None:
+def _commuting_op(result: Any, operands: tuple[Any, ...]) -> str | None:
+    from ka.compiler.frontend.values import Number
+    from ka.ir.ops import ELEMENTWISE
+
     if type(result) is not Number or len(operands) != 2 or any(each.kind != result.kind for each in operands):
         return None
     names = set()

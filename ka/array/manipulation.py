@@ -29,7 +29,7 @@ from ka.language import global_id
 from ka.memory import geometry
 from ka.memory.arrays import Array
 from ka.memory.geometry import Ints
-from ka.memory.views import view_of
+from ka.memory.views import make_read_only, view_of
 from ndrange import MAX_RANK
 
 
@@ -103,7 +103,7 @@ def squeeze(x: Any, /, axis: Any = None) -> Array:
 def broadcast_to(x: Any, /, shape: Any) -> Array:
     """A read-only view that repeats `x` over `shape`."""
     view = stretched(array_of(x), geometry.as_shape(shape))[...]
-    view._writable = False
+    make_read_only(view)
     return view
 
 

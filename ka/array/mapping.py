@@ -10,16 +10,15 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from ka.array import operands as given
-from ka.array.operands import DType, Layout, planned
-from ka.device.interception import Tracked
+from ka.array.operands import DType, planned
 from ka.language import global_id, group_id, group_size, local_id
 from ka.launch.dispatch import Kernel, kernel
 from ka.memory import geometry, overlap
-from ka.memory.arrays import Array, as_dtype
+from ka.memory.arrays import Array, as_dtype, blank
 from ka.memory.backends import Backend
-from ka.memory.copies import blank
 from ka.memory.geometry import Ints
-from ka.memory.views import address_of, allocation_of, is_contiguous, view_of
+from ka.memory.views import address_of, allocation_of, is_contiguous, layout_of, view_of
+from ka.tracked import Tracked
 from ndrange import MAX_RANK
 
 _PYTHON_NUMBERS = frozenset({bool, int, float, complex})
@@ -69,18 +68,17 @@ def _kernel(types: tuple[Any, ...], axes: tuple[Ints | None, ...], result: DType
     return kernel(elementwise, boundscheck=checked)
 
 
-class _Plan(NamedTuple):
-    shape: Ints
+class _MapPlan(NamedTuple):
     allocate: Callable[[], Array]
     launch: Callable[..., None]
     function: Any
-    out: Layout
-    operands: tuple[Any, ...]  # an array's layout, or what converts a scalar
-    result: DType
+    converters: tuple[tuple[int, Callable[[Any], Any]], ...]  # the position and conversion of each argument with one
 
-
-def _unchanged(value: Any) -> Any:
-    return value
+    def run(self, function: Any, args: list[Any]) -> None:
+        """`args` are the output and the operands."""
+        for position, convert in self.converters:
+            args[position] = convert(args[position])
+        self.launch(function or self.function, *args)
 
 
 def _as_type(described: Any) -> Any:
@@ -90,7 +88,7 @@ def _as_type(described: Any) -> Any:
 
 
 @planned
-def _plan(rule: Rule, out: Any, *described: Any) -> _Plan:
+def _plan(rule: Rule, out: Any, *described: Any) -> _MapPlan:
     """An array is described as by `_Described`, a number by its class, and a tracked one by its class in a tuple."""
     arrays = {n: _Described(*each) for n, each in enumerate(described) if type(each) is tuple and len(each) == 4}
     target = out and _Described(*out)
@@ -111,27 +109,32 @@ def _plan(rule: Rule, out: Any, *described: Any) -> _Plan:
     extents, (out_steps, *steps), is_crossed = _arranged(shape, layouts, sizes)
 
     axes: list[Ints | None] = [None] * len(described)
-    passed: list[Any] = [
-        _unchanged if to is None or type(each) is tuple else to.type for each, to in zip(described, loop.types)
-    ]
+    converters: dict[int, Callable[[Any], Any]] = {}
+    for n, (each, to) in enumerate(zip(described, loop.types)):
+        if to is not None and type(each) is not tuple:
+            converters[n + 1] = to.type
+    views = {0: ((shape, strides), (extents, out_steps))}  # the layout of each array, and the one that the kernel takes
     outer = max(len(extents) - MAX_RANK, 0)
     for n, own in zip(arrays, steps):
         varying = [axis for axis, step in enumerate(own) if step or axis < outer]
         axes[n] = tuple([axis - outer for axis in varying[outer:]])
-        passed[n] = tuple([extents[axis] for axis in varying]), tuple([own[axis] for axis in varying])
+        views[n + 1] = arrays[n][:2], (geometry.picked(extents, varying), geometry.picked(own, varying))
+    converters |= {n: _viewer(*taken) for n, (own_layout, taken) in views.items() if taken != own_layout}
     types = tuple([None if to is None else to.type for to in loop.types])
     tile = _CROSSING_TILE[backend.device.is_gpu] if is_crossed else None
     made = _kernel(types, tuple(axes), result, loop.function is None, is_crossed and backend.device.is_host)
     bound = made.bind(None, tile, extents[outer:])
     launch = _nothing if 0 in shape else _repeated(bound, extents[:outer]) if outer else bound
-    allocate = blank(backend, shape, result)
-    return _Plan(shape, allocate, launch, loop.function, (extents, out_steps), tuple(passed), result)
+    return _MapPlan(blank(backend, shape, result), launch, loop.function, tuple(converters.items()))
+
+
+def _viewer(shape: Ints, strides: Ints) -> Callable[[Array], Array]:
+    return lambda array: view_of(array, 0, shape, strides)
 
 
 def _arranged(shape: Ints, layouts: list[Ints], sizes: list[int]) -> tuple[Ints, list[Ints], bool]:
     """The fewest axes, with the output's finest last. An operand that runs across it gets the last but one."""
-    order = sorted(range(len(shape)), key=lambda axis: -abs(layouts[0][axis]))
-    extents, steps = geometry.merge_axes(_picked(shape, order), [_picked(each, order) for each in layouts])
+    extents, steps = geometry.fewest_axes(shape, layouts)
     if not extents:
         return (1,), [(size,) for size in sizes], False
     last = len(extents) - 1
@@ -140,12 +143,8 @@ def _arranged(shape: Ints, layouts: list[Ints], sizes: list[int]) -> tuple[Ints,
         if abs(own[last]) > max(abs(own[finest]), 32):
             order = [*range(finest), *range(finest + 1, last), finest, last]
             is_tiled = min(extents[finest], extents[last]) >= 16
-            return _picked(extents, order), [_picked(each, order) for each in steps], is_tiled
+            return geometry.picked(extents, order), [geometry.picked(each, order) for each in steps], is_tiled
     return extents, steps, False
-
-
-def _picked(values: Ints, order: Sequence[int]) -> Ints:
-    return tuple([values[axis] for axis in order])
 
 
 def _nothing(*args: Any) -> None:
@@ -190,7 +189,7 @@ def apply(rule: Rule, operands: Sequence[Any], out: Any = None, function: Any = 
         cls = type(operand)
         if cls is Array:
             first = operand
-            described.append((operand.shape, operand.strides, operand.dtype, operand.backend))
+            described.append(layout_of(operand))
         elif cls in _PYTHON_NUMBERS or isinstance(operand, np.generic):
             described.append(cls)
         elif isinstance(operand, Tracked):
@@ -207,7 +206,7 @@ def apply(rule: Rule, operands: Sequence[Any], out: Any = None, function: Any = 
         out = target = plan.allocate()
     elif given.is_direct(out, first.backend):
         target = out if type(out) is Array else first.backend.asarray(out)
-        plan = _plan(rule, (target.shape, target.strides, target.dtype, target.backend), *described)
+        plan = _plan(rule, layout_of(target), *described)
         given.check_output(target)
         if any(type(operand) is Array and _is_in_the_way(operand, target) for operand in operands):
             copies = [
@@ -217,12 +216,14 @@ def apply(rule: Rule, operands: Sequence[Any], out: Any = None, function: Any = 
     else:
         result = apply(rule, operands, None, function)
         return given.deliver(given.stretched(result, given.output(out).shape), out)
-    args = [
-        view_of(operand, 0, how[0], how[1]) if type(how) is tuple else how(operand)
-        for operand, how in zip(operands, plan.operands)
-    ]
-    plan.launch(function or plan.function, view_of(target, 0, *plan.out), *args)
+    plan.run(function, [target, *operands])
     return out
+
+
+def store(target: Array, source: Any) -> None:
+    """`target[...] = source` with no checks. The source is a NumPy scalar, or an array that is not in the way."""
+    described: Any = layout_of(source) if isinstance(source, Array) else type(source)
+    _plan(_casting(target.dtype), layout_of(target), described).run(None, [target, source])
 
 
 def _is_in_the_way(operand: Array, out: Array) -> bool:
@@ -250,13 +251,14 @@ def same(x: Any) -> Any:
     return x
 
 
-def _copying(types: tuple[Any, ...]) -> Loop:
-    return Loop(same, (np.dtype(types[0]),), np.dtype(types[0]))
+@cache
+def _casting(dtype: DType | None) -> Rule:
+    return Formula(same, dtype)
 
 
 def copy(x: Array, out: Any = None) -> Any:
     """As `x.copy()` or an assignment, but planned, and on all threads of a CPU."""
-    return apply(_copying, (x,), out)
+    return apply(_casting(None), (x,), out)
 
 
 def contiguous(x: Array) -> Array:

@@ -15,9 +15,8 @@ import numpy as np
 from ka.array.operands import INDEX, DType, kernel_of, pieces, planned
 from ka.array.scanning import RUN
 from ka.language import barrier, global_id, group_id, group_size, local_array, local_id, unroll
-from ka.memory.arrays import Array
+from ka.memory.arrays import Array, blank
 from ka.memory.backends import Backend
-from ka.memory.copies import blank
 from ka.memory.geometry import Ints
 
 

@@ -10,8 +10,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ka.device import interception
-from ka.device.interception import Tracked
+from ka.device.recording import is_differentiating
 from ka.errors import LaunchError
 from ka.launch.dispatch import Kernel, kernel
 from ka.memory import backends, geometry
@@ -22,6 +21,7 @@ from ka.memory.interop.foreign import Borrowed, as_array
 from ka.memory.interop.tensors import mark_written
 from ka.memory.transfers import check_writable
 from ka.memory.views import assign_to, is_writable, view_of
+from ka.tracked import Tracked, concrete
 
 DType: TypeAlias = "np.dtype[Any]"
 Layout: TypeAlias = tuple[Ints, Ints]  # a shape and its strides
@@ -67,7 +67,7 @@ def placed(value: Any, backend: Backend) -> Array:
     if type(value) is Array and value.backend is backend:
         return value
     # A reverse pass may read it long after its owner has changed it.
-    return backend.asarray(value, copy=True if interception.observer else None)
+    return backend.asarray(value, copy=True if is_differentiating() else None)
 
 
 def array_of(value: Any) -> Array:
@@ -81,7 +81,7 @@ def arrays_of(*values: Any) -> list[Array]:
 
 def promotable(value: Any) -> Any:
     """What stands for an operand in `np.result_type`."""
-    return value.dtype if isinstance(value, Array) else interception.concrete(value)
+    return value.dtype if isinstance(value, Array) else concrete(value)
 
 
 def axis_of(axis: Any, ndim: int) -> int:
@@ -145,7 +145,7 @@ def is_direct(out: Any, backend: Backend) -> bool:
     """Whether a kernel may write `out` itself. Under differentiation only a ka.Array may take a result so."""
     if type(out) is Array:
         return out.backend is backend
-    return type(output(out)) is Borrowed and backend.device.is_host and not interception.observer
+    return type(output(out)) is Borrowed and backend.device.is_host and not is_differentiating()
 
 
 def deliver(result: Array, out: Any, casting: Any = "same_kind") -> Any:

@@ -10,17 +10,16 @@ import numpy as np
 
 from ka.array import creation, mapping
 from ka.array.operands import DType, check_output, is_direct, kernel_of, output, pieces, planned, stretched
-from ka.device.interception import concrete
 from ka.device.queues import refuse_in_capture
 from ka.language import global_id, unroll
 from ka.launch.dispatch import Kernel
 from ka.locks import Lock
 from ka.memory import backends, geometry
-from ka.memory.arrays import Array, as_dtype
+from ka.memory.arrays import Array, as_dtype, blank
 from ka.memory.backends import Backend
-from ka.memory.copies import blank
 from ka.memory.views import is_contiguous, view_of
 from ka.random import philox
+from ka.tracked import concrete
 
 __all__ = ["Generator", "default_rng"]
 

@@ -14,7 +14,7 @@ from ka.array import fold_kernels as kernels
 from ka.array.folding import Fold, accumulator, fold, reduced_shape
 from ka.array.operands import BOOL, INDEX, DType, array_of, axes_of, axis_of, deliver, output, planned
 from ka.custom_rules import custom_rule
-from ka.device import interception
+from ka.device.recording import is_differentiating
 from ka.memory.arrays import Array, as_dtype
 from ka.memory.backends import Backend
 from ka.memory.geometry import Ints
@@ -152,7 +152,7 @@ _MOVING_WITH = mapping.Formula(_moving_with)
 
 
 def _extreme(kind: _Kind, x: Any, axis: Any, keepdims: bool, out: Any) -> Any:
-    if not interception.observer or (x := array_of(x)).dtype.kind != "f":
+    if not is_differentiating() or (x := array_of(x)).dtype.kind != "f":
         return _reduce(kind, x, axis, None, keepdims, out)
     # A chain of pairwise choices would need a tape, and would favour the later of tied elements.
     value = _reduce(kind, elementwise.stop_gradient(x), axis, None, True, None)

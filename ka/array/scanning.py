@@ -13,9 +13,8 @@ from ka.array.folding import Fold, fold
 from ka.array.operands import DType, Layout, kernel_of, pieces, planned
 from ka.language import barrier, global_id, group_id, group_size, local_array, local_id, unroll
 from ka.memory import geometry, overlap
-from ka.memory.arrays import Array
+from ka.memory.arrays import Array, blank
 from ka.memory.backends import Backend
-from ka.memory.copies import blank
 from ka.memory.geometry import Ints
 from ka.memory.views import is_contiguous, is_writable, view_of
 

@@ -24,9 +24,8 @@ from ka.language import (
     local_id,
     unroll,
 )
-from ka.memory.arrays import Array
+from ka.memory.arrays import Array, blank
 from ka.memory.backends import Backend
-from ka.memory.copies import blank
 from ka.memory.views import address_of, allocation_of, current_queue, peek, view_of
 
 _RUN = 8  # flags for each item of a tile

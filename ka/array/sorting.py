@@ -12,7 +12,7 @@ from ka.array.indexing import gather_along
 from ka.array.inference import outcome
 from ka.array.operands import BOOL, INDEX, array_of, axis_of, deliver, host_threads, kernel_of, moved_last
 from ka.array.selection import flat
-from ka.device import interception
+from ka.device.recording import is_differentiating
 from ka.language import global_id
 from ka.memory.arrays import Array, HostArray
 from ka.memory.views import peek, view_of
@@ -123,7 +123,7 @@ def _keys(rows: Array, key: Any) -> list[Array]:
     if key is not None and (members := outcome(key, (rows.dtype,), rows.backend, may_be_tuple=True).members):
         return [keys for k in reversed(range(members)) for keys in _keys(rows, _member(key, k))]
     keys = rows if key is None else functional.map(key, rows)
-    is_tracked = interception.observer and keys.dtype.kind in "fc"  # derivatives follow the gather alone
+    is_tracked = is_differentiating() and keys.dtype.kind in "fc"  # derivatives follow the gather alone
     return [elementwise.stop_gradient(keys) if is_tracked else keys]
 
 

@@ -13,7 +13,7 @@ from typing import Any
 
 from ka.abi import waiting
 from ka.abi.contract import Allocation, Device
-from ka.device import registry
+from ka.device import recording, registry
 from ka.device.queues import Queue, refuse_in_capture, thread
 from ka.errors import BackendError, Error
 from ka.locks import Lock
@@ -51,13 +51,16 @@ class OpenDevice:
 
     def allocate(self, nbytes: int) -> Allocation:
         try:
-            return self.device.allocate(nbytes)
+            allocation = self.device.allocate(nbytes)
         except BackendError:
             if not self.sides:
                 raise
-        for queue in self.sides:  # they may hold arrays that the user has dropped
-            queue.drain()
-        return self.device.allocate(nbytes)
+            for queue in self.sides:  # they may hold arrays that the user has dropped
+                queue.drain()
+            allocation = self.device.allocate(nbytes)
+        if recording.opened and (recorder := recording.thread.recorder):
+            recorder.allocated(allocation)
+        return allocation
 
     def synchronize(self) -> None:
         if self.sides and self._process == os.getpid():

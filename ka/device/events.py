@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from ka.abi.contract import Marker
-from ka.device.queues import Queue, refuse_in_capture, thread
+from ka.device.queues import Queue, refuse_in_capture
+from ka.device.recording import deferred_on
 from ka.errors import LaunchError
 
 
@@ -49,13 +50,13 @@ class Event:
 
 
 def record(queue: Queue) -> Event:
-    is_captured = thread.graph is not None and thread.graph.backend.device is queue.owner.device
+    is_captured = (captured := deferred_on()) and captured.device is queue.owner.device
     return Event(queue, None if is_captured else queue.mark(timed=True))
 
 
 def wait(queue: Queue, event: Event) -> None:
     """Hold the queue's later work back until the event happens."""
-    if event._marker is None and thread.graph:
+    if event._marker is None and deferred_on():
         return  # a graph keeps the order in which its work was given
     refuse_in_capture(queue.owner, "waiting for an event from outside", "Wait for it before graph.launch().")
     if event._queue.owner is queue.owner:

@@ -4,18 +4,14 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict, deque
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeAlias
+from typing import NamedTuple, Self, TypeAlias
 
 from ka import stopwatch
-from ka.abi.contract import Marker
+from ka.abi.contract import Device, Marker
 from ka.device import devices, interception
+from ka.device.queues import open_profiles
 from ka.launch.native import switch
 from ka.locks import Lock
-
-if TYPE_CHECKING:
-    from ka.abi.contract import Device
-    from ka.device.commands import Command
-    from ka.device.queues import Queue
 
 _Key: TypeAlias = tuple[str, str]  # a kernel's name and its backend's
 _MAX_PENDING = 256  # launches whose markers are kept before those that have ended are added up
@@ -44,16 +40,23 @@ class Profile:
     def __enter__(self) -> Self:
         self._scope.enter_context(switch.bypassed())
         with _lock:
-            _open.append(self)
-            interception.profiler, stopwatch.listener = _PROFILER, _PROFILER.compiled
+            open_profiles.append(self)
+            interception.profiler, stopwatch.listener = True, _add_compile
         return self
 
     def __exit__(self, *exception: object) -> None:
         with _lock:
-            _open.remove(self)
-            if not _open:
+            open_profiles.remove(self)
+            if not open_profiles:
                 interception.profiler = stopwatch.listener = None
         self._scope.close()
+
+    def _add_launch(self, key: _Key, start: Marker, end: Marker) -> None:
+        with _lock:
+            self._launches[key] += 1
+            self._pending.append((key, start, end))
+            if len(self._pending) > _MAX_PENDING:
+                self._add_up(waits=False)
 
     def _add_up(self, waits: bool) -> None:
         while self._pending and (waits or self._pending[0][2].is_done()):
@@ -87,30 +90,13 @@ class Profile:
     __repr__ = __str__
 
 
-class _Profiler:
-    def launch(self, kernel: str, queue: Queue, command: Command) -> Any:
-        key = kernel, queue.owner.name
-        if queue.owner.device.is_host:  # its stream's markers would take the reports
-            start, scratch, end = Marker(), command(queue.inner), Marker()
-        else:
-            scratch, start, end = queue.inner.timed(command)
-        with _lock:
-            for profile in dict.fromkeys(_open):
-                profile._launches[key] += 1
-                profile._pending.append((key, start, end))
-                if len(profile._pending) > _MAX_PENDING:
-                    profile._add_up(waits=False)
-        return scratch
-
-    def compiled(self, kernel: str, device: Device, seconds: float) -> None:
-        name = next((each.name for each in devices.opened() if each.device is device), device.limits.device)
-        with _lock:
-            for profile in dict.fromkeys(_open):
-                profile._compile_seconds[kernel, name] += seconds
+def _add_compile(kernel: str, device: Device, seconds: float) -> None:
+    name = next((each.name for each in devices.opened() if each.device is device), device.limits.device)
+    with _lock:
+        for profile in dict.fromkeys(open_profiles):
+            profile._compile_seconds[kernel, name] += seconds
 
 
-_PROFILER = _Profiler()
-_open: list[Profile] = []
 _lock = Lock()
 
 

@@ -17,7 +17,7 @@ from threading import local
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from ka.abi.contract import Allocation, Device, Launch, Marker, Stream
-from ka.device import interception
+from ka.device import recording
 from ka.device.commands import Clear, Command, Copy, Download, HostArray, HostCall, Run, Upload
 from ka.errors import LaunchError
 from ka.launch.native import switch
@@ -26,7 +26,6 @@ from ka.locks import Lock
 if TYPE_CHECKING:
     from ka.abi.reports import Reports
     from ka.device.devices import OpenDevice
-    from ka.program.graphs import Graph
 
 _COMMANDS_AHEAD = 4  # the host may always be this far ahead of the device, however much memory that holds
 _HELD_SHARE = 8  # past that, a queue holds at most an eighth of the device's memory
@@ -45,18 +44,19 @@ class HasDevice(Protocol):
 
 
 class _Thread(local):
-    graph: Graph | None = None  # which is capturing
+    graph: Any = None
 
     def __init__(self) -> None:
         self.queues: dict[OpenDevice, Queue] = {}
 
 
 thread = _Thread()
+open_profiles: list[Any] = []  # each `ka.Profile` whose block has not ended, on any thread
 
 
 def refuse_in_capture(backend: HasDevice, what: str, remedy: str) -> None:
-    graph = thread.graph
-    if graph and (graph.backend.device is backend.device or (graph.backend.device.is_host and backend.device.is_host)):
+    captured = recording.deferred_on()
+    if captured and (captured.device is backend.device or (captured.device.is_host and backend.device.is_host)):
         from ka.tracebacks import calling_line
 
         raise LaunchError(f"{what} cannot be captured in a graph. {remedy}", calling_line())
@@ -105,18 +105,24 @@ class Queue(Stream):
         return self._collected != self.serial
 
     def submit(self, command: Command) -> None:
-        if thread.graph:
-            thread.graph._add(self.owner.face, command)
-        elif self._device.is_host or not self._has_ties(command):
+        if (recorder := recording.thread.recorder) and recorder.command(self, command):
+            return
+        if self._device.is_host or not self._has_ties(command):
             self._issue(command)
         else:
             with self._lock:
                 self._submit_tied(command)
 
     def _issue(self, command: Command) -> Any:
-        if command.kernel is not None and interception.profiler:
-            return interception.profiler.launch(command.kernel, self, command)
-        return command(self.inner)
+        if not open_profiles or command.kernel is None:
+            return command(self.inner)
+        if self._device.is_host:  # its stream's markers would take the reports
+            start, scratch, end = Marker(), command(self.inner), Marker()
+        else:
+            scratch, start, end = self.inner.timed(command)
+        for profile in dict.fromkeys(open_profiles):
+            profile._add_launch((command.kernel, self.owner.name), start, end)
+        return scratch
 
     def _has_ties(self, command: Command) -> bool:
         if self.owner.sides or self.orphans or self._held or command.host is not None:
@@ -130,7 +136,7 @@ class Queue(Stream):
         self._join()
         self._tidy()
         for other in others:
-            inner.follow(other.mark())
+            inner.wait_for(other)
         for allocation in command.allocations if self.is_side else shared:
             if self not in allocation.queues:
                 allocation.queues += (self,)
@@ -149,20 +155,20 @@ class Queue(Stream):
     def _join(self) -> None:
         """Keep the order between the default queue and the others."""
         default = self.owner.default
-        if self.is_side and interception.observer:
+        if self.is_side and recording.is_differentiating():
             # Shadows and saved copies are shared in ways that the user cannot see.
             default._order_after_sides()
-            self.inner.follow(default.inner.mark())
+            self.inner.wait_for(default.inner)
         elif not self._device.orders_streams:
             if self.is_side:
-                self.inner.follow(default.inner.mark())
+                self.inner.wait_for(default.inner)
             else:
                 self._order_after_sides()
 
     def _order_after_sides(self) -> None:
         for side in () if self._device.orders_streams else self.owner.sides:
             if side._joined != (serial := side.serial):
-                self.inner.follow(side.inner.mark())
+                self.inner.wait_for(side.inner)
                 side._joined = serial
 
     def _hold(self, key: Hashable, until: Marker, nbytes: int, thing: Any) -> None:
@@ -210,7 +216,7 @@ class Queue(Stream):
         return not (self.orphans or self._device.foreign_streams([allocation], self.inner))
 
     def collect(self) -> Reports | None:
-        if thread.graph:
+        if recording.thread.recorder:
             refuse_in_capture(self.owner, "synchronize", "Wait after graph.launch() instead.")
         serial = self.serial
         if not (self._held or self.orphans):
@@ -227,18 +233,18 @@ class Queue(Stream):
                 for key in [key for key, held in self._held.items() if held.serial < serial or held.until.is_done()]:
                     self._release(key)
         self._collected = serial
-        if on_report := interception.on_report:
-            on_report(self, reports.fault if reports else None)
+        if recording.watching:
+            recording.report(self, reports.fault if reports else None)
         return reports
 
     def settle(self) -> None:
         """A host backend raises its faults at once."""
-        if self._device.is_host and not thread.graph:
-            (self if interception.on_report else self.inner).synchronize()
+        if self._device.is_host and not (recording.thread.recorder and recording.deferred_on()):
+            (self if recording.watching else self.inner).synchronize()
 
     def check_faults(self) -> None:
         """Raise any fault before going on. Unlike `synchronize`, this can be captured."""
-        if thread.graph:
+        if recording.deferred_on():
             self.submit(HostCall(Stream.synchronize, fits_graph=False))
         else:
             self.synchronize()
@@ -252,14 +258,14 @@ class Queue(Stream):
         self.submit(HostCall(lambda stream: stream.follow(mark)))
 
     def after(self, other: Queue) -> None:
-        if self.is_side and other.is_side and other is not self and not thread.graph:
+        if self.is_side and other.is_side and other is not self and not recording.deferred_on():
             self.follow(other.mark())
 
     def run(self, kernel: Any, launch: Launch, allocations: Sequence[Allocation]) -> None:
         self.submit(Run(kernel.name, kernel.executable, *launch, allocations))
 
     def upload(self, target: Allocation, address: int, source: HostArray) -> None:
-        if not thread.graph:
+        if not recording.deferred_on():
             self.submit(Upload(target, address, source))
         elif source.nbytes:
             constant = self.owner.allocate(source.nbytes)
@@ -281,10 +287,14 @@ class Queue(Stream):
 
     @contextmanager
     def _made_current(self) -> Iterator[None]:
-        outer, queues = self.owner.current, thread.queues
+        queues = thread.queues
+        outer = queues.get(self.owner)
         queues[self.owner] = self
         try:
             with switch.bypassed():  # a native launch goes to the default stream
                 yield
         finally:
-            queues[self.owner] = outer
+            if outer:
+                queues[self.owner] = outer
+            else:
+                queues.pop(self.owner, None)

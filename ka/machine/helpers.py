@@ -41,9 +41,8 @@ def load_helper(source: ModuleType, *exports: str, **symbols: int) -> dict[str, 
 
     with _lock:
         if source not in _loaded:
-            stamp = cache._source_stamp(source.__name__.partition(".")[0])
-            key = f"{source.__name__} {exports} {sys.platform} {platform.machine()} {stamp}"
-            (image, imports), _ = cache.fetch_uncounted(key, build)
+            key = f"{source.__name__} {exports} {sys.platform} {platform.machine()}"
+            (image, imports), _ = cache.fetch_uncounted(key, build, source.__name__)
             found = {name: symbols[name] if name in symbols else c_function(name) for name in imports}
             _loaded[source] = keep_for_good(Mapping(image, found)).addresses
         return _loaded[source]

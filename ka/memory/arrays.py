@@ -9,19 +9,24 @@ from __future__ import annotations
 import math
 import operator
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import lru_cache
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
+from ka.bases import ArrayBase
 from ka.containers import contents
-from ka.device import interception
+from ka.device import recording
 from ka.device.commands import HostArray as HostArray
-from ka.memory import geometry
+from ka.errors import BackendError
+from ka.memory import copies, geometry, transfers
 from ka.memory.geometry import Ints
 from ka.memory.interop.conversion import require_plain
-from ka.memory.operators import Operators, is_advanced, operation
+from ka.memory.operations import operations
+from ka.memory.operators import Operators, is_advanced
+from ka.tracked import concrete
 
 if TYPE_CHECKING:
     from ka.abi.contract import Allocation
@@ -44,7 +49,11 @@ def as_dtype(dtype: Any) -> np.dtype[Any]:
     return native
 
 
-class Array(Operators):
+def _read_only(slot: str, doc: str) -> property:
+    return property(operator.attrgetter(slot), doc=doc)  # which calls no Python
+
+
+class Array(Operators, ArrayBase):
     """An array on a backend. Make one with the backend's `empty`, `zeros`, `ones`, `full` or `asarray`."""
 
     __module__ = "ka"
@@ -57,6 +66,7 @@ class Array(Operators):
     _strides: Ints
     _dtype: np.dtype[Any]
     _writable: bool
+    _is_borrowed = _is_irregular = False  # see the subclasses
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         raise TypeError("ka.Array has no constructor. Use ka.backend().asarray(x), or its zeros, ones, full or empty.")
@@ -82,25 +92,16 @@ class Array(Operators):
         array._writable = writable
         return array
 
-    @property
-    def backend(self) -> Backend:
-        """The backend that holds its memory."""
-        return self._backend
-
-    @property
-    def shape(self) -> Ints:
-        """The extent of each axis."""
-        return self._shape
-
-    @property
-    def strides(self) -> Ints:
-        """In bytes, as NumPy's are."""
-        return self._strides
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        """A NumPy dtype."""
-        return self._dtype
+    if TYPE_CHECKING:
+        backend: Backend
+        shape: Ints
+        strides: Ints
+        dtype: np.dtype[Any]
+    else:
+        backend = _read_only("_backend", "The backend that holds its memory.")
+        shape = _read_only("_shape", "The extent of each axis.")
+        strides = _read_only("_strides", "In bytes, as NumPy's are.")
+        dtype = _read_only("_dtype", "A NumPy dtype.")
 
     @property
     def ndim(self) -> int:
@@ -147,30 +148,40 @@ class Array(Operators):
         return view
 
     def _assign(self, value: Any) -> None:
-        from ka.memory.transfers import assign, check_writable
-
-        check_writable(self)
-        if type(value) is not Array:
+        transfers.check_writable(self)
+        if type(value) not in (Array, int, float):
             require_plain(value)
-        if not (interception.observer and interception.observer.assign(self, value)):
-            assign(self, interception.concrete(value))
+        if recording.assign(self, value):
+            return
+        source = value = concrete(value)
+        if type(value) in (int, float):
+            source = None
+        elif type(value) is not Array:
+            from ka.memory.interop import foreign
+
+            source = foreign.as_array(value)
+        transfers.assign(self, value, source)
 
     def _peek(self) -> HostArray:
-        return operation("read", "ka.memory.transfers")(self)  # type: ignore[no-any-return]
+        return transfers.read(self)
 
     def _read(self) -> HostArray:
-        if interception.observer:
-            interception.observer.expose(self)
-        return self._peek()
+        if recording.opened:
+            recording.expose(self)
+        return transfers.read(self)
+
+    def _is_recorded(self) -> bool:
+        """Whether a recorder must see what is done with it, so that no short cut may be taken."""
+        return bool(recording.opened and (recording.thread.recorder or recording.is_watched(self._allocation)))
 
     def __getitem__(self, key: Any) -> Array:
         """A view, as in NumPy. One element, or those that a mask or an array of indices names, come as a copy."""
         if (offset := geometry.element(self._shape, self._strides, key)) is not None:
-            one: Array = operation("element", "ka.memory.copies")(self, offset)
-            return one
+            if self._backend.device.is_host and not (self._is_borrowed or self._is_recorded()):
+                return copies.element(self, offset)
+            return self._view(offset, (), ()).copy()
         if is_advanced(key):
-            chosen: Array = operation("get", "ka.array.indexing")(self, key)
-            return chosen
+            return operations().get(self, key)
         view = self._view(*geometry.index(self._shape, self._strides, key))
         if view._shape or any(part is ... for part in (key if isinstance(key, tuple) else (key,))):
             return view
@@ -178,7 +189,7 @@ class Array(Operators):
 
     def __setitem__(self, key: Any, value: Any) -> None:
         if is_advanced(key):
-            operation("put", "ka.array.indexing")(self, key, value)
+            operations().put(self, key, value)
         else:
             self._view(*geometry.index(self._shape, self._strides, key))._assign(value)
 
@@ -198,7 +209,7 @@ class Array(Operators):
         order = [axis + ndim * (axis < 0) for axis in map(operator.index, axes)] or list(range(ndim))[::-1]
         if sorted(order) != list(range(ndim)):
             raise ValueError(f"{axes} is not an order of the axes of an array of shape {self._shape}.")
-        return self._view(0, tuple([self._shape[a] for a in order]), tuple([self._strides[a] for a in order]))
+        return self._view(0, geometry.picked(self._shape, order), geometry.picked(self._strides, order))
 
     @property
     def T(self) -> Array:
@@ -229,9 +240,13 @@ class Array(Operators):
 
     def copy(self) -> Array:
         """A C-contiguous copy on the same backend."""
-        if interception.observer or type(self) is not Array:
+        if self._is_irregular or self._is_recorded():
             return self.astype(self._dtype)
-        result: Array = operation("duplicate", "ka.memory.copies")(self)
+        result = blank(self._backend, self._shape, self._dtype)()
+        if copy := copies.copier(self._backend, self._shape, self._dtype.itemsize, self._strides, result._strides):
+            copy(result, self)
+        else:
+            result._assign(self)
         return result
 
     def astype(self, dtype: Any, *, copy: bool = True) -> Array:
@@ -244,7 +259,7 @@ class Array(Operators):
 
     def fill(self, value: Any) -> None:
         """Set every element."""
-        if np.ndim(contents(interception.concrete(value))):
+        if np.ndim(contents(concrete(value))):
             raise ValueError("fill takes one number. To broadcast an array, write a[...] = value.")
         self._assign(value)
 
@@ -257,9 +272,9 @@ class Array(Operators):
     def item(self, *index: Any) -> Any:
         """The only element, or the one at `index`, as a Python number."""
         if not index and not self._shape:
-            if interception.observer:
-                interception.observer.expose(self)
-            return operation("read_number", "ka.memory.transfers")(self)
+            if recording.opened:
+                recording.expose(self)
+            return transfers.read_number(self)
         if len(index) == 1 and isinstance(index[0], tuple):
             index = index[0]
         chosen = (self.reshape(-1) if len(index) == 1 else self)[(*index, ...)]
@@ -331,18 +346,41 @@ class Array(Operators):
         request = {name: value for name, value in request.items() if value is not None}
         if self._backend.device.is_host or (request.get("dl_device") == _DLPACK_CPU and request.get("copy", True)):
             return self.numpy().__dlpack__(**request)
-        return operation("to_dlpack", "ka.memory.interop.sharing")(self, stream, request)
+        from ka.memory.interop import sharing
+
+        return sharing.to_dlpack(self, stream, request)
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
         if self._backend.device.dlpack_device is None:
             raise AttributeError(f"an array on {self._backend.name} has no __cuda_array_interface__.")
-        interface: dict[str, Any] = operation("to_cuda_interface", "ka.memory.interop.sharing")(self)
-        return interface
+        from ka.memory.interop import sharing
+
+        return sharing.to_cuda_interface(self)
 
     def to_pyopencl(self) -> Any:
         """The same memory as a `pyopencl.array.Array`, on the default stream's queue."""
-        return operation("to_platform", "ka.memory.interop.sharing")(self)
+        from ka.memory.interop import sharing
+
+        return sharing.to_platform(self)
+
+
+@lru_cache(maxsize=512)
+def blank(backend: Backend, shape: Ints, dtype: np.dtype[Any]) -> Callable[[], Array]:
+    """Makes C-contiguous arrays that are not filled, with all but the allocation done in advance."""
+    strides, nbytes = geometry.c_strides(shape, dtype.itemsize), max(math.prod(shape) * dtype.itemsize, 1)
+    if nbytes > backend.limits.allocation_bytes:
+        raise BackendError(
+            f"an array of shape {shape} and dtype {dtype} takes {nbytes} bytes, but the largest that "
+            f"{backend.name} can allocate takes {backend.limits.allocation_bytes}. Use a smaller array."
+        )
+    allocate, at = backend._open.allocate, Array._at
+
+    def make() -> Array:
+        allocation = allocate(nbytes)
+        return at(backend, allocation, allocation.address, shape, strides, dtype)
+
+    return make
 
 
 def _unpickle(backend: Backend, values: HostArray) -> Array:

@@ -9,15 +9,13 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from ka.containers import contents
-from ka.device import devices, interception, queues, registry
+from ka.device import devices, queues, recording, registry
 from ka.device.devices import OpenDevice
-from ka.device.interception import Tracked, concrete
-from ka.errors import BackendError, LaunchError
 from ka.locks import Lock
 from ka.memory import geometry
-from ka.memory.arrays import DTYPES, Array, as_dtype
-from ka.memory.copies import duplicate
+from ka.memory.arrays import DTYPES, Array, as_dtype, blank
 from ka.memory.interop.conversion import require_plain
+from ka.tracked import Tracked, concrete
 
 if TYPE_CHECKING:
     from ka.abi.contract import Device, Limits
@@ -85,15 +83,7 @@ class Backend:
 
     def empty(self, shape: Any, dtype: Any = np.float64) -> Array:
         """A C-contiguous array that is not filled."""
-        shape, dtype = geometry.as_shape(shape), as_dtype(dtype)
-        nbytes = math.prod(shape) * dtype.itemsize
-        if nbytes > self.limits.allocation_bytes:
-            raise BackendError(
-                f"an array of shape {shape} and dtype {dtype} takes {nbytes} bytes, but the largest that "
-                f"{self.name} can allocate takes {self.limits.allocation_bytes}. Use a smaller array."
-            )
-        allocation = self._open.allocate(max(nbytes, 1))
-        return Array._at(self, allocation, allocation.address, shape, geometry.c_strides(shape, dtype.itemsize), dtype)
+        return blank(self, geometry.as_shape(shape), as_dtype(dtype))()
 
     def zeros(self, shape: Any, dtype: Any = np.float64) -> Array:
         """A C-contiguous array of zeros."""
@@ -114,36 +104,32 @@ class Backend:
 
     def asarray(self, values: Any, dtype: Any = None, *, copy: bool | None = None) -> Array:
         """`values` on this backend: the same memory if it is here already, else a copy."""
-        from ka.memory.interop.foreign import Borrowed, Irregular, as_array, borrow
+        from ka.memory.interop import foreign
 
         if isinstance(values, Tracked):
             return self.full((), values, dtype)
         values = contents(values)
         needs_conversion = type(values) is np.ndarray and values.dtype not in DTYPES
-        source = None if needs_conversion else as_array(values)
+        source = None if needs_conversion else foreign.as_array(values)
         if source is None:
             if copy is False:
                 raise ValueError(f"a {type(values).__name__} cannot become an array without a copy.")
             require_plain(values)
             made = np.array(values, dtype)
             as_dtype(made.dtype)
-            source, copy = borrow(made), True if queues.thread.graph else None  # each replay starts from these values
+            source = foreign.borrow(made)
+            copy = True if recording.deferred_on() else None  # each replay starts from these values
             source._allocation.shared = False
         dtype = as_dtype(source.dtype if dtype is None else dtype)
-        if not copy and self._reaches(source) and dtype == source.dtype and not isinstance(source, Irregular):
-            if source.backend is self and not isinstance(source, Borrowed):
+        if not copy and self._reaches(source) and dtype == source.dtype and not source._is_irregular:
+            if source.backend is self and not source._is_borrowed:
                 return source
             where = source._allocation, source._address, source.shape, source.strides
             return Array._at(self, *where, dtype, source._writable)
         if copy is False:
             raise ValueError(f"this array cannot become one of {dtype} on {self.name} without a copy.")
-        if (
-            source._backend is self
-            and dtype == source._dtype
-            and type(source) is Borrowed
-            and not interception.observer
-        ):
-            return duplicate(source)
+        if source._backend is self and dtype == source._dtype:
+            return source.copy()
         result = self.empty(source.shape, dtype)
         result._assign(source)
         return result
@@ -200,24 +186,3 @@ def backends() -> list[Backend]:
 def opened() -> list[Backend]:
     """The backends that this process has used."""
     return list(map(_face, devices.opened()))
-
-
-def get_backend(array: Any) -> Backend:
-    """Where an array lives. NumPy arrays live on "cpu"."""
-    from ka.memory.interop.foreign import as_array
-    from ka.wrappers import without_origin
-
-    found = as_array(without_origin(array))
-    if found is None:
-        raise LaunchError(f"ka.get_backend takes an array, not a {type(array).__name__}.")
-    return found.backend
-
-
-def adapt(backend: str | Backend | None, tree: Any) -> Any:
-    """The same nested structure with every array on `backend`. Arrays that overlap still do."""
-    from ka.memory.staging import adapt_tree
-
-    return adapt_tree(_named(backend), tree)
-
-
-_named = backend  # `adapt` has a parameter of that name

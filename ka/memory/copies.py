@@ -8,38 +8,20 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-import numpy as np
-
 from ka.abi.contract import Allocation
-from ka.device import interception
-from ka.device.queues import thread
+from ka.device import recording
 from ka.memory import geometry
-from ka.memory.arrays import Array
 from ka.memory.geometry import Ints
-from ka.memory.operators import operation
+from ka.memory.operations import operations
 
 if TYPE_CHECKING:
+    from ka.memory.arrays import Array
     from ka.memory.backends import Backend
 
-Copier: TypeAlias = Callable[[Array, Array], Any]  # from a source to a target that it does not overlap
+Copier: TypeAlias = "Callable[[Array, Array], None]"  # to a target from a source that it does not overlap
 
 _KERNEL_BYTES = 1 << 20  # a smaller copy does not repay the compiling of a kernel for its layout
 CELLS: dict[int, Any] = {size: ctypes.c_char * size for size in (1, 2, 4, 8, 16)}  # the host memory of one element
-
-
-@lru_cache(maxsize=512)
-def blank(backend: Backend, shape: Ints, dtype: np.dtype[Any]) -> Callable[[], Array]:
-    """`backend.empty`, with all but the allocation done in advance."""
-    strides, nbytes = geometry.c_strides(shape, dtype.itemsize), max(math.prod(shape) * dtype.itemsize, 1)
-    if nbytes > backend.limits.allocation_bytes:
-        backend.empty(shape, dtype)  # raises
-    allocate, at = backend._open.allocate, Array._at
-
-    def make() -> Array:
-        allocation = allocate(nbytes)
-        return at(backend, allocation, allocation.address, shape, strides, dtype)
-
-    return make
 
 
 @lru_cache(maxsize=512)
@@ -47,30 +29,22 @@ def copier(backend: Backend, shape: Ints, itemsize: int, source: Ints, target: I
     """None if nothing beats the general assignment for these strides."""
     device, nbytes = backend.device, math.prod(shape) * itemsize
     if nbytes and all(geometry.is_c_contiguous(shape, strides, itemsize) for strides in (source, target)):
-        return lambda a, b: backend._queue.copy(b._allocation, b._address, a._allocation, a._address, nbytes)
+        return lambda to, at: backend._queue.copy(to._allocation, to._address, at._allocation, at._address, nbytes)
     has_rows = source[-1:] == target[-1:] == (itemsize,)  # which NumPy copies well
-    if nbytes < _KERNEL_BYTES or hasattr(device, "run_function") or (device.is_host and has_rows):
+    if nbytes < _KERNEL_BYTES or device.runs_python or (device.is_host and has_rows):
         return None
-    planned: Copier = operation("copy", "ka.array.mapping")
-    return planned
+    return store
+
+
+def store(target: Array, source: Any) -> None:
+    """By a kernel. Derivatives have had their say about the assignment that this is part of."""
+    with recording.untraced():
+        operations().store(target, source)
 
 
 def element(array: Array, offset: int) -> Array:
-    """A 0-d copy of the element that is `offset` bytes from the first."""
-    backend = array._backend
-    if not backend.device.is_host or interception.observer or thread.graph or type(array) is not Array:
-        return array._view(offset, (), ()).copy()
+    """A 0-d copy of the element of a host array that is `offset` bytes from the first."""
     size = array._dtype.itemsize
     cell = CELLS[size].from_buffer_copy(CELLS[size].from_address(array._address + offset))
     address = ctypes.addressof(cell)
-    return Array._at(backend, Allocation(address, size, cell), address, (), (), array._dtype)
-
-
-def duplicate(array: Array) -> Array:
-    backend, shape, dtype = array._backend, array._shape, array._dtype
-    result = blank(backend, shape, dtype)()
-    if copy := copier(backend, shape, dtype.itemsize, array._strides, result._strides):
-        copy(array, result)
-    else:
-        result._assign(array)
-    return result
+    return array._at(array._backend, Allocation(address, size, cell), address, (), (), array._dtype)

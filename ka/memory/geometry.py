@@ -167,6 +167,16 @@ def merge_axes(shape: Ints, layouts: Sequence[Ints]) -> tuple[Ints, list[Ints]]:
     return tuple(extents), [tuple([step[which] for step in steps]) for which in range(len(layouts))]
 
 
+def picked(values: Ints, order: Sequence[int]) -> Ints:
+    return tuple([values[axis] for axis in order])
+
+
+def fewest_axes(shape: Ints, layouts: Sequence[Ints]) -> tuple[Ints, list[Ints]]:
+    """`merge_axes` in the order of the first layout's memory, with its finest stride last."""
+    order = sorted(range(len(shape)), key=lambda axis: -abs(layouts[0][axis]))
+    return merge_axes(picked(shape, order), [picked(strides, order) for strides in layouts])
+
+
 def broadcast_strides(shape: Ints, strides: Ints, wanted: Ints) -> Ints:
     """The strides that repeat an array over `wanted`. As in assignment, leading axes of one may be dropped."""
     extra = len(shape) - len(wanted)

@@ -3,50 +3,43 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cache
-from importlib import import_module
 from typing import Any
 
 import numpy as np
 
 from ka.containers import is_container
-from ka.device.interception import Tracked
 from ka.errors import LaunchError
 from ka.memory.interop.conversion import require_plain
+from ka.memory.operations import operations
+from ka.tracked import Tracked
 
-_OPERANDS = (int, float, complex, np.number, np.bool_, np.ndarray, list, tuple, Tracked)
 _BASIC = frozenset({int, slice, type(None), type(...)})
 _API_VERSIONS = (None, "2021.12", "2022.12", "2023.12", "2024.12")
 
 
-@cache
-def operation(name: str, module: str = "ka.array") -> Any:
-    return getattr(import_module(module), name)
-
-
 def _is_operand(value: Any) -> bool:
-    if isinstance(value, _OPERANDS) or isinstance(value, Operators):
+    if isinstance(value, _OPERANDS):
         return True
     require_plain(value)
     return hasattr(value, "__dlpack__") or is_container(value)
 
 
-def _operator(name: str) -> Callable[[Any, Any], Any]:
-    return lambda self, other: operation(name)(self, other) if _is_operand(other) else NotImplemented
+def _operator(ufunc: np.ufunc) -> Callable[[Any, Any], Any]:
+    return lambda x, y: operations().BY_UFUNC[ufunc](x, y) if _is_operand(y) else NotImplemented
 
 
-def _operators(name: str) -> tuple[Callable[[Any, Any], Any], ...]:
+def _operators(ufunc: np.ufunc) -> tuple[Callable[[Any, Any], Any], ...]:
     """The plain, reflected and in-place forms."""
     return (
-        _operator(name),
-        lambda self, other: operation(name)(other, self) if _is_operand(other) else NotImplemented,
-        lambda self, other: operation(name)(self, other, out=self) if _is_operand(other) else NotImplemented,
+        _operator(ufunc),
+        lambda x, y: operations().BY_UFUNC[ufunc](y, x) if _is_operand(y) else NotImplemented,
+        lambda x, y: operations().BY_UFUNC[ufunc](x, y, out=x) if _is_operand(y) else NotImplemented,
     )
 
 
 def _method(name: str) -> Callable[..., Any]:
     def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return operation(name)(self, *args, **kwargs)
+        return getattr(operations().namespace, name)(self, *args, **kwargs)
 
     method.__name__, method.__doc__ = name, f"`ka.array.{name}` of this array."
     return method
@@ -63,22 +56,22 @@ def is_advanced(key: Any) -> bool:
 class Operators:
     __slots__ = ()
 
-    __add__, __radd__, __iadd__ = _operators("add")
-    __sub__, __rsub__, __isub__ = _operators("subtract")
-    __mul__, __rmul__, __imul__ = _operators("multiply")
-    __truediv__, __rtruediv__, __itruediv__ = _operators("divide")
-    __floordiv__, __rfloordiv__, __ifloordiv__ = _operators("floor_divide")
-    __mod__, __rmod__, __imod__ = _operators("remainder")
-    __pow__, __rpow__, __ipow__ = _operators("pow")
-    __matmul__, __rmatmul__, __imatmul__ = _operators("matmul")
-    __and__, __rand__, __iand__ = _operators("bitwise_and")
-    __or__, __ror__, __ior__ = _operators("bitwise_or")
-    __xor__, __rxor__, __ixor__ = _operators("bitwise_xor")
-    __lshift__, __rlshift__, __ilshift__ = _operators("bitwise_left_shift")
-    __rshift__, __rrshift__, __irshift__ = _operators("bitwise_right_shift")
-    __eq__, __ne__ = _operator("equal"), _operator("not_equal")
-    __lt__, __le__ = _operator("less"), _operator("less_equal")
-    __gt__, __ge__ = _operator("greater"), _operator("greater_equal")
+    __add__, __radd__, __iadd__ = _operators(np.add)
+    __sub__, __rsub__, __isub__ = _operators(np.subtract)
+    __mul__, __rmul__, __imul__ = _operators(np.multiply)
+    __truediv__, __rtruediv__, __itruediv__ = _operators(np.divide)
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _operators(np.floor_divide)
+    __mod__, __rmod__, __imod__ = _operators(np.remainder)
+    __pow__, __rpow__, __ipow__ = _operators(np.power)
+    __matmul__, __rmatmul__, __imatmul__ = _operators(np.matmul)
+    __and__, __rand__, __iand__ = _operators(np.bitwise_and)
+    __or__, __ror__, __ior__ = _operators(np.bitwise_or)
+    __xor__, __rxor__, __ixor__ = _operators(np.bitwise_xor)
+    __lshift__, __rlshift__, __ilshift__ = _operators(np.left_shift)
+    __rshift__, __rrshift__, __irshift__ = _operators(np.right_shift)
+    __eq__, __ne__ = _operator(np.equal), _operator(np.not_equal)
+    __lt__, __le__ = _operator(np.less), _operator(np.less_equal)
+    __gt__, __ge__ = _operator(np.greater), _operator(np.greater_equal)
     __neg__, __pos__, __abs__, __invert__ = map(_method, ("negative", "positive", "abs", "bitwise_invert"))
     __hash__ = object.__hash__  # by identity, so that an array can be a key
 
@@ -98,11 +91,11 @@ class Operators:
         return round(self.item(), digits)
 
     def __contains__(self, value: Any) -> bool:
-        return _is_operand(value) and bool(operation("equal")(self, value).any())
+        return _is_operand(value) and bool((self == value).any())
 
     def sort(self, axis: int = -1, **options: Any) -> None:
         """Sort in place, with the options of `ka.array.sort`."""
-        operation("sort")(self, axis, out=self, **options)
+        operations().namespace.sort(self, axis, out=self, **options)
 
     @property
     def device(self: Any) -> Any:
@@ -112,7 +105,7 @@ class Operators:
     def to_device(self, device: Any, /, *, stream: Any = None) -> Any:
         """This array if it is on that backend, else a copy there, made on `stream` if one is given."""
         if stream is None:
-            return operation("asarray")(self, device=device)
+            return operations().namespace.asarray(self, device=device)
         if not hasattr(stream, "backend") or not hasattr(stream, "__enter__"):
             raise LaunchError(f"stream must be a ka.Stream, such as backend.stream() gives, not {stream!r}.")
         with stream:
@@ -121,12 +114,12 @@ class Operators:
     def __array_namespace__(self, /, *, api_version: str | None = None) -> Any:
         if api_version not in _API_VERSIONS:
             raise ValueError(f"ka.array follows version {_API_VERSIONS[-1]} of the Array API, not {api_version!r}.")
-        return import_module("ka.array")
+        return operations().namespace
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, /, *inputs: Any, **options: Any) -> Any:
         """A plain call of a ufunc that `ka.array` has runs on the array's backend. NumPy does the rest on the host."""
         outs = options.pop("out", ())
-        own = operation("matmul") if ufunc is np.matmul else operation("BY_UFUNC", "ka.array.elementwise").get(ufunc)
+        own = operations().BY_UFUNC.get(ufunc)
         if own and method == "__call__" and not options and all(map(_is_operand, inputs)):
             return own(*inputs, out=outs[0] if outs else None)
         require_plain(inputs)
@@ -142,4 +135,5 @@ class Operators:
         return outs[0] if len(outs) == 1 else result
 
 
+_OPERANDS = (Operators, int, float, complex, np.number, np.bool_, np.ndarray, list, tuple, Tracked)
 _ADVANCED = (Operators, np.ndarray, list, tuple, range, bool, np.bool_)

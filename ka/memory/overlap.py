@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from typing import TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
 from ka.memory import geometry
-from ka.memory.arrays import Array
+
+if TYPE_CHECKING:
+    from ka.memory.arrays import Array
 
 Overlaps: TypeAlias = tuple[tuple[int, ...], ...]
 

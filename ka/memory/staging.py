@@ -10,10 +10,10 @@ import numpy as np
 
 from ka import trees
 from ka.abi.contract import Stream
-from ka.device import interception
+from ka.device import recording
 from ka.device.queues import refuse_in_capture
 from ka.errors import LaunchError
-from ka.memory import geometry, overlap
+from ka.memory import backends, geometry, overlap
 from ka.memory.arrays import DTYPES, Array, HostArray
 from ka.memory.backends import Backend
 from ka.memory.geometry import Ints
@@ -170,12 +170,12 @@ def arrays_in(tree: Any) -> dict[int, tuple[Any, Array]]:
     return found
 
 
-def adapt_tree(backend: Backend, tree: Any) -> Any:
-    """`ka.adapt`. An array that appears twice is moved once."""
-    leaves = arrays_in(tree)
+def adapt(backend: str | Backend | None, tree: Any) -> Any:
+    """The same nested structure with every array on `backend`. Arrays that overlap still do."""
+    backend, leaves = backends.backend(backend), arrays_in(tree)
     moved = {key: array for key, (_, array) in leaves.items()}
     stream = backend._queue
-    if interception.observer:  # it sees assignments, and carries derivatives along them
+    if recording.watching:  # derivatives follow assignments, and only those
         away = [key for key, array in moved.items() if type(array) is Array and not backend._reaches(array)]
         away = [key for key in away if not overlap.overlaps_itself(moved[key])]
         for key, stand_in in zip(away, mirror([moved[key] for key in away], backend, stream)):

@@ -6,12 +6,15 @@ import threading
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, Self
 
-from ka.device import events, interception
+from ka.device import events, recording
 from ka.device.commands import Download, Upload
 from ka.device.events import Event
 from ka.device.queues import Queue, refuse_in_capture
 from ka.errors import LaunchError
 from ka.memory.arrays import Array
+from ka.memory.interop.foreign import as_array
+from ka.memory.interop.tensors import mark_written
+from ka.memory.transfers import check_writable
 
 if TYPE_CHECKING:
     from ka.memory.backends import Backend
@@ -73,9 +76,6 @@ class Stream:
         One of them may be a C-contiguous host array, which must then be left alone until this stream has been waited
         for. The call returns before the copy ends if that array is from `backend.pinned`.
         """
-        from ka.memory.interop.foreign import as_array
-        from ka.memory.interop.tensors import mark_written
-
         backend, (to, given) = self.backend, map(as_array, (target, source))
         if to is None or given is None:
             raise TypeError("stream.copy takes two arrays: the target, then the source.")
@@ -93,8 +93,9 @@ class Stream:
         if away and not away[0]._is_contiguous():
             raise ValueError("the host array must be C-contiguous. Use backend.pinned, or write target[...] = source.")
         mark_written([target])
+        is_watched = recording.is_watched(to._allocation) or recording.is_watched(given._allocation)
         with self._queue.current():
-            if not away or interception.observer:
+            if not away or is_watched or recording.is_differentiating():
                 to._assign(given)
             else:
                 _start_transfer(backend, to, given)
@@ -113,8 +114,6 @@ class Stream:
 
 
 def _start_transfer(backend: Backend, target: Array, source: Array) -> None:
-    from ka.memory.transfers import check_writable
-
     check_writable(target)
     is_upload = target.backend is backend
     array, host = (target, source._as_numpy()) if is_upload else (source, target._as_numpy())

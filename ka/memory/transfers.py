@@ -4,45 +4,31 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ka.device import interception
-from ka.device.commands import HostCall
-from ka.device.queues import refuse_in_capture, thread
+from ka.device import recording
+from ka.device.commands import HostArray, HostCall
+from ka.device.queues import refuse_in_capture
 from ka.errors import LaunchError
-from ka.language import global_id
-from ka.launch import calls
-from ka.launch.dispatch import Kernel, kernel
 from ka.memory import copies, geometry, overlap
-from ka.memory.arrays import Array, HostArray
-from ka.memory.interop.foreign import Borrowed, Irregular, as_array
-from ndrange import MAX_RANK
+
+if TYPE_CHECKING:
+    from ka.memory.arrays import Array
 
 _SMALL_BYTES = 1 << 18  # moving this much takes about as long as a launch, and needs no compile
 
 
-@kernel(boundscheck=False)
-def copy_kernel(target: Any, source: Any) -> None:
-    target[global_id()] = target.dtype.type(source[global_id()])
-
-
-@kernel(boundscheck=False)
-def fill_kernel(target: Any, value: Any) -> None:
-    target[global_id()] = value
-
-
 def _wait_for(array: Array) -> None:
-    if thread.graph:
+    if recording.opened:
         refuse_in_capture(array._backend, "reading an array on the host", "Read it after graph.launch().")
     array._backend._open.wait_for(array._allocation)
 
 
 def read_number(array: Array) -> Any:
     """`read(array).item()` of a 0-d array."""
-    if type(array) is not Array or not array._backend.device.is_host:
+    if array._is_borrowed or not array._backend.device.is_host:
         return read(array).item()
     _wait_for(array)
     return np.ndarray((), array._dtype, copies.CELLS[array._dtype.itemsize].from_address(array._address)).item()
@@ -75,15 +61,14 @@ def check_writable(target: Array) -> None:
         raise ValueError("the array's elements overlap each other, as after broadcasting. Assign to a copy of it.")
 
 
-def assign(target: Array, value: Any) -> None:
-    """`target[...] = value`, with NumPy's broadcasting, conversion and treatment of overlap."""
+def assign(target: Array, value: Any, source: Array | None) -> None:
+    """`target[...] = value` by NumPy's rules for broadcasts, casts and overlap. `source` is `value`, if an array."""
     backend = target.backend
-    source = None if type(value) in (int, float) else as_array(value)
     if source is not None and (copy := _quick_copier(target, source)):
-        copy(source, target)
+        copy(target, source)
     elif backend.device.is_host:
         host = target._as_numpy()
-        if thread.graph:
+        if recording.deferred_on():
             _record_on_host(target, value, source)
         elif target.nbytes > _SMALL_BYTES and _is_zero(value) and target._is_contiguous():
             backend._queue.clear(target._allocation, target._address, target.nbytes)  # on all threads
@@ -94,8 +79,8 @@ def assign(target: Array, value: Any) -> None:
     elif source is not None and source.backend is backend:
         _copy_on_device(target, _compact(source) if overlap.shares(target, source) else source)
     else:
-        is_literal = source is None or (isinstance(source, Borrowed) and not source._allocation.shared)
-        if thread.graph and not is_literal:
+        is_literal = source is None or (source._is_borrowed and not source._allocation.shared)
+        if recording.deferred_on() and not is_literal:
             remedy = "Copy it before the capture, or with stream.copy to read it again at each replay."
             refuse_in_capture(backend, "staging a NumPy or other host array", remedy)
         given = value if source is None else read(source)
@@ -125,7 +110,7 @@ def _record_on_host(target: Array, value: Any, source: Array | None) -> None:
 
 def _quick_copier(target: Array, source: Array) -> copies.Copier | None:
     is_alike = (source._backend, source._shape, source._dtype) == (target._backend, target._shape, target._dtype)
-    if not is_alike or interception.observer or type(source) is Irregular or type(target) is Irregular:
+    if not is_alike or recording.is_differentiating() or source._is_irregular or target._is_irregular:
         return None
     copy = copies.copier(target._backend, target._shape, target.itemsize, source._strides, target._strides)
     return None if copy is None or overlap.shares(target, source) else copy
@@ -150,7 +135,7 @@ def _upload(target: Array, values: HostArray) -> None:
         stream.upload(target._allocation, target._address, np.ascontiguousarray(repeated))
     elif values.size == 1 and target.dtype.kind != "c":
         bits = _as_bits(target)
-        _launch(fill_kernel, [bits], values.reshape(1).view(bits.dtype)[0])
+        copies.store(bits, values.reshape(1).view(bits.dtype)[0])
     else:
         staged = target.backend.empty(values.shape, values.dtype)
         stream.upload(staged._allocation, staged._address, np.ascontiguousarray(values))
@@ -166,12 +151,12 @@ def _copy_on_device(target: Array, source: Array) -> None:
         warnings.warn("casting complex values to real discards the imaginary part", np.exceptions.ComplexWarning, 5)
         source = source._view(0, source.shape, source.strides, np.dtype(f"f{source.itemsize // 2}"))
     if source.dtype != target.dtype:
-        _launch(copy_kernel, [target, source])
+        copies.store(target, source)
     elif target._is_contiguous() and source._is_contiguous():
         stream = target._backend._queue
         stream.copy(target._allocation, target._address, source._allocation, source._address, target.nbytes)
     else:
-        _launch(copy_kernel, [_as_bits(target), _as_bits(source)])
+        copies.store(_as_bits(target), _as_bits(source))
 
 
 def _as_bits(array: Array) -> Array:
@@ -182,23 +167,9 @@ def _as_bits(array: Array) -> Array:
     return array._view(0, array.shape, array.strides, np.dtype(f"u{size}"))
 
 
-def _launch(elementwise: Kernel, arrays: list[Array], *scalars: Any) -> None:
-    """An observer has already been asked about the assignment that this is part of, so it is passed by."""
+def __getattr__(name: str) -> Any:  # ALIAS
+    if name not in ("copy_kernel", "fill_kernel", "launch_elementwise"):
+        raise AttributeError(name)
+    from ka.ad import elementwise
 
-    def unobserved(*args: Any, **options: Any) -> None:
-        calls.run(elementwise._resolve(args, options))
-
-    launch_elementwise(unobserved if interception.observer else elementwise, arrays, *scalars)
-
-
-def launch_elementwise(elementwise: Callable[..., None], arrays: list[Array], *scalars: Any) -> None:
-    """Launch over as few axes as can be, with the first array's finest stride last."""
-    first = arrays[0]
-    order = sorted(range(first.ndim), key=lambda axis: -abs(first.strides[axis]))
-    ordered = [tuple([array.strides[axis] for axis in order]) for array in arrays]
-    shape, layouts = geometry.merge_axes(tuple([first.shape[axis] for axis in order]), ordered)
-    if not shape:
-        shape, layouts = (1,), [(array.itemsize,) for array in arrays]
-    views = [array._view(0, shape, strides) for array, strides in zip(arrays, layouts)]
-    for outer in np.ndindex(shape[:-MAX_RANK]):
-        elementwise(*[view[outer] if outer else view for view in views], *scalars, ndrange=shape[-MAX_RANK:])
+    return getattr(elementwise, name)

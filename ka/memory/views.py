@@ -4,19 +4,27 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from operator import attrgetter
+from typing import Any
+
+import numpy as np
 
 from ka.abi.contract import Allocation
 from ka.device.queues import Queue
 from ka.memory.arrays import Array
 from ka.memory.backends import Backend
+from ka.memory.geometry import Ints
+from ka.memory.interop.foreign import Borrowed
 
 address_of: Callable[[Array], int] = attrgetter("_address")
 allocation_of: Callable[[Array], Allocation] = attrgetter("_allocation")
 is_writable: Callable[[Array], bool] = attrgetter("_writable")
+layout_of: Callable[[Array], tuple[Ints, Ints, np.dtype[Any], Backend]]
+layout_of = attrgetter("_shape", "_strides", "_dtype", "_backend")
 default_queue: Callable[[Backend], Queue] = attrgetter("_default")
 current_queue: Callable[[Backend], Queue] = attrgetter("_queue")
 
 array_at = Array._at
+borrowed_at = Borrowed._at
 view_of = Array._view
 span_of = Array._span
 is_contiguous = Array._is_contiguous
@@ -24,3 +32,7 @@ as_numpy = Array._as_numpy
 assign_to = Array._assign
 peek = Array._peek
 reaches = Backend._reaches
+
+
+def make_read_only(array: Array) -> None:
+    array._writable = False

@@ -1,1 +1,2 @@
+from ka.memory.offsets import offset
 from ka.wrappers import *

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -14,9 +13,9 @@ from ka.containers import contents
 from ka.errors import LaunchError
 from ka.memory import geometry
 from ka.memory.arrays import DTYPES, SUPPORTED, Array, HostArray
-from ka.memory.backends import backend
+from ka.memory.backends import Backend, backend
 from ka.memory.interop.tensors import is_dense_cuda_tensor, without_autograd
-from ka.memory.operators import operation
+from ka.wrappers import without_origin
 
 _DATA_FIELD = object.__basicsize__
 
@@ -25,12 +24,14 @@ class Borrowed(Array):
     """A host array of another library, which a launch may copy to its device. Users never see one."""
 
     __slots__ = ()
+    _is_borrowed = True
 
 
 class Irregular(Borrowed):
     """Unaligned, byte-swapped or with strides between elements, so that even the CPU works on a copy."""
 
     __slots__ = ()
+    _is_irregular = True
 
 
 def _address_from_field(array: HostArray) -> int:
@@ -82,7 +83,9 @@ def as_array(value: Any) -> Array | None:
     if hasattr(value, "requires_grad"):
         value = without_autograd(value)
         if is_dense_cuda_tensor(value):
-            return _sharing("from_torch")(value)
+            from ka.memory.interop import sharing
+
+            return sharing.from_torch(value)
     if hasattr(value, "aval") and isinstance(value, getattr(sys.modules.get("jax.core"), "Tracer", ())):
         raise LaunchError(
             "this array is being traced by jax.jit, grad or vmap, and has no memory yet. Make it an argument of a "
@@ -91,17 +94,24 @@ def as_array(value: Any) -> Array | None:
     if hasattr(value, "__dlpack__"):
         return _from_dlpack(value)
     if isinstance(value, getattr(sys.modules.get("pyopencl.array"), "Array", ())):
-        return _sharing("from_platform")(value)
+        from ka.memory.interop import sharing
+
+        return sharing.from_platform(value)
     if hasattr(value, "__cuda_array_interface__"):
-        return _sharing("from_cuda_interface")(value)
+        from ka.memory.interop import sharing
+
+        return sharing.from_cuda_interface(value)
     if hasattr(value, "__array_interface__"):
         return borrow(np.asarray(value))
     return None
 
 
-def _sharing(name: str) -> Callable[..., Array]:
-    wrap: Callable[..., Array] = operation(name, "ka.memory.interop.sharing")
-    return wrap
+def get_backend(array: Any) -> Backend:
+    """Where an array lives. NumPy arrays live on "cpu"."""
+    found = as_array(without_origin(array))
+    if found is None:
+        raise LaunchError(f"ka.get_backend takes an array, not a {type(array).__name__}.")
+    return found.backend
 
 
 def _from_dlpack(value: Any) -> Array:
@@ -110,7 +120,9 @@ def _from_dlpack(value: Any) -> Array:
     try:
         kind, index = value.__dlpack_device__()
         if kind in (dlpack.CUDA, dlpack.CUDA_MANAGED):
-            return _sharing("from_dlpack")(value, int(index))
+            from ka.memory.interop import sharing
+
+            return sharing.from_dlpack(value, int(index))
         if kind not in (dlpack.CPU, dlpack.CUDA_HOST):
             raise BufferError("it is neither on the host nor on a CUDA device. Copy it to the host first")
         capsule = dlpack.request(value)

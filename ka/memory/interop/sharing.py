@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from ka.abi.contract import Allocation
-from ka.device import interception, registry
+from ka.device import recording, registry
 from ka.device.commands import HostCall
-from ka.device.queues import Loan, refuse_in_capture, thread
+from ka.device.queues import Loan, refuse_in_capture
 from ka.errors import LaunchError
 from ka.memory import backends, geometry
 from ka.memory.arrays import DTYPES, SUPPORTED, Array
@@ -104,15 +104,14 @@ def _wrap(backend: Backend, layout: Layout, owner: Any, source: Any, whole: Allo
 
 def _touch(array: Array) -> None:
     """Order the default stream, and so all of ka's, with the streams that other libraries are using now."""
-    if not thread.graph:
+    if not recording.deferred_on():
         array._backend._default.submit(HostCall(lambda stream: None, (array._allocation,)))
 
 
 def _expose(array: Array) -> None:
     refuse_in_capture(array._backend, "giving an array to another library", "Do that before or after the capture.")
     array._allocation.shared = True
-    if interception.observer:
-        interception.observer.expose(array)
+    recording.expose(array)
     _touch(array)
 
 
