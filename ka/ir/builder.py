@@ -32,6 +32,19 @@ class Builder:
         finally:
             self.block = outer
 
+    def edit(self, block: Block, after: bool = False) -> Iterator[Op]:
+        """Each op, inner ones first, for a pass that works in place. New ops go just before it, or `after` it."""
+        ops, block.ops = block.ops, []
+        for op in ops:
+            for inner in op.blocks:
+                yield from self.edit(inner, after)
+            self.block, self.location = block, op.location
+            if after:
+                block.ops.append(op)
+            yield op
+            if not after:
+                block.ops.append(op)
+
     def emit(
         self,
         name: str,
@@ -83,8 +96,8 @@ class Builder:
         return self.pure(name, (), I64, axis)
 
     def global_id(self, axis: int) -> Value:
-        span = self.kernel.axes[axis]
-        return self.op("add", self.op("mul", self.id("position", axis), span.step), span.start)
+        ids = self.kernel.axes[axis]
+        return self.op("add", self.op("mul", self.id("position", axis), ids.step), ids.start)
 
     def linear_id(self, name: str) -> Value:
         """The C-order rank of `position`, `local_id` or `group_id`."""

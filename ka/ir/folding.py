@@ -37,6 +37,16 @@ def _converted(source: Const, result: Type) -> Any:
     return source.type.dtype.type(source.value) if result.is_float else source.value
 
 
+def neutral(kind: str, type: Type) -> Const:
+    """What changes nothing in a reduction by "add", "or", "min" or "max"."""
+    if kind not in ("min", "max"):
+        return const(-0.0 if type.is_float else 0, type)
+    if type.is_integer:
+        limits = np.iinfo(type.dtype)
+        return const(limits.max if kind == "min" else limits.min, type)
+    return const(kind == "min", BOOL) if type is BOOL else const(math.inf if kind == "min" else -math.inf, type)
+
+
 def identity(name: str, args: Sequence[Value], result: Type) -> Value | None:
     """An existing value or a constant that equals the op exactly. A commuting op has its constant last."""
     if name == "select":

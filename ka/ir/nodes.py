@@ -140,6 +140,13 @@ class Block:
         """Of all the ops inside it."""
         return {op.name for op in self.walk()}
 
+    def used_values(self) -> set[Value]:
+        """What the ops inside it take as operands, and their blocks yield."""
+        used: set[Value] = set()
+        for op in self.walk():
+            used.update(op.args, *(block.yields for block in op.blocks))
+        return used
+
 
 class Scope(Enum):
     GLOBAL = "global"  # an argument

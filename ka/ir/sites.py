@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple, TypeAlias
 
 from ka.ir.builder import Builder
-from ka.ir.nodes import Const, Value
+from ka.ir.nodes import Const, Op, Value
 from ka.location import Location
 
 
@@ -81,3 +81,9 @@ def check_index(
         for n, (index, extent) in enumerate(zip(indices, shape))
     )
     builder.emit("check", (ok, *payload), attr=IndexSite((Access(array, subscripts, (), builder.location),)))
+
+
+def checked_pairs(op: Op) -> list[tuple[Value, Value]]:
+    """The indices and extents that an index check tests. Nothing for any other op."""
+    test = op.args[0].op if isinstance(op.attr, IndexSite) else None
+    return list(zip(test.args[::2], test.args[1::2])) if test and test.name == "bounds" else []

@@ -13,14 +13,14 @@ from ka.ir.types import BOOL, I64, Type
 _well_typed: set[Hashable] = set()  # the forms of op that have passed, of which there are few
 
 
-def verify(kernel: Kernel, stage: Stage = "traced", after: str = "") -> Kernel:
-    """Return `kernel`, or raise `InternalError`. `after` names the pass that made it."""
+def verify(kernel: Kernel, stage: Stage | None = None, after: str = "") -> Kernel:
+    """Return `kernel`, or raise `InternalError`. With no `stage` any op may appear. `after` is the last pass."""
     _Verifier(kernel, stage, after).visit(kernel.body)
     return kernel
 
 
 class _Verifier:
-    def __init__(self, kernel: Kernel, stage: Stage, after: str) -> None:
+    def __init__(self, kernel: Kernel, stage: Stage | None, after: str) -> None:
         self.kernel, self.stage, self.after = kernel, stage, after
         self.visible: set[Value] = set(kernel.scalars)
         self.visible.update(*kernel.axes, *(array.shape + array.strides for array in kernel.arrays))
@@ -65,7 +65,7 @@ class _Verifier:
 
     def _check_declaration(self, op: Op) -> None:
         declared = OPS[op.name]
-        if self.stage not in declared.stages:
+        if self.stage and self.stage not in declared.stages:
             self._refuse(op, f"has no place in {self.stage} IR")
         signatures = (declared.signature, *declared.blocks)
         found: list[tuple[Sequence[Value], Sequence[Value]]] = [(op.args, op.results)]
@@ -92,7 +92,7 @@ class _Verifier:
             "T": results[:1] or [None],
             "Ts": results,
             "X": _types(op.args[:1]) or [None],
-            "slot": [I64] if op.args and self.stage == "gpu" else [],
+            "slot": [I64] if op.args and self.stage in ("gpu", None) else [],
             "...": [],
         }
         if op.memory:

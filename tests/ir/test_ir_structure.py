@@ -1,10 +1,15 @@
-"""The printer, the verifier and the rewriter."""
+"""The printer, the verifier, the rewriter and the pipeline."""
+
+import re
+from pathlib import Path
+from typing import get_args
 
 import numpy as np
 import pytest
 
 from ka.errors import InternalError
-from ka.ir import BOOL, F32, F64, I64, Axis, Block, Builder, Kernel, Memory, Rewriter, const
+from ka.ir import BOOL, F32, F64, I64, Axis, Block, Builder, Kernel, Memory, Rewriter, const, ops
+from ka.ir.pipeline import Pipeline
 from ka.ir.printer import show
 from ka.ir.sites import check_index
 from ka.ir.verifier import verify
@@ -74,6 +79,11 @@ def inner_value(b):
         (lambda b, a: b.emit("if", [const(True, BOOL)], [I64], blocks=[Block(), Block()]), "ill typed"),
         (lambda b, a: b.loop([], lambda: [const(1)]), "ill typed"),
         (lambda b, a: b.atomic("nand", a, [const(0)], const(1, F64)), "ill typed"),
+        (lambda b, a: b.atomic("cas", a, [const(0)], const(1, F64)), "ill typed"),
+        (lambda b, a: b.emit("load", [const(0)], [F64]), "ill typed"),
+        (lambda b, a: b.emit("load_vector", [const(0)], [F64, F32], memory=a), "ill typed"),
+        (lambda b, a: b.emit("versions", attr=(), blocks=[Block()]), "ill typed"),
+        (lambda b, a: b.emit("group_reduce", [const(1)], [I64], attr="mul"), "attribute 'mul'"),
         (lambda b, a: b.load(Memory.argument("b", np.dtype("f8"), 0, True), []), "not an argument"),
         (lambda b, a: b.block.ops.append(b.block.ops[0]), "twice"),
     ],
@@ -84,3 +94,78 @@ def test_verifier_refuses(spoil, message):
     spoil(b, a)
     with pytest.raises(InternalError, match=message):
         verify(b.kernel)
+
+
+def test_an_undeclared_op_cannot_be_made():
+    with pytest.raises(InternalError, match="`lod` is not an op"):
+        summing()[0].emit("lod")
+
+
+def test_the_type_of_op_names_lists_the_declared_ops():
+    assert sorted(get_args(ops.OpName)) == sorted(ops.OPS)
+
+
+def test_effects():
+    assert ops.EFFECTS == {"store", "atomic", "scan", "fence", "barrier", "check", "report", "print", "retire"}
+    assert ops.COLLECTIVES == {"barrier", "group_reduce", "group_scan", "group_broadcast"}
+    assert (ops.LOOPS, ops.MARKERS) == ({"for", "loop"}, {"stop_gradient", "custom"})
+    assert ops.IDS == {"position", "local_id", "group_id", "in_range"}
+    assert ops.PURE - ops.IDS - ops.MARKERS == {*ops.ELEMENTWISE, "cast", "bitcast", "select", "bounds"}
+
+
+def test_the_source_lists_only_declared_names():
+    """mypy checks `op.name == "load"`, but not `op.name in ("load", "store")`."""
+    root = Path(__file__).parents[2]
+    for path in [*root.glob("ka/**/*.py"), *root.glob("backends/**/*.py")]:
+        for listed in re.findall(r"\bop\.name (?:not )?in [({]([^)}]*)", path.read_text()):
+            assert set(re.findall(r'"(\w+)"', listed)) <= set(ops.OPS), path
+
+
+@pytest.mark.parametrize(
+    ("emit", "stage", "other"),
+    [
+        (lambda b, a: b.emit("retire"), "traced", "prepared"),
+        (lambda b, a: b.emit("stop_gradient", [const(1, F64)], [F64]), "prepared", "lowered"),
+        (lambda b, a: b.emit("items", blocks=[Block()]), "cpu", "lowered"),
+        (lambda b, a: b.emit("fold", (), [F64], attr="add", memory=a), "cpu", "gpu"),
+        (lambda b, a: b.emit("load_vector", [const(0)], [F64, F64], memory=a), "gpu", "cpu"),
+        (lambda b, a: b.emit("position", [const(0)], [I64], attr=0), "gpu", "lowered"),
+    ],
+)
+def test_ops_belong_to_their_stages(emit, stage, other):
+    b, a = summing()
+    emit(b, a)
+    verify(b.kernel, stage)
+    with pytest.raises(InternalError):
+        verify(b.kernel, other)
+
+
+def drops_an_op(kernel):
+    del kernel.body.ops[0]
+
+
+def copies(kernel):
+    return Rewriter(kernel).run(), "more"
+
+
+def test_the_pipeline_names_the_pass_that_broke_the_kernel(monkeypatch):
+    monkeypatch.setenv("KA_VERIFY_IR", "0")
+    passes = Pipeline(summing()[0].kernel, "prepared")
+    passes.run(drops_an_op)
+    with pytest.raises(InternalError, match="not in scope"):
+        passes.verified()
+    monkeypatch.setenv("KA_VERIFY_IR", "1")
+    with pytest.raises(InternalError, match="pass drops_an_op made bad code for summing"):
+        Pipeline(summing()[0].kernel, "prepared").run(drops_an_op)
+
+
+@pytest.mark.parametrize(
+    ("wanted", "dumps"),
+    [("", False), ("1", True), ("copies", True), ("gpu,cpu", True), ("summing", True), ("gpu", False)],
+)
+def test_the_pipeline_dumps_what_is_asked_for(monkeypatch, capsys, wanted, dumps):
+    monkeypatch.setenv("KA_DUMP_IR", wanted)
+    passes = Pipeline(summing()[0].kernel, "cpu")
+    kernel, more = passes.run(copies)
+    assert passes.kernel is kernel and more == "more"
+    assert capsys.readouterr().err == f"# cpu IR after copies\n{show(kernel)}\n" * dumps

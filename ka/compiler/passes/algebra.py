@@ -8,6 +8,7 @@ from ka.compiler.analysis.affine import split
 from ka.ir import BOOL, Builder, Const, Type, Value, const
 
 TRUE, FALSE = const(True, BOOL), const(False, BOOL)
+NEAR = 1 << 32  # offsets this small cannot wrap from one side of an array to the other
 
 
 def operands(value: Value, name: str) -> tuple[Value, ...]:

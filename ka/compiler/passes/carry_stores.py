@@ -6,12 +6,15 @@ from collections import Counter
 
 from ka.compiler.analysis.affine import Affine, Form
 from ka.compiler.analysis.memory_state import SYNCHRONISING
-from ka.ir import Block, Builder, Kernel, Op, Value, const
+from ka.ir import Builder, Kernel, Op, Value, const
 
 
 def carry_stores(kernel: Kernel) -> None:
     """In place, after checks have left the loops. The loads that it replaces are left as dead code."""
-    _Carrier(kernel).visit(kernel.body)
+    carrier = _Carrier(kernel)
+    for op in carrier.edit(kernel.body):
+        if op.name == "for":
+            carrier.carry(op)
 
 
 class _Carrier(Builder):
@@ -19,17 +22,7 @@ class _Carrier(Builder):
         super().__init__(kernel)
         self.forms = Affine()
 
-    def visit(self, block: Block) -> None:
-        ops, block.ops = block.ops, []
-        for op in ops:
-            for inner in op.blocks:
-                self.visit(inner)
-            if op.name == "for":
-                self.block, self.location = block, op.location
-                self._carry(op)
-            block.ops.append(op)
-
-    def _carry(self, loop: Op) -> None:
+    def carry(self, loop: Op) -> None:
         (body,) = loop.blocks
         stores = {op.array: op for op in body.ops if op.name == "store"}
         if not stores:

@@ -8,24 +8,26 @@ would have failed first. Otherwise it is running the loop as it was written.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from functools import cache, partial
 
+from ka.compiler.analysis.affine import Form, Polynomials
+from ka.compiler.analysis.linear import ZERO
 from ka.compiler.analysis.uniformity import Level, Uniformity
 from ka.compiler.passes.algebra import TRUE
-from ka.compiler.passes.merge_checks import checked_pairs
 from ka.ir import Block, Builder, Const, Kernel, Op, Rewriter, Value, const
 from ka.ir.hints import RESCAN, VERSIONED
 from ka.ir.ops import COLLECTIVES, EFFECTS, LOOPS, OBSERVABLE, PURE
+from ka.ir.sites import checked_pairs
 
-MAX_DUPLICATED = 100  # ops in a loop that is kept in two versions
-_MAX_SPAN = 1 << 58  # of one counter's share of an index, so that a sum of `_MAX_DEPTH` of them cannot wrap
+_MAX_VERSIONED = 100  # ops in a loop that is kept in two versions
+_MAX_REACH = 1 << 58  # of one counter's share of an index, so that a sum of `_MAX_DEPTH` of them cannot wrap
 _MAX_DEPTH = 16
 _MAX_STEP = 1 << 27
 
 
 def hoist_checks(kernel: Kernel) -> bool:
     """In place, after `hoist_invariants`. Returns whether any moved; dead code is then left to remove."""
-    if not {"for", "check"} <= {op.name for op in kernel.body.walk()}:
+    if not {"for", "check"} <= kernel.body.op_names():
         return False
     return _visit(kernel, kernel.body, Uniformity(kernel))
 
@@ -43,18 +45,11 @@ def _visit(kernel: Kernel, block: Block, levels: Uniformity) -> bool:
     return changed
 
 
-def _may_duplicate(loop: Op, levels: Uniformity) -> bool:
+def _may_version(loop: Op, levels: Uniformity) -> bool:
     """Items may take different versions, so there must be no collective, and no uniform result."""
     inside = [op.name for op in loop.blocks[0].walk()]
-    simple = len(inside) <= MAX_DUPLICATED and (COLLECTIVES | LOOPS).isdisjoint(inside)
+    simple = len(inside) <= _MAX_VERSIONED and (COLLECTIVES | LOOPS).isdisjoint(inside)
     return simple and all(levels[result] is Level.ITEM for result in loop.results)
-
-
-class _Line(NamedTuple):
-    """`start + sum(step * counter)`, where the start and steps are defined before the nest."""
-
-    start: Value
-    steps: dict[Value, Value]
 
 
 class _Nest(Builder):
@@ -64,7 +59,8 @@ class _Nest(Builder):
         super().__init__(kernel)
         self.block, self.location = Block(), loop.location
         self.outermost = loop
-        self.lines: dict[Value, _Line | None] = {}  # for every value defined inside
+        inner = self.inner = set[Value]()  # the values that it defines
+        self.forms = Polynomials(2 * _MAX_DEPTH, is_atom=lambda value: value not in inner)
         self.from_counters: set[Value] = set()  # those that need no memory and nothing carried
         self.counts: dict[Value, Value] = {}
         self.checks: set[Op] = set()
@@ -72,26 +68,21 @@ class _Nest(Builder):
         self.others_observable = False
         self._read_op(loop, TRUE)
 
-    def _line(self, value: Value) -> _Line | None:
-        return self.lines[value] if value in self.lines else _Line(value, {})
-
     def _predictable(self, values: Sequence[Value]) -> bool:
-        return all(value in self.from_counters or value not in self.lines for value in values)
+        return all(value in self.from_counters or value not in self.inner for value in values)
 
     def _read_op(self, op: Op, guard: Value) -> None:
-        self.lines.update(dict.fromkeys(op.results))
+        self.inner.update(op.results)
         if op.name in PURE:
             if self._predictable(op.args):
                 self.from_counters.add(op.result)
-                self.lines[op.result] = self._linear(op)
-        elif op.name in ("for", "if") and op.args[0] not in self.lines and len(self.counts) < _MAX_DEPTH:
+        elif op.name in ("for", "if") and op.args[0] not in self.inner and len(self.counts) < _MAX_DEPTH:
             for block in op.blocks:
-                self.lines.update(dict.fromkeys(block.params))
+                self.inner.update(block.params)
                 inner_guard = guard
                 if op.name == "for":
-                    counter = block.params[0]
-                    self.lines[counter], self.counts[counter] = _Line(const(0), {counter: const(1)}), op.args[0]
-                    self.from_counters.add(counter)
+                    self.counts[block.params[0]] = op.args[0]
+                    self.from_counters.add(block.params[0])
                 else:
                     taken = op.args[0] if block is op.blocks[0] else self.op("not", op.args[0])
                     inner_guard = self.op("and", guard, taken)
@@ -104,42 +95,41 @@ class _Nest(Builder):
             self.others_observable |= any(inner.name in OBSERVABLE for inner in op.walk())
 
     def _is_linear(self, check: Op, pairs: list[tuple[Value, Value]]) -> bool:
-        return self._predictable(check.args) and all(self._line(i) and n not in self.lines for i, n in pairs)
+        return self._predictable(check.args) and all(self._split(i) and n not in self.inner for i, n in pairs)
 
-    def _linear(self, op: Op) -> _Line | None:
-        lines = [line for arg in op.args if (line := self._line(arg))]
-        if op.name not in ("add", "sub", "neg", "mul") or len(lines) < len(op.args):
-            return None
-        if op.name == "mul":
-            varying, fixed = lines if lines[0].steps else lines[::-1]
-            if fixed.steps:
+    def _split(self, index: Value) -> tuple[Form, dict[Value, Form]] | None:
+        """An index as `start + sum(step * counter)`, if the start and the steps are known before the nest."""
+        forms = self.forms
+        start = form = forms[index]
+        steps = {atom: forms.coefficient(form, atom) for atom in forms.atoms(form) if atom in self.inner}
+        for counter, step in steps.items():
+            if counter not in self.counts or not self.inner.isdisjoint(forms.atoms(step)):
                 return None
-            steps = {counter: self.op("mul", step, fixed.start) for counter, step in varying.steps.items()}
-        else:
-            counters = {counter: None for line in lines for counter in line.steps}
-            steps = {n: self.op(op.name, *[line.steps.get(n, const(0)) for line in lines]) for n in counters}
-        return _Line(self.op(op.name, *[line.start for line in lines]), steps)
+            start = forms.replaced(start, counter, ZERO)
+        return start, steps
 
     def _all_inside(self, pairs: Sequence[tuple[Value, Value]]) -> Value:
         """True only if every index is within its extent on every trip."""
         tests: dict[tuple[Value, Value], None] = {}
         lasts = {counter: self.op("add", count, -1) for counter, count in self.counts.items()}
         ends: dict[Value, tuple[Value, Value]] = {}
+        emit = cache(partial(self.forms.emit, self))
         for index, extent in pairs:
             if index not in ends:
-                line = self._line(index)
-                assert line
-                low = high = line.start
-                for counter, step in line.steps.items():
-                    span = self.op("mul", lasts[counter], step)
+                split = self._split(index)
+                assert split
+                low = high = emit(split[0])
+                steps = {counter: emit(step) for counter, step in split[1].items()}
+                for counter, step in steps.items():
+                    reach = self.op("mul", lasts[counter], step)
                     if isinstance(step, Const) and step.value < 0:
-                        low = self.op("add", low, span)
+                        low = self.op("add", low, reach)
                     else:
-                        high = self.op("add", high, span)
+                        high = self.op("add", high, reach)
                     if not isinstance(step, Const):
-                        tests[step, const(_MAX_STEP)] = tests[lasts[counter], const(_MAX_SPAN // _MAX_STEP)] = None
-                    elif abs(step.value) > 1 or len(line.steps) > 1:
-                        tests[lasts[counter], const(_MAX_SPAN // max(abs(step.value), 1))] = None
+                        tests[step, const(_MAX_STEP)] = tests[lasts[counter], const(_MAX_REACH // _MAX_STEP)] = None
+                    elif abs(step.value) > 1 or len(steps) > 1:
+                        tests[lasts[counter], const(_MAX_REACH // max(abs(step.value), 1))] = None
                 ends[index] = low, high
             tests.update({(end, extent): None for end in ends[index]})
         doubtful = [(i, n) for i, n in tests if not (type(i) is Const and type(n) is Const and 0 <= i.value < n.value)]
@@ -148,7 +138,7 @@ class _Nest(Builder):
     def hoisted(self, levels: Uniformity) -> list[Op] | None:
         """What replaces the loop, or None to leave it."""
         loop = self.outermost
-        if not self.checks or (self.others_observable and not _may_duplicate(loop, levels)):
+        if not self.checks or (self.others_observable and not _may_version(loop, levels)):
             return None
         safe: Value = TRUE
         for guard, pairs in self.tests.items():

@@ -11,8 +11,8 @@ from ka.ir.ops import LOOPS, OBSERVABLE, PURE
 
 def hoist_invariants(kernel: Kernel) -> None:
     """In place. Only for after differentiation, as ops also leave branches."""
-    if any(op.name in LOOPS for op in kernel.body.walk()):
-        _Hoister(kernel).visit(kernel.body)
+    if kernel.body.op_names() & LOOPS:
+        _Hoister(kernel).run()
 
 
 class _Hoister(Builder):
@@ -21,16 +21,11 @@ class _Hoister(Builder):
         self.memory = MemoryState(kernel)
         self.runs: Value = TRUE  # whether the current loop has any trips
 
-    def visit(self, block: Block) -> None:
-        ops, block.ops = block.ops, []
-        for op in ops:
-            for inner in op.blocks:
-                self.visit(inner)
+    def run(self) -> None:
+        for op in self.edit(self.kernel.body):
             if op.name in LOOPS:
-                self.block, self.location = block, op.location
                 self.runs = self.op("lt", 0, op.args[0]) if op.name == "for" else TRUE
                 self._extract(op.blocks[0], set(op.blocks[0].params), always=True)
-            block.ops.append(op)
 
     def _extract(self, block: Block, varying: set[Value], always: bool) -> None:
         """`always` is false for a branch inside the loop."""

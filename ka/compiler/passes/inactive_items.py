@@ -10,17 +10,21 @@ import math
 from collections.abc import Sequence
 from functools import partial
 
-import numpy as np
-
+from ka.compiler.analysis.slices import Slice
 from ka.compiler.analysis.uniformity import Level, Uniformity
 from ka.compiler.passes.algebra import TRUE
-from ka.compiler.passes.dead_code import Slice
 from ka.compiler.passes.stopping import Stopper
-from ka.ir import BOOL, I32, Block, Const, Kernel, Op, Type, Value, const
-from ka.ir.ops import COLLECTIVES, PURE
+from ka.ir import BOOL, I32, Block, Const, Kernel, Op, Value, const
+from ka.ir.folding import neutral
+from ka.ir.ops import COLLECTIVES, PURE, OpName
 from ka.ir.sites import Field, TextSite
 
 _SHORT = 4096  # trips that a group with no live item may idle through
+
+
+def predicate_inactive_items(kernel: Kernel, stop: OpName) -> Kernel:
+    """`stop` is the op that makes an item inactive: "retire" or "check"."""
+    return _Predicator(kernel, stop).run()
 
 
 class _Shared(Slice):
@@ -37,10 +41,8 @@ class _Shared(Slice):
         return super().needs(op)
 
 
-class Followers(Stopper):
-    """`stop` names the op that makes an item inactive: "retire" or "check"."""
-
-    def __init__(self, source: Kernel, stop: str) -> None:
+class _Predicator(Stopper):
+    def __init__(self, source: Kernel, stop: OpName) -> None:
         super().__init__(source, lambda op: op.name == stop)
         self._on_fault = stop == "check"
         self._shared = _Shared(source)
@@ -104,7 +106,9 @@ class Followers(Stopper):
         return self.copy(op, args)
 
     def _among_live(self, name: str, kind: str | None, alive: Value, value: Value) -> Value:
-        return self.emit(name, [self.select(alive, value, _identity(kind, value.type))], [value.type], attr=kind)[0]
+        return self.emit(
+            name, [self.select(alive, value, neutral(kind or "add", value.type))], [value.type], attr=kind
+        )[0]
 
     def _anyone(self, alive: Value) -> Value:
         return self.emit("group_reduce", [alive], [BOOL], attr="or")[0]
@@ -142,7 +146,7 @@ class Followers(Stopper):
             return self.for_(self.select(self._anyone(alive), count, const(0)), initial, counted)
 
         def stretch(done: Value, *carried: Value) -> list[Value]:
-            """Faults are rare, so the group votes only between long stretches of trips."""
+            """Faults are rare, so the group asks who is left only between long stretches of trips."""
             left = self.op("sub", count, done)
             trips = self.op("min", left, _SHORT)
             after = self.for_(trips, carried, lambda i, *rest: counted(self.op("add", done, i), *rest))
@@ -176,12 +180,3 @@ def broadcast_fault(op: Op, problem: str) -> TextSite:
     return TextSite(
         "KernelIndexError", ("ka.group_broadcast from item ", Field(0, "int64"), f", {problem}"), op.location
     )
-
-
-def _identity(kind: str | None, type: Type) -> Const:
-    if kind not in ("min", "max"):
-        return const(-0.0 if type.is_float else 0, type)
-    if type.is_integer:
-        limits = np.iinfo(type.dtype)
-        return const(limits.max if kind == "min" else limits.min, type)
-    return const(kind == "min", BOOL) if type is BOOL else const(math.inf if kind == "min" else -math.inf, type)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from ka.compiler.analysis.uniformity import Level, Uniformity
 from ka.compiler.passes.algebra import TRUE
 from ka.compiler.passes.check_barriers import check_barriers
-from ka.compiler.passes.inactive_items import Followers, broadcast_fault, group_items
+from ka.compiler.passes.inactive_items import broadcast_fault, group_items, predicate_inactive_items
 from ka.compiler.passes.stopping import Stopper
 from ka.ir import Block, Kernel, Op, Rewriter, Value
 from ka.ir.ops import COLLECTIVES
@@ -15,7 +15,7 @@ from ka.ir.ops import COLLECTIVES
 
 def lower_retire(kernel: Kernel) -> Kernel:
     """Also makes the barrier check, on the kernel as the user wrote it."""
-    names = {op.name for op in kernel.body.walk()}
+    names = kernel.body.op_names()
     if names.isdisjoint(COLLECTIVES):
         return Stopper(kernel, lambda op: op.name == "retire").run() if "retire" in names else kernel
     if "retire" in names:
@@ -27,7 +27,7 @@ def lower_retire(kernel: Kernel) -> Kernel:
         # Where a whole group returns together, nobody is left to follow.
         control = Uniformity(kernel).control
         kernel = Stopper(kernel, lambda op: op.name == "retire" and control[op] < Level.ITEM).run()
-    return Followers(kernel, "retire").run()
+    return predicate_inactive_items(kernel, "retire")
 
 
 class _EarlyReturns(Rewriter):

@@ -9,24 +9,17 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from ka.compiler.analysis.affine import split
-from ka.compiler.passes.algebra import operands
+from ka.compiler.passes.algebra import NEAR
 from ka.ir import Block, Builder, Kernel, Op, Value, const
 from ka.ir.ops import OBSERVABLE, PURE
-from ka.ir.sites import Access, IndexSite, Subscript, Term
+from ka.ir.sites import Access, IndexSite, Subscript, Term, checked_pairs
 
 MAX_WORDS = 64  # in a merged payload: all are in registers at once, and it must stay well below MAX_PAYLOAD
-NEAR = 1 << 32  # offsets this small cannot wrap from one side of an array to the other
 
 
 def merge_checks(kernel: Kernel) -> None:
     """In place."""
     _merge_block(Builder(kernel), kernel.body)
-
-
-def checked_pairs(op: Op) -> list[tuple[Value, Value]]:
-    """The indices and extents that an index check tests. Nothing for any other op."""
-    args = operands(op.args[0], "bounds") if isinstance(op.attr, IndexSite) else ()
-    return list(zip(args[::2], args[1::2]))
 
 
 def _merge_block(builder: Builder, block: Block) -> bool:

@@ -1,12 +1,11 @@
-"""Index checks for loads that an item repeats on behalf of another, which must blame that other."""
+"""Index checks for loads that an item repeats on behalf of another, whose faults must name that other."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 
-from ka.compiler.passes.merge_checks import checked_pairs
 from ka.ir import Builder, Kernel, Op, Value
-from ka.ir.sites import IndexSite, Term, check_index
+from ka.ir.sites import IndexSite, Term, check_index, checked_pairs
 
 
 class NeighbourChecks:

@@ -1,6 +1,6 @@
 """Spells out ops that stop an item (`retire`, or a failed `check`) as branches on an `alive` flag.
 
-Here a stopped item simply skips everything. `followers` is for kernels in which it must go on to barriers.
+Here a stopped item simply skips everything. `inactive_items` is for kernels in which it must go on to barriers.
 """
 
 from __future__ import annotations

@@ -13,10 +13,10 @@ from typing import NamedTuple
 from ka.compiler.analysis.collisions import Collision, Collisions
 from ka.compiler.analysis.indices import Indices, Paths
 from ka.compiler.analysis.ownership import is_owned
-from ka.compiler.passes.dead_code import Slice
+from ka.compiler.analysis.slices import Slice
 from ka.errors import RaceError
 from ka.ir import BOOL, Kernel, Memory, Op, Param, Rewriter, Scope, Value, const
-from ka.ir.ops import EFFECTS
+from ka.ir.ops import EFFECTS, WRITES
 
 _MAX_STORES = 256  # of one array, that are searched for races
 
@@ -49,7 +49,7 @@ class UpdateAnalysis:
         self._aliased: set[Memory] = set()
         suspects: dict[Op, list[Op]] = {}
         for memory, ops in self._accesses.items():
-            writes = [op for op in ops if op.name != "load"]
+            writes = [op for op in ops if op.name in WRITES]
             if {"load", "store"} <= {op.name for op in ops}:
                 if len(kernel.aliases(memory)) > 1 or not is_owned(self._indices, writes):
                     self._sort(memory, writes, suspects)
@@ -92,7 +92,7 @@ class UpdateAnalysis:
             for op, n in places.items():
                 if op in self.kernel.adds and (add := self._as_add(op, op.args[-1])):
                     between = ops[places[add.load] : n]  # Python drops what the right side stores in the cell
-                    if not any(other.name != "load" and self._indices.same_cell(other, op) for other in between):
+                    if not any(other.name in WRITES and self._indices.same_cell(other, op) for other in between):
                         adds[op] = add
         return adds
 
