@@ -6,24 +6,23 @@ from collections.abc import Container, Iterable, Sequence
 from functools import reduce
 from typing import TypeAlias
 
-from ka.ad.shares import FEW
 from ka.compiler.autodiff.activity import Carrier, derivative_edges
 from ka.compiler.autodiff.cells import Cell, find_cells
 from ka.compiler.autodiff.extras import Extras
 from ka.compiler.autodiff.flow import carried
 from ka.compiler.autodiff.group_adjoints import group_adjoint
-from ka.compiler.autodiff.interface import Extra
+from ka.compiler.autodiff.interface import FEW, Extra
 from ka.compiler.autodiff.loops import induction_steps, is_order_free
 from ka.compiler.autodiff.replay import Replayer
 from ka.compiler.autodiff.shadow_memory import ShadowMemory
 from ka.compiler.autodiff.slopes import adjoint_type, linearize
 from ka.compiler.autodiff.sums import LoopSums, add_in_memory
-from ka.compiler.autodiff.tape_layout import Place
+from ka.compiler.autodiff.tape_layout import TapePlace
 from ka.ir import F32, I64, Block, Const, Kernel, Op, Type, Value, const
 from ka.ir.ops import GROUP_OPS
 
-Target: TypeAlias = Value | Cell
-Adjoints: TypeAlias = dict[Target, Sequence[Value]]  # one value a direction; a missing entry is zero
+AdjointKey: TypeAlias = Value | Cell
+Adjoints: TypeAlias = dict[AdjointKey, Sequence[Value]]  # one value a direction; a missing entry is zero
 
 
 class Adjoint(Replayer):
@@ -35,7 +34,7 @@ class Adjoint(Replayer):
         self.sum_type = sum_type
         self.active = active
         self.width = extras.request.width
-        self.shadows = ShadowMemory(self, source, active, extras)
+        self.shadows = ShadowMemory(self, self.accesses, active, extras)
         loads = [op for op in self.nesting.order if op.memory in self.stable and op.result in active]
         self.cell_of, self.complete_after = find_cells(loads, self.nesting, self.uniformity)
         self.adjoints: Adjoints = {}
@@ -61,10 +60,10 @@ class Adjoint(Replayer):
                     self.atomic("add", totals, cell, share)
         return self.kernel
 
-    def _zeros(self, target: Target) -> list[Value]:
+    def _zeros(self, target: AdjointKey) -> list[Value]:
         return [const(0, adjoint_type(target.memory.type if isinstance(target, Cell) else target.type))] * self.width
 
-    def _add(self, target: Target, shares: Sequence[Value] | None) -> None:
+    def _add(self, target: AdjointKey, shares: Sequence[Value] | None) -> None:
         if shares is not None and (isinstance(target, Cell) or target in self.active):
             before = self.adjoints.get(target)
             self.adjoints[target] = [self.op("add", a, b) for a, b in zip(before, shares)] if before else shares
@@ -142,21 +141,21 @@ class Adjoint(Replayer):
         self.location = op.location
         self._add_all(targets, self.control("if", (condition,), *blocks))
 
-    def _add_all(self, targets: Sequence[Target], shares: Sequence[Value]) -> None:
+    def _add_all(self, targets: Sequence[AdjointKey], shares: Sequence[Value]) -> None:
         for target, part in zip(targets, self._split(shares)):
             self._add(target, part)
 
     def _split(self, values: Sequence[Value]) -> list[Sequence[Value]]:
         return [values[start : start + self.width] for start in range(0, len(values), self.width)]
 
-    def _outer_targets(self, loop: Op) -> list[Target]:
+    def _outer_targets(self, loop: Op) -> list[AdjointKey]:
         """The values and cells from outside a loop to which its trips add."""
         depth, body = self.nesting.depth(loop), loop.blocks[0]
         ops = list(body.walk())
         used = [source for op in ops for source, target in derivative_edges(op) if target in self.active]
         values = [v for v in (*used, *body.yields) if isinstance(v, Value) and v in self.active]
         cells = [self.cell_of[op] for op in ops if op in self.cell_of]
-        outer: list[Target] = [value for value in values if self.nesting.depth(value) <= depth]
+        outer: list[AdjointKey] = [value for value in values if self.nesting.depth(value) <= depth]
         return list(dict.fromkeys(outer + [cell for cell in cells if cell.depth <= depth]))
 
     def _loop(self, op: Op) -> None:
@@ -178,9 +177,9 @@ class Adjoint(Replayer):
         def trip(done: Value, *params: Value) -> list[Value]:
             number = done if forwards else self.op("sub", self.op("sub", count, 1), done)
             if op in self.layout.dynamic:
-                self.place = Place(self.op("add", start, self.op("mul", number, stride)))
+                self.place = TapePlace(self.op("add", start, self.op("mul", number, stride)))
             else:
-                self.place = Place(outer_place.record, (*outer_place.trips, number))
+                self.place = TapePlace(outer_place.record, (*outer_place.trips, number))
             if op.name == "for":
                 self.renamed[body.params[0]] = number
             given = dict(zip(recomputed, params))

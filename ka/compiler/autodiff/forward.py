@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
 
+from ka.compiler.analysis.accesses import Accesses
 from ka.compiler.autodiff.activity import find_active, swaps_of_loaded_values
 from ka.compiler.autodiff.extras import Derivative, Extras
 from ka.compiler.autodiff.flow import carried
 from ka.compiler.autodiff.interface import LOCKS, Extra, Request
-from ka.compiler.autodiff.ownership import owned_arrays
 from ka.compiler.autodiff.slopes import chain, linearize, replaced, winner_share
 from ka.compiler.passes.simplify import simplify
 from ka.ir import BOOL, I32, Block, Kernel, Memory, Op, Param, Rewriter, Scope, Value, const
@@ -48,7 +48,8 @@ class _Forward(Rewriter):
             for alias in source.aliases(op.array)
         }
         self.chained = swaps_of_loaded_values(source, self.active)
-        self.locked = order_matters and order_matters - owned_arrays(source)
+        accesses = Accesses(source)
+        self.locked = {memory for memory in order_matters if not accesses.is_owned(memory)}
         self.swapped = {op.array for op in self.chained} & self.locked  # loads of these race with the swaps
 
     def tangents_of(self, value: Value) -> Sequence[Value]:

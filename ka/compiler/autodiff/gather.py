@@ -7,14 +7,13 @@ edge, keep their atomics. Since items now read their neighbours' seeds, a second
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial, reduce
 from typing import NamedTuple
 
-from ka.compiler.analysis.affine import Affine
-from ka.compiler.analysis.uniformity import Level, Uniformity
-from ka.compiler.passes.dead_code import Slice, keep_only
+from ka.compiler.analysis.accesses import Accesses
+from ka.compiler.analysis.slices import Slice
+from ka.compiler.passes.dead_code import keep_only
 from ka.compiler.passes.neighbour_checks import NeighbourChecks
 from ka.compiler.passes.simplify import simplify
 from ka.ir import BOOL, Kernel, Memory, Op, Rewriter, Scope, Value, const
@@ -34,17 +33,14 @@ def gather_stencils(kernel: Kernel, seeds: set[Memory]) -> tuple[Kernel, Kernel 
     ops = list(kernel.body.walk())
     if not kernel.skips_padding or any(op.name in COLLECTIVES for op in ops):
         return kernel, None
-    accesses = defaultdict(list)
-    for op in ops:
-        if op.memory:
-            accesses[op.memory].append(op)
-    changing = {alias for memory in kernel.written() for alias in kernel.aliases(memory)} - seeds
-    uniformity, outermost = Uniformity(kernel), set(kernel.body.ops)
+    analysis, outermost = Accesses(kernel), set(kernel.body.ops)
+    accesses = analysis.by_array
+    changing = accesses.keys() - analysis.read_only - seeds
     stencils = {
         adds[0]: points
         for memory, adds in accesses.items()
-        if memory.scope is Scope.GLOBAL and len(kernel.aliases(memory)) == 1 and outermost.issuperset(adds)
-        if (points := _points(kernel, adds, changing, uniformity))
+        if memory.scope is Scope.GLOBAL and outermost.issuperset(adds)
+        if (points := _points(analysis, memory, changing))
     }
     deferred = seeds & {op.memory for points in stencils.values() for point in points for op in point.recipe}
     stores = {op for memory in deferred for op in accesses[memory] if op.name != "load"}
@@ -60,26 +56,15 @@ def gather_stencils(kernel: Kernel, seeds: set[Memory]) -> tuple[Kernel, Kernel 
     return main, keep_only(kernel, consuming) if stores else None
 
 
-def _points(kernel: Kernel, adds: list[Op], changing: set[Memory], uniformity: Uniformity) -> list[_Point] | None:
-    if len(adds) < 2 or any(op.name != "atomic" or op.attr != "add" for op in adds):
+def _points(accesses: Accesses, memory: Memory, changing: set[Memory]) -> list[_Point] | None:
+    kernel, adds = accesses.kernel, accesses.by_array[memory]
+    stencil = accesses.stencil(memory) if len(adds) > 1 and accesses.reduction(memory) == "add" else None
+    if stencil is None:
         return None
-    forms = Affine()
-    cells = [[forms[index] for index in op.indices] for op in adds]
-    along: dict[int, int] = {}  # for each axis of the range, the array's axis that follows it
-    for n, column in enumerate(zip(*cells)):
-        terms = column[0].terms
-        moving = [atom for atom in terms if uniformity[atom] is not Level.LAUNCH]
-        if any(form.terms != terms for form in column):
-            return None
-        if not moving and len({form.constant for form in column}) == 1:
-            continue
-        source = moving[0].op if len(moving) == 1 and terms[moving[0]] == 1 else None
-        if source is None or source.name != "position" or along.setdefault(source.attr, n) != n:
-            return None
-    if len(along) < len(kernel.axes):
+    cells = stencil.offsets.values()
+    if any(len(set(column)) > 1 for n, column in enumerate(zip(*cells)) if n not in stencil.axes):
         return None
-
-    offsets = [[cell[along[axis]].constant for axis in range(len(along))] for cell in cells]
+    offsets = [[cell[n] for n in stencil.axes] for cell in cells]
     centre = min(offsets, key=lambda own: sum(abs(a - b) for other in offsets for a, b in zip(own, other)))
     points, budget = [], _MAX_COST * len(adds)
     for add, offset in zip(adds, offsets):

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from ka.ad.shares import FEW
 from ka.compiler.analysis.uniformity import Level
+from ka.compiler.autodiff.interface import FEW
 from ka.compiler.autodiff.replay import Replayer
 from ka.compiler.autodiff.slopes import chain, winner_share
 from ka.ir import Memory, Op, Scope, Type, Value, const

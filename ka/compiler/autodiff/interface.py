@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from ka.location import Location
 
-Layout = Literal["same", "unit", "strided"]  # a shadow's strides: its array's, contiguous on the last axis, or any
+# A shadow's strides: its array's, contiguous on the last axis, or any.
+ShadowLayout = Literal["same", "unit", "strided"]
 LOCKS = 4096
+FEW = 64  # shares that float32 adds in turn to within a millionth
 
 
 class Widening(NamedTuple):
@@ -21,7 +23,7 @@ class Widening(NamedTuple):
 class Request(NamedTuple):
     """An activity pattern. Numbers are positions in the kernel's arrays and scalars."""
 
-    shadowed: tuple[tuple[int, Layout], ...]
+    shadowed: tuple[tuple[int, ShadowLayout], ...]
     scalars: tuple[int, ...]
     write_only: tuple[int, ...]  # arrays in which a stored derivative would be lost
     width: int
@@ -51,7 +53,7 @@ class Extra(NamedTuple):
     direction: int = 0
 
 
-class Step(NamedTuple):
+class FormulaStep(NamedTuple):
     """One step of a formula: an op on earlier steps, or "const", "axis", "shape", "stride" or "scalar"."""
 
     name: str
@@ -64,7 +66,9 @@ class Slot(NamedTuple):
 
     dtype: str
     loop: int | None
-    counts: tuple[tuple[Step, ...], ...]  # the trip counts of the static loops around it, from the launch's arguments
+    counts: tuple[
+        tuple[FormulaStep, ...], ...
+    ]  # the trip counts of the static loops around it, from the launch's arguments
     location: Location | None
 
 
@@ -73,3 +77,37 @@ class Interface(NamedTuple):
     extras: tuple[Extra, ...]
     read: tuple[int, ...]
     written: tuple[int, ...]
+
+
+class Clue(NamedTuple):
+    step: int
+    most: int | None  # its greatest value; None if all the loads of one cell agree on it
+
+
+class LoadPattern(NamedTuple):
+    """It has no variables if it is known never to repeat a cell."""
+
+    variables: tuple[int, ...]
+    clues: tuple[Clue, ...]
+
+
+Part: TypeAlias = tuple[tuple[LoadPattern, int], ...]  # the loads of cells that no others reach, and how many are alike
+
+
+class ScratchArray(NamedTuple):
+    number: int
+    is_local: bool
+    size: int
+    dtype: str
+
+
+class LoadSummary(NamedTuple):
+    """Arrays are numbered by position, and local and private ones follow."""
+
+    steps: tuple[FormulaStep, ...]
+    by_array: dict[int, tuple[Part, ...]]
+    scratch: tuple[ScratchArray, ...]
+
+
+Step = FormulaStep
+Layout = ShadowLayout

@@ -1,4 +1,4 @@
-"""Describes a kernel's loads of float16 and float32, so that `ka.ad.shares` can bound how many meet in one cell."""
+"""Describes a kernel's loads of float16 and float32, so that a launch can bound how many meet in one cell."""
 
 from __future__ import annotations
 
@@ -6,13 +6,14 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
-from ka.ad.shares import Clue, Part, Read, Reads, Scratch
+from ka.compiler.analysis.accesses import Accesses
 from ka.compiler.analysis.affine import Affine, Form
+from ka.compiler.analysis.conditions import choices, implied
 from ka.compiler.analysis.linear import LinearForm
 from ka.compiler.analysis.uniformity import Level, Uniformity
 from ka.compiler.autodiff.cells import find_cells
 from ka.compiler.autodiff.extras import numbered
-from ka.compiler.autodiff.interface import Step
+from ka.compiler.autodiff.interface import Clue, FormulaStep, LoadPattern, LoadSummary, Part, ScratchArray
 from ka.compiler.autodiff.nesting import Nesting
 from ka.compiler.autodiff.restoring import find_restorable
 from ka.ir import F16, F32, I64, Const, Kernel, Memory, Op, Scope, Value
@@ -29,18 +30,18 @@ def narrow_loads(kernel: Kernel) -> list[Op]:
     return [op for op in kernel.body.walk() if op.name == "load" and op.array.type in (F16, F32)]
 
 
-def find_reads(kernel: Kernel) -> Reads:
+def find_reads(kernel: Kernel) -> LoadSummary:
     finder, numbers = _Finder(kernel), numbered(kernel)
     by_memory = defaultdict(list)
     for load in finder.loads:
         by_memory[load.array].append(load)
     reads = {numbers[memory]: finder.parts(loads) for memory, loads in by_memory.items()}
     scratch = [
-        Scratch(number, memory.scope is Scope.LOCAL, memory.size, memory.type.value)
+        ScratchArray(number, memory.scope is Scope.LOCAL, memory.size, memory.type.value)
         for memory, number in numbers.items()
         if memory.scope is not Scope.GLOBAL
     ]
-    return Reads(tuple(finder.steps), reads, tuple(scratch))
+    return LoadSummary(tuple(finder.steps), reads, tuple(scratch))
 
 
 class _Finder:
@@ -49,16 +50,16 @@ class _Finder:
         self.nesting, self.uniformity, self.forms = Nesting(kernel), Uniformity(kernel), Affine()
         ops = self.nesting.order
         self.loads = narrow_loads(kernel)
-        changed = {alias for memory in kernel.written() for alias in kernel.aliases(memory)}
-        stable = {op.array for op in ops if op.memory and op.memory not in changed}
-        self.cell_of, _ = find_cells([op for op in self.loads if op.memory in stable], self.nesting, self.uniformity)
-        restorable = find_restorable(kernel, self.nesting, self.uniformity, stable)
+        accesses = Accesses(kernel)
+        unchanging = [op for op in self.loads if op.memory in accesses.read_only]
+        self.cell_of, _ = find_cells(unchanging, self.nesting, self.uniformity)
+        restorable = find_restorable(accesses, self.nesting, self.uniformity)
         self.refilled: dict[Memory, int] = {
             memory: len(self.nesting.around[block]) for block, memories in restorable.items() for memory in memories
         }
         self.stores = {(op.array, op.indices, self.nesting.block_of[op]) for op in ops if op.name == "store"}
         self.counted = {op.blocks[0].params[0]: op for op in ops if op.name == "for"}
-        self.steps: dict[Step, int] = {}
+        self.steps: dict[FormulaStep, int] = {}
         self.numbers: dict[Value, int] = {}
         self.arguments: dict[Value, tuple[Any, ...]] = {s: ("scalar", n) for n, s in enumerate(kernel.scalars)}
         for n, axis in enumerate(kernel.axes):
@@ -70,12 +71,12 @@ class _Finder:
         """On an axis where all the loads have constant indices, those that differ never meet."""
         columns = zip(*[load.indices for load in loads])
         fixed = [axis for axis, column in enumerate(columns) if all(isinstance(index, Const) for index in column)]
-        parts: dict[tuple[Value, ...], Counter[Read]] = defaultdict(Counter)
+        parts: dict[tuple[Value, ...], Counter[LoadPattern]] = defaultdict(Counter)
         for load in loads:
             parts[tuple([load.indices[axis] for axis in fixed])].update(self._reads(load))
         return tuple([tuple(part.items()) for part in parts.values()])
 
-    def _reads(self, load: Op) -> Iterator[Read]:
+    def _reads(self, load: Op) -> Iterator[LoadPattern]:
         memory, path = load.array, self.nesting.path(load)
         axes = [] if memory.scope is Scope.PRIVATE else list(range(len(self.kernel.axes)))
         # A register sums the trips of the loops that a cell outlasts, and a store takes what a cell has gathered.
@@ -87,7 +88,7 @@ class _Finder:
         alone = [next(iter(form.terms)) for form in indices if len(form.terms) == 1]
         told = {atom.op.attr for atom in alone if atom.op and atom.op.name == "position"}
         if told.issuperset(axes) and all(op.name == "for" and op.blocks[0].params[0] in alone for op in loops):
-            yield Read((), ())
+            yield LoadPattern((), ())
             return
         variables = [self._position(axis) for axis in axes] + [self._trip(op) for op in loops]
         same = [self._id("group_id", axis) for axis in axes if memory.scope is Scope.LOCAL]
@@ -99,39 +100,36 @@ class _Finder:
         ]
         for forms, conditions in self._cases(indices, guards, _MAX_CHOICES):
             clues = [Clue(step, None) for step in (*same, *map(self._sum, forms))]
-            clues += [clue for guard in conditions for clue in self._clues(*guard, 0)]
-            yield Read(tuple(variables), tuple(clues))
+            clues += [clue for guard in conditions for clue in self._clues(*guard)]
+            yield LoadPattern(tuple(variables), tuple(clues))
 
     def _moving(self, form: Form) -> Form:
         """What is the same for the whole launch moves all cells alike."""
         return LinearForm({atom: n for atom, n in form.terms.items() if self.uniformity[atom] is not Level.LAUNCH})
 
     def _cases(
-        self, indices: Sequence[Form], guards: list[Guard], choices: int
+        self, indices: Sequence[Form], guards: list[Guard], budget: int
     ) -> Iterator[tuple[Sequence[Form], list[Guard]]]:
         atom = next((atom for form in indices for atom in form.terms if _arms(atom)), None)
-        if atom is None or atom.op is None or not choices:
+        if atom is None or atom.op is None or not budget:
             yield indices, guards
             return
         for arm, taken in zip(_arms(atom), (True, False)):
             change = self._moving(self.forms[arm]) - LinearForm({atom: 1})
             chosen = [form.plus(change, form.terms.get(atom, 0)) for form in indices]
-            yield from self._cases(chosen, [*guards, (atom.op.args[0], taken)], choices - 1)
+            yield from self._cases(chosen, [*guards, (atom.op.args[0], taken)], budget - 1)
 
-    def _clues(self, condition: Value, truth: bool, depth: int) -> Iterator[Clue]:
-        op = condition.op
-        if op is None or self.uniformity[condition] is Level.LAUNCH or depth > _MAX_DEPTH // 4:
-            return
-        if op.name in ("not", "and" if truth else "or"):
-            for arg in op.args:
-                yield from self._clues(arg, truth != (op.name == "not"), depth + 1)
-        elif op.name in ("lt", "le", "eq" if truth else "ne") and op.args[0].type.is_integer:
-            a, b = map(self._value, op.args if truth else op.args[::-1])
-            most = -((op.name == "lt") == truth) if op.name in ("lt", "le") else None
-            yield Clue(self._step("sum", "", (a, 1), (b, -1)), most)
+    def _clues(self, condition: Value, truth: bool) -> Iterator[Clue]:
+        for value, holds in implied(condition, truth):
+            op = value.op
+            if op and op.name in ("lt", "le", "eq" if holds else "ne") and op.args[0].type.is_integer:
+                if self.uniformity[value] is not Level.LAUNCH:
+                    a, b = map(self._value, op.args if holds else op.args[::-1])
+                    most = -((op.name == "lt") == holds) if op.name in ("lt", "le") else None
+                    yield Clue(self._step("sum", "", (a, 1), (b, -1)), most)
 
     def _step(self, name: str, dtype: str, *operands: Any) -> int:
-        return self.steps.setdefault(Step(name, dtype, operands), len(self.steps))
+        return self.steps.setdefault(FormulaStep(name, dtype, operands), len(self.steps))
 
     def _sum(self, form: Form) -> int:
         return self._step("sum", "int64", *[(self._value(atom), n) for atom, n in form.terms.items()])
@@ -178,7 +176,4 @@ class _Finder:
 
 def _arms(value: Value) -> Sequence[Value]:
     """The two values between which this one is chosen, if it is."""
-    op = value.op
-    if op and op.name == "if":
-        return [block.yields[op.results.index(value)] for block in op.blocks]
-    return op.args[1:] if op and op.name == "select" else ()
+    return (choices(value) or ())[1:]

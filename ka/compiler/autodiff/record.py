@@ -6,7 +6,7 @@ from collections.abc import Container, Sequence
 
 from ka.compiler.autodiff.extras import Extras
 from ka.compiler.autodiff.interface import Extra
-from ka.compiler.autodiff.tape_layout import Key, Place, TapeLayout
+from ka.compiler.autodiff.tape_layout import Key, TapeLayout, TapePlace
 from ka.ir import BOOL, I64, Block, Kernel, Memory, Op, Rewriter, Scope, Value, const
 from ka.ir.sites import TextSite
 
@@ -33,7 +33,7 @@ class _Recorder(Rewriter):
         self.taped = taped
         self.exclusive = exclusive
         self.extras = extras
-        self.place = Place()
+        self.place = TapePlace()
         self.fits: Value = const(True, BOOL)
         self.cursors = {
             loop: Memory.scratch("tape cursor", Scope.PRIVATE, I64, (1,))
@@ -46,7 +46,7 @@ class _Recorder(Rewriter):
         return self.extras.table(Extra(kind, self.layout.dynamic[loop]), I64, 2)
 
     def run(self) -> Kernel:
-        item = Place().indices(self)
+        item = TapePlace().indices(self)
         for loop, cursor in self.cursors.items():
             self.store(cursor, [const(0)], self.load(self._per_item("base", loop), item))
             self.spacing[loop] = self.layout.stride(self, loop), self.load(self._per_item("limit", loop), item)
@@ -103,9 +103,9 @@ class _Recorder(Rewriter):
             stride, limit = self.spacing[op]
             here = self.load(self.cursors[op], [const(0)])
             self.store(self.cursors[op], [const(0)], self.op("add", here, stride))
-            self.place, self.fits = Place(here), self.op("lt", here, limit)
+            self.place, self.fits = TapePlace(here), self.op("lt", here, limit)
         elif op not in self.layout.dynamic:
-            self.place = Place(self.place.record, (*self.place.trips, params[0]))
+            self.place = TapePlace(self.place.record, (*self.place.trips, params[0]))
         for old, new in zip(block.params, params):
             self._write(old, new)
         yields = self.inline(block, *params)

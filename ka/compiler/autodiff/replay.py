@@ -8,12 +8,13 @@ from __future__ import annotations
 
 from collections.abc import Container, Sequence
 
+from ka.compiler.analysis.accesses import Accesses
 from ka.compiler.analysis.uniformity import Level, Uniformity
 from ka.compiler.autodiff.extras import Extras
 from ka.compiler.autodiff.flow import carried, decider, dependences, reachable
 from ka.compiler.autodiff.nesting import Nesting
 from ka.compiler.autodiff.restoring import find_restorable
-from ka.compiler.autodiff.tape_layout import Key, Place, TapeLayout
+from ka.compiler.autodiff.tape_layout import Key, TapeLayout, TapePlace
 from ka.ir import I64, Block, Kernel, Memory, Op, Rewriter, Scope, Type, Value, const
 from ka.ir.ops import COLLECTIVES, EFFECTS
 
@@ -28,11 +29,11 @@ class Replayer(Rewriter):
         self.uniformity = Uniformity(source)
         self.layout = TapeLayout(source, self.uniformity, extras)
         self.has_collectives = any(op.name in COLLECTIVES for op in self.nesting.order)
-        changed = {alias for memory in source.written() for alias in source.aliases(memory)}
-        self.stable = {op.memory for op in self.nesting.order if op.memory and op.memory not in changed}
-        self.restorable = find_restorable(source, self.nesting, self.uniformity, self.stable)
+        self.accesses = Accesses(source)
+        self.stable = self.accesses.read_only
+        self.restorable = find_restorable(self.accesses, self.nesting, self.uniformity)
         self.restored: set[Memory] = set()  # hold what the block being reversed saw in them
-        self.place = Place()
+        self.place = TapePlace()
         self._restoring: Container[Memory] = ()
         self._within_recomputed_loop = False
         self._running = False

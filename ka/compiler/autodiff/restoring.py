@@ -5,22 +5,19 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Container
 
+from ka.compiler.analysis.accesses import Accesses
 from ka.compiler.analysis.uniformity import Level, Uniformity
 from ka.compiler.autodiff.flow import decider
 from ka.compiler.autodiff.nesting import Nesting
-from ka.ir import Block, Kernel, Memory, Op, Scope
+from ka.ir import Block, Memory, Op, Scope
 
 
-def find_restorable(
-    kernel: Kernel, nesting: Nesting, uniformity: Uniformity, stable: Container[Memory]
-) -> dict[Block, set[Memory]]:
+def find_restorable(accesses: Accesses, nesting: Nesting, uniformity: Uniformity) -> dict[Block, set[Memory]]:
     """By block: the arrays whose loads there see only what that run of the block wrote before all of them."""
-    accesses = defaultdict(list)
-    for op in kernel.body.walk():
-        if op.memory and op.memory.scope is not Scope.GLOBAL and op.memory not in stable:
-            accesses[op.memory].append(op)
-    restorable = defaultdict(set)
-    for memory, ops in accesses.items():
+    kernel, stable, restorable = accesses.kernel, accesses.read_only, defaultdict(set)
+    for memory, ops in accesses.by_array.items():
+        if memory.scope is Scope.GLOBAL or memory in stable:
+            continue
         depth = nesting.common_depth(ops)
         writes = [op for op in ops if op.name != "load"]
         writers = [nesting.path(op)[depth] for op in writes]

@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Container
 
+from ka.compiler.analysis.accesses import Accesses
 from ka.compiler.autodiff.flow import dependences, reachable
 from ka.ir import Block, Kernel, Memory, Op
 from ka.ir.ops import PURE
@@ -17,7 +18,7 @@ def compute_late(kernel: Kernel, shadows: Container[Memory | None]) -> None:
     """Reorders in place. An op only ever moves down past one that cannot wait, so a load stays behind its check."""
     ops = list(kernel.body.walk())
     adjoints = reachable(dependences(ops), [value for op in ops if op.memory in shadows for value in op.results])
-    changed = {alias for memory in kernel.written() for alias in kernel.aliases(memory)}
+    read_only = Accesses(kernel).read_only
     accesses = Counter(alias for op in ops if op.memory for alias in kernel.aliases(op.memory))
     has_barriers = any(op.name == "barrier" for op in ops)
 
@@ -25,7 +26,7 @@ def compute_late(kernel: Kernel, shadows: Container[Memory | None]) -> None:
         if op.name == "store":  # an output that nothing reads would otherwise call for everything at the start
             return accesses[op.array] == 1 and op.memory not in shadows and not has_barriers
         return adjoints.isdisjoint(op.results) and all(
-            inner.name in PURE or inner.name == "if" or (inner.name == "load" and inner.memory not in changed)
+            inner.name in PURE or inner.name == "if" or (inner.name == "load" and inner.memory in read_only)
             for inner in op.walk()
         )
 

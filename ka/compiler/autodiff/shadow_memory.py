@@ -10,9 +10,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from ka.compiler.analysis.accesses import Accesses
 from ka.compiler.autodiff.activity import Carrier, swaps_of_loaded_values
 from ka.compiler.autodiff.extras import Extras
-from ka.compiler.autodiff.ownership import owned_arrays, repeated_stores
+from ka.compiler.autodiff.flow import dependences, reachable
 from ka.compiler.autodiff.slopes import adjoint_type, replaced
 from ka.compiler.autodiff.sums import add_in_memory, add_to_table
 from ka.errors import DifferentiationError
@@ -21,12 +22,13 @@ from ka.ir.hints import SHARE
 
 
 class ShadowMemory:
-    def __init__(self, builder: Builder, source: Kernel, active: set[Carrier], extras: Extras) -> None:
+    def __init__(self, builder: Builder, accesses: Accesses, active: set[Carrier], extras: Extras) -> None:
+        source = accesses.kernel
         self._builder = builder
         self._extras = extras
-        self._repeated = repeated_stores(source)
+        self._repeated = _repeated_stores(source)
         self._private = [memory for memory in source.memories(Scope.PRIVATE) if memory in active]
-        self.owned = owned_arrays(source)
+        self.owned = {memory for memory in accesses.by_array if memory in active and accesses.is_owned(memory)}
         self._outputs = {memory for memory in source.written() if memory in active and memory.scope is Scope.GLOBAL}
         atomics = [op for op in source.body.walk() if op.name == "atomic" and op.memory in active]
         shared = [op for op in atomics if op.memory not in self.owned]
@@ -132,3 +134,20 @@ class ShadowMemory:
                 survived = builder.op("and", survived, builder.op("eq", level, operands[-1]))
             shares = builder.if_(survived, lambda: take(memory in self.levelled), lambda: [zero] * len(shadows))
         return [self._conjugated(memory, indices, share) for share in shares]
+
+
+def _repeated_stores(kernel: Kernel) -> set[Op]:
+    """The stores whose cell is the same along some axis of the range, so that only a guard keeps items apart."""
+    ops = list(kernel.body.walk())
+    edges, repeated = list(dependences(ops)), set()
+    stores = [op for op in ops if op.name == "store"]
+    for number, axis in enumerate(kernel.axes):
+        by_item, by_group = (
+            reachable(edges, [op.result for op in ops if op.name in ("position", name) and op.attr == number])
+            for name in ("local_id", "group_id")
+        )
+        for op in stores:
+            across_items = axis.workgroup is not const(1) and by_item.isdisjoint(op.indices)
+            if across_items or (op.array.scope is Scope.GLOBAL and by_group.isdisjoint(op.indices)):
+                repeated.add(op)
+    return repeated

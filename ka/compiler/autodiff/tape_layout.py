@@ -13,7 +13,7 @@ from typing import NamedTuple, TypeAlias
 from ka.compiler.analysis.uniformity import Level, Uniformity
 from ka.compiler.autodiff.extras import Extras
 from ka.compiler.autodiff.flow import rounded_values
-from ka.compiler.autodiff.interface import Extra, Slot, Step
+from ka.compiler.autodiff.interface import Extra, FormulaStep, Slot
 from ka.ir import I64, Block, Builder, Const, Kernel, Memory, Op, Type, Value
 from ka.location import Location
 
@@ -21,12 +21,12 @@ Key: TypeAlias = Value | tuple[str, Op]  # or a control op's "decision" (conditi
 _ALWAYS_STATIC = 64  # trips; room for so few costs little, even in a branch that is seldom taken
 
 
-class Frame(NamedTuple):
+class TapeFrame(NamedTuple):
     loop: Op | None  # the innermost dynamic loop
     counts: tuple[tuple[Value, tuple[tuple[Value, bool], ...]], ...]  # static loops within it: (count, conditions)
 
 
-class Place(NamedTuple):
+class TapePlace(NamedTuple):
     """The run-time side of a frame."""
 
     record: Value | None = None
@@ -44,12 +44,12 @@ class TapeLayout:
         self._uniformity = uniformity
         self._extras = extras
         self.rounded = rounded_values(kernel)
-        self._frames: dict[Block, Frame] = {}
+        self._frames: dict[Block, TapeFrame] = {}
         self.dynamic: dict[Op, int] = {}
         self.slots: dict[Key, tuple[int, Block, Location | None]] = {}
-        self._visit(kernel.body, Frame(None, ()), (), 1)
+        self._visit(kernel.body, TapeFrame(None, ()), (), 1)
 
-    def _visit(self, block: Block, frame: Frame, conditions: tuple[tuple[Value, bool], ...], spare: int) -> None:
+    def _visit(self, block: Block, frame: TapeFrame, conditions: tuple[tuple[Value, bool], ...], spare: int) -> None:
         """`spare` multiplies the trip counts of the static loops that only some items enter."""
         self._frames[block] = frame
         known = tuple(entry for entry in conditions if self._host_knows(entry[0]))
@@ -63,10 +63,10 @@ class TapeLayout:
                 if len(known) < len(conditions):
                     trips *= count.value if isinstance(count, Const) else _ALWAYS_STATIC + 1
                 if count and self._host_knows(count) and trips <= _ALWAYS_STATIC:
-                    self._visit(op.blocks[0], Frame(frame.loop, (*frame.counts, (count, known))), conditions, trips)
+                    self._visit(op.blocks[0], TapeFrame(frame.loop, (*frame.counts, (count, known))), conditions, trips)
                 else:
                     self.dynamic[op] = len(self.dynamic)
-                    self._visit(op.blocks[0], Frame(op, ()), (), 1)
+                    self._visit(op.blocks[0], TapeFrame(op, ()), (), 1)
 
     def _host_knows(self, value: Value) -> bool:
         return self._uniformity[value] is Level.LAUNCH and value not in self.rounded
@@ -89,7 +89,7 @@ class TapeLayout:
         counts = tuple(self._formula(count, conditions) for count, conditions in frame.counts)
         return Slot(dtype, self.dynamic[frame.loop] if frame.loop else None, counts, location)
 
-    def _formula(self, count: Value, conditions: tuple[tuple[Value, bool], ...]) -> tuple[Step, ...]:
+    def _formula(self, count: Value, conditions: tuple[tuple[Value, bool], ...]) -> tuple[FormulaStep, ...]:
         """`count`, or 0 unless all the conditions hold, as steps that the host can follow."""
         sources: dict[Value, tuple[str, tuple[object, ...]]] = {}
         for n, axis in enumerate(self._kernel.axes):
@@ -98,7 +98,7 @@ class TapeLayout:
             sources.update({value: ("stride", (n, axis, array.type.size)) for axis, value in enumerate(array.strides)})
             sources.update({value: ("shape", (n, axis)) for axis, value in enumerate(array.shape)})
         sources.update({value: ("scalar", (n,)) for n, value in enumerate(self._kernel.scalars)})
-        steps = [Step("const", "int64", (0,))]
+        steps = [FormulaStep("const", "int64", (0,))]
         numbers: dict[Value, int] = {}
 
         def follow(value: Value) -> int:
@@ -108,11 +108,11 @@ class TapeLayout:
                 else:
                     name, operands = ("const", (value.value,)) if isinstance(value, Const) else sources[value]
                 numbers[value] = len(steps)
-                steps.append(Step(name, value.type.value, operands))
+                steps.append(FormulaStep(name, value.type.value, operands))
             return numbers[value]
 
         last = follow(count)
         for condition, taken in conditions:
-            steps.append(Step("select", "int64", (follow(condition), *((last, 0) if taken else (0, last)))))
+            steps.append(FormulaStep("select", "int64", (follow(condition), *((last, 0) if taken else (0, last)))))
             last = len(steps) - 1
         return tuple(steps)
