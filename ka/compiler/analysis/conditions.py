@@ -10,16 +10,18 @@ from ka.ir import BOOL, I64, Const, Op, Value
 _MAX_PARTS = 64
 
 
-def implied(condition: Value, truth: bool) -> Iterator[tuple[Value, bool]]:
-    """Simple conditions, each with the truth that it must have if `condition` has `truth`."""
+def implied(condition: Value, truth: bool, whole: bool = False) -> Iterator[tuple[Value, bool]]:
+    """Simple conditions, each with the truth that it must have if `condition` has `truth`.
+
+    With `whole`, the compound conditions that they are part of come too.
+    """
     pending, budget = [(condition, truth)], _MAX_PARTS
     while pending:
         value, truth = pending.pop()
         parts = _parts(value, truth) if budget > 0 else None
         budget -= 1
-        if parts is not None:
-            pending += parts
-        elif not isinstance(value, Const):
+        pending += parts or ()
+        if (whole or parts is None) and not isinstance(value, Const):
             yield value, truth
 
 

@@ -139,7 +139,8 @@ class Indices(Polynomials):
         return self._atom(op, forms)
 
     def _atom(self, op: Op, forms: list[Form]) -> Form:
-        name, last = op.name, forms[-1]
+        name: str = op.name
+        last = forms[-1]
         if op.result.type is I64 and not last.terms:  # as the simplifier and users spell a power of two
             if name == "shr" and 0 <= last.constant < 63:
                 name, forms = "floordiv", [forms[0], LinearForm({}, 1 << last.constant)]

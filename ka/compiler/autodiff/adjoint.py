@@ -19,7 +19,7 @@ from ka.compiler.autodiff.slopes import adjoint_type, linearize
 from ka.compiler.autodiff.sums import LoopSums, add_in_memory
 from ka.compiler.autodiff.tape_layout import TapePlace
 from ka.ir import F32, I64, Block, Const, Kernel, Op, Type, Value, const
-from ka.ir.ops import GROUP_OPS
+from ka.ir.ops import GROUP_OPS, ORDERING
 
 AdjointKey: TypeAlias = Value | Cell
 Adjoints: TypeAlias = dict[AdjointKey, Sequence[Value]]  # one value a direction; a missing entry is zero
@@ -74,7 +74,7 @@ class Adjoint(Replayer):
             if op.blocks:
                 if self._matters(op):
                     (self._branch if op.name == "if" else self._loop)(op)
-            elif op.name in ("barrier", "fence"):
+            elif op.name in ORDERING:
                 self.emit(op.name)
             else:
                 self._op(op, self.adjoints.pop(op.result, None) if op.results else None)

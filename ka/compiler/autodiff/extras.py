@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
 from typing import NamedTuple
 
 from ka.compiler.autodiff.interface import Extra, Interface, Request
 from ka.ir import F32, F64, I64, Kernel, Memory, Scope, Type, Value, const
+from ka.ir.ops import READS, WRITES
 
 _SUMS = ("shadow", "residue")
 
@@ -108,9 +110,9 @@ class Extras:
         ]
         kernel.overlaps = (*self.primal.overlaps, *(members for members in mirrored if len(members) > 1))
 
-        def accessed_by(*names: str) -> tuple[int, ...]:
+        def accessed_by(names: Container[str]) -> tuple[int, ...]:
             touched = {op.memory for op in accesses if op.name in names}
             return tuple(n for n, array in enumerate(kernel.arrays) if array in touched)
 
-        read, written = accessed_by("load", "atomic"), accessed_by("store", "atomic")
+        read, written = accessed_by(READS), accessed_by(WRITES)
         return Derivative(kernel, Interface(len(self.primal.arrays), tuple(kept), read, written))

@@ -14,6 +14,7 @@ from ka.compiler.autodiff.slopes import chain, linearize, replaced, winner_share
 from ka.compiler.passes.simplify import simplify
 from ka.ir import BOOL, I32, Block, Kernel, Memory, Op, Param, Rewriter, Scope, Value, const
 from ka.ir.ops import GROUP_OPS
+from ka.ir.pipeline import Pipeline
 from ka.ir.sites import TextSite
 
 _STALE = (
@@ -25,7 +26,9 @@ _STALE = (
 def forward(kernel: Kernel, request: Request) -> Derivative:
     """The result takes, after the kernel's scalars, `width` tangents for each of `request.scalars`."""
     transform = _Forward(kernel, request)
-    return transform.extras.attach(simplify(transform.run()))
+    passes = Pipeline(kernel, "prepared")
+    passes.log("forward", transform.run())
+    return transform.extras.attach(passes.run(simplify))
 
 
 class _Forward(Rewriter):

@@ -17,7 +17,7 @@ from ka.compiler.passes.dead_code import keep_only
 from ka.compiler.passes.neighbour_checks import NeighbourChecks
 from ka.compiler.passes.simplify import simplify
 from ka.ir import BOOL, Kernel, Memory, Op, Rewriter, Scope, Value, const
-from ka.ir.ops import COLLECTIVES, PURE
+from ka.ir.ops import COLLECTIVES, PURE, REPORTING, WRITES
 
 _MAX_COST = 12  # loads and float ops a point, on average; past this, atomics are cheaper than recomputing
 
@@ -43,11 +43,11 @@ def gather_stencils(kernel: Kernel, seeds: set[Memory]) -> tuple[Kernel, Kernel 
         if (points := _points(analysis, memory, changing))
     }
     deferred = seeds & {op.memory for points in stencils.values() for point in points for op in point.recipe}
-    stores = {op for memory in deferred for op in accesses[memory] if op.name != "load"}
+    stores = {op for memory in deferred for op in accesses[memory] if op.name in WRITES}
     consuming = Slice(kernel, stores.__contains__)
     if not stencils or any(op.memory in changing or op.name == "atomic" for op in consuming.ops if op.memory):
         return kernel, None
-    rest = Slice(kernel, lambda op: op.name in ("store", "atomic", "check", "print") and op not in stores)
+    rest = Slice(kernel, lambda op: op.name in WRITES | REPORTING and op not in stores)
     for memory in deferred | (seeds & {op.memory for op in consuming.ops}):
         first_store = next((n for n, op in enumerate(accesses[memory]) if op.name != "load"), len(ops))
         if memory not in deferred or not rest.ops.isdisjoint(accesses[memory][first_store:]):

@@ -66,9 +66,7 @@ class Slot(NamedTuple):
 
     dtype: str
     loop: int | None
-    counts: tuple[
-        tuple[FormulaStep, ...], ...
-    ]  # the trip counts of the static loops around it, from the launch's arguments
+    counts: tuple[tuple[FormulaStep, ...], ...]  # the trips of the static loops around it, from the arguments
     location: Location | None
 
 

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Container
 
+from ka.compiler.analysis.conditions import implied
 from ka.compiler.autodiff.activity import Carrier, derivative_edges
 from ka.compiler.autodiff.flow import Carried, carried, reachable
-from ka.ir import BOOL, Kernel, Op, Value, const
+from ka.ir import Kernel, Op, Value
 
 
 def induction_steps(loop: Op, value: Carried, inside: Container[Value]) -> list[tuple[str, Value]] | None:
     """The invariants that every trip but the last adds to or takes from an integer, if that is all it does."""
-    known = _known_if_going_on(loop)
-    steps, current = [], value.next
+    known = dict(implied(loop.blocks[0].yields[0], True, whole=True)) if loop.name == "loop" else {}
+    steps: list[tuple[str, Value]] = []
+    current = value.next
     while current is not value.param:
         op = current.op
         if op is None or current not in inside:
@@ -30,29 +32,6 @@ def induction_steps(loop: Op, value: Carried, inside: Container[Value]) -> list[
         else:
             return None
     return steps
-
-
-def _known_if_going_on(loop: Op) -> dict[Value, bool]:
-    known: dict[Value, bool] = {}
-    pending = [(loop.blocks[0].yields[0], True)] if loop.name == "loop" else []
-    while pending:
-        value, truth = pending.pop()
-        op = value.op
-        if value in known:
-            continue
-        known[value] = truth
-        if op is None:
-            continue
-        if op.name == "not":
-            pending.append((op.args[0], not truth))
-        elif op.name == ("and" if truth else "or"):
-            pending += [(arg, truth) for arg in op.args]
-        elif op.name in ("if", "select"):
-            arms = [block.yields[op.results.index(value)] for block in op.blocks] or op.args[1:]
-            for taken in (0, 1):
-                if arms[1 - taken] is const(not truth, BOOL):
-                    pending += [(op.args[0], not taken), (arms[taken], truth)]
-    return known
 
 
 def is_order_free(kernel: Kernel, loop: Op, active: Container[Carrier]) -> bool:

@@ -8,6 +8,7 @@ from ka.compiler.autodiff.extras import Extras
 from ka.compiler.autodiff.interface import Extra
 from ka.compiler.autodiff.tape_layout import Key, TapeLayout, TapePlace
 from ka.ir import BOOL, I64, Block, Kernel, Memory, Op, Rewriter, Scope, Value, const
+from ka.ir.ops import LOOPS
 from ka.ir.sites import TextSite
 
 _CONTENDED = (
@@ -65,7 +66,7 @@ class _Recorder(Rewriter):
             self._write(("decision", op), args[0])
         if op.name == "atomic" and op.array in self.exclusive:
             self._claim(op.array, args[: len(op.indices)])
-        results = self._loop(op, args) if op.name in ("for", "loop") else self.copy(op, args)
+        results = self._loop(op, args) if op.name in LOOPS else self.copy(op, args)
         for old, new in zip(op.results, results):
             self._write(old, new)
         return results

@@ -17,6 +17,7 @@ from ka.compiler.autodiff.schedule import compute_late
 from ka.compiler.autodiff.tape_layout import Key
 from ka.compiler.passes.simplify import simplify
 from ka.ir import Kernel, Memory, Op, Rewriter, Type, Value
+from ka.ir.pipeline import Pipeline
 from ka.ir.sites import check_index
 
 _TRUSTED = ("slot", "stride", "gradients", "keys", "sums")
@@ -31,7 +32,9 @@ class Halves(NamedTuple):
 
 
 def normalised(kernel: Kernel) -> Kernel:
-    return simplify(hoist_indices(kernel))
+    passes = Pipeline(kernel, "prepared")
+    passes.run(hoist_indices)
+    return passes.run(simplify)
 
 
 def reverse(kernel: Kernel, request: Request, *, fuse: bool, gather: bool, shards: int, sum_type: Type) -> Halves:
@@ -42,12 +45,13 @@ def reverse(kernel: Kernel, request: Request, *, fuse: bool, gather: bool, shard
     kernel = normalised(kernel)
     active = find_active(kernel, request)
     pinned: set[Op] = set()
+    passes = Pipeline(kernel, "prepared")
     while True:
         extras = Extras(kernel, request)
         adjoint = Adjoint(kernel, active, extras, pinned, sum_type)
         fuse = fuse and not (adjoint.shadows.exclusive or adjoint.shadows.levelled)
-        backward = simplify(adjoint.differentiate(fuse, shards))
-        used = {op.memory for op in backward.body.walk()}
+        passes.log("adjoint", adjoint.differentiate(fuse, shards))
+        used = {op.memory for op in passes.run(simplify).body.walk()}
         slots = adjoint.layout.slots
         taped: dict[Key, int] = {key: n for key, (n, _, _) in slots.items() if extras.arrays[Extra("slot", n)] in used}
         holding_tape = {op for key in taped for op in adjoint.nesting.around[slots[key][1]]}
@@ -61,23 +65,29 @@ def reverse(kernel: Kernel, request: Request, *, fuse: bool, gather: bool, shard
 
     afterwards = None
     if gather and not taped and not request.widening.compensated:
-        backward, afterwards = gather_stencils(backward, adjoint.shadows.of_owned_outputs())
-    compute_late(backward, extras.all_shadows())
+        _, afterwards = passes.run(gather_stencils, adjoint.shadows.of_owned_outputs())
+    passes.run(compute_late, extras.all_shadows())
+    backward = passes.kernel
     trusted = {array for extra, array in extras.arrays.items() if extra.kind in _TRUSTED}
 
     def finished(half: Kernel) -> Derivative:
-        return extras.attach(_Guarded(half, trusted).run() if kernel.boundscheck else half)
+        return extras.attach(Pipeline(half, "prepared").run(_check_accesses, trusted))
 
     forward = None
     if taped or adjoint.shadows.exclusive:
-        forward = extras.attach(simplify(record(kernel, adjoint.layout, taped, adjoint.shadows.exclusive, extras)))
+        passes = Pipeline(kernel, "prepared")
+        passes.run(record, adjoint.layout, taped, adjoint.shadows.exclusive, extras)
+        forward = extras.attach(passes.run(simplify))
     described = {number: adjoint.layout.describe(key) for key, number in taped.items()}
     return Halves(forward, finished(backward), finished(afterwards) if afterwards else None, fuse, described)
 
 
-class _Guarded(Rewriter):
+def _check_accesses(kernel: Kernel, trusted: Container[Memory]) -> Kernel:
     """Checks every access again: the forward pass may have faulted, or its arguments changed against a promise."""
+    return _Guarded(kernel, trusted).run() if kernel.boundscheck else kernel
 
+
+class _Guarded(Rewriter):
     def __init__(self, source: Kernel, trusted: Container[Memory]) -> None:
         super().__init__(source)
         self.trusted = trusted

@@ -102,6 +102,7 @@ class TapeLayout:
         numbers: dict[Value, int] = {}
 
         def follow(value: Value) -> int:
+            name: str
             if value not in numbers:
                 if value.op:
                     name, operands = value.op.name, tuple[object, ...](map(follow, value.op.args))
