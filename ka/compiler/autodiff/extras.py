@@ -95,7 +95,9 @@ class Extras:
         return self.arrays[extra]
 
     def attach(self, kernel: Kernel) -> Derivative:
-        """Make arguments of those that `kernel` still accesses."""
+        """Make arguments of those that `kernel` still accesses. No pass may run on it before: it would not see which
+        shadows overlap.
+        """
         accesses = [op for op in kernel.body.walk() if op.memory]
         used = {op.memory for op in accesses}
         kept = {extra: array for extra, array in self.arrays.items() if array in used}

@@ -27,7 +27,7 @@ def forward(kernel: Kernel, request: Request) -> Derivative:
     """The result takes, after the kernel's scalars, `width` tangents for each of `request.scalars`."""
     transform = _Forward(kernel, request)
     passes = Pipeline(kernel, "prepared")
-    passes.log("forward", transform.run())
+    passes.log("forward", transform.extras.attach(transform.run()).kernel)
     return transform.extras.attach(passes.run(simplify))
 
 

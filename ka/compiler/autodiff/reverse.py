@@ -50,7 +50,7 @@ def reverse(kernel: Kernel, request: Request, *, fuse: bool, gather: bool, shard
         extras = Extras(kernel, request)
         adjoint = Adjoint(kernel, active, extras, pinned, sum_type)
         fuse = fuse and not (adjoint.shadows.exclusive or adjoint.shadows.levelled)
-        passes.log("adjoint", adjoint.differentiate(fuse, shards))
+        passes.log("adjoint", extras.attach(adjoint.differentiate(fuse, shards)).kernel)
         used = {op.memory for op in passes.run(simplify).body.walk()}
         slots = adjoint.layout.slots
         taped: dict[Key, int] = {key: n for key, (n, _, _) in slots.items() if extras.arrays[Extra("slot", n)] in used}
@@ -75,8 +75,8 @@ def reverse(kernel: Kernel, request: Request, *, fuse: bool, gather: bool, shard
 
     forward = None
     if taped or adjoint.shadows.exclusive:
-        passes = Pipeline(kernel, "prepared")
-        passes.run(record, adjoint.layout, taped, adjoint.shadows.exclusive, extras)
+        recording = record(kernel, adjoint.layout, taped, adjoint.shadows.exclusive, extras)
+        passes.log("record", extras.attach(recording).kernel)
         forward = extras.attach(passes.run(simplify))
     described = {number: adjoint.layout.describe(key) for key, number in taped.items()}
     return Halves(forward, finished(backward), finished(afterwards) if afterwards else None, fuse, described)
