@@ -31,30 +31,34 @@ class _Verifier:
         for op in block.ops:
             if not visible.issuperset(op.args):
                 self._require_constants(op.args, op)
-            memory, attr = op.memory, op.attr
-            form = (
-                op.name,
-                self.stage,
-                attr if type(attr) is str else type(attr),
-                memory and (memory.type, len(memory.shape)),
-                len(op.args),
-                *[value.type for value in op.args + op.results],
-            )
-            if op.blocks or form not in _well_typed:
+            if (form := self._form(op)) not in _well_typed:
                 self._check_declaration(op)
-                if not op.blocks:
-                    _well_typed.add(form)
-                for inner in op.blocks:
-                    self.visit(inner)
-            if memory and memory.scope is Scope.GLOBAL and memory not in self.kernel.arrays:
+                _well_typed.add(form)
+            for inner in op.blocks:
+                self.visit(inner)
+            if op.memory and op.memory.scope is Scope.GLOBAL and op.memory not in self.kernel.arrays:
                 self._refuse(op, "accesses an array that is not an argument")
             for result in op.results:
                 if result in visible or result.op is not op:
                     self._refuse(op, "defines a value twice")
                 visible.add(result)
             defined += op.results
-        self._require_constants(block.yields, None)
+        if not visible.issuperset(block.yields):
+            self._require_constants(block.yields, None)
         visible.difference_update(defined)
+
+    def _form(self, op: Op) -> Hashable:
+        """All that decides whether an op fits its declaration."""
+        attr = op.attr if type(op.attr) is str else type(op.attr)
+        form: list[object] = [op.name, self.stage, attr, op.memory and (op.memory.type, len(op.memory.shape))]
+        for value in op.args:
+            form.append(value.type)
+        form.append("->")
+        for value in op.results:
+            form.append(value.type)
+        for block in op.blocks:
+            form += ("block", *_types(block.params), "->", *_types(block.yields))
+        return tuple(form)
 
     def _require_constants(self, values: Iterable[Value], op: Op | None) -> None:
         for value in values:

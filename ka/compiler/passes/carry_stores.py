@@ -9,18 +9,20 @@ from ka.compiler.analysis.memory_state import SYNCHRONISING
 from ka.ir import Builder, Kernel, Op, Value, const
 
 
-def carry_stores(kernel: Kernel) -> None:
-    """In place, after checks have left the loops. The loads that it replaces are left as dead code."""
+def carry_stores(kernel: Kernel) -> bool:
+    """In place, after checks have left the loops. Returns whether it replaced loads, which are left as dead code."""
     carrier = _Carrier(kernel)
     for op in carrier.edit(kernel.body):
         if op.name == "for":
             carrier.carry(op)
+    return carrier.changed
 
 
 class _Carrier(Builder):
     def __init__(self, kernel: Kernel) -> None:
         super().__init__(kernel)
         self.forms = Affine()
+        self.changed = False
 
     def carry(self, loop: Op) -> None:
         (body,) = loop.blocks
@@ -41,6 +43,7 @@ class _Carrier(Builder):
                 if alone and (first := self._first_indices(op, store, body.params[0], varying)) is not None:
                     replaced[op.result] = self._add_carried(loop, op, first, store.args[-1])
         if replaced:
+            self.changed = True
             for op in everything:
                 op.args = tuple(replaced.get(arg, arg) for arg in op.args)
             for block in (body, *(inner for op in everything for inner in op.blocks)):

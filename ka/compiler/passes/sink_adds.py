@@ -8,12 +8,12 @@ from ka.ir.folding import neutral
 _MAX_SUMS = 16  # for each loop, as each takes a register
 
 
-def sink_adds(kernel: Kernel) -> None:
+def sink_adds(kernel: Kernel) -> bool:
     """In place, after invariants have left the loops. Only for arrays that nothing reads, so no item can tell."""
     ops = list(kernel.body.walk())
     adds = {op for op in ops if op.name == "atomic" and op.attr == "add" and op.array.scope is Scope.GLOBAL}
     if not adds:
-        return
+        return False
     used, builder = kernel.body.used_values(), Builder(kernel)
     others = {op.array for op in ops if op.memory and (op not in adds or op.result in used)}
     unseen = {op for op in adds if op.array.type.size >= 4 and others.isdisjoint(kernel.aliases(op.array))}
@@ -23,6 +23,7 @@ def sink_adds(kernel: Kernel) -> None:
             varying = {*body.params, *(result for op in body.ops for result in op.results)}
             for add in [op for op in body.ops if op in unseen and varying.isdisjoint(op.indices)][:_MAX_SUMS]:
                 _sink(builder, add, loop)
+    return bool(unseen)
 
 
 def _sink(builder: Builder, add: Op, loop: Op) -> None:

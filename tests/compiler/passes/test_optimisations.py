@@ -7,9 +7,10 @@ import pytest
 
 import ka
 from ka import ad
+from ka.compiler.passes.dead_code import remove_dead_code
 from ka.compiler.passes.pipeline import lower
 from ka.compiler.passes.retire_on_fault import retire_on_fault
-from ka.ir import F16, U32, U64, Scope
+from ka.ir import F16, U32, U64, Scope, hints
 
 f64 = np.zeros
 
@@ -279,3 +280,37 @@ def test_adds_that_another_name_reads_stay_in_their_loop(ka_backend):
     y = np.ones(1, np.int64)
     ka.kernel(double)(y, y, 10, ndrange=1, backend=ka_backend)
     assert y[0] == 1024
+
+
+def test_hoisted_checks_say_what_they_are():
+    def flat_rows(out, x, n, m):
+        for j in range(n):
+            for k in range(m):
+                out[0] = out[0] * x[(n - 1 - j) * m + k]
+
+    def asserting(out, x, n, m):
+        for k in range(n):
+            assert x[k * m] >= 0
+
+    for function, hint in ((flat_rows, hints.RESCAN), (asserting, hints.VERSIONED)):
+        kernel = remove_dead_code(lowered(function, f64(1), f64(64), 8, 8, ndrange=1))
+        assert [op.attr for op in kernel.body.walk() if op.name == "if" and op.attr] == [hint]
+
+
+@pytest.mark.parametrize(("n", "m", "bad"), [(8, 8, None), (8, 9, 64), (2, 1 << 62, 1 << 62), (3, -1, None)])
+def test_a_product_of_a_counter_and_a_scalar_is_checked_exactly(ka_backend, n, m, bad):
+    @ka.kernel
+    def flat_rows(out, x, n, m):
+        total = 0.0
+        for j in range(n):
+            for k in range(min(m, 9)):
+                total += x[(n - 1 - j) * m + k]
+        out[0] = total
+
+    out = f64(1)
+    if bad:
+        with pytest.raises(IndexError, match=f"index {bad} is out of bounds for x"):
+            flat_rows(out, np.arange(64.0), n, m, ndrange=1, backend=ka_backend)
+    else:
+        flat_rows(out, np.arange(64.0), n, m, ndrange=1, backend=ka_backend)
+        assert out[0] == sum(range(n * m))
