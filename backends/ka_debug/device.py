@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from ka.abi.python_arguments import PythonArguments
     from ka.ir import Kernel
     from ka.signature import Options
-    from ka_debug.program import Program
+    from ka_debug.flat_kernel import FlatKernel
 
 _ALIGNMENT = 64
 
@@ -52,8 +52,8 @@ class _Stream(Stream):
 
 
 class _Interpreted(Executable):
-    def __init__(self, program: Program) -> None:
-        self._program = program
+    def __init__(self, kernel: FlatKernel) -> None:
+        self._kernel = kernel
 
     def choose_workgroup(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         # Small, so that even a small test has several groups, and usually a partial one.
@@ -70,7 +70,7 @@ class _Interpreted(Executable):
         from ka_debug import interpreter
 
         assert isinstance(stream, _Stream)
-        stream.leave(interpreter.run(self._program, block))
+        stream.leave(interpreter.run(self._kernel, block))
 
 
 class InterpreterDevice(Device):
@@ -98,12 +98,12 @@ class InterpreterDevice(Device):
     def cache_key(self) -> str:
         return "debug"
 
-    def compile(self, kernel: Kernel) -> Program:
-        from ka_debug.program import flatten
+    def compile(self, kernel: Kernel) -> FlatKernel:
+        from ka_debug.flat_kernel import flatten
 
         return flatten(kernel)
 
-    def load(self, compiled: Program) -> Executable:
+    def load(self, compiled: FlatKernel) -> Executable:
         return _Interpreted(compiled)
 
     def render(self, kernel: Kernel, stage: str) -> str:
@@ -125,6 +125,6 @@ class DebugDevice(InterpreterDevice):
         workgroup: tuple[int, ...],
         options: Options,
     ) -> None:
-        from ka_debug.player import play
+        from ka_debug.python_launch import run_items
 
-        play(function, arguments, tuple(ranges), workgroup, options)
+        run_items(function, arguments, tuple(ranges), workgroup, options)

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from ka.abi import reports
+from ka.abi.block import BlockFormat
 from ka.compiler.passes.number_sites import number_sites
 from ka.ir import Kernel
 from ka_debug import interpreter
-from ka_debug.program import flatten
+from ka_debug.flat_kernel import flatten
 from ka_debug.races import address_of
 
 
@@ -27,14 +28,12 @@ def interpret(
     """Run a kernel from any stage, print what it prints and raise its fault. A lowered one needs its `sites`."""
     if sites is None:
         kernel, sites = number_sites(kernel)
-    words: list[Any] = [reports.register(sites)]
+    axes = [ndrange] if isinstance(ndrange, int) else ndrange
+    ranges = [range(axis) if isinstance(axis, int) else axis for axis in axes]
     widths = kernel.workgroup or workgroup or [1] * len(kernel.axes)
-    for axis, width in zip([ndrange] if isinstance(ndrange, int) else ndrange, widths, strict=True):
-        span = range(axis) if isinstance(axis, int) else axis
-        words += (len(span), span.start, span.step, width, -(-len(span) // width))
-    for array, memory in zip(arrays, kernel.arrays, strict=True):
-        words += (address_of(array), *array.shape, *(stride // memory.type.size for stride in array.strides))
-    block = np.array(words, np.int64).tobytes()
-    for scalar, param in zip(scalars, kernel.scalars, strict=True):
-        block += param.type.dtype.type(scalar).tobytes().ljust(8, b"\0")
+    if (len(ranges), len(arrays)) != (len(widths), len(kernel.arrays)):
+        raise ValueError(f"{kernel.name} takes {len(widths)} axes and {len(kernel.arrays)} arrays.")
+    values = [param.type.dtype.type(scalar).item() for scalar, param in zip(scalars, kernel.scalars, strict=True)]
+    tag, addresses = reports.register(sites), map(address_of, arrays)
+    block, _ = BlockFormat.of(kernel).pack(tag, ranges, widths, addresses, arrays, values)
     interpreter.run(flatten(kernel), block).deliver()

@@ -10,16 +10,18 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ka.abi.reports import index_error
+from ka.bases import KernelBase
 from ka.compiler.frontend import source
+from ka.compiler.frontend.definitions import nested_codes
 from ka.compiler.frontend.library import numba_calls
 from ka.errors import KernelAssertionError, KernelIndexError, KernelZeroDivisionError
 from ka_debug import arithmetic, library, rewrite
 from ka_debug.arithmetic import OPERATORS, Fault, is_number
 from ka_debug.updates import SUMS, Cells, Forwarder, Write
-from ka_debug.views import Buffer, FromEnd, View, number
+from ka_debug.views import CheckedArray, NegativeLiteral, WatchedMemory, number
 
 if TYPE_CHECKING:
-    from ka_debug.player import Launch
+    from ka_debug.python_launch import PythonLaunch
 
 
 class _Indexed:
@@ -42,11 +44,13 @@ class _Indexed:
 
 
 def _plain(index: Any) -> Any:
-    return tuple(map(_plain, index)) if type(index) is tuple else int(index) if type(index) is FromEnd else index
+    return (
+        tuple(map(_plain, index)) if type(index) is tuple else int(index) if type(index) is NegativeLiteral else index
+    )
 
 
 class Hooks:
-    def __init__(self, launch: Launch) -> None:
+    def __init__(self, launch: PythonLaunch) -> None:
         self.launch = launch
         self.forwarder: Forwarder | None = None  # while an object's own subscript runs for `+=` or `-=`
         self.lines: dict[int, list[str]] = {}  # by the id of each recompiled code object
@@ -76,7 +80,7 @@ class Hooks:
             return self._library.get(function) or self._constructor(function)
         if kind is np.ufunc:
             return library.of_ufunc(function)
-        if source.is_library(kind.__module__):
+        if isinstance(function, KernelBase) or source.is_library(kind.__module__):
             if str(getattr(function, "__module__", None)).partition(".")[0] == "numpy":
                 return library.of_numpy(function)
             if scalar := numba_calls.scalar_kind(function):
@@ -89,7 +93,7 @@ class Hooks:
         return self.callee(function.__call__)
 
     def _dispatched(self, function: Any, first: Any, /, *args: Any, **kwargs: Any) -> Any:
-        chosen = function.dispatch(np.ndarray if type(first) is View else type(first))
+        chosen = function.dispatch(np.ndarray if type(first) is CheckedArray else type(first))
         return self.callee(chosen)(first, *args, **kwargs)
 
     def _recompiled(self, function: FunctionType) -> FunctionType:
@@ -115,7 +119,7 @@ class Hooks:
         except source.NoSource:  # generated, as a dataclass's methods are: the compiler has refused all others
             return function.__code__
         new = rewrite.recompile(function.__code__, found, self)
-        self.lines.update({id(inner): found.lines for inner in rewrite.nested(new)})
+        self.lines.update({id(inner): found.lines for inner in nested_codes(new)})
         return new
 
     def _constructor(self, cls: Any) -> Any:
@@ -160,7 +164,7 @@ class Hooks:
         return self.binary(name, a, b, exact=True)
 
     def in_place(self, name: str, a: Any, b: Any) -> Any:
-        if type(a) is View:
+        if type(a) is CheckedArray:
             a.update(functools.partial(self.binary, name), b, name in SUMS)
             return a
         method = None if is_number(a) else getattr(a, f"__i{OPERATORS[name][1]}__", None)
@@ -176,16 +180,18 @@ class Hooks:
 
     # Arrays
 
-    from_end = FromEnd
+    from_end = NegativeLiteral
 
     def cells(self, holder: Any, name: str) -> Cells:
         return Cells(self, holder, name)
 
     def indexable(self, holder: Any, name: str) -> Any:
-        if type(holder) is View or isinstance(holder, type):
+        if type(holder) is CheckedArray or isinstance(holder, type):
             return holder
         return (
-            View(holder, Buffer(self.launch, name)) if isinstance(holder, np.ndarray) else _Indexed(self, holder, name)
+            CheckedArray(holder, WatchedMemory(self.launch, name))
+            if isinstance(holder, np.ndarray)
+            else _Indexed(self, holder, name)
         )
 
     def update(self, name: str, cell: tuple[Any, Write], operand: Any) -> None:
@@ -194,18 +200,18 @@ class Hooks:
 
     def named(self, value: Any, name: str) -> Any:
         """A new local or private array takes the name of its variable."""
-        if type(value) is View:
-            value.christen(name)
+        if type(value) is CheckedArray:
+            value.name_once(name)
         return value
 
     # Statements
 
     def looped(self, iterable: Iterable[Any]) -> Iterable[Any]:
-        return iterable if isinstance(iterable, range | View) else self.unrolled(iterable)
+        return iterable if isinstance(iterable, range | CheckedArray) else self.unrolled(iterable)
 
     def unrolled(self, iterable: Iterable[Any]) -> Iterator[Any]:
         """Each trip of an unrolled loop has local arrays of its own."""
-        trips, loop = self.launch.player.trips, object()
+        trips, loop = self.launch.running.trips, object()
         try:
             for trips[loop], member in enumerate(iterable):
                 yield member

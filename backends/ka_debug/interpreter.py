@@ -14,15 +14,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ka.abi import reports
-from ka.abi.block import TAG_WORD
+from ka.abi.block import GROUPS, TAG_WORD, WORD_BYTES, axis_word
 from ka.errors import Error, InternalError
 from ka.ir import Scope
 from ka.ir.ops import COLLECTIVES, CONTROL, IDS
 from ka_debug import shared_ops
+from ka_debug.flat_kernel import Body, FlatKernel, Instruction, Storage
 from ka_debug.items import Grid, Item
-from ka_debug.program import Body, Instruction, Program, Storage
 from ka_debug.pure_ops import function_of
-from ka_debug.races import ATOMIC, READ, WRITE, Access, Races, address_of, granule_of
+from ka_debug.races import ATOMIC, READ, WRITE, MemoryAccess, Races, address_of, granule_of
 
 Slots = list[Any]
 Step = Callable[[Slots], Any]
@@ -48,8 +48,8 @@ class _Wait(NamedTuple):
 Run = Generator[_Wait, Any, Any]
 
 
-def run(program: Program, block: bytes) -> reports.Reports:
-    launch = _Launch(program, block)
+def run(kernel: FlatKernel, block: bytes) -> reports.Reports:
+    launch = _Interpretation(kernel, block)
     refusal = None
     try:
         with np.errstate(all="ignore"):
@@ -62,26 +62,26 @@ def run(program: Program, block: bytes) -> reports.Reports:
     return reports.Reports(text, fault or refusal)
 
 
-class _Launch:
+class _Interpretation:
     item: Item
     private: dict[int, Array]  # of `item`
 
-    def __init__(self, program: Program, block: bytes) -> None:
-        self.program = program
+    def __init__(self, kernel: FlatKernel, block: bytes) -> None:
+        self.kernel = kernel
         words: list[int] = np.frombuffer(block, np.int64).tolist()
         self.tag = words[TAG_WORD]
-        axes = [words[1 + 5 * axis : 5 + 5 * axis] for axis in range(program.rank)]
+        axes = [words[axis_word(axis) : axis_word(axis, GROUPS)] for axis in range(kernel.rank)]
         ranges = tuple(range(start, start + size * step, step) for size, start, step, _ in axes)
-        self.grid = Grid(program.name, ranges, tuple(axis[3] for axis in axes))
-        self.slots = list(program.slots)
-        for slot, word, type in program.params:
-            self.slots[slot] = np.frombuffer(block, type.dtype, 1, 8 * word)[0]
+        self.grid = Grid(kernel.name, ranges, tuple(axis[3] for axis in axes))
+        self.slots = list(kernel.slots)
+        for slot, word, type in kernel.params:
+            self.slots[slot] = np.frombuffer(block, type.dtype, 1, WORD_BYTES * word)[0]
         self.arguments = {
             number: self._argument(memory, words[memory.address_word])
-            for number, memory in enumerate(program.memories)
+            for number, memory in enumerate(kernel.memories)
             if memory.address_word is not None
         }
-        self.races = Races(granule_of(self.arguments.values()), _same)
+        self.races = Races(granule_of(self.arguments.values()))
         self.buffer = np.zeros(reports.REPORT_WORDS, np.int64)
         self.phase = 0
         self.local: dict[int, tuple[Array, Races]] = {}
@@ -94,8 +94,8 @@ class _Launch:
         strides = [int(self.slots[slot]) * memory.type.size for slot in memory.strides]
         reach = [(extent - 1) * stride for extent, stride in zip(shape, strides)]
         before, after = -sum(n for n in reach if n < 0), sum(n for n in reach if n > 0) + memory.type.size
-        span = (ctypes.c_char * (before + after)).from_address(address - before)
-        return np.ndarray(shape, memory.type.dtype, memoryview(span), before, strides)
+        raw = (ctypes.c_char * (before + after)).from_address(address - before)
+        return np.ndarray(shape, memory.type.dtype, memoryview(raw), before, strides)
 
     def _scratch(self, memory: Storage) -> Array:
         array = np.empty([self.slots[slot] for slot in memory.shape], memory.type.dtype)
@@ -106,11 +106,11 @@ class _Launch:
         return array
 
     def run(self) -> None:
-        body = self._waiting_body(self.program.body)
-        for team in self.grid.teams(with_padding=not self.program.skips_padding):
+        body = self._waiting_body(self.kernel.body)
+        for items in self.grid.items_by_group(with_padding=not self.kernel.skips_padding):
             self.local, self.uniform = {}, {}
             self.phase += 1
-            self._run_group([(item, body(list(self.slots)), {}) for item in team])
+            self._run_group([(item, body(list(self.slots)), {}) for item in items])
 
     def _run_group(self, live: list[tuple[Item, Run, dict[int, Array]]]) -> None:
         answers: Sequence[Any] = [None] * len(live)
@@ -149,7 +149,7 @@ class _Launch:
         return [offered.get(wait.args[1], values[0].dtype.type(0)) for wait in waits]
 
     def _refusal(self, problem: str, op: Instruction) -> InternalError:
-        return InternalError(f"ka made bad code for {self.program.name}: {problem}. Please report this.", op.location)
+        return InternalError(f"ka made bad code for {self.kernel.name}: {problem}. Please report this.", op.location)
 
     # Control flow. Blocks without collectives run as plain calls, which are several times faster.
 
@@ -259,16 +259,16 @@ class _Launch:
 
     def _finder(self, number: int) -> Callable[[], tuple[Array, Races | None]]:
         """The running item's array of this number, and its history if it can have a race."""
-        memory = self.program.memories[number]
+        memory = self.kernel.memories[number]
         if memory.scope is Scope.GLOBAL:
             array = self.arguments[number]
-            written = [self.arguments[other] for other in self.program.written if other in self.arguments]
+            written = [self.arguments[other] for other in self.kernel.written if other in self.arguments]
             found = array, self.races if any(np.may_share_memory(array, other) for other in written) else None
             return lambda: found
 
         def local() -> tuple[Array, Races]:
             if number not in self.local:
-                self.local[number] = self._scratch(memory), Races(memory.type.size, _same)
+                self.local[number] = self._scratch(memory), Races(memory.type.size)
             return self.local[number]
 
         def private() -> tuple[Array, None]:
@@ -279,7 +279,7 @@ class _Launch:
         return local if memory.scope is Scope.LOCAL else private
 
     def _access(self, op: Instruction) -> Step:
-        memory, find, kind = self.program.memories[op.memory], self._finder(op.memory), _KINDS[op.name]
+        memory, find, kind = self.kernel.memories[op.memory], self._finder(op.memory), _KINDS[op.name]
         rank = len(memory.shape)
         index_slots, operand_slots = op.args[:rank], op.args[rank:]
         base = address_of(self.arguments[op.memory]) if memory.scope is Scope.GLOBAL else 0
@@ -295,7 +295,7 @@ class _Launch:
                 address += i * stride
             if races:
                 races.record(
-                    address, array.itemsize, Access(self.item, self.phase, kind, memory.name, index, op.location)
+                    address, array.itemsize, MemoryAccess(self.item, self.phase, kind, memory.name, index, op.location)
                 )
             if kind == WRITE:
                 array[index] = slots[operand_slots[0]]
@@ -305,10 +305,6 @@ class _Launch:
                 array[index] = shared_ops.after_atomic(op.attr, old, [slots[slot] for slot in operand_slots])
 
         return run
-
-
-def _same(location: Any) -> Any:
-    return location
 
 
 def _assigning(op: Instruction, function: Callable[..., Any]) -> Step:

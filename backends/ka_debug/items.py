@@ -14,23 +14,23 @@ class Grid(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return tuple(len(span) for span in self.ranges)
+        return tuple(len(ids) for ids in self.ranges)
 
     @property
     def groups(self) -> tuple[int, ...]:
         return tuple(-(-size // width) for size, width in zip(self.shape, self.workgroup))
 
-    def teams(self, with_padding: bool) -> Iterator[list[Item]]:
+    def items_by_group(self, with_padding: bool) -> Iterator[list[Item]]:
         """The items of each group, in `local_linear_id` order."""
         shape = self.shape
         for group in _indices(self.groups):
-            team = []
+            items = []
             for rank, local in enumerate(_indices(self.workgroup)):
                 position = tuple([g * width + i for g, width, i in zip(group, self.workgroup, local)])
                 in_range = all(p < size for p, size in zip(position, shape))
                 if in_range or with_padding:
-                    team.append(Item(self, group, local, position, rank, in_range))
-            yield team
+                    items.append(Item(self, group, local, position, rank, in_range))
+            yield items
 
 
 class Item(NamedTuple):
@@ -43,7 +43,7 @@ class Item(NamedTuple):
 
     @property
     def global_id(self) -> tuple[int, ...]:
-        return tuple([span.start + p * span.step for span, p in zip(self.grid.ranges, self.position)])
+        return tuple([ids.start + p * ids.step for ids, p in zip(self.grid.ranges, self.position)])
 
     @property
     def name(self) -> str:

@@ -14,13 +14,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-import ka
+from ka import language
+from ka.bases import includes_arrays
 from ka.compiler.frontend.library import numba_calls
 from ka.errors import KernelZeroDivisionError
 from ka.ir.ops import ELEMENTWISE
 from ka_debug import arithmetic
 from ka_debug.arithmetic import OPERATORS, WEAK, Fault, convert, is_number, is_whole, promote, strong
-from ka_debug.views import View, number
+from ka_debug.views import CheckedArray, number
 
 if TYPE_CHECKING:
     from ka_debug.hooks import Hooks
@@ -33,7 +34,7 @@ _UFUNC_OPERATORS: dict[Any, str] = {np.floor_divide: "FloorDiv", np.remainder: "
 
 def runs_as_it_is(function: FunctionType) -> bool:
     module = str(function.__globals__.get("__name__"))
-    return module == "ka.language" or module.partition(".")[0] in _TRUSTED
+    return module == language.__name__ or module.partition(".")[0] in _TRUSTED
 
 
 def of_ufunc(ufunc: Any) -> Function:
@@ -54,7 +55,7 @@ def of_numpy(function: Function) -> Function:
     reads = function not in (np.shape, np.ndim, np.size, np.result_type, np.iscomplexobj, np.isscalar)
 
     def call(*args: Any, **keywords: Any) -> Any:
-        result = function(*[np.asarray(x) if reads and type(x) is View else x for x in args], **keywords)
+        result = function(*[np.asarray(x) if reads and type(x) is CheckedArray else x for x in args], **keywords)
         return result[()] if isinstance(result, np.ndarray) and not result.ndim else result
 
     return call
@@ -120,9 +121,7 @@ def _extreme(hooks: Hooks, builtin: Function, ufunc: Function) -> Function:
 
 
 def _isinstance(value: Any, classes: Any) -> bool:
-    if type(value) is View:
-        return issubclass(np.ndarray, classes) or issubclass(ka.Array, classes)
-    return isinstance(value, classes)
+    return includes_arrays(classes) if type(value) is CheckedArray else isinstance(value, classes)
 
 
 def _range(*args: Any) -> range:
@@ -185,11 +184,11 @@ def replacements(hooks: Hooks) -> dict[Any, Function]:
         math.prod: folding("Mult", 1),
         isinstance: _isinstance,
         range: _range,
-        type: lambda value: np.ndarray if type(value) is View else type(value),
+        type: lambda value: np.ndarray if type(value) is CheckedArray else type(value),
         map: lambda function, *rest: map(hooks.callee(function), *rest),
         filter: lambda function, values: filter(function and hooks.callee(function), values),
         functools.reduce: lambda function, *rest: functools.reduce(hooks.callee(function), *rest),
-        ka.unroll: tuple,
+        language.unroll: tuple,
     }
 
 

@@ -22,7 +22,7 @@ _VERBS = ("reads", "writes", "atomically updates", "adds to")
 _CONFLICTS = ((WRITE, ATOMIC, ADD), (WRITE, READ, ATOMIC, ADD), (WRITE, READ), (WRITE, READ))
 
 
-class Access(NamedTuple):
+class MemoryAccess(NamedTuple):
     item: Item
     phase: int  # how many barriers the launch had passed
     kind: int
@@ -35,14 +35,14 @@ class Access(NamedTuple):
 class Races:
     """The history of one address space, in cells of `granule` bytes."""
 
-    def __init__(self, granule: int, locate: Callable[[Any], Location | None]) -> None:
+    def __init__(self, granule: int, locate: Callable[[Any], Location | None] = lambda place: place) -> None:
         self.granule = granule
         self.locate = locate
         # For each kind and cell: the first access of all, then those of up to two items in the latest phase.
-        self._seen: tuple[dict[int, list[Access]], ...] = ({}, {}, {}, {})
+        self._seen: tuple[dict[int, list[MemoryAccess]], ...] = ({}, {}, {}, {})
         self.last_writer: dict[int, Item] = {}  # by address
 
-    def record(self, address: int, nbytes: int, access: Access) -> None:
+    def record(self, address: int, nbytes: int, access: MemoryAccess) -> None:
         item, phase = access.item, access.phase
         if access.kind != READ:
             self.last_writer[address] = item
@@ -59,7 +59,7 @@ class Races:
             elif len(history) < 3 and history[-1].item is not item:
                 history.append(access)
 
-    def _error(self, first: Access, second: Access) -> RaceError:
+    def _error(self, first: MemoryAccess, second: MemoryAccess) -> RaceError:
         if first.item.group == second.item.group:
             cause = "with no barrier between them"
             remedy = "Put a ka.barrier() between the accesses, use atomics for both, or give each item its own element."
@@ -77,7 +77,7 @@ class Races:
         return RaceError("\n".join(lines), self.locate(second.place))
 
 
-def _told(access: Access) -> str:
+def _told(access: MemoryAccess) -> str:
     return f"{access.item.name} {_VERBS[access.kind]} {access.array}{access.view}{subscript(access.indices)}"
 
 

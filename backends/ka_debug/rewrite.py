@@ -8,10 +8,10 @@ import __future__
 
 import ast
 import copy
-from collections.abc import Iterator
 from types import CodeType
 from typing import Any, TypeVar
 
+from ka.compiler.frontend.definitions import nested_codes
 from ka.compiler.frontend.source import Source, room_for_deep_trees
 from ka.compiler.frontend.syntax import is_negative_literal
 from ka_debug.constants import Constants
@@ -38,17 +38,10 @@ def recompile(code: CodeType, source: Source, hooks: object) -> CodeType:
     module.body[0].body[0].name, module.body[0].body[0].body = _OUTER, [statement]
     flags = __future__.annotations.compiler_flag  # a kernel never evaluates annotations
     compiled = compile(ast.fix_missing_locations(module), code.co_filename, "exec", flags, dont_inherit=True)
-    scope = next(inner for inner in nested(compiled) if inner.co_name == _OUTER)
+    scope = next(inner for inner in nested_codes(compiled) if inner.co_name == _OUTER)
     (result,) = (constant for constant in scope.co_consts if isinstance(constant, CodeType))
     names = {"co_name": code.co_name, "co_qualname": code.co_qualname}
     return _with_hooks(result, hooks).replace(**names)  # type: ignore[arg-type]
-
-
-def nested(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from nested(constant)
 
 
 def _with_hooks(code: CodeType, hooks: object) -> CodeType:

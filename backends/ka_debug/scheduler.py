@@ -30,15 +30,15 @@ class _Turn(Generic[_Member]):
 
 
 class Scheduler(Generic[_Member]):
-    """`play(member)` runs one item. `meet(members, requests)` gives the answers, once all that are left wait."""
+    """`run_item(member)` runs one item. `meet(members, requests)` gives the answers, once all that are left wait."""
 
     def __init__(
         self,
         members: Sequence[_Member],
-        play: Callable[[_Member], None],
+        run_item: Callable[[_Member], None],
         meet: Callable[[list[_Member], list[Any]], Sequence[Any]],
     ) -> None:
-        self._play, self._meet = play, meet
+        self._run_item, self._meet = run_item, meet
         self._ready = deque(_Turn(member) for member in members)
         self._waiting: list[_Turn[_Member]] = []
         self._threaded: list[_Turn[_Member]] = []
@@ -51,7 +51,7 @@ class Scheduler(Generic[_Member]):
         try:
             while self._ready and not self._threaded:
                 self._current = self._ready.popleft()
-                self._play(self._current.member)
+                self._run_item(self._current.member)
             self._conduct(until=None)
         finally:
             self.abandoned = True
@@ -105,7 +105,7 @@ class Scheduler(Generic[_Member]):
 
     def _work(self, turn: _Turn[_Member]) -> None:
         try:
-            self._play(turn.member)
+            self._run_item(turn.member)
         except Abandoned:
             pass
         except BaseException as error:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
-from ka_debug.views import View
+from ka_debug.views import CheckedArray
 
 if TYPE_CHECKING:
     from ka_debug.hooks import Hooks
@@ -25,21 +25,21 @@ class Cells:
 
     def __getitem__(self, index: Any) -> tuple[Any, Write]:
         holder = self._holder
-        if type(holder) is not View and self._is_sum:
+        if type(holder) is not CheckedArray and self._is_sum:
             return Forwarder(self._hooks).place(holder, index)
-        if type(holder) is View and holder.names_element(index):
+        if type(holder) is CheckedArray and holder.names_element(index):
             return holder.place(index, self._is_sum)
 
         def write(combine: Combine, old: Any, operand: Any) -> None:
             new = combine(old, operand)
-            if type(holder) is not View:  # whose part has been changed in place
+            if type(holder) is not CheckedArray:  # whose part has been changed in place
                 holder[index] = new
 
         return holder[index], write
 
 
-class _Read(NamedTuple):
-    view: View
+class _HeldRead(NamedTuple):
+    view: CheckedArray
     key: Any
     value: Any
     write: Write
@@ -52,7 +52,7 @@ class Forwarder:
 
     def __init__(self, hooks: Hooks) -> None:
         self._hooks = hooks
-        self._reads: list[_Read] = []
+        self._reads: list[_HeldRead] = []
         self._sum: tuple[Any, Combine, Any, Any] | None = None  # the new value, and how it was made
 
     def place(self, holder: Any, index: Any) -> tuple[Any, Write]:
@@ -67,11 +67,11 @@ class Forwarder:
         self._record_reads(but=old)
         return old, write
 
-    def read(self, view: View, index: Any) -> Any:
-        self._reads.append(_Read(view, index, *view.place(index, True)))
+    def read(self, view: CheckedArray, index: Any) -> Any:
+        self._reads.append(_HeldRead(view, index, *view.place(index, True)))
         return self._reads[-1].value
 
-    def write(self, view: View, index: Any, value: Any) -> None:
+    def write(self, view: CheckedArray, index: Any, value: Any) -> None:
         if self._sum and value is self._sum[0]:
             for n, read in enumerate(self._reads):
                 if read.value is self._sum[2] and read.view.address(read.key) == view.address(index):

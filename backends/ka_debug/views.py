@@ -14,25 +14,25 @@ from ka.abi.reports import index_error
 from ka.errors import KernelAssertionError, KernelIndexError, KernelZeroDivisionError, RaceError
 from ka_debug import shared_ops
 from ka_debug.arithmetic import Fault, convert
-from ka_debug.races import ADD, ATOMIC, READ, WRITE, Access, Races, address_of, subscript
+from ka_debug.races import ADD, ATOMIC, READ, WRITE, MemoryAccess, Races, address_of, subscript
 
 if TYPE_CHECKING:
-    from ka_debug.player import Launch
+    from ka_debug.python_launch import PythonLaunch
     from ka_debug.updates import Write
 
 Array = np.ndarray[Any, Any]
 _WHOLE = slice(None)
 
 
-class FromEnd(int):
+class NegativeLiteral(int):
     """A negative literal in a subscript."""
 
 
 @dataclass
-class Buffer:
+class WatchedMemory:
     """The memory that an array and its views share."""
 
-    launch: Launch
+    launch: PythonLaunch
     name: str
     races: Races | None = None
     written: set[int] | None = None  # the addresses that hold a value, if it was not filled
@@ -44,7 +44,7 @@ class Buffer:
 
 def number(x: Any) -> Any:
     """A 0-d array stands for its element, and a member of an `IntEnum` for its value."""
-    if type(x) is View:
+    if type(x) is CheckedArray:
         return x if x.ndim else x[()]
     return int(x) if isinstance(x, int) and type(x) is not bool else x
 
@@ -53,14 +53,14 @@ def _of_element(function: Any) -> Callable[..., Any]:
     return lambda self, *others: function(self[()], *map(number, others))
 
 
-def _of_contents(name: str) -> Callable[[View], Any]:
+def _of_contents(name: str) -> Callable[[CheckedArray], Any]:
     return lambda self: getattr(np.asarray(self), name)()
 
 
-class View:
+class CheckedArray:
     """An array or a part of one. In a debugger, `a.numpy()` gives its contents."""
 
-    def __init__(self, array: Array, buffer: Buffer, origins: Sequence[int | None] = (), path: str = "") -> None:
+    def __init__(self, array: Array, buffer: WatchedMemory, origins: Sequence[int | None] = (), path: str = "") -> None:
         self._array = array
         self._buffer = buffer
         self._origins = tuple(origins) or (None,) * array.ndim  # None: not from `ka.offset`, so it may wrap
@@ -73,7 +73,7 @@ class View:
     def numpy(self) -> Array:
         return self._array
 
-    def christen(self, name: str) -> None:
+    def name_once(self, name: str) -> None:
         if not self._buffer.is_named:
             self._buffer.name, self._buffer.is_named = name, True
 
@@ -110,7 +110,7 @@ class View:
 
     def update(self, combine: Callable[[Any, Any], Any], operand: Any, is_sum: bool) -> None:
         """An operator in place, such as `a[i, :] += operand`."""
-        operands = np.asarray(operand) if isinstance(operand, View) and operand.ndim else number(operand)
+        operands = np.asarray(operand) if isinstance(operand, CheckedArray) and operand.ndim else number(operand)
         if np.ndim(operands) and np.shape(operands) != self.shape:
             raise Fault(KernelIndexError, f"what is assigned differs in shape from {self._name}")
         for index, position in zip(self._indices(), np.ndindex(self.shape)):
@@ -141,8 +141,8 @@ class View:
         return slice not in map(type, self._resolve(index)[0])
 
     @property
-    def T(self) -> View:
-        return View(self._array.T, self._buffer, self._origins[::-1], f"{self._path}.T")
+    def T(self) -> CheckedArray:
+        return CheckedArray(self._array.T, self._buffer, self._origins[::-1], f"{self._path}.T")
 
     def fill(self, value: Any) -> None:
         self[...] = value
@@ -152,7 +152,7 @@ class View:
         if slice in map(type, parts):
             kept = [(part, first) for part, first in zip(parts, self._origins) if type(part) is slice]
             origins = [first if part == _WHOLE else None for part, first in kept]
-            return View(self._array[positions], self._buffer, origins, self._path + subscript(parts))
+            return CheckedArray(self._array[positions], self._buffer, origins, self._path + subscript(parts))
         if self._buffer.is_argument and (forwarder := self._buffer.launch.hooks.forwarder):
             return forwarder.read(self, index)
         self._touch(READ, parts, positions)
@@ -168,8 +168,8 @@ class View:
             self._array[positions] = convert(value, self.dtype)
             return
         target = self[index]
-        value = np.asarray(value) if isinstance(value, View) else value  # read first, as the two may overlap
-        is_sequence = isinstance(value, tuple | list | View | np.ndarray)
+        value = np.asarray(value) if isinstance(value, CheckedArray) else value  # read first, as the two may overlap
+        is_sequence = isinstance(value, tuple | list | CheckedArray | np.ndarray)
         if is_sequence and len(value) != len(target):
             raise Fault(KernelIndexError, f"what is assigned differs in shape from {target._name}")
         for position, member in enumerate(value if is_sequence else [value] * len(target)):
@@ -201,7 +201,7 @@ class View:
             if type(part) is slice:
                 positions.append(_from_zero(part, first))
                 continue
-            position = operator.index(part) + (extent * (type(part) is FromEnd) if first is None else -first)
+            position = operator.index(part) + (extent * (type(part) is NegativeLiteral) if first is None else -first)
             if not 0 <= position < extent:
                 written = [o if type(p) is slice else int(p) for p, o in zip(parts, self.origin)]
                 launch = self._buffer.launch
@@ -218,7 +218,7 @@ class View:
             return
         address = self._address_of(positions)
         if buffer.races:
-            access = Access(launch.item, launch.phase, kind, buffer.name, parts, stack, self._path)
+            access = MemoryAccess(launch.item, launch.phase, kind, buffer.name, parts, stack, self._path)
             buffer.races.record(address, self.itemsize, access)
         if buffer.written is not None:
             if kind != WRITE and address not in buffer.written:

@@ -2,6 +2,9 @@
 
 Values known at compile time are plain Python objects; the rest are in `values`. Calls are inlined, and tuples and
 records are split into scalars. `tracing` is the place to start reading.
+
+There are three layers, which .importlinter lists: operations on values, the evaluator of syntax, and `library`.
+The lower ones reach the higher only through `Trace.call`, `Trace.inline` and `registry`.
 """
 
 from __future__ import annotations
@@ -36,6 +39,6 @@ def trace(
 
     If they hold objects, `reader` has those, and gains what the kernel reads from them.
     """
-    from ka.compiler.frontend.tracing import trace_kernel  # not before the first launch: `import ka` stays quick
+    from ka.compiler.frontend import library, tracing  # noqa: F401 (not before the first launch: `import ka` stays quick)
 
-    return Traced(*trace_kernel(function, arguments, space, options, reader))
+    return Traced(*tracing.trace_kernel(function, arguments, space, options, reader))

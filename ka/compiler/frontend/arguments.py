@@ -15,7 +15,7 @@ from ka import reads, trees
 from ka.compiler.frontend import arrays
 from ka.compiler.frontend.context import Trace
 from ka.compiler.frontend.conversions import dtype_kind
-from ka.compiler.frontend.values import Argument, List, Number, Partial, Record, Refused, is_constant
+from ka.compiler.frontend.values import LazyObject, List, Number, Partial, Record, Refused, is_constant
 from ka.errors import CompileError, LaunchError
 from ka.ir import I64, Memory, Param
 from ka.reads import MISSING, Read, Reader
@@ -25,10 +25,16 @@ MAX_MEMBERS = 4096  # of a list that is read as a whole
 _MAX_PLAIN = 256  # members of an object that a join may copy
 
 
-class _Lazy(Argument):
+class _Lazy(LazyObject):
     def __init__(self, t: Trace, position: int, name: str, cls: type) -> None:
         super().__init__(position, name, cls)
         self.trace = t
+
+    def truth(self, t: Trace) -> Any:
+        return constant(t, self, f"bool({self.name})", operator.truth)
+
+    def length(self, t: Trace) -> Any:
+        return constant(t, self, f"len({self.name})", len)
 
     def is_plain(self) -> bool:
         if issubclass(self.cls, dict | list | tuple) and self.cls not in (dict, list):
@@ -42,6 +48,10 @@ class _Lazy(Argument):
 
 
 class _Object(_Lazy, Record):
+    def contains(self, t: Trace, member: Any) -> Any:
+        can_ask = is_constant(member) and hasattr(self.cls, "__contains__")
+        return related(t, operator.contains, self, member) if can_ask else NotImplemented
+
     @property
     def fields(self) -> dict[Any, Any]:  # type: ignore[override]
         """Reads everything that it stores."""
@@ -105,19 +115,19 @@ def resolved(t: Trace, value: Any) -> Any:
         return tuple.__new__(type(value), [resolved(t, member) for member in tuple.__iter__(value)])
     if type(value) is Record:
         return Record(dict, {key: resolved(t, member) for key, member in value.fields.items()})
-    if not isinstance(value, Argument):
+    if not isinstance(value, LazyObject):
         return value
     is_function = value.cls is MethodType or reads.in_class(value.cls, "__call__") is not MISSING
     if is_function and not hasattr(value.cls, "__dataclass_fields__"):
-        t.lessons.met_callables = True
-        if t.lessons.constant_callables:
+        t.hints.met_callables = True
+        if t.hints.constant_callables:
             return constant(t, value, f"ka.Static({value.name})", reads.itself)
     if value.cls is MethodType:
         return Partial(attribute(t, value, "__func__"), (attribute(t, value, "__self__"),))
     return value
 
 
-def example(t: Trace, holder: Argument) -> Any:
+def example(t: Trace, holder: LazyObject) -> Any:
     """The object at this launch. It may guide what to read, but only what is read may shape the code."""
     assert t.reader is not None
     return t.reader.objects[holder.position]
@@ -125,12 +135,12 @@ def example(t: Trace, holder: Argument) -> Any:
 
 def read(
     t: Trace,
-    holder: Argument,
+    holder: LazyObject,
     name: str,
     function: Callable[..., Any],
     *args: Any,
     as_constant: bool = False,
-    other: Argument | None = None,
+    other: LazyObject | None = None,
 ) -> Any:
     """`function(holder, *args)`, as Python gives it at each launch."""
     key = holder.position, function, args, other.position if other else None
@@ -143,81 +153,81 @@ def read(
         except Exception as error:
             t.refuse(f"reading {name} raised {type(error).__name__}: {error}")
         if type(value) in (bool, np.bool_) and not as_constant:
-            t.lessons.met_flags = True
-            request = request._replace(is_constant=t.lessons.constant_flags)
+            t.hints.met_flags = True
+            request = request._replace(is_constant=t.hints.constant_flags)
         spec = t.reader.add_answer(request, value)
         value = declare(t, name, spec)
         t.answers[key] = value if isinstance(spec, StaticSpec) else resolved(t, value)
     return t.answers[key]
 
 
-def constant(t: Trace, holder: Argument, name: str, function: Callable[..., Any], *args: Any) -> Any:
+def constant(t: Trace, holder: LazyObject, name: str, function: Callable[..., Any], *args: Any) -> Any:
     return read(t, holder, name, function, *args, as_constant=True)
 
 
-def attribute(t: Trace, holder: Argument, name: str) -> Any:
+def attribute(t: Trace, holder: LazyObject, name: str) -> Any:
     """Python's whole lookup, or MISSING."""
     return read(t, holder, f"{holder.name}.{name}", getattr, name, MISSING)
 
 
-def stored(t: Trace, holder: Argument, name: str) -> Any:
+def stored(t: Trace, holder: LazyObject, name: str) -> Any:
     """What the instance's own dict has, or MISSING."""
     if not holder.cls.__dictoffset__:
         return MISSING
     return read(t, holder, f"{holder.name}.{name}", reads.stored, name)
 
 
-def _base(holder: Argument) -> Any:
+def _base(holder: LazyObject) -> Any:
     return list if issubclass(holder.cls, list) else tuple if issubclass(holder.cls, tuple) else dict
 
 
-def length(t: Trace, holder: Argument) -> int:
+def length(t: Trace, holder: LazyObject) -> int:
     """Of what a list, tuple or dict stores."""
     function = len if type(example(t, holder)) in (list, dict) else _base(holder).__len__
     return int(constant(t, holder, f"len({holder.name})", function))
 
 
-def member(t: Trace, holder: Argument, position: int) -> Any:
+def member(t: Trace, holder: LazyObject, position: int) -> Any:
     function = operator.getitem if type(example(t, holder)) is list else _base(holder).__getitem__
     name = trees.path(holder.name, holder.cls, getattr(holder.cls, "_fields", None), position)
     return read(t, holder, name, function, position)
 
 
-def has_member(t: Trace, holder: Argument, position: int) -> bool:
+def has_member(t: Trace, holder: LazyObject, position: int) -> bool:
     count = _base(holder).__len__(example(t, holder))
     return bool(-count <= position < count)
 
 
-def keys(t: Trace, holder: Argument) -> tuple[Any, ...]:
+def keys(t: Trace, holder: LazyObject) -> tuple[Any, ...]:
     function = tuple if type(example(t, holder)) is dict else reads.keys
     return tuple(constant(t, holder, f"tuple({holder.name})", function))
 
 
-def entry(t: Trace, holder: Argument, key: Any) -> Any:
+def entry(t: Trace, holder: LazyObject, key: Any) -> Any:
     """What a dict stores, or MISSING."""
     return read(t, holder, f"{holder.name}[{key!r}]", dict.get, key, MISSING)
 
 
-def item(t: Trace, holder: Argument, key: Any) -> Any:
+def item(t: Trace, holder: LazyObject, key: Any) -> Any:
     """Python's whole `holder[key]`."""
     return read(t, holder, f"{holder.name}[{key!r}]", operator.getitem, key)
 
 
-def iterated(t: Trace, holder: Argument) -> Any:
+def iterated(t: Trace, holder: LazyObject) -> Any:
     """What Python's own loop over it gives."""
     found = read(t, holder, f"list({holder.name})", reads.first, MAX_MEMBERS + 1)
     return tuple(found.members)
 
 
-def related(t: Trace, relation: Callable[[Any, Any], Any], holder: Argument, other: Any) -> Any:
+def related(t: Trace, relation: Callable[[Any, Any], Any], holder: LazyObject, other: Any) -> Any:
     """Such as `holder is other`, for another argument or a constant."""
-    name = f"operator.{relation.__name__}({holder.name}, {other.name if isinstance(other, Argument) else '...'})"
-    if isinstance(other, Argument):
+    name = f"operator.{relation.__name__}({holder.name}, {other.name if isinstance(other, LazyObject) else '...'})"
+    if isinstance(other, LazyObject):
         return read(t, holder, name, relation, as_constant=True, other=other)
     return constant(t, holder, name, reads.compared, relation, reads.Pinned(other))
 
 
-def as_base(holder: Argument) -> Any:
+def as_base(holder: LazyObject) -> Any:
     """An instance of a subclass of dict, list or tuple, with nothing overridden."""
     assert isinstance(holder, _Lazy)
     base = _base(holder)

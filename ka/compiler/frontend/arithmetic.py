@@ -6,13 +6,15 @@ import operator
 from functools import partial, reduce
 from typing import Any
 
+import numpy as np
+
 from ka.compiler.frontend import kinds
 from ka.compiler.frontend.context import Trace
 from ka.compiler.frontend.conversions import convert, numeric, parts_as
 from ka.compiler.frontend.kinds import WEAK_BOOL, WEAK_FLOAT, WEAK_INT, Kind
-from ka.compiler.frontend.library import mathematics
+from ka.compiler.frontend.registry import from_complex_library, from_library
 from ka.compiler.frontend.values import Number, kind_of, number
-from ka.ir import BOOL, F16, F64, I8, I64, U8, U64, Value, const
+from ka.ir import BOOL, F16, F64, I8, I64, U8, U64, Type, Value, const
 
 MAX_MULTIPLIED_POWER = 16
 _MAX_CONSTANT_BITS = 100_000
@@ -50,7 +52,7 @@ def binary(t: Trace, name: str, a: Any, b: Any) -> Any:
     if common.is_complex:
         return _on_complex(t, name, common, a, b)
     if name in ("floordiv", "mod"):
-        return mathematics.from_library(t, f"float_{name}", convert(t, a, common), convert(t, b, common))
+        return from_library(t, f"float_{name}", convert(t, a, common), convert(t, b, common))
     return apply(t, "div" if name == "truediv" else name, common, a, b)
 
 
@@ -118,7 +120,7 @@ def _integer_power(t: Trace, common: Kind, base: Any, exponent: Any) -> Any:
         return _multiplied(t, common, base, int(convert(t, exponent, common)))
     if type(base) is not Number and base == 2:
         return convert(t, apply(t, "shl", Kind(I64), 1, exponent), common)
-    return mathematics.from_library(t, "integer_power", base, convert(t, exponent, Kind(U64)), convert(t, 1, common))
+    return from_library(t, "integer_power", base, convert(t, exponent, Kind(U64)), convert(t, 1, common))
 
 
 def _multiplied(t: Trace, common: Kind, base: Any, exponent: int) -> Any:
@@ -137,9 +139,9 @@ def _float_power(t: Trace, common: Kind, base: Any, exponent: Any) -> Any:
             product = _multiplied(t, common, base, abs(int(exponent)))
             return binary(t, "truediv", 1, product) if exponent < 0 else product
         if exponent == 0.5 and not common.is_complex:
-            return mathematics.from_library(t, "half_power", base)
+            return from_library(t, "half_power", base)
     if common.is_complex:
-        return mathematics.from_complex_library(t, "power", base, convert(t, exponent, common))
+        return from_complex_library(t, "power", base, convert(t, exponent, common))
     return apply(t, "pow", common, base, exponent)
 
 
@@ -156,7 +158,7 @@ def _on_complex(t: Trace, name: str, common: Kind, a: Any, b: Any) -> Any:
         op = "mul" if name == "mul" else "div"
         return number(common, t.op(op, p, r), t.op(op, q, r))
     if name == "truediv":
-        return mathematics.from_complex_library(t, "divide", number(common, p, q), number(common, r, s))
+        return from_complex_library(t, "divide", number(common, p, q), number(common, r, s))
     real = t.op("sub", t.op("mul", p, r), t.op("mul", q, s))
     return number(common, real, t.op("add", t.op("mul", p, s), t.op("mul", q, r)))
 
@@ -251,3 +253,25 @@ def with_even_ties(t: Trace, best: Any, contenders: tuple[Any, ...]) -> Any:
     winners = t.op("max", reduce(partial(t.op, "add"), wins), 1)
     terms = [term for value, won in zip(values, wins) for term in (value, t.op("div", won, winners))]
     return number(best.kind, t.pure("custom", (winner, *terms), winner.type))
+
+
+def to_int(t: Trace, rounding: str, value: Any) -> Any:
+    """`rounding` is "floor", "ceil", "trunc" or "rint"."""
+    value, own = numeric(t, value)
+    if own.is_complex:
+        t.refuse("a complex number cannot become an int. Take its .real, .imag or abs().")
+    if own.type.is_float and rounding != "trunc":
+        value = apply(t, rounding, own, value)
+    if type(value) is Number:
+        return convert(t, value, WEAK_INT)
+    if not np.isfinite(float(value) if own.type.is_float else 0):
+        t.refuse(f"{value} cannot become an int. Use np.iinfo(dtype).max for the largest integer.")
+    return int(value)
+
+
+def bit_count(t: Trace, value: Any) -> Any:
+    own = kind(value)
+    if own.type.is_float:
+        t.refuse(f"only an integer has a bit count, and this is {own}.")
+    unsigned = Kind(Type(f"uint{own.type.bits}"))
+    return number(unsigned, t.op("popcount", t.cast(parts_as(t, unary(t, "abs", value), own)[0], unsigned.type)))

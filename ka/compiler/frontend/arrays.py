@@ -1,23 +1,102 @@
-"""Arrays and their views: indexing, bounds checks, and loads."""
+"""Arrays and their views: indexing, bounds checks, loads and stores."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from ka.compiler.frontend import kinds, tables
+from ka.compiler.frontend import arithmetic, kinds, tables
 from ka.compiler.frontend.context import Trace
 from ka.compiler.frontend.conversions import index_value, numeric, parts_as
 from ka.compiler.frontend.kinds import Kind
-from ka.compiler.frontend.values import List, View, integer, number
-from ka.ir import I64, Const, Memory, Value, const
+from ka.compiler.frontend.ranges import clamped_slice
+from ka.compiler.frontend.registry import from_library
+from ka.compiler.frontend.values import Abstract, IndexedIterator, List, Number, Parts, integer, number
+from ka.ir import Const, Memory, Scope, Value, const
 from ka.ir.sites import check_index
+
+Combine = Callable[[Any, Any], Any] | None  # makes what is stored from an element and the given number
 
 
 class FromEnd(int):
     """A negative literal in a subscript."""
+
+
+class View(Abstract):
+    """An array or a part of one. Its axis `n` runs along the root's axis `axes[n]`, from that axis's start."""
+
+    description = "an array"
+    cls = np.ndarray
+
+    def __init__(
+        self,
+        root: Memory | np.ndarray[Any, Any],
+        name: str,
+        kind: Kind,
+        axes: tuple[int, ...],
+        starts: tuple[Value, ...],
+        steps: tuple[Value, ...],
+        shape: tuple[Value, ...],
+        origin: tuple[Value | None, ...],
+    ) -> None:
+        self.root = root  # a NumPy array is a constant table
+        self.name = name
+        self.kind = kind
+        self.axes = axes
+        self.starts = starts
+        self.steps = steps
+        self.shape = shape
+        self.origin = origin  # of each axis, from `ka.offset`
+
+    def as_number(self, t: Trace) -> Any:
+        return self if self.shape else load(t, self)
+
+    def truth(self, t: Trace) -> Any:
+        return numeric(t, self, "a condition")[0]
+
+    def iterate(self, t: Trace) -> IndexedIterator | None:
+        if not self.shape:
+            return None
+        return IndexedIterator(
+            integer(self.shape[0]), lambda n: _row(t, self, index_value(t, n)).as_number(t), unrolled=False
+        )
+
+    def get_item(self, t: Trace, key: Any) -> Any:
+        return select(t, self, key).as_number(t)
+
+    def set_item(self, t: Trace, key: Any, value: Any) -> None:
+        memory_of(t, self)
+        if not (value is self and key == ()):  # as `a[i, :] += 1` ends
+            fill(t, select(t, self, key), value)
+
+    def operate(self, t: Trace, name: str, *operands: Any) -> Any:
+        is_dot = name == "matmul" and all(isinstance(side, View) and len(side.shape) == 1 for side in operands)
+        return from_library(t, "numpy_dot", *operands) if is_dot else NotImplemented
+
+    def update(self, t: Trace, name: str, operand: Any, apply: Callable[[Any, Any], Any]) -> View:
+        def combine(old: Any, operand: Any) -> Any:
+            if name == "matmul":
+                t.refuse("`@=` does not work in a kernel. Write the product as loops.")
+            new = apply(old, operand)
+            given, wanted = arithmetic.kind(new).dtype, self.kind.dtype
+            if not np.can_cast(given, wanted, "same_kind"):  # NumPy never rounds to a lesser kind of number
+                t.refuse(f"this would store {given} results in an array of {wanted}. Convert the operand.")
+            return new
+
+        fill(t, self, operand, combine)
+        return self
+
+    def take_apart(self) -> Parts:
+        numbers = (*self.starts, *self.steps, *self.shape, *filter(None, self.origin))
+        return (id(self.root), self.axes, tuple(map(bool, self.origin))), [integer(part) for part in numbers]
+
+    def put_together(self, members: list[Any]) -> View:
+        parts = (member.parts[0] if type(member) is Number else const(member) for member in members)
+        groups = (self.starts, self.steps, self.shape, self.origin)
+        rebuilt: list[Any] = [tuple([old and next(parts) for old in group]) for group in groups]
+        return View(self.root, self.name, self.kind, self.axes, *rebuilt)
 
 
 def whole(root: Any, name: str, kind: Kind, shape: Sequence[Value], origin: Sequence[Value] = ()) -> View:
@@ -66,15 +145,9 @@ def transposed(view: View) -> View:
     return View(view.root, f"{view.name}.T", view.kind, axes, view.starts, steps, shape, origin)
 
 
-def row(t: Trace, view: View, position: Value) -> Any:
-    """The member at a position along the first axis that is known to be in range."""
-    part = restrict(t, view, [position, *[None] * (len(view.shape) - 1)])
-    return part if part.shape else load(t, part)
-
-
-def get(t: Trace, view: View, key: Any) -> Any:
-    part = select(t, view, key)
-    return part if part.shape else load(t, part)
+def _row(t: Trace, view: View, position: Value) -> View:
+    """The part at a position along the first axis that is known to be in range."""
+    return restrict(t, view, [position, *[None] * (len(view.shape) - 1)])
 
 
 def select(t: Trace, view: View, key: Any) -> View:
@@ -86,7 +159,7 @@ def select(t: Trace, view: View, key: Any) -> View:
     for axis, part in enumerate(keys):
         extent, origin = view.shape[axis], view.origin[axis]
         if isinstance(part, slice):
-            picks.append(_span(t, part, extent, origin))
+            picks.append(clamped_slice(t, part, extent, origin))
             continue
         if isinstance(view.root, np.ndarray):
             t.prefer_constant(part)
@@ -128,62 +201,8 @@ def _one_per_axis(t: Trace, view: View, key: Any) -> list[Any]:
     return keys
 
 
-def _span(t: Trace, key: slice, extent: Value, origin: Value | None) -> tuple[Value, Value, Value] | None:
-    """A slice's start, step and length, clamped as Python does; None for the whole axis."""
-    if key.start is None and key.stop is None and key.step is None:
-        return None
-    step = const(1) if key.step is None else index_value(t, key.step, "a slice's step")
-    require_step(t, step, "a slice")
-    backwards = t.op("lt", step, 0)
-    shift = t.op("neg", t.cast(backwards, I64))
-    lowest, highest = shift, t.op("add", extent, shift)
-
-    def bound(written: Any, absent: Value) -> Value:
-        if written is None:
-            return absent
-        index = index_value(t, written, "a slice's bound")
-        index = (
-            t.op("sub", index, origin) if origin else t.select(t.op("lt", index, 0), t.op("add", index, extent), index)
-        )
-        return t.op("min", t.op("max", index, lowest), highest)
-
-    start = bound(key.start, t.select(backwards, highest, lowest))
-    stop = bound(key.stop, t.select(backwards, lowest, highest))
-    return start, step, trip_count(t, start, stop, step)
-
-
-def require_step(t: Trace, step: Value, owner: str) -> None:
-    if step is const(0):
-        t.refuse(f"the step of {owner} cannot be zero.")
-    t.check(t.op("ne", step, 0), "KernelZeroDivisionError", [f"the step of {owner} is zero"])
-
-
-def trip_count(t: Trace, start: Value, stop: Value, step: Value) -> Value:
-    """`len(range(start, stop, step))`."""
-    (first, ahead), (last, behind) = _without_offset(start), _without_offset(stop)
-    if first is last and max(abs(ahead), abs(behind)) < 2**31:  # as in range(i - 1, i + 2)
-        start, stop = const(ahead), const(behind)
-    if step is const(1) or step is const(-1):
-        return t.op("max", t.op("sub", *((stop, start) if step is const(1) else (start, stop))), 0)
-    return t.op("max", t.op("neg", t.op("floordiv", t.op("sub", start, stop), step)), 0)
-
-
-def _without_offset(value: Value) -> tuple[Value, int]:
-    """`value` as another plus a constant."""
-    offset = 0
-    while (op := value.op) and op.name in ("add", "sub"):
-        a, b = op.args
-        if isinstance(b, Const):
-            value, offset = a, offset + (b.value if op.name == "add" else -b.value)
-        elif isinstance(a, Const) and op.name == "add":
-            value, offset = b, offset + a.value
-        else:
-            break
-    return value, offset
-
-
 def restrict(t: Trace, view: View, picks: Sequence[Any]) -> View:
-    """Each pick is an index, a span, or None for the whole axis."""
+    """Each pick is an index, a slice's start, step and length, or None for the whole axis."""
     starts, kept = list(view.starts), []
     for pick, axis, step, extent, origin in zip(picks, view.axes, view.steps, view.shape, view.origin):
         if pick is None:
@@ -226,8 +245,67 @@ def memory_of(t: Trace, view: View) -> Memory:
     return view.root
 
 
-def size(t: Trace, view: View) -> Any:
-    total: Value = const(1)
-    for extent in view.shape:
-        total = t.op("mul", total, extent)
-    return integer(total)
+def fill(t: Trace, view: View, value: Any, combine: Combine = None) -> None:
+    """`view[...] = value`."""
+    memory = memory_of(t, view)
+    if isinstance(value, List):
+        value = tuple(value.members)
+    if view.shape and (isinstance(value, tuple) or (isinstance(value, View) and value.shape)):
+        _copy(t, view, value, combine)
+        return
+    value = numeric(t, value, "what is stored in an array element")[0]
+
+    def store(positions: tuple[Value, ...]) -> None:
+        element = restrict(t, view, positions) if positions else view
+        stored = combine(load(t, element), value) if combine else value
+        for address, part in zip(addresses(element), parts_as(t, stored, view.kind)):
+            t.store(memory, address, part)
+
+    _for_each(t, view.shape, store)
+
+
+def _for_each(t: Trace, shape: Sequence[Value], action: Callable[[tuple[Value, ...]], None], *positions: Value) -> None:
+    if len(positions) == len(shape):
+        action(positions)
+    else:
+        t.for_(shape[len(positions)], (), lambda position: _for_each(t, shape, action, *positions, position))
+
+
+def _copy(t: Trace, view: View, source: tuple[Any, ...] | View, combine: Combine) -> None:
+    if isinstance(source, tuple):
+        shape: Sequence[Value] = [const(len(source))]
+        if any(isinstance(member, tuple | List) != (len(view.shape) > 1) for member in source):
+            t.refuse("kernels do not broadcast. Assign each row in a loop.")
+    elif len(shape := source.shape) != len(view.shape):
+        t.refuse("kernels do not broadcast. Assign each row in a loop.")
+    if t.kernel.boundscheck:
+        for extent, other in zip(view.shape, shape):
+            problem = f"what is assigned differs in shape from {view.name}"
+            t.check(t.op("eq", extent, other), "KernelIndexError", [problem])
+    if isinstance(source, tuple):
+        for position, member in enumerate(source):
+            fill(t, _row(t, view, const(position)), member, combine)
+        return
+    backwards = _directions(t, view, source)
+
+    def copy(positions: tuple[Value, ...]) -> None:
+        at = [
+            t.select(turned, t.op("sub", t.op("sub", extent, 1), position), position) if turned else position
+            for turned, extent, position in zip(backwards, view.shape, positions)
+        ]
+        fill(t, restrict(t, view, at), load(t, restrict(t, source, at)), combine)
+
+    _for_each(t, view.shape, copy)
+
+
+def _directions(t: Trace, view: View, source: View) -> Sequence[Value | None]:
+    """Whether to go backwards along each axis, so that no element is stored before it has been read."""
+    memory, root = memory_of(t, view), source.root
+    if root is not memory:
+        if isinstance(root, Memory) and root.scope is memory.scope is Scope.GLOBAL:
+            t.kernel.copies.append((memory, root, t.location))
+        return [None] * len(view.shape)
+    if (view.axes, view.steps) != (source.axes, source.steps):
+        t.refuse("these views may overlap, so the order of the copy matters. Copy the elements in a loop.")
+    leads = [t.op("sub", view.starts[axis], source.starts[axis]) for axis in view.axes]
+    return [t.op("lt", 0, t.op("mul", lead, step)) for lead, step in zip(leads, view.steps)]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from enum import Enum
 from functools import cached_property, partial
 from types import (
@@ -13,24 +12,29 @@ from types import (
     ModuleType,
     WrapperDescriptorType,
 )
-from typing import Any, NoReturn, TypeGuard
+from typing import Any, NamedTuple, NoReturn, TypeGuard, cast
 
 import numpy as np
 
 from ka import reads, trees
-from ka.compiler.frontend import arguments, calls, inherited
+from ka.bases import KernelBase
+from ka.compiler.frontend import arguments, registry
 from ka.compiler.frontend.branches import each_option, pick
-from ka.compiler.frontend.changes import Slot, store
+from ka.compiler.frontend.changes import MemberSlot, store
 from ka.compiler.frontend.context import Trace
 from ka.compiler.frontend.conversions import convert, present
 from ka.compiler.frontend.diagnostics import describe, suggestion
-from ka.compiler.frontend.guards import MISSING
-from ka.compiler.frontend.library import methods
+from ka.compiler.frontend.mappings import is_mapping
+from ka.compiler.frontend.registry import Getter
 from ka.compiler.frontend.source import is_library
-from ka.compiler.frontend.values import Abstract, Argument, Choice, Number, Partial, Record, class_of
-from ka.device.interception import Tracked
+from ka.compiler.frontend.special_methods import call_special, class_attribute, is_users, special_method
+from ka.compiler.frontend.values import Abstract, Builtin, Choice, LazyObject, List, Number, Partial, Record, class_of
 from ka.errors import CompileError
-from ka.launch.dispatch import Kernel
+from ka.reads import MISSING
+from ka.tracked import Tracked
+
+BASES = (dict, list, tuple, int, float, complex)
+_NOTHING = Builtin(lambda t, *args: None)
 
 
 class Super(Abstract):
@@ -52,7 +56,7 @@ def get(t: Trace, holder: Any, name: str) -> Any:
         value = _bound(t, holder.instance, name, _in_classes(t, order[order.index(holder.after) + 1 :], name))
     elif name == "__class__":
         return class_of(holder)
-    elif isinstance(holder, Argument):
+    elif isinstance(holder, LazyObject):
         value = _of_argument(t, holder, holder, name)
     elif type(holder) is Number and holder.classes:
         value = _of_number(t, holder, name)
@@ -69,14 +73,14 @@ def has(t: Trace, holder: Any, name: str) -> bool:
         if len(answers) > 1:
             t.refuse(f"whether {describe(holder)} has '{name}' is not known at compile time. Use isinstance().")
         return answers.pop()
-    if instance := holder.instance if type(holder) is Number else isinstance(holder, Argument) and holder:
+    if instance := holder.instance if type(holder) is Number else isinstance(holder, LazyObject) and holder:
         return _argument_has(t, instance, name)
     if not isinstance(holder, Abstract | tuple) or getattr(holder, "__dict__", None) and isinstance(holder, tuple):
         try:
             return t.guards.attribute(holder, name) is not MISSING
         except Exception:  # a property that works only in a kernel
             return True
-    found = _in_class(t, class_of(holder), name)
+    found = class_attribute(t, class_of(holder), name)
     if _is_instance(holder) and (name in holder.fields or isinstance(found, MemberDescriptorType)):
         return name in holder.fields
     if found is MISSING and special_method(t, holder, "__getattr__"):
@@ -84,13 +88,33 @@ def has(t: Trace, holder: Any, name: str) -> bool:
     return found is not MISSING
 
 
-def _argument_has(t: Trace, holder: Argument, name: str) -> bool:
+def _argument_has(t: Trace, holder: LazyObject, name: str) -> bool:
     try:
         return bool(arguments.constant(t, holder, f"hasattr({holder.name}, {name!r})", hasattr, name))
     except CompileError:
-        if isinstance(_in_class(t, holder.cls, name), property):  # one that works only in a kernel
+        if isinstance(class_attribute(t, holder.cls, name), property):  # one that works only in a kernel
             return True
         raise
+
+
+def attributes_of(holder: Any) -> dict[str, Getter]:
+    """Those that the library gives it."""
+    key: Any = type(holder)
+    if key is Number and not holder.kind.weak:
+        key = np.generic
+    elif isinstance(holder, tuple):
+        key = NamedTuple if hasattr(holder, "_fields") else tuple
+    elif isinstance(holder, List):
+        key = List
+    elif is_mapping(holder):
+        key = dict
+    return registry.attributes.get(key, {})
+
+
+def is_inherited(found: Any) -> bool:
+    """Whether it is a method of one of the built-in classes that a kernel's values may derive from."""
+    is_native = isinstance(found, WrapperDescriptorType | MethodDescriptorType)
+    return is_native and issubclass(found.__objclass__, BASES)
 
 
 def _is_instance(holder: Any) -> TypeGuard[Record]:
@@ -101,40 +125,42 @@ def _is_instance(holder: Any) -> TypeGuard[Record]:
 def _of_choice(t: Trace, holder: Choice, name: str) -> Any:
     """Objects from a long list need no branch each, so long as the lookup runs no code."""
     options = holder.options
-    if all(isinstance(option, Argument) for option in options):
+    if all(isinstance(option, LazyObject) for option in options):
         found = [reads.in_class(option.cls, name) for option in options]
-        hooks = [_users(reads.in_class(option.cls, "__getattr__")) for option in options]
+        hooks = [is_users(reads.in_class(option.cls, "__getattr__")) for option in options]
         if not any(hooks) and not any(isinstance(each, property | cached_property) for each in found):
             return pick(t, holder.selector, [get(t, option, name) for option in options])
-        if isinstance(found[0], property) and all(_in_class(t, option.cls, name) is found[0] for option in options):
+        if isinstance(found[0], property) and all(
+            class_attribute(t, option.cls, name) is found[0] for option in options
+        ):
             each = partial(each_option, t, holder, lambda option: get(t, option, name))
-            return arguments.compiled_or_read(t, partial(calls.call, t, found[0].fget, [holder]), each)
+            return arguments.compiled_or_read(t, partial(t.call, found[0].fget, [holder]), each)
     return each_option(t, holder, lambda option: get(t, option, name))
 
 
-def _of_argument(t: Trace, holder: Argument, instance: Any, name: str) -> Any:
+def _of_argument(t: Trace, holder: LazyObject, instance: Any, name: str) -> Any:
     """`instance` is what methods get as `self`."""
     cls, example = holder.cls, arguments.example(t, holder)
     by_python = partial(arguments.attribute, t, holder, name)
     if cls in (dict, list):
         return _of_built_in(t, instance, name)
-    if _users(reads.in_class(cls, "__getattribute__")):
+    if is_users(reads.in_class(cls, "__getattribute__")):
         return by_python()
-    found, has_hook = reads.in_class(cls, name), _users(reads.in_class(cls, "__getattr__"))
+    found, has_hook = reads.in_class(cls, name), is_users(reads.in_class(cls, "__getattr__"))
     is_stored = reads.stored(example, name) is not MISSING
     is_data = hasattr(type(found), "__set__") or hasattr(type(found), "__delete__")
     if is_stored and not has_hook and not hasattr(type(found), "__get__"):
         return by_python()
-    if is_data and not (type(found) is property and _users(found.fget)):
+    if is_data and not (type(found) is property and is_users(found.fget)):
         return by_python()
-    found = _in_class(t, cls, name)
+    found = class_attribute(t, cls, name)
     if not is_data and (own := arguments.stored(t, holder, name)) is not MISSING:
         return own
     if found is MISSING and not special_method(t, instance, "__getattr__"):
         return by_python()
     if found is MISSING or isinstance(found, property | cached_property):
         return arguments.compiled_or_read(t, partial(_bound, t, instance, name, found), by_python)
-    if name in methods.attributes_of(instance) and not _is_overridden(t, cls, name):
+    if name in attributes_of(instance) and not _is_overridden(t, cls, name):
         return _of_built_in(t, instance, name)
     is_known = isinstance(found, FunctionType | staticmethod | classmethod) or hasattr(found, "py_func")
     if (hasattr(type(found), "__get__") and not is_known) or _holds_variables(found):
@@ -155,23 +181,23 @@ def _holds_variables(value: Any) -> bool:
 
 def _of_number(t: Trace, holder: Number, name: str) -> Any:
     """Of a subclass, such as an IntEnum."""
-    if name in methods.attributes_of(holder) and not any(_is_overridden(t, cls, name) for cls in holder.classes):
+    if name in attributes_of(holder) and not any(_is_overridden(t, cls, name) for cls in holder.classes):
         return _of_built_in(t, holder, name)
     if holder.instance:
         return _of_argument(t, holder.instance, holder, name)
     if name == "value" and all(issubclass(cls, Enum) for cls in holder.classes):
         return convert(t, holder, holder.kind)
-    found = _in_class(t, class_of(holder), name)
+    found = class_attribute(t, class_of(holder), name)
     if not isinstance(found, FunctionType | property):
         t.refuse(f"'{name}' of a number that was chosen at run time is not known. Read it before the choice.")
     return _bound(t, holder, name, found)
 
 
 def _of_built_in(t: Trace, holder: Any, name: str) -> Any:
-    getter = methods.attributes_of(holder).get(name)
-    if getter is None:
-        return inherited.method(holder, reads.in_class(class_of(holder), name))
-    return getter(t, holder)
+    if getter := attributes_of(holder).get(name):
+        return getter(t, holder)
+    found = reads.in_class(class_of(holder), name)
+    return Partial(found, (holder,)) if is_inherited(found) else MISSING
 
 
 def _of_other(t: Trace, holder: Any, name: str) -> Any:
@@ -183,23 +209,18 @@ def _of_other(t: Trace, holder: Any, name: str) -> Any:
             return tuple.__getitem__(holder, cls._fields.index(name))  # type: ignore[attr-defined]
     if _is_instance(holder) and name in holder.fields and not isinstance(reads.in_class(cls, name), property):
         return holder.fields[name]
-    if name in methods.attributes_of(holder) and not _is_overridden(t, cls, name):
+    if name in attributes_of(holder) and not _is_overridden(t, cls, name):
         return _of_built_in(t, holder, name)
     if isinstance(holder, Record | tuple) and cls not in (dict, tuple):
-        return _bound(t, holder, name, _in_class(t, cls, name))
+        return _bound(t, holder, name, class_attribute(t, cls, name))
     return MISSING if isinstance(holder, Abstract) else _of_constant(t, holder, name)
 
 
 def _is_overridden(t: Trace, cls: type, name: str) -> bool:
-    found = _in_class(t, cls, name)
+    found = class_attribute(t, cls, name)
     if found is MISSING:
         return False
-    return _users(found.fget if isinstance(found, property) else found) or not hasattr(type(found), "__get__")
-
-
-def _users(found: Any) -> bool:
-    """Whether it is a function of the user's own."""
-    return isinstance(found, FunctionType) and not is_library(found.__module__) and not is_generated(found)
+    return is_users(found.fget if isinstance(found, property) else found) or not hasattr(type(found), "__get__")
 
 
 def _of_module(t: Trace, module: ModuleType, name: str) -> Any:
@@ -214,36 +235,29 @@ def _of_module(t: Trace, module: ModuleType, name: str) -> Any:
     return value
 
 
-def _in_class(t: Trace, cls: type, name: str) -> Any:
-    """A class's attribute, before it is bound."""
-    return reads.in_class(cls, name) if is_library(cls.__module__) else t.guards.in_class(cls, name)
-
-
 def _in_classes(t: Trace, order: tuple[type, ...], name: str) -> Any:
     for cls in order:
-        found = _in_class(t, cls, name)
+        found = class_attribute(t, cls, name)
         if name in vars(cls):
             return found
     return MISSING
 
 
 def _bound(t: Trace, instance: Any, name: str, found: Any) -> Any:
-    if isinstance(found, FunctionType):
+    if isinstance(found, FunctionType) or is_inherited(found):
         return Partial(found, (instance,))
     if isinstance(found, property | cached_property):
-        return calls.call(t, found.fget if isinstance(found, property) else found.func, [instance])
+        return t.call(found.fget if isinstance(found, property) else found.func, [instance])
     if isinstance(found, staticmethod):
         return found.__func__
     if isinstance(found, classmethod):
         return Partial(found.__func__, (class_of(instance),))
     if found is object.__init__:
-        return methods.NOTHING
+        return _NOTHING
     if hasattr(found, "py_func"):  # a method under numba.njit
         return Partial(found, (instance,))
-    if isinstance(found, Kernel):
-        return Partial(found, (instance,)) if isinstance(found.__get__(instance), MethodType) else found
-    if isinstance(found, WrapperDescriptorType | MethodDescriptorType):
-        return inherited.method(instance, found)
+    if isinstance(found, KernelBase):
+        return Partial(found, (instance,)) if isinstance(cast(Any, found).__get__(instance), MethodType) else found
     if found is MISSING and special_method(t, instance, "__getattr__"):
         return call_special(t, instance, "__getattr__", name)
     return MISSING if hasattr(type(found), "__get__") else found
@@ -256,14 +270,14 @@ def _of_constant(t: Trace, holder: Any, name: str) -> Any:
     ):
         return getattr(holder, name, MISSING)
     found, own = reads.in_class(cls, name), getattr(holder, "__dict__", {})
-    if _users(reads.in_class(cls, "__getattribute__")):
+    if is_users(reads.in_class(cls, "__getattribute__")):
         return _guarded(t, holder, name)
     if isinstance(found, FunctionType) and name not in own and not isinstance(holder, type):
         if type(own) is dict:
             t.guards.item(own, name)
         return Partial(t.guards.in_class(cls, name), (holder,))
     if isinstance(found, property) and not is_library(getattr(found.fget, "__module__", "builtins")):
-        compiled = partial(_bound, t, holder, name, _in_class(t, cls, name))
+        compiled = partial(_bound, t, holder, name, class_attribute(t, cls, name))
         return arguments.compiled_or_read(t, compiled, partial(_guarded, t, holder, name))
     return _guarded(t, holder, name)
 
@@ -276,15 +290,15 @@ def _guarded(t: Trace, holder: Any, name: str) -> Any:
 
 
 def _absent(t: Trace, holder: Any, name: str) -> NoReturn:
-    known = set(methods.attributes_of(holder))
-    if isinstance(holder, Argument):
+    known = set(attributes_of(holder))
+    if isinstance(holder, LazyObject):
         known |= set(object.__dir__(arguments.example(t, holder)))
     elif isinstance(holder, Record):
         known |= {*holder.fields, *dir(holder.cls)}
     elif not isinstance(holder, Abstract):
         known |= set(dir(holder))
     hint = suggestion(name, known - {name})
-    if isinstance(holder, Abstract) and not isinstance(holder, Record | Argument) and hasattr(class_of(holder), name):
+    if isinstance(holder, Abstract) and not isinstance(holder, Record | LazyObject) and hasattr(class_of(holder), name):
         hint = f" It has: {', '.join(sorted(known))}." if known else ""
     t.refuse(f"{describe(holder)} has no attribute '{name}' in a kernel.{hint}")
 
@@ -292,9 +306,9 @@ def _absent(t: Trace, holder: Any, name: str) -> NoReturn:
 def put(t: Trace, holder: Any, name: str, value: Any) -> None:
     if not _is_instance(holder):
         t.refuse(f"a kernel cannot assign to an attribute of {describe(holder)}. Store the value in an array argument.")
-    found = _in_class(t, holder.cls, name)
+    found = class_attribute(t, holder.cls, name)
     if isinstance(found, property) and found.fset:
-        calls.call(t, found.fset, [holder, value])
+        t.call(found.fset, [holder, value])
     elif isinstance(found, property) or getattr(getattr(holder.cls, "__dataclass_params__", None), "frozen", False):
         t.refuse(f"'{name}' of {describe(holder)} is read-only. Make a new one, as with dataclasses.replace().")
     else:
@@ -302,29 +316,4 @@ def put(t: Trace, holder: Any, name: str, value: Any) -> None:
 
 
 def set_field(t: Trace, holder: Record, name: str, value: Any) -> None:
-    store(t, Slot(holder, name), value)
-
-
-def special_method(t: Trace, value: Any, name: str) -> Callable[..., Any] | None:
-    """The user's own definition of a method such as `__add__`."""
-    if type(value) is Number and len(value.classes) > 1:
-        if any(_users(_in_class(t, cls, name)) for cls in value.classes):
-            t.refuse(f"the class of this number is chosen at run time, and may define {name}. Convert it first.")
-        return None
-    cls = class_of(value)
-    if cls is tuple or is_library(cls.__module__):
-        return None
-    found = t.guards.in_class(cls, name)
-    return found if _users(found) else None
-
-
-def is_generated(function: FunctionType) -> bool:
-    """Whether `dataclasses` or `namedtuple` wrote it."""
-    name = function.__code__.co_qualname
-    return name.startswith("__create_fn__") or (name == "<lambda>" and function.__name__ == "__new__")
-
-
-def call_special(t: Trace, value: Any, name: str, *args: Any) -> Any:
-    """NotImplemented if the method is absent."""
-    method = special_method(t, value, name)
-    return calls.call(t, method, [value, *args]) if method else NotImplemented
+    store(t, MemberSlot(holder, name), value)

@@ -7,24 +7,24 @@ from functools import partial, reduce
 from typing import Any
 
 from ka.compiler.frontend import tables
-from ka.compiler.frontend.changes import Changes, Slot, name_of, settle
+from ka.compiler.frontend.changes import Changes, MemberSlot, name_of, settle
 from ka.compiler.frontend.context import (
     NO_EXIT,
     RESULT,
     RETURN,
     RUNNING,
     STOPPED,
-    State,
+    Environment,
     Trace,
     Unreachable,
     is_everywhere,
 )
-from ka.compiler.frontend.guards import MISSING
-from ka.compiler.frontend.layouts import Layout, Mismatch, layout_of, or_zero, unify
+from ka.compiler.frontend.layouts import JoinLayout, Mismatch, layout_of, or_zero, unify
 from ka.compiler.frontend.values import Choice, Mutable, Unusable, integer
 from ka.errors import CompileError
 from ka.ir import BOOL, Block, Const, Value, const
 from ka.ir.ops import PURE
+from ka.reads import MISSING
 
 _VALUE = "<value>"
 MAX_NESTED = 32  # tests of a chain that each go inside the one before; compilers recurse as deep as they nest
@@ -33,7 +33,7 @@ _MAX_SPECULATED = 12  # ops of `a and b` that are cheaper to run than to branch 
 
 
 class _Side:
-    def __init__(self, state: State) -> None:
+    def __init__(self, state: Environment) -> None:
         self.block = Block()
         self.state = state
         self.changes = Changes()
@@ -47,12 +47,12 @@ class _Side:
             self.state = frame.state
             self.state.variables[_VALUE] = value
         except Unreachable:
-            self.state = State({}, {})
+            self.state = Environment({}, {})
         except CompileError as error:
             if t.deferred is None or len(t.deferred) >= _MAX_DEFERRED:
                 raise
             t.deferred.append(error)
-            self.state = State({}, {})
+            self.state = Environment({}, {})
         finally:
             t.block = outer
 
@@ -126,14 +126,14 @@ def first_true(t: Trace, arms: Sequence[tuple[Callable[[], Value], Callable[[], 
     return bisect(possible)
 
 
-def _join(t: Trace, condition: Value, first: _Side, second: _Side) -> State:
+def _join(t: Trace, condition: Value, first: _Side, second: _Side) -> Environment:
     mine, theirs = first.state.variables, second.state.variables
-    joined = State(mine | theirs, first.state.paths.copy())
+    joined = Environment(mine | theirs, first.state.paths.copy())
     for way, bound in second.state.paths.items():
         joined.add_path(way, bound)
     changed = [name for name, value in mine.items() if theirs.get(name, MISSING) is not value]
-    pending: list[tuple[str | Slot, Layout, list[tuple[Value, Value]]]] = []
-    fresh: dict[str | Slot, list[Mutable]] = {}  # lists and records that the two sides made
+    pending: list[tuple[str | MemberSlot, JoinLayout, list[tuple[Value, Value]]]] = []
+    fresh: dict[str | MemberSlot, list[Mutable]] = {}  # lists and records that the two sides made
     for name in changed + sorted(theirs.keys() - mine.keys()):
         values = [mine.get(name, MISSING), theirs.get(name, MISSING)]
         del joined.variables[name]
@@ -165,14 +165,14 @@ def _join(t: Trace, condition: Value, first: _Side, second: _Side) -> State:
         value = layout.build(results.get(pair, pair[0]) for pair in pairs)
         if isinstance(value, Mutable) and place in fresh and all(made.copies == 1 for made in fresh[place]):
             value.owner = t.block  # nothing else leads to what it copies, so it can change
-        if isinstance(place, Slot):
+        if isinstance(place, MemberSlot):
             settle(t, place, value)
         else:
             joined.variables[place] = value
     return joined
 
 
-def _paired_leaves(t: Trace, sides: Sequence[_Side], values: list[Any]) -> tuple[Layout, list[tuple[Value, Value]]]:
+def _paired_leaves(t: Trace, sides: Sequence[_Side], values: list[Any]) -> tuple[JoinLayout, list[tuple[Value, Value]]]:
     layouts = []
     for side, value in zip(sides, values):
         with side.changes.applied(t):

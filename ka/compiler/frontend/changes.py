@@ -10,7 +10,7 @@ from ka.compiler.frontend.context import Trace
 from ka.compiler.frontend.values import List, Mutable, Record, ages
 
 
-class Slot(NamedTuple):
+class MemberSlot(NamedTuple):
     """One member of a list, or one field of a record."""
 
     holder: List | Record
@@ -29,7 +29,7 @@ class Changes:
 
     def __init__(self) -> None:
         self.age = next(ages)
-        self.values: dict[Slot, Any] = {}  # while applied, those that were replaced
+        self.values: dict[MemberSlot, Any] = {}  # while applied, those that were replaced
 
     def _swap(self) -> None:
         for slot, value in self.values.items():
@@ -46,7 +46,7 @@ class Changes:
             t.changes = outer
 
 
-def store(t: Trace, slot: Slot, value: Any) -> None:
+def store(t: Trace, slot: MemberSlot, value: Any) -> None:
     """A store that the user wrote. Only an existing slot can change at run time."""
     holder = slot.holder
     if holder.owner is None or (isinstance(holder, Record) and slot.key not in holder.fields):
@@ -54,7 +54,7 @@ def store(t: Trace, slot: Slot, value: Any) -> None:
     settle(t, slot, value)
 
 
-def settle(t: Trace, slot: Slot, value: Any) -> None:
+def settle(t: Trace, slot: MemberSlot, value: Any) -> None:
     if t.changes and slot.holder.age < t.changes.age:
         t.changes.values.setdefault(slot, slot.get())
     slot.container[slot.key] = value

@@ -6,32 +6,33 @@ import ast
 from collections.abc import Iterator
 from typing import Any
 
-from ka.compiler.frontend import expressions, sequences, statements, subscripts
-from ka.compiler.frontend.context import RUNNING, Frame, Trace
-from ka.compiler.frontend.values import Record, Series
+from ka.compiler.frontend import expressions, sequences, statements
+from ka.compiler.frontend.context import RUNNING, CallFrame, Trace
+from ka.compiler.frontend.mappings import dict_key
+from ka.compiler.frontend.values import IndexedIterator, Record
 from ka.ir import Value
 
 NO_WALRUS: frozenset[str] = frozenset({"<comprehension>"})  # the local names of a comprehension's frame
 MAX_UNROLLED = 32  # a longer generator expression becomes a loop where it can
 
 
-def generator(t: Trace, node: ast.GeneratorExp | ast.ListComp | ast.DictComp) -> Series:
+def generator(t: Trace, node: ast.GeneratorExp | ast.ListComp | ast.DictComp) -> IndexedIterator:
     outer, clauses = t.frame, node.generators
     element = ast.Tuple([node.key, node.value], ast.Load()) if isinstance(node, ast.DictComp) else node.elt
 
-    def scope(clause: ast.comprehension, member: Any, variables: dict[str, Any]) -> Frame:
-        frame = Frame(outer.function, outer.source, outer.name, variables, outer.caller, outer, NO_WALRUS)
+    def scope(clause: ast.comprehension, member: Any, variables: dict[str, Any]) -> CallFrame:
+        frame = CallFrame(outer.function, outer.source, outer.name, variables, outer.caller, outer, NO_WALRUS)
         with t.entering(frame, (node, 0)):
             statements.count_work(t, node)
             statements.assign(t, clause.target, member)
         return frame
 
-    def is_kept(frame: Frame, clause: ast.comprehension) -> Value:
+    def is_kept(frame: CallFrame, clause: ast.comprehension) -> Value:
         test = ast.copy_location(ast.BoolOp(ast.And(), clause.ifs), node)
         with t.entering(frame, (node, 0)):
             return expressions.condition(t, test)
 
-    def scopes(iterable: Any, depth: int, variables: dict[str, Any]) -> Iterator[Frame]:
+    def scopes(iterable: Any, depth: int, variables: dict[str, Any]) -> Iterator[CallFrame]:
         for member in sequences.members(t, iterable):
             frame = scope(clauses[depth], member, variables)
             if depth == len(clauses) - 1:
@@ -45,8 +46,8 @@ def generator(t: Trace, node: ast.GeneratorExp | ast.ListComp | ast.DictComp) ->
     first = expressions.evaluate(t, clauses[0].iter)
     t.at(clauses[0].iter)
     frames = list(scopes(first, 0, {})) if len(clauses) > 1 else None
-    source = sequences.plain_series(t, first if frames is None else tuple(frames))
-    captured: list[Frame] = []
+    source = sequences.unfiltered(t, first if frames is None else tuple(frames))
+    captured: list[CallFrame] = []
 
     def member(position: Any) -> Any:
         frame = scope(clauses[0], source.member(position), {}) if frames is None else frames[position]
@@ -64,9 +65,9 @@ def generator(t: Trace, node: ast.GeneratorExp | ast.ListComp | ast.DictComp) ->
         return (is_kept(frame, clauses[-1]), make) if clauses[-1].ifs else make()
 
     unrolled = source.unrolled or (isinstance(source.count, int) and source.count <= MAX_UNROLLED)
-    return Series(source.count, member, unrolled, filtered=bool(clauses[-1].ifs))
+    return IndexedIterator(source.count, member, unrolled, filtered=bool(clauses[-1].ifs))
 
 
 def dictionary(t: Trace, node: ast.DictComp) -> Record:
     pairs = sequences.members(t, generator(t, node))
-    return Record(dict, {subscripts.dict_key(t, key): value for key, value in pairs}, t.block)
+    return Record(dict, {dict_key(t, key): value for key, value in pairs}, t.block)

@@ -6,10 +6,11 @@ import ast
 from collections.abc import Container, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from types import FunctionType
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeAlias
 
 from ka.compiler.frontend.guards import Guards
 from ka.compiler.frontend.kinds import Kind
+from ka.compiler.frontend.registry import hidden_modules
 from ka.compiler.frontend.source import Source
 from ka.compiler.frontend.values import Mutable, Number
 from ka.errors import CompileError
@@ -23,20 +24,15 @@ if TYPE_CHECKING:
     from ka.compiler.frontend.changes import Changes
     from ka.reads import Reader
 
+Keywords: TypeAlias = dict[str, Any]
+
 # The ways to reach a point: by running up to it, or by skipping to it after one of three statements.
 RUNNING, CONTINUE, BREAK, RETURN = "running", "continue", "break", "return"
 
 # Hidden variables. STOPPED: after any of the three. LEAVING: after `break` or `return`.
 STOPPED, LEAVING, RETURNED, RESULT = "<stopped>", "<leaving>", "<returned>", "<result>"
 NO_EXIT = {STOPPED: False, LEAVING: False, RETURNED: False}
-UNASSIGNED = object()  # the first value of a variable in `Lessons.tracked`
-
-# ka's own functions in the kernel language. They never change, and report their caller's line.
-HIDDEN_MODULES = (
-    "ka.random",
-    "ka.compiler.frontend.library.real_functions",
-    "ka.compiler.frontend.library.complex_functions",
-)
+UNASSIGNED = object()  # the first value of a variable in `Hints.tracked`
 
 
 class Unreachable(Exception):
@@ -51,10 +47,10 @@ class Unroll(Exception):
 
 
 class Restart(Exception):
-    """Asks for the whole kernel to be traced again, since its `Lessons` have grown."""
+    """Asks for the whole kernel to be traced again, since its `Hints` have grown."""
 
 
-class Lessons:
+class Hints:
     """What earlier attempts to trace a kernel found that it needs."""
 
     def __init__(self) -> None:
@@ -66,7 +62,7 @@ class Lessons:
         self.constant_flags = False  # those are constants, so that a branch that they turn off is not compiled
 
 
-class State:
+class Environment:
     """A function's variables at one point. `paths` has, for each way to get here, the names sure to be bound."""
 
     __slots__ = ("paths", "variables")
@@ -75,8 +71,8 @@ class State:
         self.variables = variables
         self.paths = paths
 
-    def copy(self) -> State:
-        return State(dict(self.variables), {way: set(names) for way, names in self.paths.items()})
+    def copy(self) -> Environment:
+        return Environment(dict(self.variables), {way: set(names) for way, names in self.paths.items()})
 
     def assign(self, name: str, value: Any) -> None:
         self.variables[name] = value
@@ -94,7 +90,7 @@ class State:
         self.variables[STOPPED] = self.variables[LEAVING]
 
 
-class Frame:
+class CallFrame:
     """One inlined call, or a comprehension. One defined inside the kernel has a `parent`."""
 
     def __init__(
@@ -104,17 +100,17 @@ class Frame:
         name: str,
         variables: dict[str, Any],
         caller: Location | None,
-        parent: Frame | None = None,
+        parent: CallFrame | None = None,
         local_names: Container[str] = (),
     ) -> None:
         self.function = function  # whose globals and cells it sees
         self.source = source
         self.name = name
-        self.state = State({**variables, **NO_EXIT}, {RUNNING: set(variables)})
+        self.state = Environment({**variables, **NO_EXIT}, {RUNNING: set(variables)})
         self.caller = caller
         self.parent = parent
         self.local_names = local_names
-        self.hidden = caller is not None and function.__globals__.get("__name__") in HIDDEN_MODULES
+        self.hidden = caller is not None and function.__globals__.get("__name__") in hidden_modules
         self.node: ast.FunctionDef | ast.Lambda | None = None  # the definition being run
         self.ends_kernel = False  # nothing follows its return
         self.may_return_value = True
@@ -123,14 +119,22 @@ class Frame:
         self.finished = False
 
 
+class Ending(NamedTuple):
+    """Marks a call that is the kernel's last action, so that its `return` can retire the item."""
+
+    may_return_value: bool
+
+
 class Trace(Builder):
-    frame: Frame
+    """The evaluator supplies `call` and `inline`, through which operations on values run the user's code."""
+
+    frame: CallFrame
     reader: Reader | None  # of the launch that is being traced, if that has objects among its arguments
 
-    def __init__(self, kernel: Kernel, space: Space, lessons: Lessons) -> None:
+    def __init__(self, kernel: Kernel, space: Space, hints: Hints) -> None:
         super().__init__(kernel)
         self.space = space
-        self.lessons = lessons
+        self.hints = hints
         self.guards = Guards()
         self.answers: dict[Hashable, Any] = {}  # of the reads from arguments
         self.calls: list[tuple[ast.AST, Location | None]] = []  # the functions being inlined, and from where
@@ -139,7 +143,6 @@ class Trace(Builder):
         self.statements = 0
         self.changes: Changes | None = None  # of the innermost run-time branch or loop
         self.rules: list[Any] = []  # the functions whose custom rules are being traced
-        self.observes_groups = False
         self.narrowed_at: Location | None = None  # arithmetic on Python floats, on a device without float64
         self.local_arrays: dict[Hashable, Memory] = {}
         self.tables: dict[Hashable, Memory] = {}
@@ -153,6 +156,15 @@ class Trace(Builder):
         self.constant_loops: dict[Op, ast.AST] = {}  # finished loops that may only be working out a constant
         self.unrolled_on_demand: set[Hashable] = set()
         self.narrowed: dict[Hashable, Value | None] = {}
+
+    def call(
+        self, function: Any, args: list[Any], keywords: Keywords | None = None, ending: Ending | None = None
+    ) -> Any:
+        raise NotImplementedError
+
+    def inline(self, function: FunctionType, args: list[Any], keywords: Keywords, ending: Ending | None = None) -> Any:
+        """Run the function's body, whatever rule or signature it has."""
+        raise NotImplementedError
 
     def at(self, node: Any) -> None:
         """Attribute what follows to `node`."""
@@ -172,7 +184,7 @@ class Trace(Builder):
         raise CompileError(message, self.location)
 
     @contextmanager
-    def entering(self, frame: Frame, step: tuple[Any, int]) -> Iterator[None]:
+    def entering(self, frame: CallFrame, step: tuple[Any, int]) -> Iterator[None]:
         location, outer = self.location, (self.frame, self.path)
         self.frame, self.path = frame, (*self.path, step)
         try:
@@ -180,6 +192,11 @@ class Trace(Builder):
         finally:
             self.frame, self.path = outer
         self.location = location
+
+    def observe_groups(self) -> None:
+        """From here on the workgroup's shape is part of the code."""
+        sized = zip(self.kernel.axes, self.space.workgroup)
+        self.kernel.axes = tuple(axis._replace(workgroup=const(size)) for axis, size in sized)
 
     def storage(self, kind: Kind) -> Type:
         """The IR type of a number's parts."""
@@ -232,8 +249,8 @@ class Trace(Builder):
             pending += [arg.op for arg in op.args]
             if op in self.constant_loops:
                 loops.add(self.constant_loops[op])
-        if not loops <= self.lessons.unrolled:
-            self.lessons.unrolled |= loops
+        if not loops <= self.hints.unrolled:
+            self.hints.unrolled |= loops
             raise Restart
 
     def require_changeable(self, value: Mutable, what: str) -> None:

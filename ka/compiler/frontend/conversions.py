@@ -10,7 +10,7 @@ from ka.compiler.frontend import kinds
 from ka.compiler.frontend.context import Trace
 from ka.compiler.frontend.diagnostics import describe
 from ka.compiler.frontend.kinds import Kind
-from ka.compiler.frontend.values import Choice, Number, View, kind_of, number
+from ka.compiler.frontend.values import Abstract, Choice, Number, as_number, kind_of, number
 from ka.ir import BOOL, F64, I64, U64, Const, Type, Value, const
 
 _MAX_CHOICE_DEPTH = 40
@@ -37,14 +37,11 @@ def numeric(t: Trace, value: Any, role: str = "this") -> tuple[Any, Kind]:
     """A value that must be a number, and its kind."""
     if kind := kind_of(value):
         return value, kind
-    value = present(t, value)
-    if isinstance(value, View) and not value.shape:
-        from ka.compiler.frontend.arrays import load
-
-        value = load(t, value)
+    value = as_number(t, present(t, value))
     if kind := kind_of(value):
         return value, kind
-    remedy = " Kernels work on one element at a time: index it." if isinstance(value, View | tuple) else ""
+    has_elements = isinstance(value, tuple) or (isinstance(value, Abstract) and value.cls is np.ndarray)
+    remedy = " Kernels work on one element at a time: index it." if has_elements else ""
     t.refuse(f"{role} must be a number, not {describe(value)}.{remedy}")
 
 

@@ -11,31 +11,31 @@ from typing import Any, NoReturn, cast
 
 import numpy as np
 
-from ka.compiler.frontend import arrays, attributes, calls, comprehensions, operators, sequences, subscripts
+from ka.compiler.frontend import (
+    arrays,
+    attributes,
+    calls,
+    comprehensions,
+    inlining,
+    mappings,
+    operators,
+    sequences,
+    subscripts,
+    text,
+)
+from ka.compiler.frontend.arrays import View
 from ka.compiler.frontend.branches import MAX_NESTED, branch, first_true
 from ka.compiler.frontend.captures import require_bare
-from ka.compiler.frontend.context import RUNNING, UNASSIGNED, Frame, Restart, Trace
+from ka.compiler.frontend.context import RUNNING, UNASSIGNED, CallFrame, Ending, Restart, Trace
 from ka.compiler.frontend.conversions import without
 from ka.compiler.frontend.diagnostics import suggestion
-from ka.compiler.frontend.guards import MISSING
-from ka.compiler.frontend.library import text
-from ka.compiler.frontend.syntax import else_chain, is_loop_variable, is_parameter, mangled
-from ka.compiler.frontend.values import (
-    Abstract,
-    Choice,
-    Closure,
-    List,
-    Number,
-    Record,
-    Refused,
-    Unusable,
-    View,
-    boolean,
-    kind_of,
-)
-from ka.device.interception import Tracked
+from ka.compiler.frontend.mappings import dict_key
+from ka.compiler.frontend.syntax import else_chain, is_loop_variable, is_negative_literal, is_parameter, mangled
+from ka.compiler.frontend.values import Abstract, Choice, List, Number, Record, Refused, Unusable, boolean, kind_of
 from ka.errors import DifferentiationError
 from ka.ir import BOOL, Const, Value
+from ka.reads import MISSING
+from ka.tracked import Tracked
 
 _PLAIN = frozenset({Number, View, int, float, tuple, ModuleType, FunctionType})
 
@@ -87,7 +87,7 @@ _ARRAY_PROTOCOLS = ("__dlpack__", "__cuda_array_interface__", "__array_interface
 
 def _name(t: Trace, node: ast.Name) -> Any:
     name = node.id
-    frame: Frame | None = t.frame
+    frame: CallFrame | None = t.frame
     while frame:
         state = frame.state
         if name in state.variables:
@@ -101,12 +101,12 @@ def _name(t: Trace, node: ast.Name) -> Any:
     return _admitted(t, _outer_name(t, node), node)
 
 
-def _perhaps_unassigned(t: Trace, frame: Frame, node: ast.Name) -> NoReturn:
+def _perhaps_unassigned(t: Trace, frame: CallFrame, node: ast.Name) -> NoReturn:
     """Whether a branch or loop has assigned a variable is left to a run-time check, as in Python."""
     if frame.node is None or is_loop_variable(frame.node, node.id):
         t.try_unrolling()
     if frame.node and not is_parameter(frame.node, node.id):
-        tracked = t.lessons.tracked.setdefault(frame.node, [])
+        tracked = t.hints.tracked.setdefault(frame.node, [])
         if node.id not in tracked:
             tracked.append(node.id)
             raise Restart
@@ -154,9 +154,19 @@ def _attribute(t: Trace, node: ast.Attribute) -> Any:
 
 def _subscript(t: Trace, node: ast.Subscript) -> Any:
     holder = evaluate(t, node.value)
-    key = subscripts.evaluate_key(t, node)
+    key = evaluate_key(t, node)
     t.at(node)
     return _admitted(t, subscripts.get(t, holder, key), node)
+
+
+def evaluate_key(t: Trace, node: ast.Subscript) -> Any:
+    def part(element: ast.expr) -> list[Any]:
+        values = spread(t, [element])
+        return [arrays.FromEnd(values[0])] if is_negative_literal(element) and type(values[0]) is int else values
+
+    if isinstance(node.slice, ast.Tuple):
+        return tuple([value for element in node.slice.elts for value in part(element)])
+    return part(node.slice)[0]
 
 
 def _binary(t: Trace, node: ast.BinOp) -> Any:
@@ -235,16 +245,16 @@ def _dict(t: Trace, node: ast.Dict) -> Record:
     for key, value in zip(node.keys, node.values):
         t.at(key or value)
         if key is None:
-            fields.update(sequences.entries(t, evaluate(t, value)))
+            fields.update(mappings.entries(t, evaluate(t, value)))
         else:
-            name = subscripts.dict_key(t, evaluate(t, key))
+            name = dict_key(t, evaluate(t, key))
             fields[name] = evaluate(t, value)
     return Record(dict, fields, t.block)
 
 
 def _set(t: Trace, node: ast.Set) -> frozenset[Any]:
     t.at(node)
-    return frozenset(subscripts.dict_key(t, member) for member in spread(t, node.elts))
+    return frozenset(dict_key(t, member) for member in spread(t, node.elts))
 
 
 def _walrus(t: Trace, node: ast.NamedExpr) -> Any:
@@ -256,15 +266,15 @@ def _walrus(t: Trace, node: ast.NamedExpr) -> Any:
     return value
 
 
-def closure(t: Trace, node: ast.FunctionDef | ast.Lambda) -> Closure:
+def closure(t: Trace, node: ast.FunctionDef | ast.Lambda) -> inlining.Closure:
     spec = node.args
     positional = [*spec.posonlyargs, *spec.args]
     given = [*zip(positional[len(positional) - len(spec.defaults) :], spec.defaults)]
     given += [(arg, default) for arg, default in zip(spec.kwonlyargs, spec.kw_defaults) if default]
-    frame: Frame | None = t.frame
+    frame: CallFrame | None = t.frame
     while frame:
         frame.has_closures, frame = True, frame.parent
-    return Closure(node, t.frame, {arg.arg: evaluate(t, default) for arg, default in given})
+    return inlining.Closure(node, t.frame, {arg.arg: evaluate(t, default) for arg, default in given})
 
 
 def evaluate_call(t: Trace, node: ast.Call, discarded: bool = False) -> Any:
@@ -278,7 +288,7 @@ def evaluate_call(t: Trace, node: ast.Call, discarded: bool = False) -> Any:
     for keyword in node.keywords:
         value = evaluate(t, keyword.value)
         t.at(keyword)
-        for name, member in ({keyword.arg: value} if keyword.arg else sequences.entries(t, value)).items():
+        for name, member in ({keyword.arg: value} if keyword.arg else mappings.entries(t, value)).items():
             if name in keywords:
                 t.refuse(f"the argument '{name}' is given twice.")
             keywords[name] = member
@@ -286,11 +296,25 @@ def evaluate_call(t: Trace, node: ast.Call, discarded: bool = False) -> Any:
     outer, t.path = t.path, (*t.path, (node, 0))
     try:
         if node in t.frame.last_calls:
-            return calls.call(t, function, args, keywords, calls.Ending(discarded or t.frame.may_return_value))
+            return calls.call(t, function, args, keywords, Ending(discarded or t.frame.may_return_value))
         result = calls.call(t, function, args, keywords)
         return result.report(t.location) if type(result) is Refused else result
     finally:
         t.path = outer
+
+
+def _formatted_string(t: Trace, node: ast.JoinedStr) -> Any:
+    pieces = []
+    for part in node.values:
+        if isinstance(part, ast.FormattedValue):
+            value = evaluate(t, part.value)
+            spec = evaluate(t, part.format_spec) if part.format_spec else ""
+            t.at(node)
+            shown = text.formatted(t, value, spec, part.conversion in (ord("r"), ord("a")))
+        else:
+            shown = evaluate(t, part)
+        pieces += text.pieces_of(t, shown, False)
+    return text.joined(pieces)
 
 
 def _slice(t: Trace, node: ast.Slice) -> slice:
@@ -315,7 +339,7 @@ _HANDLERS: dict[type, Callable[[Trace, Any], Any]] = {
     ast.NamedExpr: _walrus,
     ast.Lambda: closure,
     ast.Call: evaluate_call,
-    ast.JoinedStr: lambda t, node: text.formatted_string(t, node),
+    ast.JoinedStr: _formatted_string,
     ast.GeneratorExp: lambda t, node: comprehensions.generator(t, node),
     ast.ListComp: lambda t, node: List(sequences.members(t, comprehensions.generator(t, node)), t.block),
     ast.DictComp: lambda t, node: comprehensions.dictionary(t, node),

@@ -4,41 +4,30 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from itertools import chain
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeAlias
 
 from ka.compiler.frontend import kinds
-from ka.compiler.frontend.context import RUNNING, Frame, Trace, is_everywhere
+from ka.compiler.frontend.arrays import View
+from ka.compiler.frontend.context import Trace, is_everywhere
 from ka.compiler.frontend.conversions import parts_as
 from ka.compiler.frontend.guards import same_constant
 from ka.compiler.frontend.kinds import Kind
-from ka.compiler.frontend.syntax import mentioned_names
 from ka.compiler.frontend.values import (
-    Argument,
+    Abstract,
     Choice,
-    Closure,
-    DictView,
-    List,
+    LazyObject,
     Mutable,
     Number,
-    Partial,
-    Range,
-    Record,
-    Series,
-    Text,
+    Parts,
     Unusable,
-    View,
     class_of,
-    integer,
     kind_of,
     number,
     subclasses_of,
 )
 from ka.ir import I64, Memory, Type, Value, const
 
-if TYPE_CHECKING:
-    from typing import TypeAlias
-
-    Leaves: TypeAlias = list[Value | None]  # None where any value will do
+Leaves: TypeAlias = list[Value | None]  # None where any value will do
 
 MAX_OPTIONS = 32
 MAX_NESTING = 16
@@ -48,8 +37,8 @@ class Mismatch(Exception):
     """The message completes "the variable ..."."""
 
 
-class Layout:
-    members: Sequence[Layout] = ()
+class JoinLayout:
+    members: Sequence[JoinLayout] = ()
 
     def types(self, t: Trace) -> list[Type]:
         return [type for member in self.members for type in member.types(t)]
@@ -60,13 +49,13 @@ class Layout:
     def build(self, leaves: Iterator[Value]) -> Any:
         raise NotImplementedError
 
-    def walk(self) -> Iterator[Layout]:
+    def walk(self) -> Iterator[JoinLayout]:
         yield self
         for member in self.members:
             yield from member.walk()
 
 
-class Fixed(Layout):
+class Fixed(JoinLayout):
     """The same on every path, and in scope everywhere."""
 
     def __init__(self, value: Any) -> None:
@@ -79,7 +68,7 @@ class Fixed(Layout):
         return self.value
 
 
-class Scalar(Layout):
+class Scalar(JoinLayout):
     def __init__(self, kind: Kind, classes: frozenset[type]) -> None:
         self.kind = kind
         self.classes = classes  # as a `Number`'s
@@ -95,10 +84,10 @@ class Scalar(Layout):
         return Number(self.kind, parts, self.classes) if self.classes else number(self.kind, *parts)
 
 
-class Composite(Layout):
+class Composite(JoinLayout):
     """Joined member by member with values that have the same `key`."""
 
-    def __init__(self, key: Any, example: Any, members: Sequence[Layout]) -> None:
+    def __init__(self, key: Any, example: Any, members: Sequence[JoinLayout]) -> None:
         self.key = key
         self.example = example
         self.members = members
@@ -112,13 +101,14 @@ class Composite(Layout):
         return [leaf for layout, member in zip(self.members, members[1]) for leaf in layout.split(t, member)]
 
     def build(self, leaves: Iterator[Value]) -> Any:
-        return _put_together(self.example, [member.build(leaves) for member in self.members])
+        example, members = self.example, [member.build(leaves) for member in self.members]
+        return tuple.__new__(type(example), members) if isinstance(example, tuple) else example.put_together(members)
 
 
-class Alternatives(Layout):
+class Alternatives(JoinLayout):
     """A selector, then room for each option."""
 
-    def __init__(self, members: Sequence[Layout]) -> None:
+    def __init__(self, members: Sequence[JoinLayout]) -> None:
         self.members = members
 
     def types(self, t: Trace) -> list[Type]:
@@ -146,16 +136,16 @@ class Alternatives(Layout):
         return Choice(next(leaves), tuple([member.build(leaves) for member in self.members]))
 
 
-def layout_of(value: Any, varying: bool = False, depth: int = 0) -> Layout:
+def layout_of(value: Any, varying: bool = False, depth: int = 0) -> JoinLayout:
     """With `varying`, numbers are expected to differ between paths."""
     if kind := kind_of(value):
         steady = type(value) is not Number or all(map(is_everywhere, value.parts))
         return Fixed(value) if steady and not varying else Scalar(kind, subclasses_of(value))
-    if isinstance(value, Argument):
+    if isinstance(value, LazyObject):
         return Fixed(value)
     if isinstance(value, Unusable):
         raise Mismatch(value.reason)
-    if isinstance(value, Series | Text | DictView):
+    if isinstance(value, Abstract) and not value.can_join:
         raise Mismatch(f"holds {value.description}, which cannot leave a run-time branch or loop. Use it in there")
     if depth > MAX_NESTING:
         raise Mismatch("is nested deeper on each trip of a loop. Use ka.private_array")
@@ -167,7 +157,7 @@ def layout_of(value: Any, varying: bool = False, depth: int = 0) -> Layout:
     return Fixed(value)
 
 
-def unify(a: Layout, b: Layout) -> Layout:
+def unify(a: JoinLayout, b: JoinLayout) -> JoinLayout:
     """A layout for the values of both: `a` itself if that will do."""
     if merged := _merged(a, b):
         return merged
@@ -184,7 +174,7 @@ def unify(a: Layout, b: Layout) -> Layout:
     return a if isinstance(a, Alternatives) and options == a.members else Alternatives(options)
 
 
-def _merged(a: Layout, b: Layout) -> Layout | None:
+def _merged(a: JoinLayout, b: JoinLayout) -> JoinLayout | None:
     """A common layout that needs no selector of its own."""
     if isinstance(a, Fixed) and isinstance(b, Fixed) and _same(a.value, b.value):
         return a
@@ -205,15 +195,15 @@ def _merged(a: Layout, b: Layout) -> Layout | None:
     return None
 
 
-def _holds(room: Layout, layout: Layout) -> bool:
+def _holds(room: JoinLayout, layout: JoinLayout) -> bool:
     return not _argument(room) and _merged(room, layout) is not None
 
 
-def _argument(layout: Layout) -> Argument | None:
-    return layout.value if isinstance(layout, Fixed) and isinstance(layout.value, Argument) else None
+def _argument(layout: JoinLayout) -> LazyObject | None:
+    return layout.value if isinstance(layout, Fixed) and isinstance(layout.value, LazyObject) else None
 
 
-def _are_copied(a: Layout, b: Layout) -> bool:
+def _are_copied(a: JoinLayout, b: JoinLayout) -> bool:
     """Whether arguments are joined member by member, as values. Otherwise they stay themselves, as options."""
     sides = [_argument(side) or (side.example if isinstance(side, Composite) else None) for side in (a, b)]
     cls = class_of(sides[0])
@@ -224,17 +214,17 @@ def _are_copied(a: Layout, b: Layout) -> bool:
     return all(side.is_plain() for side in map(_argument, (a, b)) if side)
 
 
-def _opened(layout: Layout) -> Layout:
+def _opened(layout: JoinLayout) -> JoinLayout:
     value = _argument(layout)
     apart = value and _take_apart(value)
     return Composite(apart[0], value, list(map(layout_of, apart[1]))) if apart else layout
 
 
-def _classes(layout: Layout) -> frozenset[type]:
+def _classes(layout: JoinLayout) -> frozenset[type]:
     return layout.classes if isinstance(layout, Scalar) else subclasses_of(layout.value)  # type: ignore[attr-defined]
 
 
-def _kind(layout: Layout) -> Kind | None:
+def _kind(layout: JoinLayout) -> Kind | None:
     if isinstance(layout, Fixed):
         return kind_of(layout.value)
     return layout.kind if isinstance(layout, Scalar) else None
@@ -246,7 +236,7 @@ def _same(a: Any, b: Any) -> bool:
     return same_constant(a, b)
 
 
-def memories(layout: Layout) -> list[Memory]:
+def memories(layout: JoinLayout) -> list[Memory]:
     examples = [part.example for part in layout.walk() if isinstance(part, Composite)]
     return [view.root for view in examples if isinstance(view, View) and isinstance(view.root, Memory)]
 
@@ -255,68 +245,8 @@ def or_zero(leaves: Leaves, types: Sequence[Type]) -> list[Value]:
     return [leaf or const(0, type) for leaf, type in zip(leaves, types)]
 
 
-def _take_apart(value: Any) -> tuple[Any, Sequence[Any]] | None:
-    """A key, and the members."""
-    cls = type(value)
+def _take_apart(value: Any) -> Parts | None:
     if isinstance(value, tuple):
         members = tuple(tuple.__iter__(value))
-        return (cls, len(members)), members
-    if isinstance(value, Record):
-        fields = value.fields
-        return (value.cls, *fields), list(fields.values())
-    if isinstance(value, List):
-        return (List, len(value.members)), value.members
-    if cls is View:
-        numbers = (*value.starts, *value.steps, *value.shape, *filter(None, value.origin))
-        return (id(value.root), value.axes, tuple(map(bool, value.origin))), [integer(part) for part in numbers]
-    if cls is Range:
-        return cls, (value.start, value.step, value.count)
-    if cls is Partial:
-        # Methods of different classes stay apart, so that none is traced with another's `self`.
-        function = None if isinstance(value.function, Closure | Choice | Partial) else id(value.function)
-        key = (cls, function, len(value.args), *value.keywords)
-        return key, (value.function, *value.args, *value.keywords.values())
-    if cls is Closure:
-        live, captured = _captured(value)
-        return (value.node, live, *captured), [*value.defaults.values(), *captured.values()]
-    return None
-
-
-def _captured(closure: Closure) -> tuple[Frame | None, dict[str, Any]]:
-    """The nearest enclosing call that has not returned, and what the closure uses of those that have."""
-    captured: dict[str, Any] = {}
-    frame: Frame | None = closure.frame
-    while frame and frame.finished:
-        for name in mentioned_names(closure.node):
-            if name in frame.state.paths.get(RUNNING, ()):
-                captured.setdefault(name, frame.state.variables[name])
-        frame = frame.parent
-    return frame, captured
-
-
-def _put_together(example: Any, members: list[Any]) -> Any:
-    cls, rest = type(example), iter(members)
-    if isinstance(example, tuple):
-        return tuple.__new__(cls, members)
-    if isinstance(example, Record):
-        record = Record(example.cls, dict(zip(example.fields, members)))
-        record.is_copy = True
-        return record
-    if isinstance(example, List):
-        return List(members)
-    if cls is Range:
-        return Range(*members)
-    if cls is Partial:
-        return Partial(next(rest), tuple([next(rest) for _ in example.args]), dict(zip(example.keywords, rest)))
-    if cls is View:
-        parts = (member.parts[0] if type(member) is Number else const(member) for member in members)
-        groups = (example.starts, example.steps, example.shape, example.origin)
-        rebuilt: list[Any] = [tuple([old and next(parts) for old in group]) for group in groups]
-        return View(example.root, example.name, example.kind, example.axes, *rebuilt)
-    defaults = {name: next(rest) for name in example.defaults}
-    frame = example.frame
-    if frame.finished:
-        live, captured = _captured(example)
-        frame = Frame(frame.function, frame.source, frame.name, dict(zip(captured, rest)), frame.caller, live)
-        frame.finished = True
-    return Closure(example.node, frame, defaults)
+        return (type(value), len(members)), members
+    return value.take_apart() if isinstance(value, Abstract) else None

@@ -9,7 +9,7 @@ from typing import Any
 
 from ka.compiler.frontend import expressions, operators, sequences, statements
 from ka.compiler.frontend.branches import branch, flag, when_running
-from ka.compiler.frontend.changes import Changes, Slot, name_of, settle
+from ka.compiler.frontend.changes import Changes, MemberSlot, name_of, settle
 from ka.compiler.frontend.context import (
     BREAK,
     CONTINUE,
@@ -20,15 +20,25 @@ from ka.compiler.frontend.context import (
     RUNNING,
     STOPPED,
     UNASSIGNED,
-    State,
+    Environment,
     Trace,
     Unreachable,
     Unroll,
 )
 from ka.compiler.frontend.conversions import index_value
-from ka.compiler.frontend.layouts import Composite, Fixed, Layout, Mismatch, Scalar, layout_of, memories, or_zero, unify
+from ka.compiler.frontend.layouts import (
+    Composite,
+    Fixed,
+    JoinLayout,
+    Mismatch,
+    Scalar,
+    layout_of,
+    memories,
+    or_zero,
+    unify,
+)
 from ka.compiler.frontend.syntax import assigned_names
-from ka.compiler.frontend.values import List, Series, Unusable, boolean, integer
+from ka.compiler.frontend.values import IndexedIterator, List, Unusable, boolean, integer
 from ka.errors import CompileError
 from ka.ir import BOOL, I64, Block, Const, Value, const
 
@@ -40,7 +50,7 @@ _TRUE, _FALSE = const(True, BOOL), const(False, BOOL)
 def run_for(t: Trace, node: ast.For) -> None:
     iterable = expressions.evaluate(t, node.iter)
     t.at(node.iter)
-    series = sequences.series_of(t, iterable)
+    iterator = sequences.iterator_of(t, iterable)
 
     def visit(member: Any) -> None:
         statements.assign(t, node.target, member)
@@ -48,20 +58,20 @@ def run_for(t: Trace, node: ast.For) -> None:
 
     def trip(position: Any) -> None:
         t.at(node.iter)
-        if series.filtered:
-            kept, make = series.member(position)
+        if iterator.filtered:
+            kept, make = iterator.member(position)
             branch(t, kept, lambda: visit(make()), lambda: None)
         else:
-            visit(series.member(position))
+            visit(iterator.member(position))
         t.frame.state.resume(CONTINUE)
 
-    is_short = isinstance(series.count, int) and series.count <= MAX_UNROLLED_ON_DEMAND
-    is_needed = (t.path, node) in t.unrolled_on_demand or node in t.lessons.unrolled
-    if series.unrolled or series.count == 0 or (is_short and is_needed):
-        _unroll(t, node, series, trip)
+    is_short = isinstance(iterator.count, int) and iterator.count <= MAX_UNROLLED_ON_DEMAND
+    is_needed = (t.path, node) in t.unrolled_on_demand or node in t.hints.unrolled
+    if iterator.unrolled or iterator.count == 0 or (is_short and is_needed):
+        _unroll(t, node, iterator, trip)
     else:
         entry, counters = t.frame.state.copy(), len(t.short_loops)
-        loop = _Loop(t, node, index_value(t, series.count), is_short)
+        loop = _RuntimeLoop(t, node, index_value(t, iterator.count), is_short)
         try:
             loop.run(lambda: trip(integer(loop.block.params[0])))
         except Unroll as request:
@@ -70,20 +80,20 @@ def run_for(t: Trace, node: ast.For) -> None:
             del t.short_loops[counters:]
             t.frame.state = entry
             t.unrolled_on_demand.add((t.path, node))
-            _unroll(t, node, series, trip)
+            _unroll(t, node, iterator, trip)
     if isinstance(iterable, List) and RUNNING in t.frame.state.paths:
         t.at(node.iter)
-        sequences.require_length(t, iterable, series.count)
+        sequences.require_length(t, iterable, iterator.count)
     _finish(t, node)
 
 
-def _unroll(t: Trace, node: ast.For, series: Series, trip: Callable[[Any], None]) -> None:
-    outer, count, before = t.path, sequences.unrolled_count(t, series), t.statements
+def _unroll(t: Trace, node: ast.For, iterator: IndexedIterator, trip: Callable[[Any], None]) -> None:
+    outer, count, before = t.path, sequences.unrolled_count(t, iterator), t.statements
     try:
         for position in range(count):
             if RUNNING not in t.frame.state.paths:
                 break
-            t.path = (*outer, (node, position if series.unrolled else ~position))
+            t.path = (*outer, (node, position if iterator.unrolled else ~position))
             when_running(t, partial(trip, position))
             if position == 1:  # refuse a runaway now, with room for later trips being shorter
                 statements.limit_work(t, node, (t.statements - before) * count // 8)
@@ -93,10 +103,9 @@ def _unroll(t: Trace, node: ast.For, series: Series, trip: Callable[[Any], None]
 
 def run_while(t: Trace, node: ast.While) -> None:
     def test() -> Any:
-        value = expressions.condition(t, node.test)
-        return boolean(value)
+        return boolean(expressions.condition(t, node.test))
 
-    def trip(loop: _Loop) -> Value:
+    def trip(loop: _RuntimeLoop) -> Value:
         statements.run(t, node.body)
         t.frame.state.resume(CONTINUE)
         stays = [True]
@@ -111,7 +120,7 @@ def run_while(t: Trace, node: ast.While) -> None:
 
     def at_run_time(entered: Value) -> None:
         if entered is not _FALSE:
-            loop = _Loop(t, node, entered, False)
+            loop = _RuntimeLoop(t, node, entered, False)
             loop.run(partial(trip, loop))
 
     outer = t.path
@@ -120,7 +129,7 @@ def run_while(t: Trace, node: ast.While) -> None:
             when_running(t, lambda: at_run_time(operators.truth(t, test())))
             break
         entered = operators.truth(t, test())
-        if entered is not _TRUE or node not in t.lessons.unrolled or position == MAX_UNROLLED_ON_DEMAND:
+        if entered is not _TRUE or node not in t.hints.unrolled or position == MAX_UNROLLED_ON_DEMAND:
             at_run_time(entered)
             break
         t.path = (*outer, (node, ~position))
@@ -144,7 +153,7 @@ def _finish(t: Trace, node: ast.For | ast.While) -> None:
         resume()
 
 
-class _Loop:
+class _RuntimeLoop:
     """A run-time loop. `extent` is the count of a `for`, or whether a `while` is entered."""
 
     def __init__(self, t: Trace, node: ast.For | ast.While, extent: Value, is_short: bool) -> None:
@@ -157,10 +166,10 @@ class _Loop:
         self.entry = t.frame.state
         self.assigned = assigned_names(node)
         self.block = Block()
-        self.layouts: dict[str, Layout] = {}  # of the variables that one trip hands to the next
+        self.layouts: dict[str, JoinLayout] = {}  # of the variables that one trip hands to the next
         self.params: dict[str, list[Value]] = {}
         self.widenings: dict[str, int] = {}
-        self.slots: dict[Slot, str] = {}  # that a trip stores into, each carried as a hidden variable
+        self.slots: dict[MemberSlot, str] = {}  # that a trip stores into, each carried as a hidden variable
 
     def run(self, trip: Callable[[], Value | None]) -> None:
         t, location, narrowed_at = self.t, self.t.location, self.t.narrowed_at
@@ -168,7 +177,9 @@ class _Loop:
         settled = t.settled.setdefault((t.path, self.node), {})
         for name in self.assigned:
             if name in self.entry.paths[RUNNING]:
-                self.layouts[name] = self._first_layout(self.entry.variables[name], settled.get(name))
+                layout = self.layouts[name] = _layout_or_unusable(self.entry.variables[name], varying=True)
+                if name in settled and _is_numbers(wider := unify(layout, settled[name])):
+                    self.layouts[name] = wider
         while True:
             t.narrowed_at, older_arrays, slots = narrowed_at, len(t.private_arrays), len(self.slots)
             end, again, errors = self._trace_deferring(trip)
@@ -187,14 +198,9 @@ class _Loop:
                 t.refuse(f"a member of a {name_of(slot.holder)} {value.reason}.")
             settle(t, slot, value)
 
-    def _first_layout(self, value: Any, earlier: Layout | None) -> Layout:
-        try:
-            layout = layout_of(value, varying=True)
-        except Mismatch as mismatch:
-            return Fixed(Unusable(str(mismatch)))
-        return wider if earlier and _is_numbers(wider := unify(layout, earlier)) else layout
-
-    def _trace_deferring(self, trip: Callable[[], Value | None]) -> tuple[State, Value | None, list[CompileError]]:
+    def _trace_deferring(
+        self, trip: Callable[[], Value | None]
+    ) -> tuple[Environment, Value | None, list[CompileError]]:
         """A branch may use a variable that only earlier trips assign, so its errors wait until the types settle."""
         outer, errors = self.t.deferred, list[CompileError]()
         values = [layout.value for layout in self.layouts.values() if isinstance(layout, Fixed)]
@@ -205,7 +211,7 @@ class _Loop:
         finally:
             self.t.deferred = outer
 
-    def _trace(self, trip: Callable[[], Value | None]) -> tuple[State, Value | None]:
+    def _trace(self, trip: Callable[[], Value | None]) -> tuple[Environment, Value | None]:
         t, frame = self.t, self.t.frame
         self.block = Block([I64] * self.counted)
         frame.state = self.entry.copy()
@@ -226,18 +232,18 @@ class _Loop:
                 frame.state.variables[self._carry(slot)] = value
             return frame.state, again
         except Unreachable:
-            return State({}, {}), _FALSE
+            return Environment({}, {}), _FALSE
         finally:
             del t.short_loops[counters:], t.entered_loops[entered:]
 
-    def _carry(self, slot: Slot) -> str:
+    def _carry(self, slot: MemberSlot) -> str:
         if slot not in self.slots:
             name = self.slots[slot] = f"<member {len(self.slots)}>"
             self.entry.variables[name] = slot.get()
-            self.layouts[name] = self._first_layout(slot.get(), None)
+            self.layouts[name] = _layout_or_unusable(slot.get(), varying=True)
         return self.slots[slot]
 
-    def _widen(self, end: State, new_arrays: list[Any]) -> bool:
+    def _widen(self, end: Environment, new_arrays: list[Any]) -> bool:
         """Make room for what a trip leaves, and say whether that changed anything."""
         before = dict(self.layouts)
         going_on = [bound for way, bound in end.paths.items() if way != RETURN]
@@ -265,10 +271,10 @@ class _Loop:
                 self.layouts[name] = Fixed(Unusable(str(mismatch)))
         return self.layouts != before
 
-    def _emit(self, end: State, again: Value | None) -> None:
+    def _emit(self, end: Environment, again: Value | None) -> None:
         t, block = self.t, self.block
         entered = t.op("lt", 0, self.extent) if self.counted else self.extent
-        after = State(self.entry.variables, dict(end.paths))
+        after = Environment(self.entry.variables, dict(end.paths))
         if self.endless:
             after.paths.pop(RUNNING, None)
         if entered is not _TRUE:
@@ -306,26 +312,23 @@ class _Loop:
         after.variables[STOPPED] = after.variables[LEAVING]
         t.frame.state = after
 
-    def _outputs(self, end: State, after: State) -> dict[str, Layout]:
+    def _outputs(self, end: Environment, after: Environment) -> dict[str, JoinLayout]:
         """The carried variables, and those that only the code after the loop reads."""
         outputs = dict(self.layouts)
         ways = [bound for way, bound in after.paths.items() if way != RETURN or self.t.frame.has_closures]
         born = [name for name in self.assigned if name not in outputs and any(name in bound for bound in ways)]
         born += [LEAVING] * (BREAK in end.paths or RETURN in end.paths) + [RETURNED, RESULT] * (RETURN in end.paths)
         for name in born:
-            try:
-                outputs[name] = layout_of(end.variables[name], varying=name in (LEAVING, RETURNED))
-            except Mismatch as mismatch:
-                outputs[name] = Fixed(Unusable(str(mismatch)))
+            outputs[name] = _layout_or_unusable(end.variables[name], varying=name in (LEAVING, RETURNED))
         return outputs
 
-    def _leaves(self, name: str, value: Any, layout: Layout) -> list[Value]:
+    def _leaves(self, name: str, value: Any, layout: JoinLayout) -> list[Value]:
         try:
             return or_zero(layout.split(self.t, value), layout.types(self.t))
         except CompileError as error:
             self.t.refuse(f"'{name}' takes one type in this loop, and {error.message}")
 
-    def _emit_with_exit(self, entered: Value, initial: list[Value], end: State, again: Value | None) -> Any:
+    def _emit_with_exit(self, entered: Value, initial: list[Value], end: Environment, again: Value | None) -> Any:
         t, block = self.t, self.block
         if self.counted:
             with t.inside(block):
@@ -343,5 +346,12 @@ class _Loop:
         return loop() if isinstance(entered, Const) else t.if_(entered, loop, lambda: initial)
 
 
-def _is_numbers(layout: Layout) -> bool:
+def _layout_or_unusable(value: Any, varying: bool) -> JoinLayout:
+    try:
+        return layout_of(value, varying)
+    except Mismatch as mismatch:
+        return Fixed(Unusable(str(mismatch)))
+
+
+def _is_numbers(layout: JoinLayout) -> bool:
     return all(isinstance(part, Scalar | Composite) for part in layout.walk())

@@ -10,25 +10,24 @@ from enum import Enum
 from functools import partial
 from typing import Any
 
-import numpy as np
-
-from ka.compiler.frontend import arguments, arithmetic, attributes, copies, kinds, records, sequences, subscripts
+from ka.compiler.frontend import arguments, arithmetic, kinds, mappings, records, sequences, text
+from ka.compiler.frontend.arrays import View
 from ka.compiler.frontend.branches import each_option
 from ka.compiler.frontend.context import Trace
-from ka.compiler.frontend.conversions import constant_int, index_value, numeric, parts_as, present
+from ka.compiler.frontend.conversions import constant_int, numeric, parts_as, present
 from ka.compiler.frontend.diagnostics import describe
-from ka.compiler.frontend.guards import MISSING
-from ka.compiler.frontend.library import mathematics, text
+from ka.compiler.frontend.mappings import is_mapping
+from ka.compiler.frontend.ranges import Range
+from ka.compiler.frontend.special_methods import call_special, special_method
+from ka.compiler.frontend.text import Text
 from ka.compiler.frontend.values import (
     Abstract,
-    Argument,
     Choice,
+    LazyObject,
     List,
     Number,
-    Range,
     Record,
-    Text,
-    View,
+    as_number,
     boolean,
     class_of,
     is_constant,
@@ -36,6 +35,7 @@ from ka.compiler.frontend.values import (
     subclasses_of,
 )
 from ka.ir import BOOL, Value, const
+from ka.reads import MISSING
 
 # Each operator's name in Python's `operator` module, and its symbol.
 BINARY = {
@@ -50,19 +50,15 @@ _MIRRORED = {"eq": "eq", "ne": "ne", "lt": "gt", "le": "ge", "gt": "lt", "ge": "
 
 
 def truth(t: Trace, value: Any) -> Value:
-    if type(value) is Number and not (value.classes and attributes.special_method(t, value, "__bool__")):
+    if type(value) is Number and not (value.classes and special_method(t, value, "__bool__")):
         return parts_as(t, value, kinds.WEAK_BOOL)[0]
     if isinstance(value, Choice):
         return truth(t, each_option(t, value, lambda option: to_bool(t, option)))
-    if isinstance(value, View):
-        return truth(t, numeric(t, value, "a condition")[0])
     for name in ("__bool__", "__len__"):
-        if attributes.special_method(t, value, name):
-            return truth(t, attributes.call_special(t, value, name))
-    if isinstance(value, Range):
-        return truth(t, value.count)
-    if isinstance(value, Argument):
-        return const(arguments.constant(t, value, f"bool({value.name})", operator.truth), BOOL)
+        if special_method(t, value, name):
+            return truth(t, call_special(t, value, name))
+    if isinstance(value, Abstract) and (own := value.truth(t)) is not NotImplemented:
+        return truth(t, own)
     found = sequences.listed(t, value)
     return const(bool(value if found is None else found), BOOL)
 
@@ -72,7 +68,7 @@ def to_bool(t: Trace, value: Any) -> Any:
 
 
 def _operand(t: Trace, value: Any) -> Any:
-    return numeric(t, value)[0] if isinstance(value, View) and not value.shape else present(t, value)
+    return present(t, as_number(t, value))
 
 
 def _by_option(t: Trace, a: Any, b: Any, action: Callable[[Any, Any], Any]) -> Any:
@@ -101,8 +97,6 @@ def binary(t: Trace, op: Any, a: Any, b: Any) -> Any:
             pass
     if isinstance(a, str) and name == "mod":
         return text.percent_format(t, a, b)
-    if name == "matmul" and all(isinstance(side, View) and len(side.shape) == 1 for side in (a, b)):
-        return mathematics.from_library(t, "numpy_dot", a, b)
     remedy = ""
     if isinstance(a, View) or isinstance(b, View):
         remedy = " Kernels work on one element at a time: index the array."
@@ -115,13 +109,18 @@ def _overloaded(t: Trace, a: Any, b: Any, name: str, reflected: str) -> Any:
     """By the operands' own methods. The right one goes first if it is of a subclass that has its own."""
     attempts = [(a, f"__{name}__", b), (b, f"__{reflected}__", a)]
     if class_of(a) is not class_of(b) and issubclass(class_of(b), class_of(a)):
-        mine, theirs = (attributes.special_method(t, side, f"__{reflected}__") for side in (a, b))
+        mine, theirs = (special_method(t, side, f"__{reflected}__") for side in (a, b))
         if mine is not theirs:
             attempts.reverse()
     for own, method, other in attempts:
-        if (result := attributes.call_special(t, own, method, other)) is not NotImplemented:
+        if (result := call_special(t, own, method, other)) is not NotImplemented:
             return result
-    return NotImplemented
+    return _own_operator(t, name, a, b)
+
+
+def _own_operator(t: Trace, name: str, *operands: Any) -> Any:
+    results = (operand.operate(t, name, *operands) for operand in operands if isinstance(operand, Abstract))
+    return next((result for result in results if result is not NotImplemented), NotImplemented)
 
 
 def _of_subclass(t: Trace, a: Any, b: Any, name: str, reflected: str) -> Any:
@@ -131,14 +130,12 @@ def _of_subclass(t: Trace, a: Any, b: Any, name: str, reflected: str) -> Any:
     left, right = class_of(a), class_of(b)
     if issubclass(right, left) or (issubclass(left, int) and not issubclass(right, int)):
         return _overloaded(t, a, b, name, reflected)
-    return attributes.call_special(t, a, f"__{name}__", b)
+    return call_special(t, a, f"__{name}__", b)
 
 
 def _on_sequences(t: Trace, name: str, a: Any, b: Any) -> Any:
     if name == "mul" and kind_of(a):
         a, b = b, a
-    if name == "add" and isinstance(a, str | Text) and isinstance(b, str | Text) and not is_constant((a, b)):
-        return Text([piece for side in (a, b) for piece in (side.pieces if isinstance(side, Text) else [side])])
     family = next((cls for cls in (tuple, list) if issubclass(class_of(a), cls)), None)
     if family and name == "add" and issubclass(class_of(b), family):
         members = sequences.members(t, a) + sequences.members(t, b)
@@ -156,11 +153,11 @@ def in_place(t: Trace, op: Any, a: Any, b: Any) -> Any:
     if type(a) is not Number or a.classes:
         if isinstance(a := present(t, a), Choice):
             return each_option(t, a, lambda option: in_place(t, op, option, b))
-        if (result := attributes.call_special(t, a, f"__i{BINARY[op][0]}__", b)) is not NotImplemented:
+        name = BINARY[op][0]
+        if (result := call_special(t, a, f"__i{name}__", b)) is not NotImplemented:
             return result
-        if isinstance(a, View):
-            copies.fill(t, a, b, partial(_updated, t, op))
-            return a
+        if isinstance(a, Abstract) and (result := a.update(t, name, b, partial(binary, t, op))) is not NotImplemented:
+            return result
         if isinstance(a, list):
             t.refuse("a kernel cannot update a list from outside it. Make a new one, or store into an array.")
         if isinstance(a, List):
@@ -170,23 +167,14 @@ def in_place(t: Trace, op: Any, a: Any, b: Any) -> Any:
     return binary(t, op, a, b)
 
 
-def _updated(t: Trace, op: Any, old: Any, operand: Any) -> Any:
-    """One element of an array that is updated in place, which NumPy never rounds to a lesser kind of number."""
-    if op is ast.MatMult:
-        t.refuse("`@=` does not work in a kernel. Write the product as loops.")
-    new = binary(t, op, old, operand)
-    given, wanted = arithmetic.kind(new).dtype, arithmetic.kind(old).dtype
-    if not np.can_cast(given, wanted, "same_kind"):
-        t.refuse(f"this would store {given} results in an array of {wanted}. Convert the operand.")
-    return new
-
-
 def unary(t: Trace, op: Any, value: Any) -> Any:
     name = UNARY[op]
     if isinstance(value := present(t, value), Choice):
         return each_option(t, value, lambda option: unary(t, op, option))
-    if attributes.special_method(t, value, f"__{name}__"):
-        return attributes.call_special(t, value, f"__{name}__")
+    if special_method(t, value, f"__{name}__"):
+        return call_special(t, value, f"__{name}__")
+    if (result := _own_operator(t, name, value)) is not NotImplemented:
+        return result
     return arithmetic.unary(t, name, numeric(t, value, "the operand")[0])
 
 
@@ -218,11 +206,11 @@ def _identical(t: Trace, a: Any, b: Any) -> Any:
         if all(len(own) == 1 and issubclass(next(iter(own)), Enum) for own in classes):
             return classes[0] == classes[1] and arithmetic.compare(t, "eq", a, b)
         t.refuse("`is` does not compare numbers. Use ==.")
-    if a is not b and class_of(a) is class_of(b) and (isinstance(a, Argument) or isinstance(b, Argument)):
-        a, b = (a, b) if isinstance(a, Argument) else (b, a)
+    if a is not b and class_of(a) is class_of(b) and (isinstance(a, LazyObject) or isinstance(b, LazyObject)):
+        a, b = (a, b) if isinstance(a, LazyObject) else (b, a)
         if isinstance(b, Record) and b.is_copy:
             t.refuse("a kernel cannot tell which object a run-time branch or loop chose. Keep a flag beside it.")
-        if isinstance(b, Argument) or not isinstance(b, Abstract):
+        if isinstance(b, LazyObject) or not isinstance(b, Abstract):
             return arguments.related(t, operator.is_, a, b)
     if isinstance(a, View) and isinstance(b, View) and a is not b:
         t.refuse("a kernel cannot tell whether two arrays are the same object. Test that on the host, and pass a flag.")
@@ -230,20 +218,16 @@ def _identical(t: Trace, a: Any, b: Any) -> Any:
 
 
 def _contains(t: Trace, container: Any, member: Any) -> Any:
-    if attributes.special_method(t, container, "__contains__"):
-        return to_bool(t, attributes.call_special(t, container, "__contains__", member))
-    if sequences.is_mapping(container) and is_constant(member):
-        return subscripts.entry(t, container, member) is not MISSING
-    if isinstance(container, Argument) and not isinstance(container, List) and is_constant(member):
-        if hasattr(container.cls, "__contains__"):
-            return arguments.related(t, operator.contains, container, member)
+    if special_method(t, container, "__contains__"):
+        return to_bool(t, call_special(t, container, "__contains__", member))
+    if is_mapping(container) and is_constant(member):
+        return mappings.entry(t, container, member) is not MISSING
     if isinstance(container, str) and isinstance(member, str):
         return member in container
-    if isinstance(container, range | Range):
-        start, step = (index_value(t, part) for part in (container.start, container.step))
-        offset = t.op("sub", index_value(t, member, "what is looked for in a range"), start)
-        inside = t.bounds([t.op("floordiv", offset, step)], [index_value(t, sequences.series_of(t, container).count)])
-        return boolean(t.op("and", inside, t.op("eq", t.op("mod", offset, step), 0)))
+    if isinstance(container, range):
+        container = Range.of(container)
+    if isinstance(container, Abstract) and (own := container.contains(t, member)) is not NotImplemented:
+        return own
     found: Value = const(False, BOOL)
     for candidate in sequences.members(t, container):
         found = t.op("or", found, truth(t, compare(t, ast.Eq, member, candidate)))
@@ -259,14 +243,14 @@ def _compare_objects(t: Trace, op: Any, a: Any, b: Any) -> Any:
     first, second = class_of(a), class_of(b)
     if any(issubclass(first, family) and issubclass(second, family) for family in (tuple, list)):
         return _compare_members(t, op, sequences.members(t, a), sequences.members(t, b))
-    if name == "eq" and sequences.is_mapping(a) and sequences.is_mapping(b) and not is_constant((a, b)):
-        mine, theirs = sequences.entries(t, a), sequences.entries(t, b)
+    if name == "eq" and is_mapping(a) and is_mapping(b) and not is_constant((a, b)):
+        mine, theirs = mappings.entries(t, a), mappings.entries(t, b)
         return mine.keys() == theirs.keys() and _compare_members(t, op, [*mine.values()], [*map(theirs.get, mine)])
     if first is second and dataclasses.is_dataclass(first):
         if getattr(first.__dataclass_params__, "eq" if name == "eq" else "order"):  # type: ignore[attr-defined]
             return _compare_members(t, op, *([*records.field_values(t, side, "compare").values()] for side in (a, b)))
     for own, other, relation in ((a, b, name), (b, a, _MIRRORED[name])):
-        if isinstance(own, Argument) and first is second and (isinstance(other, Argument) or is_constant(other)):
+        if isinstance(own, LazyObject) and first is second and (isinstance(other, LazyObject) or is_constant(other)):
             return arguments.related(t, getattr(operator, relation), own, other)
     if not isinstance(a, Abstract) and not isinstance(b, Abstract) and is_constant((a, b)):
         try:

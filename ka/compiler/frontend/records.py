@@ -5,23 +5,25 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
-from ka.compiler.frontend import attributes, calls, sequences
+from ka.compiler.frontend import attributes, sequences
+from ka.compiler.frontend.binding import ParameterList, bind
 from ka.compiler.frontend.context import Trace
 from ka.compiler.frontend.diagnostics import describe, suggestion
+from ka.compiler.frontend.special_methods import call_special, is_generated, special_method
 from ka.compiler.frontend.values import Record, class_of
 
 
 def construct(t: Trace, cls: Any, args: list[Any], keywords: dict[str, Any]) -> Any:
     maker = next(vars(base)["__new__"] for base in cls.__mro__ if "__new__" in vars(base))
-    if issubclass(cls, tuple) and hasattr(cls, "_fields") and attributes.is_generated(maker.__func__):
-        parameters = calls.Parameters(cls._fields)
-        bound = calls.bind(t, cls.__name__, parameters, lambda: cls._field_defaults, args, keywords)
+    if issubclass(cls, tuple) and hasattr(cls, "_fields") and is_generated(maker.__func__):
+        parameters = ParameterList(cls._fields)
+        bound = bind(t, cls.__name__, parameters, lambda: cls._field_defaults, args, keywords)
         return tuple.__new__(cls, [bound[name] for name in cls._fields])
     if maker is not object.__new__:
         t.refuse(f"{cls.__name__} cannot be built in a kernel. Use a named tuple, a dataclass or a plain class.")
     record = Record(cls, {}, t.block)
-    if initialise := attributes.special_method(t, record, "__init__"):
-        calls.call(t, initialise, [record, *args], keywords)
+    if initialise := special_method(t, record, "__init__"):
+        t.call(initialise, [record, *args], keywords)
     elif dataclasses.is_dataclass(cls):
         _fill_dataclass(t, record, args, keywords)
     elif args or keywords:
@@ -37,21 +39,19 @@ def _fill_dataclass(t: Trace, record: Record, args: list[Any], keywords: dict[st
 
     def default(name: str) -> Any:
         field = cls.__dataclass_fields__[name]
-        return (
-            field.default if field.default_factory is dataclasses.MISSING else calls.call(t, field.default_factory, [])
-        )
+        return field.default if field.default_factory is dataclasses.MISSING else t.call(field.default_factory, [])
 
     def defaults() -> dict[str, Any]:
         absent = [name for name in names[len(args) :] if name not in keywords]
         return {name: value for name in absent if (value := default(name)) is not dataclasses.MISSING}
 
-    parameters = calls.Parameters(names[: code.co_argcount - 1], keyword_only=names[code.co_argcount - 1 :])
-    bound = calls.bind(t, cls.__name__, parameters, defaults, args, keywords)
+    parameters = ParameterList(names[: code.co_argcount - 1], keyword_only=names[code.co_argcount - 1 :])
+    bound = bind(t, cls.__name__, parameters, defaults, args, keywords)
     for name in fields:
         value = bound[name] if name in bound else default(name)
         if value is not dataclasses.MISSING:
             record.fields[name] = value
-    attributes.call_special(t, record, "__post_init__", *[bound[name] for name in names if name not in fields])
+    call_special(t, record, "__post_init__", *[bound[name] for name in names if name not in fields])
 
 
 def field_values(t: Trace, value: Any, purpose: str = "init") -> dict[str, Any]:

@@ -4,7 +4,6 @@ Text is trusted only if it compiles to the function's own code, so an edited fil
 """
 
 from __future__ import annotations
-import __future__
 
 import ast
 import linecache
@@ -16,11 +15,12 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import lru_cache, partial
 from itertools import islice
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 from weakref import finalize
 
-from ka.compiler.frontend.guards import same_constant
+from ka import language, random
+from ka.compiler.frontend.definitions import find_definition, nested_codes, owner_of, parse
 from ka.locks import Lock
 
 _KEPT_VERSIONS = 8
@@ -28,6 +28,7 @@ _MEMBERS_SEARCHED = 32
 _TREE_FRAMES = 20_000
 _FILES_KEPT_UNASKED = 100  # at one decoration, so that a large program still starts quickly
 _OWN_PACKAGES = ("ka", "ka_cpu", "ka_cuda", "ka_debug", "ka_opencl", "ndrange")
+_OWN_LIBRARY = (__package__, language.__name__, random.__name__)
 _WRAPPERS = {
     property: "fget",
     staticmethod: "__func__",
@@ -106,7 +107,7 @@ def _only_definitions(text: str) -> str:
     """The same lines, but blank for a statement that neither defines nor imports anything."""
     lines = text.split("\n")
     with room_for_deep_trees(), without_warnings():
-        statements = _parse(text).body
+        statements = parse(text).body
     blank: set[int] = set()
     kept: set[int] = set()  # two statements may share a line
     for statement in statements:
@@ -163,7 +164,7 @@ def is_library(module: Any) -> bool:
     if package in sys.stdlib_module_names:  # unless it is the user's own wave.py
         return (getattr(sys.modules.get(package), "__file__", None) or _STANDARD).startswith(_STANDARD)
     if package == "ka":
-        return module == "ka" or bool(module.startswith(("ka.compiler.frontend", "ka.language", "ka.random")))
+        return module == "ka" or bool(module.startswith(_OWN_LIBRARY))
     return package in ("numpy", "numba")
 
 
@@ -174,7 +175,7 @@ def is_single_dispatch(function: Any) -> bool:
 
 
 def _mentioned(function: FunctionType) -> list[Any]:
-    names = {name for code in _codes(function.__code__) for name in code.co_names}
+    names = {name for code in nested_codes(function.__code__) for name in code.co_names}
     values = [function.__globals__[name] for name in names if name in function.__globals__]
     values += function.__defaults__ or ()
     for cell in function.__closure__ or ():
@@ -188,13 +189,6 @@ def _mentioned(function: FunctionType) -> list[Any]:
             modules.add(value)
             values += [vars(value)[name] for name in names if name in vars(value)]
     return values
-
-
-def _codes(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _codes(constant)
 
 
 def _snapshot(file: str) -> None:
@@ -224,11 +218,8 @@ def _search(function: FunctionType) -> Source:
     with room_for_deep_trees(), without_warnings():  # Python gave the text's warnings when it first compiled it
         for file, lines in _files(function):
             any_text = any_text or bool(lines)
-            for node, offset, imported in _candidates(function, lines):
-                if _compiles_to(function, node, imported):
-                    return Source(node, file, lines, offset, _owner(code))
-            if node := _before_typeguard(code, lines):
-                return Source(node, file, lines, 0, _owner(code))
+            if found := find_definition(function, lines):
+                return Source(found[0], file, lines, found[1], owner_of(code))
     if code.co_filename == _CLOUDPICKLED:
         raise NoSource(
             f"{code.co_name} came from another process without its source. Define it in a module, or use it in a "
@@ -244,32 +235,6 @@ def _search(function: FunctionType) -> Source:
         "Define it in a file, a notebook, IPython or `python -c`; for exec(), put the text in `linecache.cache` "
         "under the file name given to compile()."
     )
-
-
-def _before_typeguard(code: CodeType, lines: list[str]) -> ast.FunctionDef | None:
-    """The definition that typeguard compiles to `code` by adding its checks, which a kernel does without."""
-    if "typeguard" not in sys.modules or not any("TypeCheckMemo" in inner.co_names for inner in _codes(code)):
-        return None
-    from typeguard._transformer import TypeguardTransformer
-
-    text = "".join(lines)
-    definitions = [node for node in ast.walk(_parse_file(text)[0]) if isinstance(node, ast.FunctionDef)]
-    around = [node for node in definitions if _first_line(node) <= code.co_firstlineno <= (node.end_lineno or 0)]
-    if not around or around[-1].name != code.co_name:
-        return None
-    path = [name for name in code.co_qualname.split(".") if name != "<locals>"]
-    # The decorator may be on this function or on one around it, and the import hook takes the whole module.
-    for depth in range(len(path), -1, -1):
-        TypeguardTransformer(path[:depth]).visit(tree := _parse(text))
-        module = compile(ast.fix_missing_locations(tree), code.co_filename, "exec", dont_inherit=True)
-        for made in _codes(module):
-            if _first_line(around[-1]) <= made.co_firstlineno <= around[-1].lineno and _same_code(code, made):
-                return around[-1]
-    return None
-
-
-def _first_line(node: ast.FunctionDef) -> int:
-    return min([node.lineno, *[decorator.lineno for decorator in node.decorator_list]])
 
 
 def _files(function: FunctionType) -> Iterator[tuple[str, list[str]]]:
@@ -300,115 +265,3 @@ def _texts(function: FunctionType, file: str) -> Iterator[list[str]]:
             if flag.startswith("-") and not flag.startswith("--") and "c" in flag:
                 command = flag.partition("c")[2] or argument
                 yield [line + "\n" for line in command.replace("\r\n", "\n").split("\n")]
-
-
-def _candidates(function: FunctionType, lines: list[str]) -> Iterator[tuple[Any, int, Iterable[str]]]:
-    """Trees that may be the function's, cheapest first, each with a guess at the names that its file imports."""
-    code = function.__code__
-    first = code.co_firstlineno
-    if first <= len(lines):
-        indented = lines[first - 1][:1] in " \t"
-        text = "if 1:\n" * indented + "".join(lines[first - 1 : _last_line(code, lines)])
-        names = {name for inner in _codes(code) for name in inner.co_names}
-        modules = [name for name in names if isinstance(function.__globals__.get(name), ModuleType)]
-        for node in _definitions(_parse(text), code.co_name):
-            for imported in (modules, ()):
-                yield node, first - 1 - indented, imported
-    tree, imported = _parse_file("".join(lines))
-    for node in sorted(_definitions(tree, code.co_name), key=lambda node: abs(node.lineno - first)):
-        yield node, 0, imported
-        yield node, 0, ()  # IPython compiles each statement of a cell alone
-
-
-def _last_line(code: CodeType, lines: list[str]) -> int:
-    last = max(line or 0 for inner in _codes(code) for _, _, line in inner.co_lines())
-    head = lines[code.co_firstlineno - 1]
-    margin = len(head) - len(head.lstrip())
-    while last < len(lines) and lines[last][: margin + 1].lstrip()[:1] in ("", "#", ")", "]"):
-        last += 1
-    return last
-
-
-def _parse(text: str) -> ast.Module:
-    try:
-        return ast.parse(text)
-    except (SyntaxError, ValueError):
-        return ast.Module([], [])
-
-
-@lru_cache(maxsize=4)
-def _parse_file(text: str) -> tuple[ast.Module, list[str]]:
-    tree = _parse(text)
-    imported = []
-    pending: list[ast.AST] = [tree]
-    while pending:
-        node = pending.pop()
-        if isinstance(node, ast.alias):
-            imported.append(node.asname or node.name.partition(".")[0])
-        elif not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef | ast.expr):
-            pending += ast.iter_child_nodes(node)
-    return tree, imported
-
-
-def _definitions(tree: ast.Module, name: str) -> Iterator[ast.FunctionDef | ast.Lambda]:
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Lambda | ast.FunctionDef) and getattr(node, "name", "<lambda>") == name:
-            yield node
-
-
-def _owner(code: CodeType) -> str:
-    scopes = code.co_qualname.split(".")
-    classes = [name for name, after in zip(scopes, scopes[1:]) if name.isidentifier() and after != "<locals>"]
-    return classes[-1] if classes else ""
-
-
-def _compiles_to(function: FunctionType, node: Any, imported: Iterable[str]) -> bool:
-    """Compile `node` in scopes like the function's own. Calls on imported names compile differently from others."""
-    code = function.__code__
-    header = "".join(f"import {name}\n" for name in imported if name.isidentifier())
-    own_names = {code.co_name, _owner(code)} - {*code.co_freevars, "<lambda>", ""}
-    text = f"{header}def _({', '.join(code.co_freevars)}):\n" + "".join(f" global {name}\n" for name in own_names)
-    module: Any = ast.parse(text + (f" class {_owner(code)}: pass" if _owner(code) else " if 1: pass"))
-    statement = node if isinstance(node, ast.FunctionDef) else ast.copy_location(ast.Expr(node), node)
-    module.body[-1].body[-1].body = [statement]
-    if any("@pytest_ar" in inner.co_names for inner in _codes(code)):
-        module = _with_pytest_asserts(module, function)
-    try:
-        flags = code.co_flags & __future__.annotations.compiler_flag
-        compiled = compile(module, code.co_filename, "exec", flags, dont_inherit=True)
-    except SyntaxError:
-        return False
-    own = _last_defined(_last_defined(compiled))
-    if _owner(code):
-        own = _last_defined(own)
-    return _same_code(code, own)
-
-
-def _last_defined(scope: CodeType) -> CodeType:
-    """A function's own code comes after that of any lambdas in its decorators and defaults."""
-    last = [constant for constant in scope.co_consts if isinstance(constant, CodeType)][-1]
-    return _last_defined(last) if last.co_name.startswith("<generic parameters") else last
-
-
-def _with_pytest_asserts(module: ast.Module, function: FunctionType) -> ast.Module:
-    import copy
-
-    module = copy.deepcopy(module)
-    file = function.__code__.co_filename
-    config = getattr(function.__globals__.get("__loader__"), "config", None)
-    text = "".join(linecache.getlines(file)).encode()
-    sys.modules["_pytest.assertion.rewrite"].rewrite_asserts(module, text, file, config)
-    return module
-
-
-_COMPARED = ("co_name", "co_code", "co_names", "co_varnames", "co_freevars", "co_argcount", "co_kwonlyargcount")
-
-
-def _same_code(a: Any, b: Any) -> bool:
-    if not (isinstance(a, CodeType) and isinstance(b, CodeType)):
-        return same_constant(a, b) or (isinstance(a, frozenset | slice) and a == b)
-    return (
-        all(getattr(a, field) == getattr(b, field) for field in _COMPARED)
-        and len(a.co_consts) == len(b.co_consts)
-        and all(map(_same_code, a.co_consts, b.co_consts))
-    )

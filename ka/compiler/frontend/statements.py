@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 from ka.compiler.frontend import (
     arrays,
+    assertions,
     attributes,
     calls,
     expressions,
@@ -18,6 +20,7 @@ from ka.compiler.frontend import (
     sequences,
     subscripts,
 )
+from ka.compiler.frontend.arrays import View
 from ka.compiler.frontend.branches import MAX_NESTED, branch, first_true, when_running
 from ka.compiler.frontend.context import (
     BREAK,
@@ -31,11 +34,9 @@ from ka.compiler.frontend.context import (
     Trace,
     Unreachable,
 )
-from ka.compiler.frontend.copies import noting_adds
 from ka.compiler.frontend.diagnostics import describe
-from ka.compiler.frontend.library import text
 from ka.compiler.frontend.syntax import assigned_names, else_chain, mangled
-from ka.compiler.frontend.values import List, View
+from ka.compiler.frontend.values import List
 
 MAX_STATEMENTS = 100_000
 _MAX_NESTED_EXITS = 12
@@ -138,7 +139,7 @@ def _place(t: Trace, target: Any) -> tuple[Callable[[], Any], Callable[[Any], No
         get: Any = attributes.get
         put: Any = attributes.put
     else:
-        key, get, put = subscripts.evaluate_key(t, target), subscripts.get, subscripts.put
+        key, get, put = expressions.evaluate_key(t, target), subscripts.get, subscripts.put
         if isinstance(holder, View):  # one check for both accesses
             t.at(target)
             holder, key = arrays.select(t, holder, key), ()
@@ -165,12 +166,21 @@ def _annotated(t: Trace, node: ast.AnnAssign) -> None:
         assign(t, node.target, expressions.evaluate(t, node.value))
 
 
+@contextmanager
+def _noting_adds(t: Trace, operator: ast.operator) -> Iterator[None]:
+    """Around the end of an augmented assignment. `ka.compiler.passes.updates` decides what becomes of its stores."""
+    ops, first = t.block.ops, len(t.block.ops)
+    yield
+    if isinstance(operator, ast.Add | ast.Sub):
+        t.kernel.adds.update(inner for op in ops[first:] for inner in op.walk() if inner.name == "store")
+
+
 def _augmented(t: Trace, node: ast.AugAssign) -> None:
     read, write = _place(t, node.target)
     old = read()
     operand = expressions.evaluate(t, node.value)
     t.at(node)
-    with noting_adds(t, node.op):
+    with _noting_adds(t, node.op):
         write(operators.in_place(t, type(node.op), old, operand))
 
 
@@ -255,8 +265,8 @@ _HANDLERS: dict[type, Callable[[Trace, Any], None]] = {
     ast.For: lambda t, node: loops.run_for(t, node),
     ast.While: lambda t, node: loops.run_while(t, node),
     ast.Match: lambda t, node: patterns.run_match(t, node),
-    ast.Assert: lambda t, node: text.run_assert(t, node),
-    ast.Raise: lambda t, node: text.run_raise(t, node),
+    ast.Assert: lambda t, node: assertions.run_assert(t, node),
+    ast.Raise: lambda t, node: assertions.run_raise(t, node),
     ast.FunctionDef: _define,
     ast.Delete: _delete,
     ast.Global: _global,

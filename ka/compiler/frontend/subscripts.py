@@ -7,41 +7,30 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from ka.compiler.frontend import arguments, arrays, attributes, copies, expressions, operators, sequences
+from ka.compiler.frontend import arguments, arrays, mappings, operators, sequences
 from ka.compiler.frontend.branches import branch, each_option, pick
-from ka.compiler.frontend.changes import Slot, store
+from ka.compiler.frontend.changes import MemberSlot, store
 from ka.compiler.frontend.context import Trace
 from ka.compiler.frontend.conversions import constant_int, index_value, present
 from ka.compiler.frontend.diagnostics import describe, suggestion
-from ka.compiler.frontend.guards import MISSING
-from ka.compiler.frontend.syntax import is_negative_literal
+from ka.compiler.frontend.mappings import dict_key, is_mapping
+from ka.compiler.frontend.ranges import Range, checked_position
+from ka.compiler.frontend.special_methods import call_special, special_method
 from ka.compiler.frontend.values import (
-    Argument,
+    Abstract,
     Choice,
+    LazyObject,
     List,
     Number,
-    Range,
     Record,
-    View,
     class_of,
-    integer,
     is_constant,
     kind_of,
 )
-from ka.ir import I64, Const, Value, const
-from ka.ir.sites import check_index
+from ka.ir import Const, Value, const
+from ka.reads import MISSING
 
 MAX_SELECTED = 64  # members of a list that is stored into at a run-time index
-
-
-def evaluate_key(t: Trace, node: ast.Subscript) -> Any:
-    def part(element: ast.expr) -> list[Any]:
-        values = expressions.spread(t, [element])
-        return [arrays.FromEnd(values[0])] if is_negative_literal(element) and type(values[0]) is int else values
-
-    if isinstance(node.slice, ast.Tuple):
-        return tuple([value for element in node.slice.elts for value in part(element)])
-    return part(node.slice)[0]
 
 
 def _plain(key: Any) -> Any:
@@ -50,37 +39,34 @@ def _plain(key: Any) -> Any:
 
 def get(t: Trace, holder: Any, key: Any) -> Any:
     holder = present(t, holder)
-    if isinstance(holder, View):
-        return arrays.get(t, holder, key)
+    if isinstance(holder, Abstract) and (value := holder.get_item(t, key)) is not NotImplemented:
+        return value
     if isinstance(holder, Choice):
         return each_option(t, holder, lambda option: get(t, option, key))
     key = _plain(key)
     if type(key) is tuple and not key and (kind := kind_of(holder)) and not kind.weak:
         return holder
-    if attributes.special_method(t, holder, "__getitem__"):
-        compiled = partial(attributes.call_special, t, holder, "__getitem__", key)
-        if isinstance(holder, Argument) and _is_key(key):
+    if special_method(t, holder, "__getitem__"):
+        compiled = partial(call_special, t, holder, "__getitem__", key)
+        if isinstance(holder, LazyObject) and _is_key(key):
             return arguments.compiled_or_read(t, compiled, partial(arguments.item, t, holder, key))
         return compiled()
-    if sequences.is_mapping(holder):
+    if is_mapping(holder):
         if isinstance(key, Choice):
             return each_option(t, key, lambda option: get(t, holder, option))
         t.prefer_constant(key)
         if type(key) is Number:
-            return _search(t, sequences.entries(t, holder), key)
+            return _search(t, mappings.entries(t, holder), key)
         return stored_or_missing(t, holder, holder, key)
-    if isinstance(holder, Argument) and not isinstance(key, slice):
+    if isinstance(holder, LazyObject) and not isinstance(key, slice):
         t.prefer_constant(key)
         if not isinstance(holder, List) and hasattr(holder.cls, "__getitem__"):
             return arguments.item(t, holder, dict_key(t, key))
         if isinstance(holder, List) and isinstance(index := index_value(t, key), Const):
             if arguments.has_member(t, holder, index.value):
                 return arguments.member(t, holder, index.value)
-    if isinstance(holder, range) and isinstance(key, slice):
-        return holder[_constant_slice(t, key)]
-    if isinstance(holder, range | Range):
-        series = sequences.series_of(t, holder)
-        return series.member(integer(_position(t, key, index_value(t, series.count), "this range")))
+    if isinstance(holder, range):
+        return holder[_constant_slice(t, key)] if isinstance(key, slice) else Range.of(holder).get_item(t, key)
     found = sequences.listed(t, holder)
     if found is None:
         remedy = " In a 1-D range an id is an int: pass an axis, as in ka.global_id(0)." if kind_of(holder) else ""
@@ -97,14 +83,14 @@ def _is_key(key: Any) -> bool:
 
 def stored_or_missing(t: Trace, holder: Any, entries: Any, key: Any) -> Any:
     """`dict.__getitem__(holder, key)`, where `entries` is what it stores."""
-    if (value := entry(t, entries, key)) is not MISSING:
+    if (value := mappings.entry(t, entries, key)) is not MISSING:
         return value
-    if isinstance(holder, Argument) and hasattr(holder.cls, "__missing__"):
+    if isinstance(holder, LazyObject) and hasattr(holder.cls, "__missing__"):
         by_python = partial(arguments.read, t, holder, f"{holder.name}[{key!r}]", dict.__getitem__, key)
-        if not attributes.special_method(t, holder, "__missing__"):
+        if not special_method(t, holder, "__missing__"):
             return by_python()
-        return arguments.compiled_or_read(t, partial(attributes.call_special, t, holder, "__missing__", key), by_python)
-    if (value := attributes.call_special(t, holder, "__missing__", key)) is NotImplemented:
+        return arguments.compiled_or_read(t, partial(call_special, t, holder, "__missing__", key), by_python)
+    if (value := call_special(t, holder, "__missing__", key)) is NotImplemented:
         t.refuse(f"this dict has no key {key!r}.{suggestion(key, sequences.listed(t, entries) or ())}")
     return value
 
@@ -126,7 +112,7 @@ def _member(t: Trace, found: Sequence[Any], key: Any) -> Any:
     index = index_value(t, key)
     if isinstance(index, Const) or not found:
         return found[_constant_position(t, key, len(found))]
-    return pick(t, _position(t, key, const(len(found)), "this sequence"), found)
+    return pick(t, checked_position(t, key, const(len(found)), "this sequence"), found)
 
 
 def _constant_position(t: Trace, key: Any, length: int) -> int:
@@ -134,16 +120,6 @@ def _constant_position(t: Trace, key: Any, length: int) -> int:
     if not -length <= position < length:
         t.refuse(f"index {position} is out of range for a sequence of length {length}.")
     return position
-
-
-def _position(t: Trace, key: Any, length: Value, name: str) -> Value:
-    """A checked index into a sequence, where a negative one counts from the end, as in Python."""
-    index = index_value(t, key)
-    wraps = t.op("and", t.op("lt", index, 0), t.op("le", t.op("neg", length), index))
-    index = t.op("add", index, t.op("mul", t.cast(wraps, I64), length))
-    if t.kernel.boundscheck:
-        check_index(t, name, [index], [length])
-    return index
 
 
 def _constant_slice(t: Trace, key: slice) -> slice:
@@ -156,51 +132,36 @@ def _constant_slice(t: Trace, key: slice) -> slice:
     return slice(*parts)
 
 
-def dict_key(t: Trace, key: Any) -> Any:
-    t.prefer_constant(key)
-    if not is_constant(key) or getattr(key, "__hash__", None) is None:
-        t.refuse(f"a key must be a compile-time constant, and this is {describe(key)}. Use a tuple or an array.")
-    return key
-
-
-def entry(t: Trace, mapping: Any, key: Any) -> Any:
-    """A dict's value, or MISSING."""
-    key = dict_key(t, key)
-    if isinstance(mapping, Argument):
-        return arguments.entry(t, mapping, key)
-    return t.guards.item(mapping, key) if type(mapping) is dict else sequences.entries(t, mapping).get(key, MISSING)
-
-
 def _put_member(t: Trace, holder: List, key: Any, value: Any) -> None:
     length = len(holder.members)
     if isinstance(key, slice):
         t.require_changeable(holder, "list")
-        new, span = sequences.members(t, value), _constant_slice(t, key)
+        new, part = sequences.members(t, value), _constant_slice(t, key)
         try:
-            holder.members[span] = new
+            holder.members[part] = new
         except ValueError as error:
             t.refuse(f"{error}.")
         return
     t.prefer_constant(key)
     if isinstance(index_value(t, key), Const) or not 0 < length <= MAX_SELECTED:
-        store(t, Slot(holder, _constant_position(t, key, length) % length), value)
+        store(t, MemberSlot(holder, _constant_position(t, key, length) % length), value)
         return
-    position = _position(t, key, const(length), "this list")
+    position = checked_position(t, key, const(length), "this list")
     for n in range(length):
-        branch(t, t.op("eq", position, n), partial(store, t, Slot(holder, n), value), lambda: None)
+        branch(t, t.op("eq", position, n), partial(store, t, MemberSlot(holder, n), value), lambda: None)
 
 
 def put(t: Trace, holder: Any, key: Any, value: Any) -> None:
     holder = present(t, holder)
-    if isinstance(holder, View):
-        copies.put(t, holder, key, value)
-    elif isinstance(holder, Choice):
+    if isinstance(holder, Abstract) and holder.set_item(t, key, value) is not NotImplemented:
+        return
+    if isinstance(holder, Choice):
         each_option(t, holder, lambda option: put(t, option, key, value))
-    elif attributes.special_method(t, holder, "__setitem__"):
-        attributes.call_special(t, holder, "__setitem__", _plain(key), value)
+    elif special_method(t, holder, "__setitem__"):
+        call_special(t, holder, "__setitem__", _plain(key), value)
     elif isinstance(holder, List):
         _put_member(t, holder, key, value)
     elif isinstance(holder, Record) and issubclass(holder.cls, dict):
-        store(t, Slot(holder, dict_key(t, _plain(key))), value)
+        store(t, MemberSlot(holder, dict_key(t, _plain(key))), value)
     else:
         t.refuse(f"a kernel cannot store into {describe(holder)}. Pass an array, or use ka.private_array.")

@@ -7,11 +7,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from ka.compiler.frontend import arguments, calls
-from ka.compiler.frontend.context import Lessons, Restart, Trace, Unreachable
+from ka.compiler.frontend import arguments, calls, inlining
+from ka.compiler.frontend.context import Ending, Hints, Restart, Trace, Unreachable
 from ka.compiler.frontend.diagnostics import describe
 from ka.compiler.frontend.guards import Guards
-from ka.compiler.frontend.library import intrinsics
 from ka.errors import CompileError, Error, InternalError
 from ka.ir import F64, Axis, Block, Kernel, Memory, Param, Scope
 from ka.location import Location
@@ -19,23 +18,27 @@ from ka.reads import Reader
 from ka.signature import Options, Space, Spec, StaticSpec
 
 
+class _Evaluator(Trace):
+    call, inline = calls.call, inlining.inline
+
+
 def trace_kernel(
     function: Callable[..., Any], specs: dict[str, Spec], space: Space, options: Options, reader: Reader | None
 ) -> tuple[Kernel, Guards]:
-    rewind, lessons = arguments.rewinder(reader), Lessons()
+    rewind, hints = arguments.rewinder(reader), Hints()
     while True:
         try:
-            return _trace(function, specs, space, options, reader, lessons)
+            return _trace(function, specs, space, options, reader, hints)
         except CompileError as error:
-            if not lessons.constant_callables:
+            if not hints.constant_callables:
                 cls, message, location = type(error), error.message, error.location
-            tried, lessons = lessons, Lessons()
-            lessons.constant_callables, lessons.constant_flags = tried.constant_callables, tried.constant_flags
+            tried, hints = hints, Hints()
+            hints.constant_callables, hints.constant_flags = tried.constant_callables, tried.constant_flags
             if tried.met_flags and not tried.constant_flags:
-                lessons.constant_flags = True
+                hints.constant_flags = True
             elif tried.met_callables and not tried.constant_callables:
                 # A callable stands for a function, so its members may be needed at compile time, as a closure's are.
-                lessons.constant_callables = True
+                hints.constant_callables = True
             else:
                 raise cls(message, location) from None
             rewind()
@@ -47,12 +50,12 @@ def _trace(
     space: Space,
     options: Options,
     reader: Reader | None,
-    lessons: Lessons,
+    hints: Hints,
 ) -> tuple[Kernel, Guards]:
     rewind = arguments.rewinder(reader)
     try:
         while True:
-            t = _start(getattr(function, "__name__", "kernel"), space, options, lessons)
+            t = _start(getattr(function, "__name__", "kernel"), space, options, hints)
             t.reader = reader
             try:
                 _run(t, function, specs)
@@ -77,14 +80,14 @@ def _trace(
     raise refusal  # made anew, so that the traceback shows nothing of the compiler
 
 
-def _start(name: str, space: Space, options: Options, lessons: Lessons) -> Trace:
+def _start(name: str, space: Space, options: Options, hints: Hints) -> Trace:
     given = space.workgroup if space.workgroup_given else (None,) * space.rank
     axes = [Axis.make(axis, space.unit_steps, size) for axis, size in enumerate(given)]
-    t = Trace(Kernel(name, axes), space, lessons)
+    t = _Evaluator(Kernel(name, axes), space, hints)
     t.kernel.boundscheck, t.kernel.fastmath = options.boundscheck, options.fastmath
     if options.masked is False:
         t.kernel.skips_padding = False
-        intrinsics.observe_groups(t)
+        t.observe_groups()
     return t
 
 
@@ -93,7 +96,7 @@ def _run(t: Trace, function: Any, specs: dict[str, Spec]) -> None:
     if plain is None:
         t.refuse(f"a kernel must be a Python function, not {describe(function)}. Wrap the call in a `def`.")
     t.location = Location(plain.__code__.co_filename, plain.__code__.co_firstlineno, plain.__name__, "")
-    t.frame = calls.frame_for(t, plain, {}, None)
+    t.frame = inlining.frame_for(t, plain, {}, None)
     node = t.frame.source.node
     t.at(node)
     t.kernel.location = t.location = t.location._replace(column=0, end_column=0)
@@ -101,14 +104,14 @@ def _run(t: Trace, function: Any, specs: dict[str, Spec]) -> None:
     for name, value in declared.items():
         t.frame.state.assign(name, value if isinstance(specs[name], StaticSpec) else arguments.resolved(t, value))
     with suppress(Unreachable):
-        calls.run_body(t, t.frame, node, calls.Ending(may_return_value=False))
+        inlining.run_body(t, t.frame, node, Ending(may_return_value=False))
 
 
 def _finish(t: Trace, options: Options) -> None:
     kernel = t.kernel
     _drop_last_retire(kernel.body)
     if t.tables:
-        intrinsics.observe_groups(t)
+        t.observe_groups()
     if options.masked is None and t.local_arrays:
         has_arrays = not set(kernel.memories(Scope.LOCAL)) <= set(t.tables.values())
         kernel.whole_groups = has_arrays and any(op.name == "barrier" for op in kernel.body.walk())

@@ -1,33 +1,80 @@
 """What expressions evaluate to, beside plain Python objects, which stand for themselves.
 
+More are beside their operations: `arrays.View`, `ranges.Range`, `text.Text`, `inlining.Closure`.
+
 Tuples and named tuples are real ones whose members are any of these. A plain list or dict always belongs to the
 user's program, and is read through guards.
 """
 
 from __future__ import annotations
 
-import ast
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import count
-from typing import TYPE_CHECKING, Any, NoReturn
-
-import numpy as np
+from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
 from ka.compiler.frontend import kinds
 from ka.compiler.frontend.kinds import Kind
+from ka.compiler.frontend.registry import Handler, run_handler
 from ka.errors import LaunchError
-from ka.ir import Block, Const, Memory, Value
+from ka.ir import Block, Const, Value
 from ka.location import Location
 
 if TYPE_CHECKING:
-    from ka.compiler.frontend.context import Frame
+    from ka.compiler.frontend.context import Ending, Keywords, Trace
+
+Parts: TypeAlias = tuple[Any, Sequence[Any]]  # a key, and the members. Values with equal keys join member by member.
 
 
 class Abstract:
-    """A value that exists only in a trace."""
+    """A value that exists only in a trace. A subclass overrides the operations that it has.
+
+    NotImplemented leaves an operation to the general rules of `operators`, `subscripts` and `sequences`, which know
+    the user's special methods and Python's containers, and refuse the rest. Attributes are in `registry`.
+    """
 
     __slots__ = ()
     description = "a value"
+    cls: Any = None  # the class that it has in Python, if a kernel can tell
+    can_join = True  # it may leave a run-time branch or loop
+
+    def as_number(self, t: Trace) -> Any:
+        """The number that it stands for, or else itself."""
+        return self
+
+    def truth(self, t: Trace) -> Any:
+        """A number that is true when this is."""
+        return NotImplemented
+
+    def length(self, t: Trace) -> Any:
+        return NotImplemented
+
+    def iterate(self, t: Trace) -> IndexedIterator | None:
+        return None
+
+    def contains(self, t: Trace, member: Any) -> Any:
+        return NotImplemented
+
+    def get_item(self, t: Trace, key: Any) -> Any:
+        return NotImplemented
+
+    def set_item(self, t: Trace, key: Any, value: Any) -> Any:
+        return NotImplemented
+
+    def operate(self, t: Trace, name: str, *operands: Any) -> Any:
+        """An operator or comparison, named as in Python's `operator` module. This is among the operands."""
+        return NotImplemented
+
+    def update(self, t: Trace, name: str, operand: Any, apply: Callable[[Any, Any], Any]) -> Any:
+        """An operator in place. `apply` is its plain form."""
+        return NotImplemented
+
+    def take_apart(self) -> Parts | None:
+        """None if it crosses a join of paths only as itself."""
+        return None
+
+    def put_together(self, members: list[Any]) -> Any:
+        """A value like this one, of other members."""
+        raise NotImplementedError
 
 
 class Number(Abstract):
@@ -40,7 +87,7 @@ class Number(Abstract):
         kind: Kind,
         parts: tuple[Value, ...],
         classes: frozenset[type] = frozenset(),
-        instance: Argument | None = None,
+        instance: LazyObject | None = None,
     ) -> None:
         self.kind = kind
         self.parts = parts  # two if complex
@@ -76,32 +123,6 @@ def subclasses_of(value: Any) -> frozenset[type]:
     return frozenset() if cls in kinds.WEAK or cls.__module__ == "numpy" else frozenset({cls})
 
 
-class View(Abstract):
-    """An array or a part of one. Its axis `n` runs along the root's axis `axes[n]`, from that axis's start."""
-
-    description = "an array"
-
-    def __init__(
-        self,
-        root: Memory | np.ndarray[Any, Any],
-        name: str,
-        kind: Kind,
-        axes: tuple[int, ...],
-        starts: tuple[Value, ...],
-        steps: tuple[Value, ...],
-        shape: tuple[Value, ...],
-        origin: tuple[Value | None, ...],
-    ) -> None:
-        self.root = root  # a NumPy array is a constant table
-        self.name = name
-        self.kind = kind
-        self.axes = axes
-        self.starts = starts
-        self.steps = steps
-        self.shape = shape
-        self.origin = origin  # of each axis, from `ka.offset`
-
-
 ages = count()  # tells whether a value was made before a branch or loop began
 
 
@@ -124,16 +145,33 @@ class Record(Mutable):
         self.cls = cls
         self.fields = fields
 
+    def take_apart(self) -> Parts:
+        fields = self.fields
+        return (self.cls, *fields), list(fields.values())
+
+    def put_together(self, members: list[Any]) -> Record:
+        record = Record(self.cls, dict(zip(self.fields, members)))
+        record.is_copy = True
+        return record
+
 
 class List(Mutable):
     description = "a list"
+    cls: Any = list
 
     def __init__(self, members: list[Any], owner: Block | None = None) -> None:
         super().__init__(owner)
         self.members = members
 
+    def take_apart(self) -> Parts:
+        members = self.members
+        return (List, len(members)), members
 
-class Argument(Mutable):
+    def put_together(self, members: list[Any]) -> List:
+        return List(members)
+
+
+class LazyObject(Mutable):
     """An object of the launch, which is also a `Record` or a `List`. Each member is read when it is first needed."""
 
     def __init__(self, position: int, name: str, cls: type) -> None:
@@ -163,6 +201,7 @@ class DictView(Abstract):
     """The values or items of a dict that the kernel made, which follow later stores."""
 
     description = "a view of a dict"
+    can_join = False
 
     def __init__(self, holder: Record, with_keys: bool) -> None:
         self.holder = holder
@@ -188,50 +227,50 @@ class Unusable(Abstract):
         self.reason = reason
 
 
-class Closure(Abstract):
-    """A function defined inside a kernel."""
-
+class Function(Abstract):
     description = "a function"
 
-    def __init__(self, node: ast.FunctionDef | ast.Lambda, frame: Frame, defaults: dict[str, Any]) -> None:
-        self.node = node
-        self.frame = frame
-        self.defaults = defaults
+    def call(self, t: Trace, args: list[Any], keywords: Keywords, ending: Ending | None) -> Any:
+        raise NotImplementedError
 
 
-class Partial(Abstract):
+class Builtin(Function):
+    """A function of the compiler's own."""
+
+    def __init__(self, handler: Handler) -> None:
+        self.handler = handler
+
+    def call(self, t: Trace, args: list[Any], keywords: Keywords, ending: Ending | None) -> Any:
+        return run_handler(t, self.handler, "this method", args, keywords)
+
+
+class Partial(Function):
     """A bound method, or the result of `functools.partial`."""
 
-    description = "a function"
-
-    def __init__(self, function: Any, args: tuple[Any, ...], keywords: dict[str, Any] | None = None) -> None:
+    def __init__(self, function: Any, args: tuple[Any, ...], keywords: Keywords | None = None) -> None:
         self.function = function
         self.args = args
         self.keywords = keywords or {}
 
+    def call(self, t: Trace, args: list[Any], keywords: Keywords, ending: Ending | None) -> Any:
+        return t.call(self.function, [*self.args, *args], self.keywords | keywords, ending)
 
-class Builtin(Abstract):
-    """A function of the compiler's own, called as `handler(trace, *args)`."""
+    def take_apart(self) -> Parts:
+        # Methods of different classes stay apart, so that none is traced with another's `self`.
+        joins = isinstance(self.function, Function | Choice) and not isinstance(self.function, Builtin)
+        key = (Partial, None if joins else id(self.function), len(self.args), *self.keywords)
+        return key, (self.function, *self.args, *self.keywords.values())
 
-    description = "a function"
-
-    def __init__(self, handler: Callable[..., Any]) -> None:
-        self.handler = handler
-
-
-class Range(Abstract):
-    description = "a range of run-time length"
-
-    def __init__(self, start: Any, step: Any, count: Any) -> None:
-        self.start = start
-        self.step = step
-        self.count = count
+    def put_together(self, members: list[Any]) -> Partial:
+        rest = iter(members)
+        return Partial(next(rest), tuple([next(rest) for _ in self.args]), dict(zip(self.keywords, rest)))
 
 
-class Series(Abstract):
+class IndexedIterator(Abstract):
     """An iterator of `count` members, of which `member(n)` makes one. Loops unroll it if `unrolled`."""
 
     description = "an iterator"
+    can_join = False
 
     def __init__(self, count: Any, member: Callable[[Any], Any], unrolled: bool, filtered: bool = False) -> None:
         self.count = count
@@ -240,14 +279,11 @@ class Series(Abstract):
         self.filtered = filtered
         self.consumed = False
 
-
-class Text(Abstract):
-    """A string with run-time numbers in it: each piece is a string, or (number, format, as_repr)."""
-
-    description = "a string with run-time values"
-
-    def __init__(self, pieces: list[Any]) -> None:
-        self.pieces = pieces
+    def iterate(self, t: Trace) -> IndexedIterator:
+        if self.consumed:
+            t.refuse("this iterator has been used already, and is empty. Make it again, or make a tuple of it.")
+        self.consumed = True
+        return self
 
 
 def is_constant(value: Any) -> bool:
@@ -262,9 +298,8 @@ def class_of(value: Any) -> type:
     """The class that the value would have in Python."""
     if isinstance(value, Number):
         return next(iter(value.classes)) if len(value.classes) == 1 else value.kind.python_type
-    if isinstance(value, Record | Argument):
-        return value.cls
-    return _CLASSES.get(type(value), type(value))
+    return value.cls if isinstance(value, Abstract) and value.cls is not None else type(value)
 
 
-_CLASSES: dict[type, type] = {View: np.ndarray, List: list, Range: range, Text: str, Closure: type(class_of)}
+def as_number(t: Trace, value: Any) -> Any:
+    return value.as_number(t) if isinstance(value, Abstract) else value

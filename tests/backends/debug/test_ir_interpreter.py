@@ -8,7 +8,7 @@ from ka.ir import F64, I64, Axis, Builder, Kernel, Memory, Scope, const
 from ka.ir.sites import check_index
 from ka.ir.verifier import verify
 from ka_debug.direct import interpret
-from ka_debug.program import flatten
+from ka_debug.flat_kernel import flatten
 
 
 def start(workgroup=4, arrays="a"):

@@ -39,10 +39,18 @@ def mismatches(found, expected, zeros=True, roundings=16):
     return (~close | signed).any(0)
 
 
+def unfused_square(z):
+    """Where both squares overflow, the real part is NaN here, and infinite on a machine that fuses."""
+    result = np.empty_like(z)
+    result.real, result.imag = z.real * z.real - z.imag * z.imag, z.real * z.imag + z.imag * z.real
+    return result
+
+
 # NumPy's own formulas for these overflow, make NaN or cancel where the function has a value. Either result will do.
 EXACT = {
     "expm1": lambda z: np.exp(z) - 1,
     "log1p": lambda z: np.where(abs(z) < 1e-4, z - z**2 / 2 + z**3 / 3 - z**4 / 4, np.log(z + 1)),
+    "square": unfused_square,
     "sign": lambda z: np.sign(z * np.where(abs(z) < 1, 2**60, 0.5).astype(z.real.dtype)),
 }
 

@@ -1,1 +1,17 @@
-"""The functions and methods that a kernel may call."""
+"""The functions and methods that a kernel may call. Importing a module enters its own in `registry`."""
+
+from ka.compiler.frontend.library import (  # noqa: F401
+    complex_functions,
+    custom_rules,
+    inherited,
+    intrinsics,
+    iteration,
+    mathematics,
+    methods,
+    numba_calls,
+    objects,
+    python_numbers,
+    real_functions,
+    sequence_functions,
+    strings,
+)  # fmt: skip

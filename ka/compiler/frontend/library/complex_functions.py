@@ -11,11 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from ka.compiler.frontend import arithmetic, kinds
+from ka.compiler.frontend import arithmetic, kinds, registry
 from ka.compiler.frontend.context import Trace
 from ka.compiler.frontend.conversions import parts_as
 from ka.compiler.frontend.library.real_functions import nearest, signbit
 from ka.compiler.frontend.values import Builtin, number
+from ka.language import stop_gradient
 
 
 def _pair(t: Trace, real: Any, imag: Any) -> Any:
@@ -51,7 +52,10 @@ def _is_moderate(x: Any, y: Any) -> Any:
 
 def _times_exp(factor: Any, x: Any, scale: Any = 1) -> Any:
     """`factor * exp(x) * scale`, which may be finite though `exp(x)` is not."""
-    root = math.exp(x / 4)
+    steady = stop_gradient(x)  # through x / 4, the derivative would be four times too large on the way
+    if math.isfinite(x):
+        factor *= math.exp(x - steady)
+    root = math.exp(steady / 4)
     return factor if factor == 0 and not math.isfinite(root) else factor * root * (root * scale) * root * root
 
 
@@ -300,3 +304,6 @@ def sign(z: Any) -> Any:
 
 def rint(z: Any) -> Any:
     return pair(nearest(z.real), nearest(z.imag))
+
+
+registry.define(globals(), "complex.")

@@ -2,27 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from types import FunctionType
 from typing import Any
 
-from ka.compiler.frontend import calls
+from ka.compiler.frontend import calls, inlining, registry
+from ka.compiler.frontend.binding import parameters_of
 from ka.compiler.frontend.changes import Changes
-from ka.compiler.frontend.context import Trace, Unreachable
+from ka.compiler.frontend.context import Keywords, Trace, Unreachable
 from ka.compiler.frontend.conversions import numeric, parts_as
 from ka.compiler.frontend.diagnostics import describe
-from ka.compiler.frontend.guards import MISSING
 from ka.compiler.frontend.kinds import Kind
 from ka.compiler.frontend.source import is_library
 from ka.compiler.frontend.values import List, Number, Record, kind_of, number
 from ka.custom_rules import RULE_ATTRIBUTE, detour_of
 from ka.errors import CompileError
 from ka.ir import Block, Const, Op, Value, const
+from ka.reads import MISSING
 
 MAX_NESTING = 2  # a rule that calls its own function is good for this many derivatives
 
 
-def rule_of(t: Trace, function: Any, plain: FunctionType) -> Any:
+def _rule_of(t: Trace, function: Any, plain: FunctionType) -> Any:
     if detour := detour_of(plain):
         return t.guards.item(vars(detour), "rule")
     for holder in (function, plain):
@@ -33,14 +34,16 @@ def rule_of(t: Trace, function: Any, plain: FunctionType) -> Any:
     return None
 
 
-def call_with_rule(t: Trace, function: FunctionType, rule: Any, args: list[Any], keywords: dict[str, Any]) -> Any:
+def _call_with_rule(t: Trace, called: Any, function: FunctionType, args: list[Any], keywords: Keywords) -> Any:
+    if not (rule := _rule_of(t, called, function)):
+        return MISSING
     if detour := detour_of(function):
         function = t.guards.attribute(detour, "body")
     start = len(t.block.ops)
-    result = calls.inline(t, function, args, keywords)
+    result = t.inline(function, args, keywords)
     body = [inner for op in t.block.ops[start:] for inner in op.walk()]
-    parameters = calls.parameters_of(calls.source_of(t, function).node)
-    bound = calls.bind_function(t, function, args, keywords)
+    parameters = parameters_of(inlining.source_of(t, function).node)
+    bound = inlining.bind_function(t, function, args, keywords)
     ordered = [*(bound[name] for name in parameters.positional), *args[len(parameters.positional) :]]
     named = {name: value for name, value in keywords.items() if name not in parameters.positional}
     inputs = [part for value in _floats((*ordered, *named.values())) for part in value.parts]
@@ -104,7 +107,7 @@ def _terms(
     if plain and not plain.__code__.co_flags & 0x04:  # without *args, it may leave out parameters with defaults
         if not any(_floats(tuple(args[(count := max(written, plain.__code__.co_argcount)) :]))):
             args = args[:count]
-    partials = calls.call(t, rule, args, keywords)
+    partials = t.call(rule, args, keywords)
     if isinstance(partials, List):
         partials = tuple(partials.members)
     if not isinstance(partials, tuple) or not written <= len(partials) <= len(args):
@@ -124,10 +127,10 @@ def _terms(
     return terms
 
 
-def _members(value: Any) -> list[Any] | None:
-    if isinstance(value, Record):
-        return list(value.fields.values())
-    return value.members if isinstance(value, List) else list(value) if isinstance(value, tuple) else None
+def _members(value: Any) -> Sequence[Any] | None:
+    if isinstance(value, Record | List):
+        return value.take_apart()[1]
+    return list(value) if isinstance(value, tuple) else None
 
 
 def _floats(value: Any) -> Iterator[Number]:
@@ -166,3 +169,6 @@ def map_members(t: Trace, value: Any, change: Callable[[Any], Any]) -> Any:
     if isinstance(value, List):
         return List(members, t.block)
     return tuple.__new__(type(value), members) if isinstance(value, tuple) else value
+
+
+registry.decorators.append(_call_with_rule)

@@ -6,31 +6,25 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from ka.compiler.frontend import arrays, copies, sequences, subscripts
+from ka.compiler.frontend import arrays, registry, sequences, subscripts
+from ka.compiler.frontend.arrays import View
 from ka.compiler.frontend.branches import each_option
 from ka.compiler.frontend.context import Trace
 from ka.compiler.frontend.conversions import constant_int, dtype_kind, index_value, numeric, parts_as, present
 from ka.compiler.frontend.diagnostics import describe
 from ka.compiler.frontend.kinds import Kind
 from ka.compiler.frontend.library import custom_rules
-from ka.compiler.frontend.values import Choice, List, Number, Record, Series, View, boolean, integer, kind_of, number
-from ka.ir import BOOL, I64, U8, Const, Memory, Scope, Value, const
+from ka.compiler.frontend.registry import Handler
+from ka.compiler.frontend.values import Choice, IndexedIterator, List, Number, Record, boolean, integer, kind_of, number
+from ka.ir import BOOL, I64, U8, Const, Memory, Scope, Value
 
 MAX_PRIVATE_BYTES = 256 * 1024
-Handler = Callable[..., Any]
-
-
-def observe_groups(t: Trace) -> None:
-    """From here on the workgroup's shape is part of the code."""
-    if not t.observes_groups:
-        t.observes_groups = True
-        t.kernel.axes = tuple(axis._replace(workgroup=const(n)) for axis, n in zip(t.kernel.axes, t.space.workgroup))
 
 
 def _per_axis(value_at: Callable[[Trace, int], Value], of_groups: bool = True) -> Handler:
     def call(t: Trace, axis: Any = None) -> Any:
         if of_groups:
-            observe_groups(t)
+            t.observe_groups()
         rank = t.space.rank
         if axis is None or isinstance(axis, Number):
             values = tuple([integer(value_at(t, n)) for n in range(rank)])
@@ -48,14 +42,14 @@ def _per_axis(value_at: Callable[[Trace, int], Value], of_groups: bool = True) -
 def _linear(name: str) -> Handler:
     def call(t: Trace) -> Any:
         if name != "position":
-            observe_groups(t)
+            t.observe_groups()
         return integer(t.linear_id(name))
 
     return call
 
 
 def _in_range(t: Trace) -> Any:
-    observe_groups(t)
+    t.observe_groups()
     return boolean(t.pure("in_range", (), BOOL))
 
 
@@ -80,7 +74,7 @@ def _view(memory: Memory, kind: Kind) -> View:
 
 
 def _local_array(t: Trace, shape: Any, dtype: Any, fill: Any = 0) -> View:
-    observe_groups(t)
+    t.observe_groups()
     extents, kind = _scratch_shape(t, shape), dtype_kind(t, dtype)
     parts = () if fill is None else parts_as(t, numeric(t, fill, "the fill")[0], kind)
     if not all(isinstance(part, Const) for part in parts):
@@ -103,18 +97,18 @@ def _private_array(t: Trace, shape: Any, dtype: Any, fill: Any = 0) -> View:
     t.private_arrays.append(_scratch(t, Scope.PRIVATE, extents, kind))
     view = _view(t.private_arrays[-1], kind)
     if fill is not None:
-        copies.fill(t, view, numeric(t, fill, "the fill")[0])
+        arrays.fill(t, view, numeric(t, fill, "the fill")[0])
     return view
 
 
 def _barrier(t: Trace) -> None:
-    observe_groups(t)
+    t.observe_groups()
     t.emit("barrier")
 
 
 def _collective(op: str, attr: str | None = None) -> Handler:
     def call(t: Trace, x: Any) -> Any:
-        observe_groups(t)
+        t.observe_groups()
         x, kind = numeric(t, x, "the argument")
         is_sum = attr in (None, "add")
         if kind.is_complex and not is_sum:
@@ -129,7 +123,7 @@ def _collective(op: str, attr: str | None = None) -> Handler:
 
 
 def _group_broadcast(t: Trace, x: Any, item: Any) -> Any:
-    observe_groups(t)
+    t.observe_groups()
     position = index_value(t, item, "the item")
     if isinstance(x, tuple):
         return tuple.__new__(type(x), [_group_broadcast(t, member, item) for member in x])
@@ -171,10 +165,10 @@ def _atomic_update(name: str) -> Handler:
     return lambda t, a, index, v: _atomic(t, name, a, index, v)
 
 
-def _unroll(t: Trace, sequence: Any) -> Series:
-    source = sequences.series_of(t, sequence)
+def _unroll(t: Trace, sequence: Any) -> IndexedIterator:
+    source = sequences.iterator_of(t, sequence)
     sequences.unrolled_count(t, source)
-    return Series(source.count, source.member, True, source.filtered)
+    return IndexedIterator(source.count, source.member, True, source.filtered)
 
 
 def _stop_gradient(t: Trace, x: Any) -> Any:
@@ -191,7 +185,7 @@ def _stop_gradient(t: Trace, x: Any) -> Any:
     return number(x.kind, *[t.pure("stop_gradient", (part,), part.type) for part in x.parts])
 
 
-HANDLERS: dict[str, Handler] = {
+_HANDLERS: dict[str, Handler] = {
     "global_id": _per_axis(lambda t, axis: t.global_id(axis), of_groups=False),
     "global_size": _per_axis(lambda t, axis: t.kernel.axes[axis].size, of_groups=False),
     "local_id": _per_axis(lambda t, axis: t.id("local_id", axis)),
@@ -215,3 +209,6 @@ HANDLERS: dict[str, Handler] = {
     "unroll": _unroll,
     "stop_gradient": _stop_gradient,
 }
+
+
+registry.register("ka", _HANDLERS)

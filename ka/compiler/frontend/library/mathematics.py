@@ -3,23 +3,22 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any
 
 import numpy as np
 
-from ka.compiler.frontend import arithmetic, calls, kinds, operators
+from ka.compiler.frontend import arithmetic, attributes, constant_calls, kinds, operators, registry
+from ka.compiler.frontend.arrays import View
 from ka.compiler.frontend.context import Trace
 from ka.compiler.frontend.conversions import convert, dtype_kind, numeric, parts_as
 from ka.compiler.frontend.diagnostics import name_of
 from ka.compiler.frontend.kinds import WEAK_BOOL, WEAK_COMPLEX, WEAK_FLOAT, WEAK_INT, Kind
-from ka.compiler.frontend.library import constant_calls, methods
-from ka.compiler.frontend.values import Number, Series, View, is_constant, kind_of, number
-from ka.ir import BOOL, F16, F32, Type
+from ka.compiler.frontend.library import methods
+from ka.compiler.frontend.registry import Handler, from_complex_library, from_library, library_handler, run_handler
+from ka.compiler.frontend.values import IndexedIterator, Number, is_constant, kind_of, number
+from ka.ir import BOOL, F16, F32
 from ka.ir.ops import ELEMENTWISE
-
-Handler = Callable[..., Any]
 
 _OPS = frozenset(
     "sqrt cbrt exp exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh "
@@ -47,24 +46,6 @@ _NUMPY_COMPARISONS = {
 _NUMPY_UNARY = {"negative": "neg", "positive": "pos", "invert": "invert", "absolute": "abs", "fabs": "abs"}
 
 
-def from_library(t: Trace, name: str, *args: Any, **keywords: Any) -> Any:
-    from ka.compiler.frontend.library import real_functions
-
-    return calls.inline(t, getattr(real_functions, name), list(args), keywords)
-
-
-def from_complex_library(t: Trace, name: str, *args: Any) -> Any:
-    from ka.compiler.frontend.library import complex_functions
-
-    if not hasattr(complex_functions, name):
-        t.refuse(f"{name} does not take a complex number in a kernel. Apply it to .real and .imag.")
-    return calls.inline(t, getattr(complex_functions, name), list(args), {})
-
-
-def _library_handler(name: str) -> Handler:
-    return lambda t, *args, **keywords: from_library(t, name, *args, **keywords)
-
-
 def _compute(t: Trace, name: str, args: list[Any]) -> Any:
     """A function of `_OPS` or `_COMPOSED`, on arguments that have been converted."""
     own = arithmetic.kind(args[0])
@@ -82,31 +63,12 @@ def _compute(t: Trace, name: str, args: list[Any]) -> Any:
     return from_library(t, name, *args)
 
 
-def bit_count(t: Trace, value: Any) -> Any:
-    own = arithmetic.kind(value)
-    if own.type.is_float:
-        t.refuse(f"only an integer has a bit count, and this is {own}.")
-    unsigned = Kind(Type(f"uint{own.type.bits}"))
-    return number(
-        unsigned, t.op("popcount", t.cast(parts_as(t, arithmetic.unary(t, "abs", value), own)[0], unsigned.type))
-    )
-
-
-def to_int(t: Trace, rounding: str, value: Any) -> Any:
-    """`rounding` is "floor", "ceil", "trunc" or "rint"."""
-    value, own = numeric(t, value)
-    if own.is_complex:
-        t.refuse("a complex number cannot become an int. Take its .real, .imag or abs().")
-    if own.type.is_float and rounding != "trunc":
-        value = arithmetic.apply(t, rounding, own, value)
-    if type(value) is Number:
-        return convert(t, value, WEAK_INT)
-    if not np.isfinite(float(value) if own.type.is_float else 0):
-        t.refuse(f"{value} cannot become an int. Use np.iinfo(dtype).max for the largest integer.")
-    return int(value)
-
-
-def handler(package: str, function: Any) -> Handler | None:
+def _handler(function: Any) -> Handler | None:
+    if isinstance(function, np.ufunc):
+        return _ufunc_handler(function)
+    package = registry.package_of(function)
+    if package not in ("math", "cmath", "numpy"):
+        return None
     name = getattr(function, "__name__", "")
     if package == "numpy":
         if isinstance(function, type):
@@ -123,7 +85,7 @@ def handler(package: str, function: Any) -> Handler | None:
             except (ArithmeticError, ValueError, TypeError):
                 pass  # IEEE gives an infinity or NaN instead
         if special:
-            return calls.run_handler(t, special, name_of(function), list(args), keywords)
+            return run_handler(t, special, name_of(function), list(args), keywords)
         if keywords or len(args) != (ELEMENTWISE[name].arity if name in _OPS else _COMPOSED[name]):
             t.refuse(f"{name_of(function)} cannot be called with these {len(args) + len(keywords)} arguments.")
         return _math(t, name, *args, as_complex=package == "cmath")
@@ -170,9 +132,9 @@ def _on_integers(name: str, *initial: Any) -> Handler:
 
 
 _MATH: dict[str, Handler] = {
-    "floor": lambda t, x: to_int(t, "floor", x),
-    "ceil": lambda t, x: to_int(t, "ceil", x),
-    "trunc": lambda t, x: to_int(t, "trunc", x),
+    "floor": lambda t, x: arithmetic.to_int(t, "floor", x),
+    "ceil": lambda t, x: arithmetic.to_int(t, "ceil", x),
+    "trunc": lambda t, x: arithmetic.to_int(t, "trunc", x),
     "fabs": lambda t, x: arithmetic.unary(t, "abs", *_floats(t, (x,))),
     "pow": lambda t, x, y: arithmetic.binary(t, "pow", *_floats(t, (x, y))),
     "log": _log,
@@ -183,7 +145,7 @@ _MATH: dict[str, Handler] = {
         name: lambda t, *args, name=name: from_library(t, name, *_integers(t, args))
         for name in ("isqrt", "factorial", "comb", "perm")
     },
-    **{name: _library_handler(name) for name in ("isclose", "dist", "prod", "sumprod")},
+    **{name: library_handler(name) for name in ("isclose", "dist", "prod", "sumprod")},
 }
 _CMATH: dict[str, Handler] = {
     "log": partial(_log, as_complex=True),
@@ -216,17 +178,17 @@ def _unless_constant(function: Any, at_run_time: Handler) -> Handler:
     def call(t: Trace, *args: Any, **keywords: Any) -> Any:
         given = (*args, *keywords.values())
         try:
-            if any(isinstance(arg, Number | Series) for arg in given):
+            if any(isinstance(arg, Number | IndexedIterator) for arg in given):
                 raise constant_calls.NotConstant
             constant_calls.to_python(t, given)
         except constant_calls.NotConstant:
-            return calls.run_handler(t, at_run_time, name_of(function), list(args), keywords)
+            return run_handler(t, at_run_time, name_of(function), list(args), keywords)
         return constant_calls.call(t, function, list(args), keywords)
 
     return call
 
 
-def ufunc_handler(ufunc: np.ufunc) -> Handler:
+def _ufunc_handler(ufunc: np.ufunc) -> Handler:
     def call(t: Trace, *args: Any) -> Any:
         if not any(
             getattr(sys.modules.get(home), ufunc.__name__, None) is ufunc for home in ("numpy", "scipy.special")
@@ -270,7 +232,7 @@ def _ufunc_result(t: Trace, ufunc: np.ufunc, args: list[Any]) -> Any:
     if name == "divmod":
         return arithmetic.binary(t, "floordiv", *args), arithmetic.binary(t, "mod", *args)
     if name in ("conjugate", "bitwise_count"):
-        return (arithmetic.conjugate if name == "conjugate" else bit_count)(t, *args)
+        return (arithmetic.conjugate if name == "conjugate" else arithmetic.bit_count)(t, *args)
     name = {"gammaln": "lgamma"}.get(name, name)  # scipy.special's
     if name not in _OPS and name not in _COMPOSED:
         t.refuse(f"{name} works in a kernel only on compile-time constants. Write it with the functions of math.")
@@ -300,7 +262,7 @@ def _reduction(name: str) -> Handler:
 
 
 def _dimensions(name: str, of_number: Any) -> Handler:
-    return lambda t, a: methods.attributes_of(a)[name](t, a) if isinstance(a, View) else numeric(t, a) and of_number
+    return lambda t, a: attributes.attributes_of(a)[name](t, a) if isinstance(a, View) else numeric(t, a) and of_number
 
 
 def _result_type(t: Trace, *args: Any) -> Any:
@@ -311,8 +273,8 @@ def _result_type(t: Trace, *args: Any) -> Any:
 _NUMPY: dict[str, Handler] = {
     "where": _where,
     "clip": _clip,
-    "real": lambda t, z: methods.real(t, z),
-    "imag": lambda t, z: methods.imag(t, z),
+    "real": methods.real,
+    "imag": methods.imag,
     "result_type": _result_type,
     "iscomplexobj": lambda t, x: (x.kind if isinstance(x, View) else numeric(t, x)[1]).is_complex,
     "isscalar": lambda t, x: kind_of(x) is not None,
@@ -320,10 +282,13 @@ _NUMPY: dict[str, Handler] = {
     "ndim": _dimensions("ndim", 0),
     "size": _dimensions("size", 1),
     **{name: _reduction(name) for name in ("sum", "prod", "min", "max", "mean")},
-    **{name: _library_handler(f"array_{name}") for name in ("argmin", "argmax")},
+    **{name: library_handler(f"array_{name}") for name in ("argmin", "argmax")},
     **{
-        name: _library_handler(f"numpy_{name}")
+        name: library_handler(f"numpy_{name}")
         for name in "round angle sinc isclose nan_to_num fix isposinf isneginf dot polyval norm unravel_index".split()
     },
 }
 _NUMPY |= {"around": _NUMPY["round"], "amin": _NUMPY["min"], "amax": _NUMPY["max"]}
+
+
+registry.families.append(_handler)

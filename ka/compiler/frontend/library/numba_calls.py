@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 import numpy as np
 
-from ka.compiler.frontend import kinds
-from ka.compiler.frontend.context import Trace
+from ka.compiler.frontend import inlining, kinds, registry
+from ka.compiler.frontend.arrays import View
+from ka.compiler.frontend.context import Keywords, Trace
 from ka.compiler.frontend.conversions import convert, numeric
 from ka.compiler.frontend.kinds import Kind
-from ka.compiler.frontend.values import View, kind_of
+from ka.compiler.frontend.registry import Handler
+from ka.compiler.frontend.values import kind_of
+from ka.reads import MISSING
 
 
 def scalar_kind(numba_type: Any) -> Kind | None:
@@ -39,11 +42,15 @@ def choose(signatures: list[Any], given: list[np.dtype[Any] | None]) -> Any:
     return min(signatures, key=cost)
 
 
-def call_converting(t: Trace, signatures: list[Any], args: list[Any], body: Callable[[list[Any]], Any]) -> Any:
+def _call_converting(t: Trace, function: Any, plain: FunctionType, args: list[Any], keywords: Keywords) -> Any:
+    if plain is function or not (signatures := fixed_signatures(function)):
+        return MISSING
+    bound, code = inlining.bind_function(t, plain, args, keywords), plain.__code__
+    args = [bound[name] for name in code.co_varnames[: code.co_argcount]]
     given = [arg.kind if isinstance(arg, View) else kind_of(arg) for arg in args]
     signature = choose(signatures, [kind.dtype if kind else None for kind in given])
     converted = [_converted(t, arg, declared) for arg, declared in zip(args, signature.args)]
-    return _converted(t, body(converted + args[len(converted) :]), signature.return_type)
+    return _converted(t, t.inline(plain, converted + args[len(converted) :], {}), signature.return_type)
 
 
 def _converted(t: Trace, value: Any, declared: Any) -> Any:
@@ -51,3 +58,12 @@ def _converted(t: Trace, value: Any, declared: Any) -> Any:
         return tuple.__new__(type(value), [_converted(t, *pair) for pair in zip(value, declared.types)])
     kind = scalar_kind(declared)
     return convert(t, numeric(t, value)[0], kind) if kind else value
+
+
+def _conversion(function: Any) -> Handler | None:
+    kind = scalar_kind(function)
+    return registry.handler_of(kind.dtype.type) if kind else None
+
+
+registry.families.append(_conversion)
+registry.decorators.append(_call_converting)

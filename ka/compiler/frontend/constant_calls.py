@@ -10,11 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from ka.compiler.frontend import arrays, sequences
+from ka.compiler.frontend import arrays, mappings, sequences
+from ka.compiler.frontend.arrays import View
 from ka.compiler.frontend.context import Trace
 from ka.compiler.frontend.diagnostics import name_of
+from ka.compiler.frontend.mappings import is_mapping
 from ka.compiler.frontend.source import without_warnings
-from ka.compiler.frontend.values import List, Record, Series, View, is_constant
+from ka.compiler.frontend.values import IndexedIterator, List, Record, is_constant
 
 _PURE_MODULES = ("numpy", "math", "cmath", "operator", "itertools", "fractions", "statistics")
 _PURE_BUILTINS = ("bin", "chr", "frozenset", "hex", "issubclass", "oct", "ord", "set", "slice")
@@ -36,10 +38,10 @@ def to_python(t: Trace, value: Any) -> Any:
         return array
     if isinstance(value, tuple):
         return tuple.__new__(type(value), [to_python(t, member) for member in value])
-    if isinstance(value, List | list | Series):
+    if isinstance(value, List | list | IndexedIterator):
         return [to_python(t, member) for member in sequences.members(t, value)]
-    if sequences.is_mapping(value):
-        return {key: to_python(t, member) for key, member in sequences.entries(t, value).items()}
+    if is_mapping(value):
+        return {key: to_python(t, member) for key, member in mappings.entries(t, value).items()}
     if not is_constant(value):
         t.prefer_constant(value)
         raise NotConstant

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from ka.abi.block import layout
 from ka.ir import Block, Const, Kernel, Memory, Op, Scope, Type, Value
-from ka.ir.ops import COLLECTIVES
+from ka.ir.ops import COLLECTIVES, LOOPS
 from ka.location import Location
 
 Slots = tuple[int, ...]
@@ -19,7 +19,7 @@ class Instruction(NamedTuple):
     results: Slots
     type: Type | None  # of the first result
     attr: Any
-    memory: int  # a position in `Program.memories`
+    memory: int  # a position in `FlatKernel.memories`
     bodies: tuple[Body, ...]
     trip: int  # the slot in which a loop counts its trips
     trips: Slots  # those of the loops around it, which tell its executions apart
@@ -43,7 +43,7 @@ class Storage(NamedTuple):
     fill: tuple[Any, ...]
 
 
-class Program(NamedTuple):
+class FlatKernel(NamedTuple):
     name: str
     rank: int
     skips_padding: bool
@@ -54,8 +54,8 @@ class Program(NamedTuple):
     body: Body
 
 
-def flatten(kernel: Kernel) -> Program:
-    return _Flattener(kernel).program()
+def flatten(kernel: Kernel) -> FlatKernel:
+    return _Flattener(kernel).flat()
 
 
 class _Flattener:
@@ -64,7 +64,7 @@ class _Flattener:
         self.slots: dict[object, int] = {}
         self.memories: dict[Memory, int] = {}
 
-    def program(self) -> Program:
+    def flat(self) -> FlatKernel:
         kernel, words = self.kernel, layout(self.kernel)
         body = self._body(kernel.body, ())
         memories = tuple(
@@ -82,7 +82,7 @@ class _Flattener:
         params = tuple((self.slots[p], word, p.type) for p, word in words.params.items() if p in self.slots)
         slots = tuple(v.type.dtype.type(v.value) if isinstance(v, Const) else None for v in self.slots)
         written = frozenset(self.memories[memory] for memory in kernel.written())
-        return Program(kernel.name, len(kernel.axes), kernel.skips_padding, slots, params, memories, written, body)
+        return FlatKernel(kernel.name, len(kernel.axes), kernel.skips_padding, slots, params, memories, written, body)
 
     def _slots(self, values: Iterable[Value | Op]) -> Slots:
         return tuple([self.slots.setdefault(value, len(self.slots)) for value in values])
@@ -92,7 +92,7 @@ class _Flattener:
         return Body(self._slots(block.params), instructions, self._slots(block.yields))
 
     def _instruction(self, op: Op, trips: Slots) -> Instruction:
-        own = self._slots([op]) if op.name in ("for", "loop") else ()
+        own = self._slots([op]) if op.name in LOOPS else ()
         bodies = tuple([self._body(block, trips + own) for block in op.blocks])
         return Instruction(
             op.name,

@@ -24,7 +24,7 @@ from ka_debug.hooks import Hooks
 from ka_debug.items import Grid, Item
 from ka_debug.races import Races, granule_of
 from ka_debug.scheduler import Abandoned, Scheduler
-from ka_debug.views import Array, Buffer, View, number
+from ka_debug.views import Array, CheckedArray, WatchedMemory, number
 
 Stack = tuple[tuple[CodeType, int], ...]  # the user's running calls and their instructions, innermost first
 
@@ -35,15 +35,15 @@ class _Request(NamedTuple):
     args: tuple[Any, ...]
 
 
-class Launch:
-    player: Player  # the one that is running
-    scheduler: Scheduler[Player]
+class PythonLaunch:
+    running: RunningItem
+    scheduler: Scheduler[RunningItem]
 
     def __init__(self, function: Callable[..., Any], arguments: PythonArguments, grid: Grid) -> None:
         self.grid = grid
         self.phase = 0
         self.hooks = Hooks(self)
-        self.local_arrays: dict[Any, View] = {}
+        self.local_arrays: dict[Any, CheckedArray] = {}
         self._arrays: list[Array] = []
         self._races = Races(1, self.locate)
         watched, self.looked_up = arguments.watched(self._watch)
@@ -53,22 +53,22 @@ class Launch:
 
     @property
     def item(self) -> Item:
-        return self.player.item
+        return self.running.item
 
-    def _watch(self, name: str, array: Array, origin: tuple[int, ...]) -> View:
+    def _watch(self, name: str, array: Array, origin: tuple[int, ...]) -> CheckedArray:
         self._arrays.append(array)
-        return View(array, Buffer(self, name, self._races), origin)
+        return CheckedArray(array, WatchedMemory(self, name, self._races), origin)
 
     def run(self, with_padding: bool) -> None:
-        for items in self.grid.teams(with_padding):
+        for items in self.grid.items_by_group(with_padding):
             self.phase += 1
             self.local_arrays = {}
-            self.scheduler = Scheduler([Player(self, item) for item in items], self._play, self._meet)
+            self.scheduler = Scheduler([RunningItem(self, item) for item in items], self._run_item, self._meet)
             self.scheduler.run()
 
-    def _play(self, player: Player) -> None:
+    def _run_item(self, member: RunningItem) -> None:
         outer = getattr(language.running, "item", None)
-        self.player = language.running.item = player
+        self.running = language.running.item = member
         try:
             with np.errstate(all="ignore"):
                 self._call()
@@ -77,21 +77,21 @@ class Launch:
             if fault is None:
                 raise
             location = self.locate(self._stack_of(error.__traceback__))
-            raise fault.kind(f"{fault.text} (in {player.item.where})", location) from None
+            raise fault.kind(f"{fault.text} (in {member.item.where})", location) from None
         finally:
             language.running.item = outer
 
-    def _meet(self, players: list[Player], requests: list[_Request]) -> Sequence[Any]:
+    def _meet(self, members: list[RunningItem], requests: list[_Request]) -> Sequence[Any]:
         name, stack, _ = requests[0]
-        for player, request in zip(players, requests):
+        for member, request in zip(members, requests):
             if request.stack != stack:
-                raise self._divergence(players[0], requests[0], player, request)
+                raise self._divergence(members[0], requests[0], member, request)
         if name == "barrier":
             self.phase += 1
-            return [None] * len(players)
+            return [None] * len(members)
         values = promote([request.args[0] for request in requests])
         if name == "group_broadcast":
-            offered = {player.item.rank: value for player, value in zip(players, values)}
+            offered = {member.item.rank: value for member, value in zip(members, values)}
             return [offered.get(request.args[1]) for request in requests]
         is_weak = type(values[0]) in WEAK
         values = [strong(value) for value in values]
@@ -101,7 +101,7 @@ class Launch:
         results = shared_ops.scanned(values) if kind == "scan" else shared_ops.reduced(kind, values)
         return [result.item() for result in results] if is_weak else results
 
-    def _divergence(self, first: Player, here: _Request, second: Player, there: _Request) -> Error:
+    def _divergence(self, first: RunningItem, here: _Request, second: RunningItem, there: _Request) -> Error:
         """The compiler refuses these beforehand. This keeps the reference right should it ever miss one."""
         other = self.locate(there.stack)
         return CompileError(
@@ -118,7 +118,7 @@ class Launch:
             raise Abandoned
         lines, found = self.hooks.lines, []
         frame: FrameType | None = sys._getframe(2)
-        while frame and frame.f_code is not Launch._play.__code__:
+        while frame and frame.f_code is not PythonLaunch._run_item.__code__:
             if id(frame.f_code) in lines:
                 found.append((frame.f_code, frame.f_lasti))
             elif frame.f_code.co_name == "trace_dispatch":
@@ -166,8 +166,8 @@ def _linear(index: Sequence[int], shape: Sequence[int]) -> int:
     return sum(i * math.prod(shape[axis + 1 :]) for axis, i in enumerate(index))
 
 
-def _per_axis(values: Callable[[Item], tuple[int, ...]]) -> Callable[[Player, int | None], Any]:
-    def method(self: Player, axis: int | None) -> Any:
+def _per_axis(values: Callable[[Item], tuple[int, ...]]) -> Callable[[RunningItem, int | None], Any]:
+    def method(self: RunningItem, axis: int | None) -> Any:
         found = values(self.item)
         return found[axis or 0] if axis is not None or len(found) == 1 else found
 
@@ -182,10 +182,10 @@ def _collective(name: str) -> Callable[..., Any]:
     return lambda self, *args: self._wait(name, *args)
 
 
-class Player:
+class RunningItem:
     """One work-item. It has a method for each function of `ka.language`."""
 
-    def __init__(self, launch: Launch, item: Item) -> None:
+    def __init__(self, launch: PythonLaunch, item: Item) -> None:
         self.launch = launch
         self.item = item
         self.trips: dict[object, int] = {}  # of the unrolled loops that it is in
@@ -209,19 +209,21 @@ class Player:
     def in_range(self) -> bool:
         return self.item.in_range
 
-    def local_array(self, shape: Any, dtype: Any, fill: Any) -> View:
+    def local_array(self, shape: Any, dtype: Any, fill: Any) -> CheckedArray:
         arrays, key = self.launch.local_arrays, (self.launch.stack(), tuple(self.trips.values()), repr(shape))
         if key not in arrays:
             arrays[key] = self._scratch(shape, dtype, fill, Races(np.dtype(dtype).itemsize, self.launch.locate))
         return arrays[key]
 
-    def private_array(self, shape: Any, dtype: Any, fill: Any) -> View:
+    def private_array(self, shape: Any, dtype: Any, fill: Any) -> CheckedArray:
         return self._scratch(shape, dtype, fill, None)
 
-    def _scratch(self, shape: Any, dtype: Any, fill: Any, races: Races | None) -> View:
+    def _scratch(self, shape: Any, dtype: Any, fill: Any, races: Races | None) -> CheckedArray:
         array = np.full(shape, convert(0 if fill is None else number(fill), np.dtype(dtype)))
         name = "a local array" if races else "a private array"
-        return View(array, Buffer(self.launch, name, races, set() if fill is None else None, is_named=False))
+        return CheckedArray(
+            array, WatchedMemory(self.launch, name, races, set() if fill is None else None, is_named=False)
+        )
 
     atomic_add, atomic_sub, atomic_min, atomic_max = map(_atomic, ("add", "sub", "min", "max"))
     atomic_and, atomic_or, atomic_xor = map(_atomic, ("and", "or", "xor"))
@@ -242,18 +244,18 @@ class Player:
 
     def _wait(self, name: str, *args: Any) -> Any:
         answer = self.launch.scheduler.wait(_Request(name, self.launch.stack(), tuple(map(number, args))))
-        self.launch.player = self
+        self.launch.running = self
         return answer
 
 
-def play(
+def run_items(
     function: Callable[..., Any],
     arguments: PythonArguments,
     ranges: tuple[range, ...],
     workgroup: tuple[int, ...],
     options: Options,
 ) -> None:
-    launch = Launch(function, arguments, Grid(function.__name__, ranges, workgroup))
+    launch = PythonLaunch(function, arguments, Grid(function.__name__, ranges, workgroup))
     try:
         launch.run(with_padding=options.masked is False)
     finally:

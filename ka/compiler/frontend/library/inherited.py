@@ -3,39 +3,26 @@
 from __future__ import annotations
 
 import ast
-from types import MethodDescriptorType, WrapperDescriptorType
+from functools import partial
 from typing import Any
 
-from ka.compiler.frontend import arguments, attributes, calls, operators, sequences, subscripts
+from ka.compiler.frontend import arguments, attributes, operators, registry, subscripts
 from ka.compiler.frontend.context import Trace
 from ka.compiler.frontend.conversions import convert
-from ka.compiler.frontend.guards import MISSING
-from ka.compiler.frontend.library import methods
-from ka.compiler.frontend.values import Argument, List, Partial, Record, class_of, is_constant, kind_of
-
-_BASES = (dict, list, tuple, int, float, complex)
+from ka.compiler.frontend.mappings import is_mapping
+from ka.compiler.frontend.values import LazyObject, List, Record, class_of, is_constant, kind_of
 
 
-def is_method(found: Any) -> bool:
-    is_native = isinstance(found, WrapperDescriptorType | MethodDescriptorType)
-    return is_native and issubclass(found.__objclass__, _BASES)
-
-
-def method(instance: Any, found: Any) -> Any:
-    """`found` bound to `instance`, or MISSING."""
-    return Partial(found, (instance,)) if is_method(found) else MISSING
-
-
-def call(found: Any, t: Trace, instance: Any, /, *args: Any) -> Any:
+def _call(found: Any, t: Trace, instance: Any, /, *args: Any) -> Any:
     name, plain = found.__name__, _as_base(t, instance)
     if name == "__getitem__" and len(args) == 1:
-        if sequences.is_mapping(plain) and is_constant(args[0]):
+        if is_mapping(plain) and is_constant(args[0]):
             return subscripts.stored_or_missing(t, instance, plain, args[0])
         return subscripts.get(t, plain, args[0])
     if name == "__contains__" and len(args) == 1:
         return operators.compare(t, ast.In, args[0], plain)
     if function := {"__len__": len, "__iter__": iter, "__abs__": abs, "__float__": float, "__int__": int}.get(name):
-        return calls.call(t, function, [plain, *args])
+        return t.call(function, [plain, *args])
     operands = [plain, *[_as_base(t, arg) if kind_of(arg) else arg for arg in args]]
     for op, (stem, _) in operators.BINARY.items():
         if name in (f"__{stem}__", f"__r{stem}__") and len(args) == 1:
@@ -45,17 +32,17 @@ def call(found: Any, t: Trace, instance: Any, /, *args: Any) -> Any:
             return operators.compare(t, relation, *operands)
     if name == "__neg__":
         return operators.unary(t, ast.USub, plain)
-    if name not in methods.attributes_of(plain) and not (is_constant(plain) and kind_of(plain)):
+    if name not in attributes.attributes_of(plain) and not (is_constant(plain) and kind_of(plain)):
         t.refuse(f"{found.__qualname__} cannot be called in a kernel. Call it on the host.")
-    return calls.call(t, attributes.get(t, plain, name), list(args))
+    return t.call(attributes.get(t, plain, name), list(args))
 
 
 def _as_base(t: Trace, instance: Any) -> Any:
     if kind := kind_of(instance):
         return convert(t, instance, kind)
-    if class_of(instance) in _BASES:
+    if class_of(instance) in attributes.BASES:
         return instance
-    if isinstance(instance, Argument):
+    if isinstance(instance, LazyObject):
         return arguments.as_base(instance)
     if isinstance(instance, tuple):
         return tuple(tuple.__iter__(instance))
@@ -63,3 +50,6 @@ def _as_base(t: Trace, instance: Any) -> Any:
         return Record(dict, instance.fields)
     contents = t.guards.stored_contents(instance)
     return Record(dict, dict(contents)) if isinstance(instance, dict) else List(list(contents))
+
+
+registry.families.append(lambda found: partial(_call, found) if attributes.is_inherited(found) else None)
