@@ -32,6 +32,18 @@ def test_a_run_beside_a_peer_gives_a_ratio_and_a_chart(tmp_path):
     assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_every_way_in_gives_the_right_result(capsys, monkeypatch):
+    pytest.importorskip("torch")
+    from benchmarks import overheads
+
+    overheads.main(["--calls", "2"])  # too few for its verdicts on time to mean anything
+    printed = capsys.readouterr().out
+    assert len(printed.splitlines()) == 11 and "WRONG" not in printed
+    monkeypatch.setattr(overheads, "FACTOR", 0.8)
+    assert overheads.main(["--calls", "2"])
+    assert capsys.readouterr().out.count("WRONG") == 7  # not x + y or the chain
+
+
 def test_a_misspelt_task_lists_the_real_ones():
     done = benchmarks("--tasks", "wenno")
     assert done.returncode == 2 and "forward:weno" in done.stderr
