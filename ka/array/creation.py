@@ -12,8 +12,8 @@ from ka.array import elementwise, manipulation, mapping
 from ka.array.operands import array_of, is_scalar, kernel_of, promotable
 from ka.containers import contents
 from ka.language import global_id
-from ka.memory import backends, geometry
-from ka.memory.arrays import Array, as_dtype, blank
+from ka.memory import backends
+from ka.memory.arrays import Array
 from ka.memory.backends import Backend
 from ka.memory.interop.foreign import get_backend
 from ka.memory.views import assign_to, view_of
@@ -63,7 +63,7 @@ def astype(x: Any, dtype: Any, /, *, copy: bool = True, device: Any = None) -> A
 
 def empty(shape: Any, dtype: Any = None, *, device: Any = None, backend: Any = None) -> Array:
     """An array that is not filled."""
-    return blank(_where(device, backend), geometry.as_shape(shape), as_dtype(dtype))()
+    return _where(device, backend).empty(shape, dtype)
 
 
 def full(shape: Any, fill_value: Any, dtype: Any = None, *, device: Any = None, backend: Any = None) -> Array:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ka.array.operands import DType, promotable
+from ka.memory.arrays import Array
 
 
 def result_type(*arrays_and_dtypes: Any) -> DType:
@@ -21,9 +22,9 @@ def can_cast(from_: Any, to: Any, /) -> bool:
 
 def finfo(type: Any, /) -> Any:
     """The limits of a float type, or of an array's."""
-    return np.finfo(getattr(type, "_dtype", type))
+    return np.finfo(type.dtype if isinstance(type, Array) else type)
 
 
 def iinfo(type: Any, /) -> Any:
     """The limits of an integer type, or of an array's."""
-    return np.iinfo(getattr(type, "_dtype", type))
+    return np.iinfo(type.dtype if isinstance(type, Array) else type)

@@ -9,7 +9,7 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 
 from ka.array import formulas, mapping
-from ka.array.mapping import Formula, Loop, apply
+from ka.array.mapping import Formula, TypedLoop, apply
 from ka.array.operands import BOOL, array_of, home, placed, promotable
 from ka.memory.arrays import Array
 
@@ -44,10 +44,10 @@ class Binary(Protocol):
 
 
 def _rule(ufunc: np.ufunc) -> mapping.Rule:
-    def rule(types: tuple[Any, ...]) -> Loop:
+    def rule(types: tuple[Any, ...]) -> TypedLoop:
         *inputs, result = ufunc.resolve_dtypes((*types, None))
         special = _FOR_COMPLEX if inputs[0].kind == "c" else _FOR_INTEGERS if inputs[0].kind in "iu" else {}
-        return Loop(special.get(ufunc, ufunc), tuple(inputs), result)
+        return TypedLoop(special.get(ufunc, ufunc), tuple(inputs), result)
 
     return rule
 
@@ -55,11 +55,11 @@ def _rule(ufunc: np.ufunc) -> mapping.Rule:
 def _in_kernels(meaning: Any) -> Callable[[_F], _F]:
     """The front end compiles a call of the decorated function as one of `meaning`."""
 
-    def mark(function: _F) -> _F:
+    def decorate(function: _F) -> _F:
         function.__dict__["_ka_for_numbers"] = meaning
         return function
 
-    return mark
+    return decorate
 
 
 def _named(function: Any, ufunc: np.ufunc) -> Any:
@@ -195,7 +195,7 @@ def _common(types: tuple[Any, ...]) -> Any:
 
 
 def _part(function: Callable[[Any], Any]) -> mapping.Rule:
-    return lambda types: Loop(function, types, np.empty(0, types[0]).real.dtype)
+    return lambda types: TypedLoop(function, types, np.empty(0, types[0]).real.dtype)
 
 
 _REAL, _IMAGINARY = _part(formulas.real_part), _part(formulas.imaginary_part)
@@ -213,9 +213,9 @@ def imag(x: Any, /, *, out: Any = None) -> Any:
     return apply(_IMAGINARY, (array_of(x),), out)
 
 
-def _rounding(types: tuple[Any, ...]) -> Loop:
+def _rounding(types: tuple[Any, ...]) -> TypedLoop:
     working = types[0] if types[0].kind in "fc" else np.dtype(np.float64)
-    return Loop(formulas.rounded, (working, np.finfo(working).dtype), types[0])
+    return TypedLoop(formulas.rounded, (working, np.finfo(working).dtype), types[0])
 
 
 @_in_kernels(np.round)
@@ -229,9 +229,9 @@ def round(x: Any, /, decimals: int = 0, *, out: Any = None) -> Any:
     return apply(_rounding, (x, 10.0**decimals if decimals > 0 else -(10.0**-decimals)), out)
 
 
-def _choosing(types: tuple[Any, ...]) -> Loop:
+def _choosing(types: tuple[Any, ...]) -> TypedLoop:
     common = _common(types[1:])
-    return Loop(formulas.choose, (BOOL, common, common), common)
+    return TypedLoop(formulas.choose, (BOOL, common, common), common)
 
 
 @_in_kernels(np.where)
@@ -242,8 +242,8 @@ def where(condition: Any, x1: Any, x2: Any, /, *, out: Any = None) -> Any:
     return apply(_choosing, (condition, x1, x2), out)
 
 
-def _clamping(types: tuple[Any, ...]) -> Loop:
-    return Loop(formulas.clamp, (_common(types),) * 3, _common(types))
+def _clamping(types: tuple[Any, ...]) -> TypedLoop:
+    return TypedLoop(formulas.clamp, (_common(types),) * 3, _common(types))
 
 
 @_in_kernels(np.clip)
@@ -260,9 +260,9 @@ def clip(x: Any, /, min: Any = None, max: Any = None, *, out: Any = None) -> Any
     return maximum(x, min, out=out) if max is None else apply(_clamping, (x, min, max), out)
 
 
-def _closeness(types: tuple[Any, ...]) -> Loop:
+def _closeness(types: tuple[Any, ...]) -> TypedLoop:
     common = _common((*types[:2], float))
-    return Loop(formulas.is_close, (common,) * 4 + (BOOL,), BOOL)
+    return TypedLoop(formulas.is_close, (common,) * 4 + (BOOL,), BOOL)
 
 
 @_in_kernels(np.isclose)

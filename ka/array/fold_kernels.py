@@ -208,24 +208,24 @@ def locate_lanes(steps: Steps, f: Any, wins: Any, extra: Any, sources: Any, targ
 
 
 def fold_interleaved(steps: Steps, f: Any, op: Any, extra: Any, sources: Any, targets: Any, length: int) -> None:
-    """A team, which is axis 1 of the workgroup, reads neighbouring elements together. `op` must commute."""
-    team, me = group_size(1), local_id(1)
-    begin = group_id(1) * team * length
-    left = min(sources[0].shape[1] - begin, team * length)
-    state = _run(steps, f, op, sources, begin + min(me, left - 1), (left - me + team - 1) // team, team)
-    _join_team(steps, op, extra, targets, state, left)
+    """The items along axis 1 of a workgroup read neighbouring elements together. `op` must commute."""
+    items, me = group_size(1), local_id(1)
+    begin = group_id(1) * items * length
+    left = min(sources[0].shape[1] - begin, items * length)
+    state = _run(steps, f, op, sources, begin + min(me, left - 1), (left - me + items - 1) // items, items)
+    _join_group(steps, op, extra, targets, state, left)
 
 
 def fold_in_order(steps: Steps, f: Any, op: Any, extra: Any, sources: Any, targets: Any, length: int) -> None:
-    """Each member of a team folds `length` neighbours."""
-    team, me = group_size(1), local_id(1)
-    begin = group_id(1) * team * length
-    left = min(sources[0].shape[1] - begin, team * length)
+    """Each item along axis 1 of a workgroup folds `length` neighbours."""
+    items, me = group_size(1), local_id(1)
+    begin = group_id(1) * items * length
+    left = min(sources[0].shape[1] - begin, items * length)
     state = _run(steps, f, op, sources, begin + min(me * length, left - 1), min(left - me * length, length), 1)
-    _join_team(steps, op, extra, targets, state, (left + length - 1) // length)
+    _join_group(steps, op, extra, targets, state, (left + length - 1) // length)
 
 
-def _join_team(steps: Steps, op: Any, extra: Any, targets: Any, state: Any, members: Any) -> None:
+def _join_group(steps: Steps, op: Any, extra: Any, targets: Any, state: Any, members: Any) -> None:
     """Join the states of the first `members`, in order, four at a time."""
     a, me, c = local_id()
     tiles = [local_array(group_size(), type(part), fill=None) for part in state]

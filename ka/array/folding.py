@@ -18,7 +18,7 @@ from ka.memory.backends import Backend
 from ka.memory.geometry import Ints
 from ka.memory.views import view_of
 
-_LAYOUT = operator.attrgetter("_strides", "_dtype")
+_LAYOUT = operator.attrgetter("strides", "dtype")
 _THREADS_PER_UNIT = 2048  # that keep a GPU's compute unit busy
 
 
@@ -38,7 +38,7 @@ class Fold(NamedTuple):
         return self.finish is kernels.keep_position
 
 
-class _Shape(NamedTuple):
+class _PassShape(NamedTuple):
     """How one pass is launched."""
 
     function: Callable[..., None]
@@ -48,7 +48,7 @@ class _Shape(NamedTuple):
     left: int  # the length of axis 1 afterwards
 
 
-class _Pass(NamedTuple):
+class _FoldPass(NamedTuple):
     launch: Callable[..., None]
     steps: kernels.Steps
     scalars: tuple[int | None, ...]
@@ -57,8 +57,8 @@ class _Pass(NamedTuple):
     result: Layout | None  # of the last pass's target
 
 
-class _Plan(NamedTuple):
-    passes: list[_Pass]
+class _FoldPlan(NamedTuple):
+    passes: list[_FoldPass]
     order: Ints | None  # if set, the sources are first copied with their axes in this order
 
 
@@ -93,25 +93,27 @@ def fold(how: Fold, f: Any, op: Any, sources: Sequence[Array], axis: Any, keepdi
 
 
 @planned
-def _plan(how: Fold, backend: Backend, shape: Ints, axis: Any, keepdims: bool, *sources: tuple[Ints, DType]) -> _Plan:
+def _plan(
+    how: Fold, backend: Backend, shape: Ints, axis: Any, keepdims: bool, *sources: tuple[Ints, DType]
+) -> _FoldPlan:
     axes = sorted(axes_of(axis, len(shape)))
     kept = [number for number in range(len(shape)) if number not in axes]
     result = blank(backend, reduced_shape(shape, tuple(axes), keepdims), how.result)
     if 0 in shape:
-        return _Plan([_Pass(lambda *args: None, _steps(how, True, True), (), [], [result], ((0,), (0,)))], None)
-    out_strides = dict(zip(kept, geometry.c_strides(tuple([shape[number] for number in kept]), how.result.itemsize)))
+        return _FoldPlan([_FoldPass(lambda *args: None, _steps(how, True, True), (), [], [result], ((0,), (0,)))], None)
+    out_strides = dict(zip(kept, geometry.c_strides(geometry.picked(shape, kept), how.result.itemsize)))
     layouts, order = [strides for strides, _ in sources], None
     found = _three_axes(how, shape, layouts, kept, axes, out_strides)
     if found is None:
         order = (*kept, *axes)
-        moved = tuple([shape[number] for number in order])
+        moved = geometry.picked(shape, order)
         places = [order.index(number) for number in range(len(shape))]
-        layouts = [tuple([geometry.c_strides(moved, dtype.itemsize)[n] for n in places]) for _, dtype in sources]
+        layouts = [geometry.picked(geometry.c_strides(moved, dtype.itemsize), places) for _, dtype in sources]
         found = _three_axes(how, shape, layouts, kept, axes, out_strides)
         assert found
     extents, (*layouts, out) = found
     states = (how.running, INDEX) if how.locates else (how.running,)
-    passes: list[_Pass] = []
+    passes: list[_FoldPass] = []
     while True:
         if _is_better_across(extents, how, layouts, backend):
             extents, layouts, out = extents[::-1], [each[::-1] for each in layouts], out[::-1]
@@ -129,10 +131,12 @@ def _plan(how: Fold, backend: Backend, shape: Ints, axis: Any, keepdims: bool, *
         steps = _steps(how, not passes, is_last)._replace(merge=merge)
         if is_last:
             target = (outer, 1, inner), _tidy((outer, 1, inner), out, how.result.itemsize)
-            return _Plan([*passes, _Pass(launch, steps, chosen.scalars, views, [result], target)], order)
+            return _FoldPlan([*passes, _FoldPass(launch, steps, chosen.scalars, views, [result], target)], order)
         extents = outer, left, inner
         written = chosen.ndrange if chosen.function is kernels.fold_lanes and not merge else extents
-        passes.append(_Pass(launch, steps, chosen.scalars, views, [blank(backend, written, t) for t in states], None))
+        passes.append(
+            _FoldPass(launch, steps, chosen.scalars, views, [blank(backend, written, t) for t in states], None)
+        )
         layouts = [geometry.c_strides(extents, dtype.itemsize) for dtype in states]
 
 
@@ -164,8 +168,8 @@ def _three_axes(
 
     def merged(numbers: list[int], strides: list[Any], reorder: bool) -> tuple[Ints, list[Ints]]:
         numbers = sorted(numbers, key=lambda number: -abs(layouts[0][number])) if reorder else numbers
-        picked = [tuple([each[number] for number in numbers]) for each in strides]
-        return geometry.merge_axes(tuple([shape[number] for number in numbers]), picked)
+        extents, *picked = [geometry.picked(each, numbers) for each in (shape, *strides)]
+        return geometry.merge_axes(extents, picked)
 
     lengths, along = merged(axes, layouts, how.commutes and not how.locates)
     extents, across = merged(kept, [*layouts, out], True)
@@ -192,41 +196,41 @@ def _is_better_across(extents: Ints, how: Fold, layouts: list[Ints], backend: Ba
     return is_short and inner < min(8, outer)
 
 
-def _on_host(extents: Ints, how: Fold, layouts: list[Ints]) -> _Shape:
+def _on_host(extents: Ints, how: Fold, layouts: list[Ints]) -> _PassShape:
     outer, length, inner = extents
     if _has_long_rows(extents, how, layouts):
         lanes, run = kernels.LANES, 256
         chunks = pieces(length // lanes, run)
         scalars = run, inner if inner > 1 else None
-        return _Shape(kernels.fold_lanes, (outer, chunks, lanes * inner), (1, 1, lanes), scalars, chunks * lanes)
+        return _PassShape(kernels.fold_lanes, (outer, chunks, lanes * inner), (1, 1, lanes), scalars, chunks * lanes)
     if length > 128 and inner < 8:  # runs that are far apart, for which lanes gain nothing
         chunks = pieces(length, 1024)
-        return _Shape(kernels.fold_in_order, (outer, chunks, inner), (1, 1, 1), (1024,), chunks)
+        return _PassShape(kernels.fold_in_order, (outer, chunks, inner), (1, 1, 1), (1024,), chunks)
     chunks = pieces(length, 128)
-    return _Shape(kernels.fold_alone, (outer, chunks, inner), None, (128,), chunks)
+    return _PassShape(kernels.fold_alone, (outer, chunks, inner), None, (128,), chunks)
 
 
-def _locating(outer: int, length: int, backend: Backend) -> _Shape:
+def _locating(outer: int, length: int, backend: Backend) -> _PassShape:
     """Chunks cost a second pass, so they are only for threads to share. A place within one fits 32 bits."""
     lanes, run = kernels.LANES, 1 << (30 if host_threads(backend) == 1 else 14)
     chunks = pieces(length, run)
-    return _Shape(kernels.locate_lanes, (outer, chunks, lanes), (1, 1, lanes), (run,), chunks * lanes)
+    return _PassShape(kernels.locate_lanes, (outer, chunks, lanes), (1, 1, lanes), (run,), chunks * lanes)
 
 
-def _on_device(extents: Ints, how: Fold, backend: Backend) -> _Shape:
+def _on_device(extents: Ints, how: Fold, backend: Backend) -> _PassShape:
     outer, length, inner = extents
     threads = backend.limits.compute_units * _THREADS_PER_UNIT
     if length <= 16 or (inner >= 32 and outer * inner >= threads and length <= 256):
-        return _Shape(kernels.fold_alone, (outer, 1, inner), None, (length,), 1)
+        return _PassShape(kernels.fold_alone, (outer, 1, inner), None, (length,), 1)
     workgroup = (1, 32, 8) if inner > 4 else (1, 64, 4) if inner > 1 else (1, 256, 1) if length > 2048 else (8, 32, 1)
     while math.prod(workgroup) > backend.limits.workgroup_items:
         workgroup = workgroup[0], workgroup[1] // 2, workgroup[2]
-    team = workgroup[1]
-    run = pieces(length, team)
-    if not how.commutes and inner < 8:  # a member's run must stay within the cache lines that its team reads
-        run = min(run, 8 if length > 16 * team else 16)
+    items = workgroup[1]
+    run = pieces(length, items)
+    if not how.commutes and inner < 8:  # an item's run must stay within the cache lines that its group reads
+        run = min(run, 8 if length > 16 * items else 16)
     elif run > 64:
         run = min(run, max(8, min(outer * length * inner // (2 * threads), 64)))
-    chunks = pieces(length, team * run)
+    chunks = pieces(length, items * run)
     function = kernels.fold_interleaved if how.commutes else kernels.fold_in_order
-    return _Shape(function, (outer, chunks * team, inner), workgroup, (run,), chunks)
+    return _PassShape(function, (outer, chunks * items, inner), workgroup, (run,), chunks)

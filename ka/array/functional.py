@@ -9,7 +9,7 @@ import numpy as np
 from ka.array import fold_kernels, mapping
 from ka.array.cumulative import along
 from ka.array.folding import Fold, accumulator, fold, reduced_shape
-from ka.array.inference import outcome
+from ka.array.inference import infer
 from ka.array.operands import (
     DType,
     axes_of,
@@ -44,8 +44,8 @@ class _Users(NamedTuple):
     result: DType
     tag: Any
 
-    def __call__(self, types: tuple[Any, ...]) -> mapping.Loop:
-        return mapping.Loop(None, (None,) * len(types), self.result)
+    def __call__(self, types: tuple[Any, ...]) -> mapping.TypedLoop:
+        return mapping.TypedLoop(None, (None,) * len(types), self.result)
 
 
 def map(f: Any, /, *arrays: Any, out: Any = None) -> Any:
@@ -54,7 +54,7 @@ def map(f: Any, /, *arrays: Any, out: Any = None) -> Any:
         raise TypeError("map needs at least one array after the function.")
     operands = arrays if all(type(x) is Array for x in arrays) else mapping.normalized(arrays, out)
     backend = next(x.backend for x in operands if type(x) is Array)
-    result = outcome(f, [mapping.type_of(x) for x in operands], backend).dtype
+    result = infer(f, [mapping.type_of(x) for x in operands], backend).dtype
     return mapping.apply(_Users(result, tag_of(f)), operands, out, f)
 
 
@@ -69,7 +69,7 @@ def _operator(op: Any, element: DType, init: Any, dtype: Any, backend: Backend) 
         element = as_dtype(dtype)
     elif init is not None:
         element = np.result_type(element, promotable(init))
-    found = outcome(op, (element, element), backend)
+    found = infer(op, (element, element), backend)
     while dtype is None and found.dtype != element:
         if found.dtype.kind == "b":  # a logical operator
             element, dtype = found.dtype, found.dtype
@@ -77,7 +77,7 @@ def _operator(op: Any, element: DType, init: Any, dtype: Any, backend: Backend) 
             element = wider
         else:
             break
-        found = outcome(op, (element, element), backend)
+        found = infer(op, (element, element), backend)
     return _Operator(element, found.commuting_op is not None, _UFUNCS.get(found.commuting_op))
 
 
@@ -130,7 +130,7 @@ def mapreduce(
         sources = [stretched(x, shape) for x in sources]
     init = _initial(init, backend)
     types = [mapping.type_of(x) for x in operands]
-    element = sources[0].dtype if f is mapping.same else outcome(f, types, backend).dtype
+    element = sources[0].dtype if f is mapping.same else infer(f, types, backend).dtype
     kind = _operator(op, element, init, dtype, backend)
     if axis is not None and type(axis) is not int:
         axis = axes_of(axis, len(shape))

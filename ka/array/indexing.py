@@ -65,7 +65,7 @@ def _gather_along(array: Any, indices: Any, result: Any) -> None:
     result[global_id()] = array[(outer, _wrapped(indices[global_id()], array.shape[1]), *inner)]
 
 
-class _Subscript(NamedTuple):
+class _AdvancedSubscript(NamedTuple):
     view: Array  # with the indexed axes first
     indices: list[Array | HostArray]  # one for each of those
     shape: Ints  # that they broadcast to
@@ -102,7 +102,7 @@ def _as_index(part: Any, x: Array) -> Any:
     return part
 
 
-def _parse(x: Array, key: Any) -> _Subscript:
+def _parse(x: Array, key: Any) -> _AdvancedSubscript:
     parts = [_as_index(part, x) for part in (key if isinstance(key, tuple) else (key,))]
     is_array = [isinstance(part, Array | np.ndarray) for part in parts]
     used = sum(part.ndim if chosen and part.dtype == BOOL else chosen or isinstance(part, slice)
@@ -135,7 +135,7 @@ def _parse(x: Array, key: Any) -> _Subscript:
     are_adjacent = all(is_array[first : first + len(indexed)])
     view = view.transpose(*axes, *[axis for axis in range(view.ndim) if axis not in axes])
     is_distinct = len(indexed) == 1 and indexed[0][1].dtype == BOOL
-    return _Subscript(view, indices, shape, axes[0] if are_adjacent else 0, is_distinct)
+    return _AdvancedSubscript(view, indices, shape, axes[0] if are_adjacent else 0, is_distinct)
 
 
 def _positions(mask: Any, extents: Ints) -> list[Any]:

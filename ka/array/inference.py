@@ -21,20 +21,20 @@ from ka.wrappers import Static
 _MAX_KNOWN = 512
 
 
-class Outcome(NamedTuple):
+class Inferred(NamedTuple):
     dtype: DType
     commuting_op: str | None  # the IR's name for the function, if it is one op whose operands can swap
     members: int = 0  # how many, if it returns a tuple
 
 
-_known: dict[Hashable, tuple[Guards, Outcome]] = {}
+_known: dict[Hashable, tuple[Guards, Inferred]] = {}
 
 
 def _probe(note: Any, function: Any, operands: Any) -> None:
     note(function(*operands), operands)
 
 
-def outcome(function: Any, types: Sequence[Any], backend: Backend, may_be_tuple: bool = False) -> Outcome:
+def infer(function: Any, types: Sequence[Any], backend: Backend, may_be_tuple: bool = False) -> Inferred:
     """`types` are dtypes, or Python's own types for weak numbers."""
     # A compiled function, such as `operator.add`, has nothing in it that can change.
     is_compiled = type(function) is np.ufunc or type(function) is BuiltinFunctionType
@@ -63,7 +63,7 @@ def _without_probe(place: Location | None) -> Location | None:
     return place._replace(caller=_without_probe(place.caller)) if place and place.caller else None
 
 
-def _trace(function: Any, examples: tuple[Any, ...], backend: Backend) -> tuple[Guards, Outcome]:
+def _trace(function: Any, examples: tuple[Any, ...], backend: Backend) -> tuple[Guards, Inferred]:
     from ka.compiler.frontend.values import Builtin, kind_of
 
     seen: list[Any] = []
@@ -73,14 +73,14 @@ def _trace(function: Any, examples: tuple[Any, ...], backend: Backend) -> tuple[
     space = Space(1, True, (1,), False, backend.limits.has_float64)
     guards = trace(_probe, dict(zip(given, leaves.specs(()))), space, Options()).guards
     if seen and isinstance(seen[0], tuple) and seen[0]:
-        return guards, Outcome(np.dtype(object), None, len(seen[0]))
+        return guards, Inferred(np.dtype(object), None, len(seen[0]))
     kind = kind_of(seen[0]) if seen else None
     if kind is None:
         raise _not_one_number(function)
     dtype = kind.dtype
     if kind.weak and dtype.kind in "fc" and not backend.limits.has_float64:
         dtype = np.dtype(f"{dtype.kind}{dtype.itemsize // 2}")
-    return guards, Outcome(dtype, _commuting_op(*seen))
+    return guards, Inferred(dtype, _commuting_op(*seen))
 
 
 def _commuting_op(result: Any, operands: tuple[Any, ...]) -> str | None:

@@ -25,7 +25,7 @@ _PYTHON_NUMBERS = frozenset({bool, int, float, complex})
 _CROSSING_TILE = {True: (16, 16), False: (256, 8)}  # by whether the device is a GPU
 
 
-class Loop(NamedTuple):
+class TypedLoop(NamedTuple):
     """How one combination of types is computed."""
 
     function: Any  # None if each call brings its own
@@ -36,7 +36,7 @@ class Loop(NamedTuple):
 class Rule(Hashable, Protocol):
     """It is given a dtype for each operand, or Python's type for a weak number."""
 
-    def __call__(self, types: tuple[Any, ...], /) -> Loop: ...
+    def __call__(self, types: tuple[Any, ...], /) -> TypedLoop: ...
 
 
 class _Described(NamedTuple):
@@ -243,8 +243,8 @@ class Formula:
     def __init__(self, function: Callable[..., Any], result: Any = None) -> None:
         self._function, self._result = function, result
 
-    def __call__(self, types: tuple[Any, ...]) -> Loop:
-        return Loop(self._function, (None,) * len(types), np.dtype(self._result or types[0]))
+    def __call__(self, types: tuple[Any, ...]) -> TypedLoop:
+        return TypedLoop(self._function, (None,) * len(types), np.dtype(self._result or types[0]))
 
 
 def same(x: Any) -> Any:

@@ -1,6 +1,6 @@
 """A stable merge sort of the rows of a matrix, for devices with local memory.
 
-A team sorts each tile of a row. Sorted runs are then merged in pairs, one tile of the result to a team. An item finds
+A group sorts each tile of a row. Sorted runs are then merged in pairs, one tile of the result to a group. An item finds
 its share of a merge by bisection along a diagonal of the two runs (Odeh, Green, Mwassi, Shmueli and Birk's merge path).
 An entry is a tuple: a key, and perhaps the index that it started from.
 """
@@ -66,17 +66,17 @@ def _write(tiles: Any, targets: Any, begin: Any, size: Any) -> None:
 
 
 def _tiles(dtypes: Any) -> Any:
-    rows, team = group_size()
-    return [local_array((rows, team * RUN), dtype, fill=None)[local_id(0)] for dtype in dtypes]
+    rows, width = group_size()
+    return [local_array((rows, width * RUN), dtype, fill=None)[local_id(0)] for dtype in dtypes]
 
 
 def _sort_tiles(before: Any, index_type: Any, keys: Any, targets: Any) -> None:
-    team, me = group_size(1), np.int32(local_id(1))
-    begin = group_id(1) * team * RUN
-    size = np.int32(min(keys.shape[1] - begin, team * RUN))
+    width, me = group_size(1), np.int32(local_id(1))
+    begin = group_id(1) * width * RUN
+    size = np.int32(min(keys.shape[1] - begin, width * RUN))
     tiles = _tiles((keys.dtype, index_type)[: len(targets)])
     for turn in unroll(range(RUN)):
-        tiles[0][turn * team + me] = keys[global_id(0), begin + int(min(turn * team + me, size - 1))]
+        tiles[0][turn * width + me] = keys[global_id(0), begin + int(min(turn * width + me, size - 1))]
     barrier()
     entries: Any = [
         (tiles[0][me * RUN + k], index_type(begin + local_id(1) * RUN + k))[: len(targets)] for k in range(RUN)
@@ -87,7 +87,7 @@ def _sort_tiles(before: Any, index_type: Any, keys: Any, targets: Any) -> None:
             swaps = (me * RUN + k + 1 < size) & before(b[0], a[0])
             entries = (*entries[:k], b if swaps else a, a if swaps else b, *entries[k + 2 :])
     _put(tiles, entries)
-    for level in range((team - 1).bit_length()):
+    for level in range((width - 1).bit_length()):
         members = np.int32(1 << level)  # who hold one sorted run
         first = (me & -2 * members) * RUN
         a, b, end = min(first, size), min(first + members * RUN, size), min(first + 2 * members * RUN, size)
@@ -108,23 +108,23 @@ def _split_runs(before: Any, keys: Any, splits: Any, tile: int, tiles_a_run: int
 
 
 def _merge_runs(before: Any, sources: Any, splits: Any, targets: Any, tiles_a_run: int) -> None:
-    row, number, team, me = global_id(0), group_id(1), group_size(1), np.int32(local_id(1))
-    begin = number * team * RUN
-    a, b, end = _runs(number, team * RUN, tiles_a_run, sources[0].shape[1])
-    size, skipped = min(end - begin, team * RUN), splits[row, number]
+    row, number, width, me = global_id(0), group_id(1), group_size(1), np.int32(local_id(1))
+    begin = number * width * RUN
+    a, b, end = _runs(number, width * RUN, tiles_a_run, sources[0].shape[1])
+    size, skipped = min(end - begin, width * RUN), splits[row, number]
     a_size = (b - a if begin + size == end else splits[row, number + 1]) - skipped
     tiles = _tiles([source.dtype for source in sources])
     for turn in unroll(range(RUN)):
-        k = min(turn * team + local_id(1), size - 1)
+        k = min(turn * width + local_id(1), size - 1)
         place = a + skipped + k if k < a_size else b + (begin - a - skipped) + (k - a_size)
         for tile, source in zip(tiles, sources):
-            tile[turn * team + me] = source[row, place]
+            tile[turn * width + me] = source[row, place]
     barrier()
     _put(tiles, _merged(before, tiles, np.int32(0), np.int32(a_size), np.int32(size), min(me * RUN, np.int32(size))))
     _write(tiles, targets, begin, size)
 
 
-class _Plan(NamedTuple):
+class _SortPlan(NamedTuple):
     sort: Callable[..., None]
     split: Callable[..., None]
     merge: Callable[..., None]
@@ -134,19 +134,19 @@ class _Plan(NamedTuple):
 
 
 @planned
-def _plan(backend: Backend, shape: Ints, dtype: DType, has_indices: bool) -> _Plan:
+def _plan(backend: Backend, shape: Ints, dtype: DType, has_indices: bool) -> _SortPlan:
     rows, size = shape
     index = np.dtype(np.int32 if size < 1 << 31 else np.int64)
     items, limits = 256, backend.limits
     entry = dtype.itemsize + has_indices * index.itemsize
     while items > limits.workgroup_items or items * RUN * entry > min(limits.local_bytes, 32 << 10):
         items //= 2
-    team = min(next((team for team in (1, 8, 64) if size <= team * RUN), items), items)
-    tiles = pieces(size, team * RUN)
-    options = None, (items // team if team < 64 else 1, team), (rows, tiles * team)
+    width = min(next((width for width in (1, 8, 64) if size <= width * RUN), items), items)
+    tiles = pieces(size, width * RUN)
+    options = None, (items // width if width < 64 else 1, width), (rows, tiles * width)
     split = kernel_of(_split_runs).bind(ndrange=(rows, tiles))
-    return _Plan(
-        kernel_of(_sort_tiles).bind(*options), split, kernel_of(_merge_runs).bind(*options), team * RUN, tiles, index
+    return _SortPlan(
+        kernel_of(_sort_tiles).bind(*options), split, kernel_of(_merge_runs).bind(*options), width * RUN, tiles, index
     )
 
 

@@ -20,7 +20,7 @@ from ka.memory.backends import Backend
 from ka.memory.geometry import Ints
 
 
-class _Kind(NamedTuple):
+class _Reduction(NamedTuple):
     name: str
     op: Any
     identity: Any = None
@@ -29,14 +29,14 @@ class _Kind(NamedTuple):
     result: DType | None = None  # else the operand's
 
 
-_SUM, _PROD = _Kind("sum", np.add, 0, finish=kernels.start_from_zero), _Kind("prod", np.multiply, 1)
-_MIN, _MAX = _Kind("min", formulas.minimum), _Kind("max", formulas.maximum)
-_MEAN = _Kind("mean", np.add, math.nan, finish=kernels.divide_by_extra)
+_SUM, _PROD = _Reduction("sum", np.add, 0, finish=kernels.start_from_zero), _Reduction("prod", np.multiply, 1)
+_MIN, _MAX = _Reduction("min", formulas.minimum), _Reduction("max", formulas.maximum)
+_MEAN = _Reduction("mean", np.add, math.nan, finish=kernels.divide_by_extra)
 _SQUARES = _MEAN._replace(f=formulas.squared_size)
-_ANY = _Kind("any", np.logical_or, False, formulas.is_nonzero, result=BOOL)
-_ALL = _Kind("all", np.logical_and, True, formulas.is_nonzero, result=BOOL)
-_COUNT = _Kind("count_nonzero", np.add, 0, formulas.is_nonzero, result=INDEX)
-_ARGMIN = _Kind("argmin", formulas.is_new_minimum, finish=kernels.keep_position, result=INDEX)
+_ANY = _Reduction("any", np.logical_or, False, formulas.is_nonzero, result=BOOL)
+_ALL = _Reduction("all", np.logical_and, True, formulas.is_nonzero, result=BOOL)
+_COUNT = _Reduction("count_nonzero", np.add, 0, formulas.is_nonzero, result=INDEX)
+_ARGMIN = _Reduction("argmin", formulas.is_new_minimum, finish=kernels.keep_position, result=INDEX)
 _ARGMAX = _ARGMIN._replace(name="argmax", op=formulas.is_new_maximum)
 
 
@@ -50,7 +50,7 @@ def _inexact(dtype: DType, backend: Backend) -> DType:
 
 
 @planned
-def _prepared(kind: _Kind, backend: Backend, shape: Ints, given: DType, axis: Any, dtype: Any) -> tuple[Fold, int]:
+def _prepared(kind: _Reduction, backend: Backend, shape: Ints, given: DType, axis: Any, dtype: Any) -> tuple[Fold, int]:
     """The fold, and how many elements go into each result."""
     if dtype is not None:
         result = as_dtype(dtype)
@@ -65,7 +65,7 @@ def _prepared(kind: _Kind, backend: Backend, shape: Ints, given: DType, axis: An
     return Fold(running, result, True, kind.finish, kind.op, is_sum=kind.op is np.add), count
 
 
-def _reduce(kind: _Kind, x: Any, axis: Any, dtype: Any, keepdims: bool, out: Any, less: Any = 0) -> Any:
+def _reduce(kind: _Reduction, x: Any, axis: Any, dtype: Any, keepdims: bool, out: Any, less: Any = 0) -> Any:
     """A mean's divisor is made `less`."""
     if type(x) is not Array:
         x = array_of(x)
@@ -151,7 +151,7 @@ custom_rule(_moving_with)(lambda value, winners, count: (0.0, 1 / count, 0.0))
 _MOVING_WITH = mapping.Formula(_moving_with)
 
 
-def _extreme(kind: _Kind, x: Any, axis: Any, keepdims: bool, out: Any) -> Any:
+def _extreme(kind: _Reduction, x: Any, axis: Any, keepdims: bool, out: Any) -> Any:
     if not is_differentiating() or (x := array_of(x)).dtype.kind != "f":
         return _reduce(kind, x, axis, None, keepdims, out)
     # A chain of pairwise choices would need a tape, and would favour the later of tied elements.

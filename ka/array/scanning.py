@@ -44,14 +44,14 @@ def _scan_run(op: Any, to: Any, source: Any, carries: Any, target: Any, length: 
 
 def _scan_tile(op: Any, to: Any, source: Any, carries: Any, target: Any) -> None:
     """A workgroup scans one chunk in local memory, which it fills and empties with neighbouring accesses."""
-    team, me, chunk = group_size(1), local_id(1), group_id(1)
+    items, me, chunk = group_size(1), local_id(1), group_id(1)
     outer, _, *inner = global_id()
-    begin = chunk * team * RUN
-    size = min(source.shape[1] - begin, team * RUN)
-    tile = local_array(team * RUN, to, fill=None)
-    totals = local_array((2, team), to, fill=None)
+    begin = chunk * items * RUN
+    size = min(source.shape[1] - begin, items * RUN)
+    tile = local_array(items * RUN, to, fill=None)
+    totals = local_array((2, items), to, fill=None)
     for turn in unroll(range(RUN)):
-        tile[turn * team + me] = to(source[(outer, begin + min(turn * team + me, size - 1), *inner)])
+        tile[turn * items + me] = to(source[(outer, begin + min(turn * items + me, size - 1), *inner)])
     barrier()
     values: Any = (tile[me * RUN],)
     if carries is not None and me == 0 and chunk > 0:
@@ -59,24 +59,24 @@ def _scan_tile(op: Any, to: Any, source: Any, carries: Any, target: Any) -> None
     for turn in unroll(range(1, RUN)):
         values = (*values, to(op(values[-1], tile[me * RUN + turn])) if me * RUN + turn < size else values[-1])
     total = values[-1]
-    for level in unroll(range((team - 1).bit_length())):
+    for level in unroll(range((items - 1).bit_length())):
         totals[level % 2, me] = total
         barrier()
         if me >= 1 << level and me * RUN < size:
             total = to(op(totals[level % 2, me - (1 << level)], total))
-    totals[(team - 1).bit_length() % 2, me] = total
+    totals[(items - 1).bit_length() % 2, me] = total
     barrier()
     if me * RUN < size:
-        before = totals[(team - 1).bit_length() % 2, max(me - 1, 0)]
+        before = totals[(items - 1).bit_length() % 2, max(me - 1, 0)]
         for turn in unroll(range(RUN)):
             tile[me * RUN + turn] = to(op(before, values[turn])) if me > 0 else values[turn]
     barrier()
     for turn in unroll(range(RUN)):
-        if turn * team + me < size:
-            target[(outer, begin + turn * team + me, *inner)] = tile[turn * team + me]
+        if turn * items + me < size:
+            target[(outer, begin + turn * items + me, *inner)] = tile[turn * items + me]
 
 
-class _Plan(NamedTuple):
+class _ScanPlan(NamedTuple):
     launch: Callable[..., None]
     scalars: Ints
     source: Layout
@@ -96,7 +96,7 @@ def _around(shape: Ints, axis: int, *layouts: Ints) -> tuple[Ints, list[Ints]] |
 
 
 @planned
-def _plan(how: Fold, backend: Backend, shape: Ints, axis: int, source: Ints, target: Ints) -> _Plan | None:
+def _plan(how: Fold, backend: Backend, shape: Ints, axis: int, source: Ints, target: Ints) -> _ScanPlan | None:
     found = _around(shape, axis, source, target)
     if found is None:
         return None
@@ -107,10 +107,10 @@ def _plan(how: Fold, backend: Backend, shape: Ints, axis: int, source: Ints, tar
     function: Any
     scalars: Ints
     if not is_host and width < 32 and length > 32:
-        team = min(64 if length <= 64 * RUN else 128, backend.limits.workgroup_items)
-        function, run, scalars = _scan_tile, team * RUN, ()
+        items = min(64 if length <= 64 * RUN else 128, backend.limits.workgroup_items)
+        function, run, scalars = _scan_tile, items * RUN, ()
     else:
-        function, team = _scan_alone if is_host and width < 8 else _scan_lanes, 1
+        function, items = _scan_alone if is_host and width < 8 else _scan_lanes, 1
         if not is_host:
             run = min(length, max(size // (1024 * units), 32))
         elif size < 1 << 15 or (outer * pieces(width, 64) >= 2 * units and not 1 < width < 8):
@@ -120,10 +120,10 @@ def _plan(how: Fold, backend: Backend, shape: Ints, axis: int, source: Ints, tar
         else:  # where items take turns in one run of memory, it must stay in the cache
             run = 4096 if width < 8 else max(pieces(length, 4 * units), 64)
         scalars = (run,)
-    workgroup = None if function is _scan_lanes else (1, team, 1)[: len(extents)]
-    launch = kernel_of(function, how.is_users).bind(None, workgroup, (outer, pieces(length, run) * team, *inner))
+    workgroup = None if function is _scan_lanes else (1, items, 1)[: len(extents)]
+    launch = kernel_of(function, how.is_users).bind(None, workgroup, (outer, pieces(length, run) * items, *inner))
     whole = (outer, pieces(length, run) - 1, run, *inner), (source[0], source[1] * run, *source[1:])
-    return _Plan(launch, scalars, (extents, source), (extents, target), whole if length > run else None)
+    return _ScanPlan(launch, scalars, (extents, source), (extents, target), whole if length > run else None)
 
 
 def _scan_into(how: Fold, op: Any, x: Array, axis: int, target: Array) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 
 from ka.array import elementwise, formulas, mapping
 from ka.array.fold_kernels import LANES
-from ka.array.inference import outcome
+from ka.array.inference import infer
 from ka.array.operands import BOOL, INDEX, array_of, arrays_of, kernel_of, pieces, planned
 from ka.array.scanning import COUNTING, scan
 from ka.language import (
@@ -29,17 +29,17 @@ from ka.memory.backends import Backend
 from ka.memory.views import address_of, allocation_of, current_queue, peek, view_of
 
 _RUN = 8  # flags for each item of a tile
-_TEAM = 256
+_GROUP_ITEMS = 256
 _HOST_CHUNK = 8192
 
 
 def _count_tile(mask: Any, counts: Any) -> None:
-    team = group_size(0)
-    first = group_id(0) * team * _RUN + local_id(0)
+    items = group_size(0)
+    first = group_id(0) * items * _RUN + local_id(0)
     count = np.int32(0)
     for turn in unroll(range(_RUN)):
-        if first + turn * team < len(mask):
-            count += mask[first + turn * team]
+        if first + turn * items < len(mask):
+            count += mask[first + turn * items]
     count = group_sum(count)
     if local_id(0) == 0:
         counts[group_id(0)] = count
@@ -47,9 +47,9 @@ def _count_tile(mask: Any, counts: Any) -> None:
 
 def _pack_tile(mask: Any, ends: Any, source: Any, target: Any) -> None:
     """Lists a tile's chosen places in local memory, so that the group writes neighbouring elements."""
-    team, me, tile = group_size(0), local_id(0), group_id(0)
-    begin = tile * team * _RUN
-    places = local_array(team * _RUN, np.int16, fill=None)
+    items, me, tile = group_size(0), local_id(0), group_id(0)
+    begin = tile * items * _RUN
+    places = local_array(items * _RUN, np.int16, fill=None)
     flags = [begin + me * _RUN + turn < len(mask) and bool(mask[begin + me * _RUN + turn]) for turn in range(_RUN)]
     count = np.int32(sum([int(flag) for flag in flags]))
     rank = group_scan(count) - count
@@ -59,7 +59,7 @@ def _pack_tile(mask: Any, ends: Any, source: Any, target: Any) -> None:
             rank += 1
     barrier()
     start = ends[tile - 1] if tile > 0 else 0
-    for k in range(me, ends[tile] - start, team):
+    for k in range(me, ends[tile] - start, items):
         place = begin + int(places[k])
         target[start + k] = place if source is None else source[place]
 
@@ -89,22 +89,22 @@ def _count_alone(mask: Any, counts: Any) -> None:
         counts[group_id(0)] = count
 
 
-class _Packing(NamedTuple):
+class _PackPlan(NamedTuple):
     counts: Callable[[], Array]
     tally: Callable[..., None]
     pack: Callable[..., None]
 
 
 @planned
-def _packing(backend: Backend, size: int) -> _Packing:
+def _packing(backend: Backend, size: int) -> _PackPlan:
     if backend.device.is_host:
         chunks = pieces(size, _HOST_CHUNK)
         count = kernel_of(_count_alone, masked=False).bind(None, LANES, chunks * LANES)
-        return _Packing(blank(backend, (chunks,), INDEX), count, kernel_of(_pack_alone).bind(None, 1, chunks))
-    team = min(_TEAM, backend.limits.workgroup_items)
-    chunks = pieces(size, team * _RUN)
-    count, pack = [kernel_of(function).bind(None, team, chunks * team) for function in (_count_tile, _pack_tile)]
-    return _Packing(blank(backend, (chunks,), INDEX), count, pack)
+        return _PackPlan(blank(backend, (chunks,), INDEX), count, kernel_of(_pack_alone).bind(None, 1, chunks))
+    items = min(_GROUP_ITEMS, backend.limits.workgroup_items)
+    chunks = pieces(size, items * _RUN)
+    count, pack = [kernel_of(function).bind(None, items, chunks * items) for function in (_count_tile, _pack_tile)]
+    return _PackPlan(blank(backend, (chunks,), INDEX), count, pack)
 
 
 def flat(x: Array) -> Array:
@@ -181,7 +181,7 @@ def find_first(x: Any, /, predicate: Any = None) -> int | None:
     line = flat(array_of(x))
     backend, size = line.backend, line.shape[0]
     if predicate is not None:
-        outcome(predicate, (line.dtype,), backend)
+        infer(predicate, (line.dtype,), backend)
     found = blank(backend, (1,), INDEX)()
     current_queue(backend).clear(allocation_of(found), address_of(found), INDEX.itemsize)
     for launch, begin, length in _searches(backend, size, predicate is not None):
@@ -194,7 +194,7 @@ def find_first(x: Any, /, predicate: Any = None) -> int | None:
 @planned
 def _searches(backend: Backend, size: int, is_users: bool) -> list[tuple[Any, int, int]]:
     """Blocks of growing size, so that an early match ends the search early."""
-    width, length, least = (LANES, 256, 1 << 18) if backend.device.is_host else (_TEAM, 16, 1 << 23)
+    width, length, least = (LANES, 256, 1 << 18) if backend.device.is_host else (_GROUP_ITEMS, 16, 1 << 23)
     width, searches, begin = min(width, backend.limits.workgroup_items), [], 0
     while begin < size:
         chunks = pieces(min(max(begin // 2, least), size - begin), width * length)

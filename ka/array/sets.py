@@ -28,9 +28,9 @@ class UniqueInverse(NamedTuple):
 
 def _firsts(ordered: Array) -> Array:
     """Marks the first of each run of equal elements."""
-    marks = ordered.backend.ones(ordered.shape, BOOL)
-    elementwise.not_equal(ordered[1:], ordered[:-1], out=marks[1:])
-    return marks
+    is_first = ordered.backend.ones(ordered.shape, BOOL)
+    elementwise.not_equal(ordered[1:], ordered[:-1], out=is_first[1:])
+    return is_first
 
 
 def unique_values(x: Any, /) -> Array:
@@ -44,9 +44,9 @@ def unique_all(x: Any, /) -> UniqueAll:
     x = array_of(x)
     order = sorting.argsort(x, None)
     ordered = selection.flat(x)[order]
-    marks = _firsts(ordered)
-    starts, inverse = selection.flatnonzero(marks), x.backend.empty(x.size, INDEX)
-    inverse[order] = cumulative.cumulative_sum(marks) - 1
+    is_first = _firsts(ordered)
+    starts, inverse = selection.flatnonzero(is_first), x.backend.empty(x.size, INDEX)
+    inverse[order] = cumulative.cumulative_sum(is_first) - 1
     counts = manipulation.diff(starts, append=x.size)
     return UniqueAll(ordered[starts], order[starts], inverse.reshape(x.shape), counts)
 

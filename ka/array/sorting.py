@@ -9,7 +9,7 @@ import numpy as np
 from ka.array import elementwise, formulas, functional, mapping, merge_sort
 from ka.array.folding import Fold, fold
 from ka.array.indexing import gather_along
-from ka.array.inference import outcome
+from ka.array.inference import infer
 from ka.array.operands import BOOL, INDEX, array_of, axis_of, deliver, host_threads, kernel_of, moved_last
 from ka.array.selection import flat
 from ka.device.recording import is_differentiating
@@ -120,7 +120,7 @@ def _sort_rows(keys: Array, descending: bool, gives_indices: bool) -> Array:
 
 def _keys(rows: Array, key: Any) -> list[Array]:
     """What to sort by, in turn: the members of a tuple come last first."""
-    if key is not None and (members := outcome(key, (rows.dtype,), rows.backend, may_be_tuple=True).members):
+    if key is not None and (members := infer(key, (rows.dtype,), rows.backend, may_be_tuple=True).members):
         return [keys for k in reversed(range(members)) for keys in _keys(rows, _member(key, k))]
     keys = rows if key is None else functional.map(key, rows)
     is_tracked = is_differentiating() and keys.dtype.kind in "fc"  # derivatives follow the gather alone

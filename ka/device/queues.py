@@ -43,14 +43,14 @@ class HasDevice(Protocol):
     device: Device
 
 
-class _Thread(local):
+class _CurrentQueues(local):
     graph: Any = None
 
     def __init__(self) -> None:
         self.queues: dict[OpenDevice, Queue] = {}
 
 
-thread = _Thread()
+thread = _CurrentQueues()
 open_profiles: list[Any] = []  # each `ka.Profile` whose block has not ended, on any thread
 
 
@@ -155,7 +155,7 @@ class Queue(Stream):
     def _join(self) -> None:
         """Keep the order between the default queue and the others."""
         default = self.owner.default
-        if self.is_side and recording.is_differentiating():
+        if self.is_side and recording.watching:
             # Shadows and saved copies are shared in ways that the user cannot see.
             default._order_after_sides()
             self.inner.wait_for(default.inner)

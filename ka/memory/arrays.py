@@ -374,11 +374,14 @@ def blank(backend: Backend, shape: Ints, dtype: np.dtype[Any]) -> Callable[[], A
             f"an array of shape {shape} and dtype {dtype} takes {nbytes} bytes, but the largest that "
             f"{backend.name} can allocate takes {backend.limits.allocation_bytes}. Use a smaller array."
         )
-    allocate, at = backend._open.allocate, Array._at
+    allocate, new = backend._open.allocate, object.__new__
 
     def make() -> Array:
-        allocation = allocate(nbytes)
-        return at(backend, allocation, allocation.address, shape, strides, dtype)
+        array = new(Array)  # not through `_at`, as every array operation pays for this
+        array._allocation = allocation = allocate(nbytes)
+        array._backend, array._address, array._writable = backend, allocation.address, True
+        array._shape, array._strides, array._dtype = shape, strides, dtype
+        return array
 
     return make
 

@@ -25,7 +25,7 @@ def _is_operand(value: Any) -> bool:
 
 
 def _operator(ufunc: np.ufunc) -> Callable[[Any, Any], Any]:
-    return lambda x, y: operations().BY_UFUNC[ufunc](x, y) if _is_operand(y) else NotImplemented
+    return lambda x, y: operations().BY_UFUNC[ufunc](x, y) if type(y) is type(x) or _is_operand(y) else NotImplemented
 
 
 def _operators(ufunc: np.ufunc) -> tuple[Callable[[Any, Any], Any], ...]:

@@ -20,12 +20,12 @@ if TYPE_CHECKING:
     from ka.memory.backends import Backend
 
 
-class _Thread(threading.local):
+class _EnteredStreams(threading.local):
     def __init__(self) -> None:
         self.entered: list[tuple[Stream, AbstractContextManager[None]]] = []
 
 
-_thread = _Thread()
+_thread = _EnteredStreams()
 
 
 class Stream:

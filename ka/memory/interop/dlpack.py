@@ -52,7 +52,7 @@ class _Versioned(ctypes.Structure):
     )
 
 
-class Layout(NamedTuple):
+class ForeignLayout(NamedTuple):
     address: int
     shape: tuple[int, ...]
     strides: tuple[int, ...]  # in bytes
@@ -91,7 +91,7 @@ def _open(capsule: Any) -> tuple[_Tensor, int]:
     return versioned.tensor, versioned.flags
 
 
-def read(capsule: Any) -> Layout:
+def read(capsule: Any) -> ForeignLayout:
     """A copy that the producer made is not writable, as it would never see the results."""
     tensor, flags = _open(capsule)
     dtype = _DTYPES.get((_KINDS.get(tensor.code, ""), tensor.bits))
@@ -104,7 +104,7 @@ def read(capsule: Any) -> Layout:
     if not tensor.data and 0 not in shape:
         raise BufferError("it has no memory. Pass a copy of it")
     address = (tensor.data or 0) + tensor.byte_offset
-    return Layout(address, shape, strides, dtype, not flags & (_READ_ONLY | _IS_COPIED))
+    return ForeignLayout(address, shape, strides, dtype, not flags & (_READ_ONLY | _IS_COPIED))
 
 
 def relabel(capsule: Any, device: tuple[int, int]) -> Any:

@@ -19,7 +19,7 @@ from ka.memory import backends, geometry
 from ka.memory.arrays import DTYPES, SUPPORTED, Array
 from ka.memory.backends import Backend
 from ka.memory.interop import dlpack
-from ka.memory.interop.dlpack import Layout
+from ka.memory.interop.dlpack import ForeignLayout
 
 LEGACY_STREAM = 1  # as both protocols number ka's default stream on CUDA
 ANY_STREAM = -1  # as a loan's source: its library may use it on a stream that ka cannot ask for
@@ -46,7 +46,7 @@ def from_torch(tensor: Any) -> Array:
     if dtype is None:
         raise LaunchError(f"a tensor of dtype {tensor.dtype} is not supported; kernels take {SUPPORTED}. Convert it.")
     strides = tuple([dtype.itemsize * step for step in tensor.stride()])
-    layout = Layout(tensor.data_ptr(), tuple(tensor.shape), strides, dtype, True)
+    layout = ForeignLayout(tensor.data_ptr(), tuple(tensor.shape), strides, dtype, True)
     backend = backends.backend(f"cuda:{tensor.get_device()}")
     array = _wrap(backend, layout, (tensor, tensor.untyped_storage()), None)  # `.data = ...` may swap the storage
     if backend.device.foreign_streams([array._allocation], backend._default.inner):
@@ -68,7 +68,9 @@ def from_cuda_interface(value: Any) -> Array:
     index = 0 if 0 in shape else registry.device_of("cuda", address or 0)
     if index is None:
         raise LaunchError(f"the address in a {type(value).__name__}'s __cuda_array_interface__ is not CUDA memory.")
-    layout = Layout(address or 0, shape, strides, DTYPES[dtype], not is_read_only and not dlpack.is_immutable(value))
+    layout = ForeignLayout(
+        address or 0, shape, strides, DTYPES[dtype], not is_read_only and not dlpack.is_immutable(value)
+    )
     array = _wrap(backends.backend(f"cuda:{index}"), layout, value, stream)
     _touch(array)
     return array
@@ -81,7 +83,9 @@ def from_platform(value: Any) -> Array:
             address, handle, owner = found
             if value.dtype not in DTYPES or not value.dtype.isnative:
                 raise LaunchError(f"an array of dtype {value.dtype} is not supported; kernels take {SUPPORTED}.")
-            layout = Layout(address, tuple(map(int, value.shape)), tuple(map(int, value.strides)), value.dtype, True)
+            layout = ForeignLayout(
+                address, tuple(map(int, value.shape)), tuple(map(int, value.strides)), value.dtype, True
+            )
             return _wrap(backend, layout._replace(dtype=DTYPES[value.dtype]), owner, value, handle)
     raise LaunchError(
         "this pyopencl array is in a context that is not ka's, and OpenCL cannot share memory between contexts. Make "
@@ -89,7 +93,7 @@ def from_platform(value: Any) -> Array:
     )
 
 
-def _wrap(backend: Backend, layout: Layout, owner: Any, source: Any, whole: Allocation | None = None) -> Array:
+def _wrap(backend: Backend, layout: ForeignLayout, owner: Any, source: Any, whole: Allocation | None = None) -> Array:
     address, shape, strides, dtype, writable = layout
     part = dtype.itemsize // (2 if dtype.kind == "c" else 1)
     if 0 not in shape and (address % part or any(step % part for step, n in zip(strides, shape) if n > 1)):

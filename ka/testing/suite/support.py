@@ -25,7 +25,9 @@ def supported(backend: Backend, dtypes: Iterable[Any]) -> list[Any]:
 
 def is_interpreted(backend: Backend) -> bool:
     """Whether it runs kernels in Python, where a huge range would take days."""
-    return any(cls.__module__.startswith("ka_debug.") for cls in type(backend.device).__mro__)
+    from ka_debug.device import InterpreterDevice
+
+    return isinstance(backend.device, InterpreterDevice)
 
 
 def edges(dtype: Any) -> Array:
