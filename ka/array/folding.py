@@ -134,9 +134,8 @@ def _plan(
             return _FoldPlan([*passes, _FoldPass(launch, steps, chosen.scalars, views, [result], target)], order)
         extents = outer, left, inner
         written = chosen.ndrange if chosen.function is kernels.fold_lanes and not merge else extents
-        passes.append(
-            _FoldPass(launch, steps, chosen.scalars, views, [blank(backend, written, t) for t in states], None)
-        )
+        targets = [blank(backend, written, dtype) for dtype in states]
+        passes.append(_FoldPass(launch, steps, chosen.scalars, views, targets, None))
         layouts = [geometry.c_strides(extents, dtype.itemsize) for dtype in states]
 
 

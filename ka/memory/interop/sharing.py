@@ -56,9 +56,8 @@ def from_torch(tensor: Any) -> Array:
 
 def from_cuda_interface(value: Any) -> Array:
     interface = value.__cuda_array_interface__
-    dtype, shape, stream = np.dtype(interface["typestr"]), tuple(map(int, interface["shape"])), interface.get("stream")
-    if dtype not in DTYPES or not dtype.isnative:
-        raise LaunchError(f"an array of dtype {dtype} is not supported; kernels take {SUPPORTED}. Convert it.")
+    dtype = _supported(np.dtype(interface["typestr"]))
+    shape, stream = tuple(map(int, interface["shape"])), interface.get("stream")
     if interface.get("mask") is not None:
         raise LaunchError("a masked array would lose its mask. Pass its data and its mask as two arrays.")
     if stream == 0:
@@ -68,9 +67,8 @@ def from_cuda_interface(value: Any) -> Array:
     index = 0 if 0 in shape else registry.device_of("cuda", address or 0)
     if index is None:
         raise LaunchError(f"the address in a {type(value).__name__}'s __cuda_array_interface__ is not CUDA memory.")
-    layout = ForeignLayout(
-        address or 0, shape, strides, DTYPES[dtype], not is_read_only and not dlpack.is_immutable(value)
-    )
+    writable = not is_read_only and not dlpack.is_immutable(value)
+    layout = ForeignLayout(address or 0, shape, strides, dtype, writable)
     array = _wrap(backends.backend(f"cuda:{index}"), layout, value, stream)
     _touch(array)
     return array
@@ -81,16 +79,19 @@ def from_platform(value: Any) -> Array:
     for backend in backends.opened():
         if found := backend.device.adopt(value):
             address, handle, owner = found
-            if value.dtype not in DTYPES or not value.dtype.isnative:
-                raise LaunchError(f"an array of dtype {value.dtype} is not supported; kernels take {SUPPORTED}.")
-            layout = ForeignLayout(
-                address, tuple(map(int, value.shape)), tuple(map(int, value.strides)), value.dtype, True
-            )
-            return _wrap(backend, layout._replace(dtype=DTYPES[value.dtype]), owner, value, handle)
+            shape, strides = tuple(map(int, value.shape)), tuple(map(int, value.strides))
+            layout = ForeignLayout(address, shape, strides, _supported(value.dtype), True)
+            return _wrap(backend, layout, owner, value, handle)
     raise LaunchError(
         "this pyopencl array is in a context that is not ka's, and OpenCL cannot share memory between contexts. Make "
         "it with the queue ka.backend('opencl').default_stream.handle, or pass its .get()."
     )
+
+
+def _supported(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    if dtype not in DTYPES or not dtype.isnative:
+        raise LaunchError(f"an array of dtype {dtype} is not supported; kernels take {SUPPORTED}. Convert it.")
+    return DTYPES[dtype]
 
 
 def _wrap(backend: Backend, layout: ForeignLayout, owner: Any, source: Any, whole: Allocation | None = None) -> Array:
