@@ -8,7 +8,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from ka.ad.arguments import Annotated
 from ka.ad.derivatives import DerivedOverload, tangent
-from ka.ad.modes import Recording, Shadows, make_request, run_tangent, written_extras
+from ka.ad.modes import Recording, ReversePlan, Shadows, make_request, run_tangent, written_extras
 from ka.compiler.autodiff.interface import Extra
 from ka.device import recording as recorders
 from ka.device.queues import refuse_in_capture
@@ -108,17 +108,18 @@ class Tape:
 
     def __init__(self, prepared: _Prepared, overwritten: bool, fuse: bool = False) -> None:
         self._annotated = prepared.annotated
-        self._recording = recording = Recording(prepared.launch, prepared.request, fuse)
-        self._written = prepared.shadows_to_write(recording.plan.backward)
+        plan = ReversePlan(prepared.launch, prepared.request, fuse)
+        self._recording = recording = Recording(prepared.launch, plan)
+        self._written = prepared.shadows_to_write(plan.passes.backward)
         announce_writes(prepared.annotated.call)
         recording.forward()
         prepared.launch.queue.settle()
-        kept = recording.needed if overwritten and all(prepared.launch.shape) else []
+        kept = plan.needed if overwritten and all(prepared.launch.shape) else []
         for n in kept:
             if recording.arrays[n] is prepared.annotated.call.arrays[n]:  # a stand-in is a copy already
                 with prepared.launch.queue.current():
                     recording.arrays[n] = recording.arrays[n].copy()
-        self.groups = prepared.launch._replace(workgroup=recording.workgroup).groups
+        self.groups = prepared.launch._replace(workgroup=plan.workgroup).groups
         self.nbytes = sum(array.nbytes for array in (*recording.tables.values(), *(recording.arrays[n] for n in kept)))
 
     @blaming_the_caller
@@ -132,7 +133,7 @@ class Tape:
 
     def _reverse(self, shadows: _StagedShadows) -> tuple[Any, ...]:
         recording = self._recording
-        totals = recording.new_totals() if recording.request.scalars else None
+        totals = recording.new_totals() if recording.plan.request.scalars else None
         shadows.announce_writes(self._written)
         recording.backward(shadows.arrays, totals)
         recording.launch.queue.settle()

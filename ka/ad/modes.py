@@ -5,18 +5,17 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 
 from ka.ad import tape_storage
 from ka.ad.derivatives import DerivedOverload, adjoint, shards, share_counter, tangent
-from ka.ad.running import legacy  # ALIAS
 from ka.ad.scratch import zeros
 from ka.ad.shares import sum_dtype
 from ka.ad.wide_shadows import SparseShadow, WideShadows, layout_of, real_type
 from ka.compiler.autodiff.interface import LOCKS, Extra, Layout, Request
-from ka.device.queues import refuse_in_capture
+from ka.device.queues import Queue, refuse_in_capture
 from ka.errors import DifferentiationError
 from ka.launch.record import Launch, submit
 from ka.memory import overlap
@@ -29,7 +28,6 @@ Postpone: TypeAlias = Callable[[int, Hashable, Callable[[], WideShadows]], WideS
 _MAX_RECORDINGS = 6
 
 
-@legacy  # ALIAS
 def make_request(
     launch: Launch,
     shadows: Shadows,
@@ -61,100 +59,104 @@ def _layout(array: Array, shadows: Sequence[Array]) -> Layout:
 
 def _with_extras(derived: DerivedOverload, launch: Launch, shadows: Shadows, given: Mapping[Extra, Array]) -> Launch:
     """`launch` with the arrays that a derivative adds. Those that are not given are scratch, and start as zeros."""
-    extras = derived.extras
-    tables = dict(given)
-    unshadowed = [e for e in extras if e.kind == "shadow" and e.number not in shadows and e not in given]
-    for direction in {extra.direction for extra in unshadowed}:
-        alike = [extra for extra in unshadowed if extra.direction == direction]
-        tables.update(
-            zip(alike, mirror([launch.arrays[extra.number] for extra in alike], launch.backend, launch.queue))
-        )
+    _, queue, ranges, arrays, scalars, workgroup = launch
+    found = [given.get(extra) for extra in derived.extras]
+    for n, (kind, number, direction) in enumerate(derived.extras):
+        if found[n] is None and kind == "shadow" and number in shadows:
+            found[n] = shadows[number][direction]
+    if missing := [extra for extra, array in zip(derived.extras, found) if array is None]:
+        return _with_extras(derived, launch, shadows, {**given, **_scratch(launch, missing)})
+    return Launch(derived, queue, ranges, [*arrays, *cast("list[Array]", found)], scalars, workgroup)
 
-    def provide(extra: Extra) -> Array:
-        if extra in tables:
-            return tables[extra]
-        if extra.kind == "shadow":
-            return shadows[extra.number][extra.direction]
+
+def _scratch(launch: Launch, extras: Sequence[Extra]) -> dict[Extra, Array]:
+    made: dict[Extra, Array] = {}
+    for direction in {extra.direction for extra in extras if extra.kind == "shadow"}:
+        alike = [extra for extra in extras if extra.kind == "shadow" and extra.direction == direction]
+        made.update(zip(alike, mirror([launch.arrays[extra.number] for extra in alike], launch.backend, launch.queue)))
+    for extra in extras:
         if extra.kind == "locks":
-            return zeros(launch.queue, (LOCKS,), np.int32)
-        assert extra.kind == "claims"
-        claimed = launch.arrays[extra.number]
-        return zeros(
-            launch.queue, claimed.shape, np.complex128 if claimed.dtype.kind == "c" else np.int64
-        )  # a word a part
-
-    return launch._replace(overload=derived, arrays=[*launch.arrays, *map(provide, extras)])
+            made[extra] = zeros(launch.queue, (LOCKS,), np.int32)
+        elif extra.kind != "shadow":
+            assert extra.kind == "claims"
+            claimed = launch.arrays[extra.number]
+            words = np.complex128 if claimed.dtype.kind == "c" else np.int64  # one for each part
+            made[extra] = zeros(launch.queue, claimed.shape, words)
+    return made
 
 
 def written_extras(derived: DerivedOverload, kind: str) -> list[Extra]:
     return [extra for extra in derived.written_extras if extra.kind == kind]
 
 
-@legacy  # ALIAS
 def run_tangent(launch: Launch, request: Request, shadows: Shadows, tangents: Sequence[Any]) -> None:
     """`tangents` holds `width` numbers for each of `request.scalars`."""
     derived = tangent(launch.overload, request)
     submit(_with_extras(derived, launch, shadows, {})._replace(scalars=[*launch.scalars, *tangents]))
 
 
+class ReversePlan:
+    """What is decided about a launch's two passes. It serves every launch with the same range and layouts."""
+
+    def __init__(self, launch: Launch, request: Request, fuse: bool = False) -> None:
+        """With `fuse`, the reverse pass must follow at once, and only once."""
+        self.request = request
+        self.passes = passes = adjoint(launch.overload, request, fuse)
+        self._counter = share_counter(launch.overload, request.overlaps)
+        self.shares = self._counter.shares(launch)
+        # The tape is indexed by group and item, so both passes need one workgroup.
+        halves = [*passes.backward, passes.forward] if passes.slots and passes.forward else passes.backward
+        shape = launch.shape
+        self.workgroup = launch.workgroup or min((h.loaded().workgroup_for(shape) for h in halves), key=math.prod)
+        if passes.slots and not launch.workgroup and launch.overload.root.kernel.workgroup is None:
+            self.workgroup = tape_storage.trimmed(self.workgroup, shape)
+        # The arrays that the reverse pass reads again.
+        self.needed = sorted({n for derived in passes.backward for n in derived.reads if n < len(launch.arrays)})
+        self.loops = {slot.loop for slot in passes.slots.values() if slot.loop is not None}
+        self.levels = [extra for extra in passes.backward[0].extras if extra.kind == "level"]
+
+    def suits_scalars(self, launch: Launch) -> bool:
+        """Integers may decide how many shares a cell gets, and so the request."""
+        return not self.shares or self._counter.shares(launch) == self.shares
+
+
 class Recording:
     """One launch in reverse mode: `forward` once, then `backward` any number of times."""
 
-    job = property(lambda self: self.launch)  # ALIAS
+    __slots__ = ("arrays", "launch", "plan", "tables")
 
-    @legacy  # ALIAS
-    def __init__(self, launch: Launch, request: Request, fuse: bool = False) -> None:
-        """With `fuse`, `backward` must follow at once, and only once."""
-        self.request = request
-        self.plan = plan = adjoint(launch.overload, request, fuse)
-        self.arrays = list(launch.arrays)
+    def __init__(self, launch: Launch, plan: ReversePlan) -> None:
+        overload, queue, ranges, arrays, scalars, workgroup = launch
+        self.plan = plan
+        self.arrays = list(arrays)  # to change a needed one before `backward`, put a copy here
         self.tables: dict[Extra, Array] = {}
-        self.written = launch.overload.writes
-        self.shares = share_counter(launch.overload, request.overlaps).shares(launch)
-        # The tape is indexed by group and item, so both passes need one workgroup.
-        halves = [*plan.backward, plan.forward] if plan.slots and plan.forward else plan.backward
-        self.workgroup = launch.workgroup or min(
-            (h.loaded().workgroup_for(launch.shape) for h in halves), key=math.prod
-        )
-        if plan.slots and not launch.workgroup and launch.overload.root.kernel.workgroup is None:
-            self.workgroup = tape_storage.trimmed(self.workgroup, launch.shape)
-        self._launch = launch._replace(arrays=(), workgroup=self.workgroup if plan.slots else launch.workgroup)
+        workgroup = plan.workgroup if plan.passes.slots else workgroup
+        self.launch = Launch(overload, queue, ranges, self.arrays, scalars, workgroup)
 
-    @property
-    def launch(self) -> Launch:
-        return self._launch._replace(arrays=self.arrays)
-
-    def move_to_current_stream(self) -> None:
-        """A program's launches may have had several streams, whose order its backward pass does not know."""
-        current = current_queue(self._launch.backend)
-        current.after(self._launch.queue)
-        self._launch = self._launch._replace(queue=current)
-
-    @property
-    def needed(self) -> list[int]:
-        """The arrays that `backward` reads again. To change one before then, put a copy in `arrays`."""
-        return sorted({n for derived in self.plan.backward for n in derived.reads if n < len(self.arrays)})
+    def move_to_current_queue(self) -> Queue:
+        """A program's launches may have had several queues, whose order its backward pass does not know."""
+        current = current_queue(self.launch.overload.backend)
+        if current is not self.launch.queue:
+            current.after(self.launch.queue)
+            self.launch = self.launch._replace(queue=current)
+        return current
 
     def forward(self) -> None:
-        plan, launch = self.plan, self.launch
-        if plan.forward is None:
+        plan, launch, taping = self.plan, self.launch, self.plan.passes.forward
+        if taping is None:
             return
-        loops = {slot.loop for slot in plan.slots.values() if slot.loop is not None}
-        if loops and all(launch.shape):
-            assert isinstance(plan.forward, DerivedOverload)
-            self._record_dynamic(plan.forward, loops)
-        elif all(launch.shape):
-            self.tables = tape_storage.allocate_slots(launch, plan.slots, {})
-            taping = plan.forward
-            submit(
-                _with_extras(taping, launch, {}, self.tables)
-                if plan.records and isinstance(taping, DerivedOverload)
-                else launch
-            )
-        levels = [extra for extra in plan.backward[0].extras if extra.kind == "level"]
-        if levels:
+        if not all(launch.ranges):
+            pass
+        elif not plan.passes.records:
+            submit(launch)
+        elif plan.loops:
+            self._record_dynamic(cast("DerivedOverload", taping), plan.loops)
+        else:
+            self.tables = tape_storage.allocate_slots(launch, plan.passes.slots, {})
+            submit(_with_extras(cast("DerivedOverload", taping), launch, {}, self.tables))
+        if plan.levels:
             with launch.queue.current():
-                self.tables.update({extra: launch.arrays[extra.number].copy() for extra in levels})
+                self.tables.update({extra: launch.arrays[extra.number].copy() for extra in plan.levels})
 
     def _record_dynamic(self, taping: DerivedOverload, loops: Collection[int]) -> None:
         """Run with no room to count each item's records, undo that, and run again with just enough.
@@ -169,12 +171,14 @@ class Recording:
         )
         launch.queue.synchronize()  # what is collected below must come from these runs alone
         with launch.queue.current():
-            before = {n: launch.arrays[n].copy() for n in self.written}
+            before = {n: launch.arrays[n].copy() for n in launch.overload.writes}
         room = {loop: np.zeros((math.prod(launch.groups), math.prod(launch.workgroup)), np.int64) for loop in loops}
         for attempt in range(_MAX_RECORDINGS):
             places = {loop: tape_storage.place_records(needs) for loop, needs in room.items()}
             self.tables = {}  # frees the last attempt's
-            self.tables = tape_storage.allocate_slots(launch, self.plan.slots, {n: p[3] for n, p in places.items()})
+            self.tables = tape_storage.allocate_slots(
+                launch, self.plan.passes.slots, {n: p[3] for n, p in places.items()}
+            )
             guides = {}
             with launch.queue.current():
                 for loop, (base, limit, stride, _) in places.items():
@@ -202,31 +206,31 @@ class Recording:
         raise DifferentiationError(
             "the trip counts of this loop kept growing from run to run, so no tape could be sized for it. "
             "Make them independent of the order of atomics.",
-            next(slot.location for slot in self.plan.slots.values() if slot.loop is not None),
+            next(slot.location for slot in self.plan.passes.slots.values() if slot.loop is not None),
         )
 
     def new_totals(self) -> Array:
         """Zeros to which `backward` adds the gradients of `request.scalars`. Sum them over the first axis."""
-        device = self._launch.backend.device
+        device = self.launch.backend.device
         dtype = sum_dtype(device.limits)
         rows = shards(device) * (1 if dtype == "float64" else 2)  # the second half holds residues
-        return zeros(self._launch.queue, (rows, len(self.request.scalars), self.request.width), dtype)
+        return zeros(self.launch.queue, (rows, len(self.plan.request.scalars), self.plan.request.width), dtype)
 
     def backward(self, shadows: Shadows, totals: Array | None, postpone: Postpone | None = None) -> None:
         """`postpone` takes over the wide shadows of arrays that were only read, to add them back when it must."""
         launch = self.launch
-        if not all(launch.shape):
+        if not all(launch.ranges):
             return
-        if self.plan.waits:
+        if self.plan.passes.waits:
             launch.queue.check_faults()
         tables = dict(self.tables)
         if totals is not None:
             tables[Extra("gradients")] = totals
             if totals.dtype.char == "f":
                 tables[Extra("gradients", 1)] = totals[len(totals) // 2 :]
-        finishes = self._widen(shadows, tables, postpone) if self.request.widening.types else []
-        for derived in self.plan.backward:
-            for level in written_extras(derived, "level"):
+        finishes = self._widen(shadows, tables, postpone) if self.plan.request.widening.types else []
+        for derived in self.plan.passes.backward:
+            for level in written_extras(derived, "level") if self.plan.levels else ():
                 with launch.queue.current():
                     tables[level] = tables[level].copy()
             extended = _with_extras(derived, launch, shadows, tables)
@@ -240,11 +244,11 @@ class Recording:
         self, shadows: Shadows, tables: dict[Extra, Array], postpone: Postpone | None
     ) -> list[Callable[[], None]]:
         """Put wide shadows in `tables`. Returns what rounds them into the given ones."""
-        launch, (widened, compensated, _) = self.launch, self.request.widening
+        launch, (widened, compensated, _) = self.launch, self.plan.request.widening
         types = dict(widened)
         finishes: list[Callable[[], None]] = []
         kinds: dict[tuple[Any, ...], dict[Extra, Array]] = {}
-        for extra in {extra: None for derived in self.plan.backward for extra in derived.extras}:
+        for extra in {extra: None for derived in self.plan.passes.backward for extra in derived.extras}:
             if extra.kind == "shadow" and (n := extra.number) in types:
                 like = shadows[n][extra.direction] if n in shadows else launch.arrays[n]
                 if n not in shadows or n in compensated or real_type(like) != types[n]:
@@ -252,7 +256,7 @@ class Recording:
                     kinds.setdefault(kind, {})[extra] = like
             elif extra.kind == "keys":
                 sparse = SparseShadow(
-                    launch.queue, shadows[extra.number][extra.direction], self.shares[extra.number].in_all
+                    launch.queue, shadows[extra.number][extra.direction], self.plan.shares[extra.number].in_all
                 )
                 tables[extra], tables[extra._replace(kind="sums")] = sparse.keys, sparse.sums
                 finishes.append(sparse.add_back)
@@ -262,7 +266,7 @@ class Recording:
                 make = partial(WideShadows, launch.queue, members, dtype, has_residue)
                 if not is_given:
                     wide = make()
-                elif any(extra.number in self.written for extra in extras):
+                elif any(extra.number in launch.overload.writes for extra in extras):
                     wide = make()
                     with launch.queue.current():
                         wide.copy_in()

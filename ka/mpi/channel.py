@@ -22,7 +22,7 @@ from ka.errors import DifferentiationError, LaunchError
 from ka.memory.arrays import HostArray
 from ka.tracebacks import calling_line
 
-MARK_BITS = 5  # of a tag: one for each level of differentiation
+ACTIVITY_BITS = 5  # of a tag: one for each level of differentiation
 _LEAVING = 0  # the code in the tag of a rank's last message
 _SPIN_SECONDS, _NAP_SECONDS = 5e-3, 1e-4
 _NOTHING = np.empty(0, np.uint8)
@@ -43,7 +43,7 @@ class Channel:
         self.rank, self.size = given.rank, given.size
         self.serials = itertools.count(1)
         self._ring = {(self.rank + by) % self.size for by in (-1, 1)} - {self.rank}
-        self._codes = (MPI.COMM_WORLD.Get_attr(MPI.TAG_UB) or 32767) >> MARK_BITS
+        self._codes = (MPI.COMM_WORLD.Get_attr(MPI.TAG_UB) or 32767) >> ACTIVITY_BITS
         node = self.comm.Split_type(MPI.COMM_TYPE_SHARED)
         self.rank_on_node = node.rank
         cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
@@ -53,20 +53,20 @@ class Channel:
             _limit_threads(max(1, len(cores) // rivals))
 
     def post(
-        self, what: str, modes: str, marks: int, sends: Mapping[int, HostArray], receives: Mapping[int, HostArray]
+        self, what: str, modes: str, activity: int, sends: Mapping[int, HostArray], receives: Mapping[int, HostArray]
     ) -> Callable[[], int]:
-        """Start messages of bytes, by rank. The result waits, and gives the marks of the ranks that sent any."""
-        if len(modes) > MARK_BITS:
-            raise DifferentiationError(f"ka.mpi follows at most {MARK_BITS} nested derivatives.", calling_line())
+        """Start messages of bytes, by rank. The result waits, and gives the activity of the ranks that sent any."""
+        if len(modes) > ACTIVITY_BITS:
+            raise DifferentiationError(f"ka.mpi follows at most {ACTIVITY_BITS} nested derivatives.", calling_line())
         code = 1 + zlib.crc32(f"{what} {modes}".encode()) % (self._codes - 1)
-        return self._post(what, code, marks, sends, receives)
+        return self._post(what, code, activity, sends, receives)
 
     def _post(
-        self, what: str, code: int, marks: int, sends: Mapping[int, HostArray], receives: Mapping[int, HostArray]
+        self, what: str, code: int, activity: int, sends: Mapping[int, HostArray], receives: Mapping[int, HostArray]
     ) -> Callable[[], int]:
         partners = sorted({*self._ring, *sends, *receives})
         incoming = [self.comm.Irecv(_bytes(receives, rank), rank, MPI.ANY_TAG) for rank in partners]
-        outgoing = [self.comm.Isend(_bytes(sends, rank), rank, code << MARK_BITS | marks) for rank in partners]
+        outgoing = [self.comm.Isend(_bytes(sends, rank), rank, code << ACTIVITY_BITS | activity) for rank in partners]
         _unfinished.append(requests := incoming + outgoing)  # they own the buffers that MPI is using
 
         def finish() -> int:
@@ -76,7 +76,7 @@ class Channel:
                 for rank, request in list(waiting.items()):
                     tag = self._arrived(request, rank, what, code, receives.get(rank, _NOTHING).nbytes)
                     if tag is not None:
-                        theirs |= tag % (1 << MARK_BITS) if rank in receives else 0
+                        theirs |= tag % (1 << ACTIVITY_BITS) if rank in receives else 0
                         del waiting[rank]
                 if waiting:
                     _pause(patience)
@@ -92,7 +92,7 @@ class Channel:
         try:
             if not request.Test(status):
                 return None
-            if status.tag >> MARK_BITS == code and status.count == nbytes:
+            if status.tag >> ACTIVITY_BITS == code and status.count == nbytes:
                 return int(status.tag)
             has_left = status.tag == _LEAVING
         except MPI.Exception as error:

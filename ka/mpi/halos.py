@@ -46,18 +46,18 @@ class _Messages(NamedTuple):
     def transposed(self) -> _Messages:
         return _Messages(self.peers, f"going backwards {self.what}", self.received, self.sent)
 
-    def start(self, source: Array, modes: str, marks: int) -> external.Finish:
+    def start(self, source: Array, modes: str, activity: int) -> external.Finish:
         backend = source.backend
         target = backend.empty((sum(self.received.values()), *source.shape[1:]), source.dtype)
         arriving = as_numpy(target) if backend.device.is_host else np.empty(target.shape, target.dtype)
         sends, receives = _by_rank(peek(source), self.sent), _by_rank(arriving, self.received)
-        wait = self.peers.post(self.what, modes, marks, sends, receives)
+        wait = self.peers.post(self.what, modes, activity, sends, receives)
 
-        def finish() -> external.Result:
+        def finish() -> external.Received:
             theirs = wait()
             if not backend.device.is_host:
                 assign_to(target, arriving)
-            return external.Result(target, theirs)
+            return external.Received(target, theirs)
 
         return finish
 

@@ -26,14 +26,14 @@ class _Sum(NamedTuple):
     def transposed(self) -> _Sum:
         return self
 
-    def start(self, source: Array, modes: str, marks: int) -> external.Finish:
+    def start(self, source: Array, modes: str, activity: int) -> external.Finish:
         comm = self.peers.comm
         values = np.array(peek(source), np.float32 if source.dtype == np.float16 else None, order="C")
         self.peers.post(f"summing {source.dtype} of shape {source.shape}", modes, 0, {}, {})()
-        union = np.array(marks)
+        union = np.array(activity)
         requests = [comm.Iallreduce(MPI.IN_PLACE, values, MPI.SUM)]
         wait([*requests, comm.Iallreduce(MPI.IN_PLACE, union, MPI.BOR)] if modes else requests)
-        result = external.Result(source.backend.asarray(values, source.dtype, copy=True), int(union))
+        result = external.Received(source.backend.asarray(values, source.dtype, copy=True), int(union))
         return lambda: result
 
 

@@ -9,7 +9,7 @@ import pytest
 import ka
 from ka import ad
 from ka import array as xp
-from ka.ad.running import thread
+from ka.ad.tracing import tracer
 from ka.device import recording
 
 
@@ -81,7 +81,7 @@ def test_ctrl_c_at_any_moment_closes_every_tracer():
     def interrupt_after(count):
         def trace(frame, event, argument):
             nonlocal count
-            if not frame.f_code.co_filename.endswith(("tracer.py", "running.py", "custom_rules.py", "recording.py")):
+            if not frame.f_code.co_filename.endswith(("tracer.py", "custom_rules.py", "recording.py")):
                 return None
             # A signal is handled at a call, or just after one.
             if event in ("call", "return") and (count := count - 1) < 0:
@@ -103,6 +103,6 @@ def test_ctrl_c_at_any_moment_closes_every_tracer():
     while interrupt_after(moment):
         moment += 1
         gc.collect(0)
-        assert (recording.watching, recording.thread.recorder, thread.assigning) == ([], None, False), moment
+        assert (recording.watching, recording.thread.recorder, tracer.thread.assigning) == ([], None, False), moment
         assert not recording.opened and identity.__code__ is code, moment
     assert moment > 100 and second_derivative() == 12

@@ -38,7 +38,7 @@ def array_or_none(leaf: Any) -> Array | None:
         return None
 
 
-class _Copy:
+class _ArgumentCopy:
     def __init__(self, original: Array, copy: Array, name: Callable[[], str]) -> None:
         self.original, self.copy, self.name = original, copy, name
         self.is_written = self.is_stale = False
@@ -47,15 +47,15 @@ class _Copy:
 
 class ArgumentCopies:
     def __init__(self) -> None:
-        self._by_copy: dict[Allocation, _Copy] = {}
-        self._by_original: dict[Allocation, list[_Copy]] = {}
+        self._by_copy: dict[Allocation, _ArgumentCopy] = {}
+        self._by_original: dict[Allocation, list[_ArgumentCopy]] = {}
         self._known: set[Allocation] = set()  # the keys of both
-        self._shared: list[_Copy] = []
+        self._shared: list[_ArgumentCopy] = []
         self._others: Sequence[Any] = ()
 
     def add(self, original: Array, copy: Array, name: Callable[[], str]) -> None:
         if is_writable(original):  # else only a copy could be updated, and was meant
-            self._by_copy[allocation_of(copy)] = entry = _Copy(original, copy, name)
+            self._by_copy[allocation_of(copy)] = entry = _ArgumentCopy(original, copy, name)
             self._by_original.setdefault(allocation_of(original), []).append(entry)
             self._known.update((allocation_of(copy), allocation_of(original)))
             if allocation_of(original).shared:
@@ -73,12 +73,12 @@ class ArgumentCopies:
         self._by_copy, self._by_original, self._known, self._shared, self._others = {}, {}, set(), [], ()
 
     @cached_property
-    def _passed_too(self) -> list[_Copy]:
+    def _passed_too(self) -> list[_ArgumentCopy]:
         """Those that the function also has as another library's array, whose reads ka does not see."""
         arrays = _foreign_arrays(self._others) if self._shared else ()
         return [entry for array in arrays for entry in self._originals_in(array)]
 
-    def _originals_in(self, array: Array) -> list[_Copy]:
+    def _originals_in(self, array: Array) -> list[_ArgumentCopy]:
         allocation = allocation_of(array)
         entries = self._by_copy.values() if allocation.shared else self._by_original.get(allocation, ())
         return [entry for entry in entries if overlap.shares(entry.original, array)] if entries else []
@@ -107,7 +107,7 @@ class ArgumentCopies:
                 entry.is_stale = True
 
 
-def _refusal(entry: _Copy, problem: str) -> DifferentiationError:
+def _refusal(entry: _ArgumentCopy, problem: str) -> DifferentiationError:
     return DifferentiationError(
         f"the function has a copy of the differentiated {entry.name()}, so it would not do what a plain call does: "
         f"{problem}. Pass a .copy() of the array if the two are meant to be apart, or else take one from the other "

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from types import CellType, FunctionType, MethodType
@@ -15,7 +15,8 @@ import numpy as np
 
 from ka.abi.contract import Allocation
 from ka.ad.annotations import leaves_of
-from ka.ad.tracing.reverse_tracer import Node, ReverseTracer, run_backward
+from ka.ad.tracing.entries import Reversible, run_backward
+from ka.ad.tracing.reverse_tracer import ReverseTracer
 from ka.ad.tracing.saving import Saver
 from ka.ad.tracing.sketches import differs, sketch
 from ka.ad.tracing.step_log import StepLog
@@ -27,6 +28,7 @@ from ka.errors import DifferentiationError
 from ka.memory.arrays import Array
 from ka.memory.interop.foreign import as_array
 from ka.memory.views import allocation_of, assign_to, is_writable
+from ka.program.record import View
 from ka.tracebacks import calling_line
 
 _UNBOUND = object()
@@ -46,12 +48,12 @@ def checkpointed(step: Callable[[Any, int], object], state: Any, steps: int, sna
             f"ad.checkpointed needs steps >= 0 and snapshots >= 1, not {steps} and {snapshots}.", calling_line()
         )
     tracer = innermost()
-    if isinstance(tracer, ReverseTracer) and tracer.nodes is not None and steps:
+    if isinstance(tracer, ReverseTracer) and tracer.entries is not None and steps:
         if captured := deferred_on():
             queues.refuse_in_capture(captured, "the gradient of ad.checkpointed", "Use a plain loop.")
-        loop = _Loop(tracer, step, state, steps, snapshots or math.isqrt(2 * steps) + 1)
+        loop = _LoopEntry(tracer, step, state, steps, snapshots or math.isqrt(2 * steps) + 1)
         loop.forward()
-        tracer.nodes.append(loop.backward)
+        tracer.entries.append(loop)
     else:
         for n in range(steps):
             step(state, n)
@@ -80,7 +82,9 @@ def _add_to_all(snapshots: list[_Snapshot], whole: Array) -> None:
         snapshot.outside[allocation_of(whole)] = copy
 
 
-class _Loop:
+class _LoopEntry(Reversible):
+    """The entry for all the steps. Its adjoint records them again, one at a time, and runs their adjoints."""
+
     def __init__(self, tracer: ReverseTracer, step: Callable[..., object], state: Any, steps: int, room: int) -> None:
         self.tracer = tracer
         self.step, self.state, self.steps, self.room = step, state, steps, room
@@ -96,6 +100,13 @@ class _Loop:
         self.inputs: WeakKeyDictionary[Allocation, Array] = WeakKeyDictionary()  # as they were, if changed since
         self.cells: list[tuple[CellType, Any]] = []
         self.checksums: dict[int, int] = {}
+
+    @property
+    def reads(self) -> Sequence[View]:
+        outside = [known.whole(allocation) for allocation, known in list(self.log.outside.items())]
+        return [self.tracer.view(array) for array in (*self.arrays, *outside)]
+
+    writes = reads
 
     def _error(self, problem: str, remedy: str) -> DifferentiationError:
         return DifferentiationError(f"ad.checkpointed cannot run its steps again: {problem}. {remedy}.", self.location)
@@ -117,14 +128,14 @@ class _Loop:
         self.tracer.shared.renew()
 
     @contextmanager
-    def _recording_into(self, nodes: list[Node] | None) -> Iterator[None]:
+    def _recording_into(self, entries: list[Reversible] | None) -> Iterator[None]:
         tracer = self.tracer
-        outer, tracer.nodes = tracer.nodes, nodes
+        outer, tracer.entries = tracer.entries, entries
         tracer.logs.append(self.log)
         try:
             yield
         finally:
-            tracer.nodes = outer
+            tracer.entries = outer
             tracer.logs.pop()
 
     def _run_step(self, n: int) -> None:
@@ -173,7 +184,7 @@ class _Loop:
                 if not known.written and not allocation.shared:
                     self.tracer.saver.keep(known.whole(allocation), partial(self.inputs.__setitem__, allocation))
 
-    def backward(self, sweep: Sweep) -> None:
+    def reverse(self, sweep: Sweep) -> None:
         if any(self.checksums.get(key, checksum) != checksum for key, checksum in self.log.host_checksums().items()):
             raise self._error("a NumPy array that they read has changed since", "Give the loop its own copy")
         escaped = [region for region in self.log.born if region in sweep.shadows.buffers]
@@ -181,7 +192,7 @@ class _Loop:
         outer, tracer.saver = (tracer.saver, tracer.logs), Saver(tracer.watchlist)
         tracer.logs = []
 
-        def reverse() -> None:
+        def all_steps() -> None:
             with _rebound(self.cells):
                 present = self._take_snapshot(self.steps, everything=True)
                 try:
@@ -191,7 +202,7 @@ class _Loop:
                     self._restore(present.state, present.outside)
                     tracer.saver, tracer.logs = outer
 
-        tracer.follow(reverse)
+        tracer.follow(all_steps)
         if any(region not in self.log.rewritten for region in escaped):
             raise self._error(
                 "a step made a differentiated array that is used after it",
@@ -202,13 +213,13 @@ class _Loop:
         for last in reversed(range(self.steps)):
             if self.snapshots[-1].step > last:
                 self.snapshots.pop()
-            nodes = self._record_step(last)
+            entries = self._record_step(last)
             state, scratch = self.sketches[last].tolist()
             if not math.isnan(state[0]):
                 doubtful = self.log.scratch()
                 if doubtful and (differs(self.arrays, state, _ROUNDING) or differs(doubtful, scratch, _ROUNDING)):
                     self._carry_scratch(doubtful)
-                    nodes = self._record_step(last)
+                    entries = self._record_step(last)
                     doubtful = []
                 if not doubtful and differs(self.arrays, state, _DRIFT):
                     raise self._error(
@@ -216,17 +227,17 @@ class _Loop:
                         "Put every array that carries values from one step to the next in the state, and work out "
                         "random numbers from n",
                     )
-            self.tracer.pause_for(partial(run_backward, nodes, sweep))
+            self.tracer.pause_for(partial(run_backward, entries, sweep))
 
-    def _record_step(self, n: int) -> list[Node]:
+    def _record_step(self, n: int) -> list[Reversible]:
         start = self.snapshots[-1]
         self._restore(start.state, start.outside)
         self._advance(start.step, n)
-        nodes: list[Node] = []
-        with self._recording_into(nodes):
+        entries: list[Reversible] = []
+        with self._recording_into(entries):
             self._run_step(n)
         self.tracer.saver.forget()
-        return nodes
+        return entries
 
     def _carry_scratch(self, scratch: list[Array]) -> None:
         """Steps write these before they read them, but not in full, so snapshots must hold them after all."""

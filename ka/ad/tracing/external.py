@@ -8,8 +8,10 @@ Whether the result counts as differentiated travels with the data, as one bit a 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
+from ka.ad.tracing.entries import Reversible
 from ka.ad.tracing.forward_tracer import ForwardTracer
 from ka.ad.tracing.regions import Region
 from ka.ad.tracing.reverse_tracer import ReverseTracer
@@ -18,8 +20,10 @@ from ka.ad.tracing.tracer import innermost
 from ka.device import queues
 from ka.device.recording import deferred_on, under
 from ka.errors import DifferentiationError
+from ka.location import Location
 from ka.memory.arrays import Array
-from ka.memory.views import address_of, assign_to
+from ka.memory.views import assign_to
+from ka.program.record import View
 from ka.tracebacks import calling_line
 
 
@@ -35,35 +39,35 @@ class Peers(Protocol):
         """The position of a number that is not the same on every process, rounding aside."""
 
 
-class Result(NamedTuple):
+class Received(NamedTuple):
     array: Array  # new
-    marks: int  # the union of those of all the sources that it depends on
+    activity: int  # the union of that of all the sources that it depends on
 
 
-Finish: TypeAlias = Callable[[], Result]
+Finish: TypeAlias = Callable[[], Received]
 
 
-class Linear(Protocol):
+class LinearMap(Protocol):
     """A linear map from the processes' source arrays to new arrays."""
 
     @property
     def peers(self) -> Peers: ...
 
     @property
-    def transposed(self) -> Linear: ...
+    def transposed(self) -> LinearMap: ...
 
-    def start(self, source: Array, modes: str, marks: int) -> Finish:
-        """Begin, on plain data that stays unchanged until the end. `marks` has a bit for each letter of `modes`,
+    def start(self, source: Array, modes: str, activity: int) -> Finish:
+        """Begin, on plain data that stays unchanged until the end. `activity` has a bit for each letter of `modes`,
         which must be the same on every process."""
 
 
-def start(operation: Linear, source: Array, modes: str = "", marks: int = 0) -> Finish:
+def start(operation: LinearMap, source: Array, modes: str = "", activity: int = 0) -> Finish:
     """Begin an operation under this thread's tracers. `source` must not be written before it is finished."""
     if captured := deferred_on():
         queues.refuse_in_capture(captured, "communication between ranks", "Do it between graph launches.")
     tracer = innermost()
     if tracer is None:
-        return operation.start(source, modes, marks)
+        return operation.start(source, modes, activity)
     assert isinstance(tracer, ForwardTracer | ReverseTracer)
     if operation.peers.size > 1:
         if tracer.peers not in (None, operation.peers):
@@ -73,24 +77,24 @@ def start(operation: Linear, source: Array, modes: str = "", marks: int = 0) -> 
                 calling_line(),
             )
         tracer.peers = operation.peers
-    mode = "forward" if isinstance(tracer, ForwardTracer) else "skipped" if tracer.nodes is None else "reverse"
+    mode = "forward" if isinstance(tracer, ForwardTracer) else "skipped" if tracer.entries is None else "reverse"
     region = tracer.regions.find(source)
     with under(tracer.below):
         tracer.before_access([source], [])
-        finish_primal = start(operation, source, modes + mode[0], marks << 1 | (region is not None))
+        finish_primal = start(operation, source, modes + mode[0], activity << 1 | (region is not None))
         if source.dtype.kind not in "fc":
             finish_derivative = None
         elif isinstance(tracer, ForwardTracer):
             finish_derivative = _start_tangent(tracer, operation, source, region)
         else:
-            finish_derivative = _start_adjoint(tracer, operation, source, region)
+            finish_derivative = _start_adjoint(tracer, operation, source)
 
-    def finish() -> Result:
+    def finish() -> Received:
         with under(tracer.below):
-            target, marks = finish_primal()
+            target, activity = finish_primal()
             if finish_derivative:
-                finish_derivative(target, tracer.regions.add(target) if marks & 1 else None)
-        return Result(target, marks >> 1)
+                finish_derivative(target, tracer.regions.add(target) if activity & 1 else None)
+        return Received(target, activity >> 1)
 
     return finish
 
@@ -98,7 +102,7 @@ def start(operation: Linear, source: Array, modes: str = "", marks: int = 0) -> 
 _Derivative: TypeAlias = Callable[[Array, Region | None], None]
 
 
-def _start_tangent(tracer: ForwardTracer, operation: Linear, source: Array, region: Region | None) -> _Derivative:
+def _start_tangent(tracer: ForwardTracer, operation: LinearMap, source: Array, region: Region | None) -> _Derivative:
     tangent = tracer.tangents.of(region, source) if region else source.backend.zeros(source.shape, source.dtype)
     finish_tangent = start(operation, tangent)
 
@@ -110,37 +114,57 @@ def _start_tangent(tracer: ForwardTracer, operation: Linear, source: Array, regi
     return finish
 
 
-def _start_adjoint(tracer: ReverseTracer, operation: Linear, source: Array, region: Region | None) -> _Derivative:
-    """The transpose starts where the operation finished, so the backward pass overlaps the same launches."""
-    nodes, outline, address = tracer.nodes, tracer._outline(source), address_of(source)
-    in_flight: list[Finish] = []
+@dataclass(eq=False)
+class _Started(Reversible):
+    """The transpose finishes here, where the operation started, so the backward pass overlaps the same launches."""
 
-    def finish_transposed(sweep: Sweep) -> None:
-        if not in_flight:
-            raise DifferentiationError("an exchange was started and never finished. Call its finish().", location)
-        arrived = in_flight.pop()().array
-        if region:
-            add_into(sweep.shadows.view(region, outline, address), arrived)
+    source: View
+    location: Location | None
+    in_flight: list[Finish] = field(default_factory=list)
+
+    @property
+    def reads(self) -> Sequence[View]:
+        return [self.source]
+
+    def reverse(self, sweep: Sweep) -> None:
+        if not self.in_flight:
+            raise DifferentiationError("an exchange was started and never finished. Call its finish().", self.location)
+        arrived = self.in_flight.pop()().array
+        if isinstance(self.source.buffer, Region):
+            add_into(sweep.shadows.view(self.source), arrived)
+
+
+@dataclass(eq=False)
+class _Finished(Reversible):
+    operation: LinearMap
+    started: _Started
+    target: View
+
+    @property
+    def writes(self) -> Sequence[View]:
+        return [self.target]
+
+    def reverse(self, sweep: Sweep) -> None:
+        buffer, _, shape, _, dtype = self.target
+        adjoint = sweep.gradient(self.target) if isinstance(buffer, Region) else buffer.backend.zeros(shape, dtype)
+        self.started.in_flight.append(start(self.operation.transposed, adjoint))
+        sweep.shadows.buffers.pop(buffer, None)
+
+
+def _start_adjoint(tracer: ReverseTracer, operation: LinearMap, source: Array) -> _Derivative:
+    entries, started = tracer.entries, _Started(tracer.view(source), calling_line())
+    if entries is not None:
+        entries.append(started)
 
     def finish(target: Array, born: Region | None) -> None:
-        if tracer.nodes is not nodes:
+        if tracer.entries is not entries:
             raise DifferentiationError(
-                "an exchange cannot cross a step of ad.checkpointed. Finish it in the step that starts it.", location
+                "an exchange cannot cross a step of ad.checkpointed. Finish it in the step that starts it.",
+                started.location,
             )
         if born:
-            tracer._note([born], [born])
-        like, at = tracer._outline(target), address_of(target)
+            tracer.note_writes([born], [born])
+        if entries is not None:
+            entries.append(_Finished(operation, started, tracer.view(target)))
 
-        def start_transposed(sweep: Sweep) -> None:
-            adjoint = sweep.gradient(born, like, at) if born else like.backend.zeros(like.shape, like.dtype)
-            in_flight.append(start(operation.transposed, adjoint))
-            if born:
-                del sweep.shadows.buffers[born]
-
-        if nodes is not None:
-            nodes.append(start_transposed)
-
-    location = calling_line()
-    if nodes is not None:
-        nodes.append(finish_transposed)
     return finish

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 
 from ka.device.queues import Queue
 from ka.errors import DifferentiationError, Error
+from ka.launch.overloads import Overload
 from ka.memory.arrays import Array
 from ka.memory.views import peek
 
@@ -13,10 +14,10 @@ from ka.memory.views import peek
 class Outcome:
     """How one recorded launch ended."""
 
-    __slots__ = ("fault", "is_certain", "kernel")
+    __slots__ = ("fault", "is_certain", "overload")
 
-    def __init__(self, kernel: str) -> None:
-        self.kernel = kernel
+    def __init__(self, overload: Overload) -> None:
+        self.overload = overload
         self.fault: Error | None = None
         self.is_certain = True
 
@@ -32,8 +33,9 @@ class Outcome:
             except type(self.fault):
                 pass
         raise DifferentiationError(
-            f"the result depends on what kernel {self.kernel} wrote in a launch that failed, which has no derivative. "
-            f"After catching its error, write those arrays afresh or leave them unused. It was: {self.fault.message}",
+            f"the result depends on what kernel {self.overload.name} wrote in a launch that failed, which has no "
+            "derivative. After catching its error, write those arrays afresh or leave them unused. "
+            f"It was: {self.fault.message}",
             self.fault.location,
         )
 
@@ -44,14 +46,14 @@ class Outcomes:
     def __init__(self) -> None:
         self._pending: dict[Queue, list[Outcome]] = {}
 
-    def expect(self, queue: Queue, kernel: str) -> Outcome:
-        self._pending.setdefault(queue, []).append(outcome := Outcome(kernel))
+    def expect(self, queue: Queue, overload: Overload) -> Outcome:
+        self._pending.setdefault(queue, []).append(outcome := Outcome(overload))
         return outcome
 
     def reported(self, queue: Queue, fault: Error | None) -> None:
         """A device tells which kernel failed, but not in which of its launches."""
         pending = self._pending.pop(queue, ())
         if fault:
-            suspects = [outcome for outcome in pending if f"kernel {outcome.kernel}" in fault.message]
+            suspects = [outcome for outcome in pending if f"kernel {outcome.overload.name}" in fault.message]
             for outcome in suspects:
                 outcome.fault, outcome.is_certain = fault, len(suspects) == 1

@@ -6,11 +6,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from ka.ad.modes import make_request, run_tangent
-from ka.ad.running import Job, array_work
-from ka.ad.stages import Stage
 from ka.ad.tracing.floats import Float, times
 from ka.ad.tracing.regions import Region, ShadowBuffers
 from ka.ad.tracing.tracer import Differentiated, Tracer, numbers
+from ka.launch.record import Launch
 from ka.memory.arrays import Array, HostArray
 from ka.memory.views import assign_to
 
@@ -20,11 +19,10 @@ class ForwardTracer(Tracer):
         super().__init__()
         self.tangents = ShadowBuffers()
 
-    def differentiate(self, stage: Stage, job: Job, part: Differentiated) -> None:
-        with array_work(job):
-            shadows = {n: [self.tangents.of(region, job.arrays[n])] for n, region in part.regions.items()}
-        request = make_request(stage, job, shadows, part.floats, (), 1, accumulates=False)
-        run_tangent(stage, job, request, shadows, [number.derivative for number in part.floats.values()])
+    def differentiate(self, launch: Launch, part: Differentiated) -> None:
+        shadows = {n: [self.tangents.of(region, launch.arrays[n])] for n, region in part.regions.items()}
+        request = make_request(launch, shadows, part.floats, (), 1, accumulates=False)
+        run_tangent(launch, request, shadows, [number.derivative for number in part.floats.values()])
 
     def derive(self, value: Any, slopes: Sequence[tuple[Float, Any]]) -> Float:
         return Float(self, value, sum(times(operand.derivative, slope) for operand, slope in slopes))

@@ -8,27 +8,27 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from ka.abi.contract import Allocation
+from ka.ad.scratch import zeros
 from ka.ad.shares import TOLERABLE
 from ka.ad.tracing.floats import serials
 from ka.ad.wide_shadows import WideShadows, layout_of
 from ka.device.recording import Watchlist
 from ka.errors import DifferentiationError
 from ka.memory.arrays import Array
-from ka.memory.views import address_of, allocation_of, current_queue, reaches, span_of, view_of
+from ka.memory.views import allocation_of, current_queue, reaches, span_of, view_of
+from ka.program.record import Buffer, View
 
-_ALIGNMENT = 16
+_ALIGNMENT = 16  # a shadow lies as far past a multiple of this as its region does
 _MAX_WAITING = 8  # bytes of wide shadows for each byte of a region
 
 
-class Region:
-    __slots__ = ("__weakref__", "backend", "end", "serial", "start")
+class Region(Buffer):
+    """A buffer with a derivative. Regions and floats are numbered together."""
+
+    __slots__ = ()
 
     def __init__(self, array: Array) -> None:
-        allocation = allocation_of(array)
-        self.backend = array.backend
-        self.serial = next(serials)
-        self.start = allocation.address - allocation.address % _ALIGNMENT
-        self.end = allocation.address + allocation.nbytes
+        super().__init__(next(serials), array.backend, allocation_of(array))
 
 
 class Regions:
@@ -46,9 +46,10 @@ class Regions:
             return region
         # Another library's memory gets a new wrapper each time it is passed.
         low, high = span_of(array)
-        for other, region in self._shared.items():
-            if reaches(region.backend, array) and low < region.end and other.address < high:
-                if low < other.address or high > region.end:
+        for region in list(self._shared.values()):
+            start, end = region.address, region.address + region.nbytes
+            if reaches(region.backend, array) and low < end and start < high:
+                if low < start or high > end:
                     raise DifferentiationError(
                         "this array covers differentiated memory and more, so no one shadow can follow it. Make one "
                         "ka.Array of the whole, and take views of that."
@@ -69,10 +70,8 @@ class Regions:
             self._watchlist.add(allocation)
 
 
-def _zeros(region: Region, scale: int) -> Array:
-    buffer = region.backend.empty(scale * (region.end - region.start), np.uint8)
-    current_queue(region.backend).clear(allocation_of(buffer), address_of(buffer), buffer.size)
-    return buffer
+def _zeros(region: Buffer, scale: int) -> Array:
+    return zeros(current_queue(region.backend), (scale * (region.address % _ALIGNMENT + region.nbytes),), np.uint8)
 
 
 class ShadowBuffers:
@@ -81,15 +80,12 @@ class ShadowBuffers:
     def __init__(self) -> None:
         self.buffers: WeakKeyDictionary[Region, Array] = WeakKeyDictionary()
 
-    def view(self, region: Region, like: Array, address: int) -> Array:
-        """The shadow of the array at `address` that has the layout of `like`."""
+    def of(self, region: Region, array: Array) -> Array:
         buffer = self.buffers.get(region)
         if buffer is None:
             buffer = self.buffers[region] = _zeros(region, 1)
-        return view_of(buffer, address - region.start, like.shape, like.strides, like.dtype)
-
-    def of(self, region: Region, array: Array) -> Array:
-        return self.view(region, array, address_of(array))
+        _, offset, shape, strides, dtype = region.view(array)
+        return view_of(buffer, region.address % _ALIGNMENT + offset, shape, strides, dtype)
 
 
 class _Adjoint:
@@ -112,24 +108,22 @@ class AdjointBuffers:
     """The adjoints of regions, zero until first used. Those of float16 are float32."""
 
     def __init__(self) -> None:
-        self.buffers: WeakKeyDictionary[Region, _Adjoint] = WeakKeyDictionary()
+        self.buffers: WeakKeyDictionary[Buffer, _Adjoint] = WeakKeyDictionary()
 
-    def view(self, region: Region, like: Array, address: int, complete: bool = True) -> Array:
-        """The adjoint of the array at `address` that has the layout of `like`. An add needs no `complete` one."""
+    def view(self, view: View, complete: bool = True) -> Array:
+        """The adjoint of a view of a region. An add needs no `complete` one."""
+        region, offset, shape, strides, dtype = view
         adjoint = self.buffers.get(region) or self.buffers.setdefault(region, _Adjoint())
-        if complete:
+        if complete and (adjoint.waiting or adjoint.shares):
             adjoint.complete()
-        scale, dtype, strides = 1, like.dtype, like.strides
+        scale = 1
         if dtype.char == "e":
             scale, dtype, strides = 2, np.dtype(np.float32), tuple([2 * stride for stride in strides])
         if scale not in adjoint.mirrors:
             adjoint.mirrors[scale] = _zeros(region, scale)
-        return view_of(adjoint.mirrors[scale], scale * (address - region.start), like.shape, strides, dtype)
+        return view_of(adjoint.mirrors[scale], scale * (region.address % _ALIGNMENT + offset), shape, strides, dtype)
 
-    def of(self, region: Region, array: Array) -> Array:
-        return self.view(region, array, address_of(array))
-
-    def has_filled(self, region: Region, view: Array, shares: int) -> bool:
+    def has_filled(self, region: Buffer, view: Array, shares: int) -> bool:
         """Whether these shares, with those before, are as many as float32 should sum. If so, the count starts again."""
         counts, key = self.buffers[region].shares, layout_of(view)
         total = counts.pop(key, 0) + shares
@@ -137,11 +131,11 @@ class AdjointBuffers:
             counts[key] = total
         return total >= TOLERABLE
 
-    def wide(self, region: Region, layouts: Hashable, make: Callable[[], WideShadows]) -> WideShadows:
+    def wide(self, region: Buffer, layouts: Hashable, make: Callable[[], WideShadows]) -> WideShadows:
         """Launches that read the same views add to the same wide shadows, so a table is cleared and rounded once."""
         adjoint = self.buffers[region]
         if layouts not in adjoint.waiting:
-            if adjoint.waiting_bytes > _MAX_WAITING * (region.end - region.start):
+            if adjoint.waiting_bytes > _MAX_WAITING * region.nbytes:
                 adjoint.complete()
             adjoint.waiting[layouts] = make()
             adjoint.waiting_bytes += adjoint.waiting[layouts].nbytes

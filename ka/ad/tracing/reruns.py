@@ -8,10 +8,11 @@ from typing import TypeVar
 import numpy as np
 
 from ka.ad.tracing.operations import Operation, is_inexact, recorded
+from ka.ad.tracing.provenance import Provenance, is_whole
 from ka.ad.tracing.reverse_tracer import ReverseTracer
 from ka.ad.tracing.sketches import differs, sketch
-from ka.ad.tracing.tracer import innermost
-from ka.ad.tracing.witness import Witness, current, is_whole
+from ka.ad.tracing.tracer import innermost, thread
+from ka.device import recording
 from ka.device.recording import untraced
 from ka.errors import DifferentiationError
 from ka.location import Location
@@ -35,23 +36,28 @@ def _changed(place: Location | None) -> DifferentiationError:
     )
 
 
-def _witnessed(operation: Operation, inputs: Sequence[Array]) -> tuple[list[Array], Witness]:
+def _with_provenance(operation: Operation, inputs: Sequence[Array]) -> tuple[list[Array], Provenance]:
     """Always under a tracer, as some array functions launch other kernels when there is none."""
-    if innermost() is None:
-        tracer = ReverseTracer()
-        tracer.nodes = None
-        return tracer.follow(lambda: _witnessed(operation, inputs))
+    tracer = innermost()
+    if tracer is None:
+        idle = ReverseTracer()
+        idle.entries = None
+        return idle.follow(lambda: _with_provenance(operation, inputs))
     inputs = [array if is_whole(array) else array.copy() for array in inputs]
-    witness = Witness(innermost(), inputs)
-    return witness.during(lambda: operation(inputs)), witness
+    provenance = Provenance(tracer, inputs)
+    try:
+        recording.put_at_bottom(provenance)
+        return provenance.during(lambda: operation(inputs)), provenance
+    finally:
+        recording.remove(provenance)
 
 
 def as_found(prepare: Callable[[], _T]) -> _T:
     """For the first step of a run: the arrays that `prepare` makes count as ones that were there before."""
-    if not (witness := current.witness):
+    if not (provenance := thread.provenance):
         return prepare()
-    prepared = witness.during(prepare, is_watching=False)
-    witness.begin()
+    prepared = provenance.during(prepare, is_watching=False)
+    provenance.begin()
     return prepared
 
 
@@ -59,10 +65,12 @@ def signing(operation: Operation) -> Operation:
     """With one more output, the signature, by which `verifying` knows what was computed."""
 
     def sign(inputs: Sequence[Array]) -> list[Array]:
-        outputs, witness = _witnessed(operation, inputs)
-        if witness.has_left_behind(outputs):
-            outputs, witness = _witnessed(operation, inputs)  # later runs are like this one, and not like the first
-        origin = witness.of_results(outputs)
+        outputs, provenance = _with_provenance(operation, inputs)
+        if provenance.has_left_behind(outputs):
+            outputs, provenance = _with_provenance(
+                operation, inputs
+            )  # later runs are like this one, and not like the first
+        origin = provenance.of_results(outputs)
         signature = origin.digest + np.array(sketch(outputs) if origin.is_doubtful else (0.0, 0.0)).tobytes()
         home = inputs[0].backend if inputs else backend("cpu")
         return [*outputs, home.asarray(np.frombuffer(signature, np.uint32), copy=True)]
@@ -74,8 +82,8 @@ def verifying(operation: Operation, place: Location | None) -> Operation:
     """With one more input, a signature. It refuses to compute anything but what was signed."""
 
     def verify(inputs: Sequence[Array]) -> list[Array]:
-        outputs, witness = _witnessed(operation, inputs[:-1])
-        origin, signature = witness.of_results(outputs), peek(inputs[-1]).tobytes()
+        outputs, provenance = _with_provenance(operation, inputs[:-1])
+        origin, signature = provenance.of_results(outputs), peek(inputs[-1]).tobytes()
         if origin.digest != signature[:32]:
             raise _changed(place)
         if origin.is_doubtful and differs(outputs, np.frombuffer(signature[32:]).tolist(), _AGREEMENT):

@@ -10,10 +10,10 @@ from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
 import numpy as np
 
 from ka.abi.contract import Allocation
-from ka.ad.running import Job, thread
-from ka.ad.stages import Stage
 from ka.ad.tracing.floats import Float, serials
 from ka.ad.tracing.regions import Region
+from ka.ad.tracing.tracer import thread
+from ka.launch.record import Launch
 from ka.memory import overlap
 from ka.memory.arrays import Array
 from ka.memory.backends import Backend
@@ -22,7 +22,7 @@ from ka.memory.views import address_of, allocation_of, array_at, as_numpy, span_
 from ka.tracked import concrete
 
 
-class Outside:
+class OutsideMemory:
     """Memory that a step uses and that is not state. It holds no reference to that memory, so temporaries can go."""
 
     def __init__(self, array: Array, read_first: bool) -> None:
@@ -47,7 +47,7 @@ class StepLog:
         self._began = next(serials)
         self.learning = True
         self.reads_foreign = False  # another library's memory, which may hold other values next time
-        self.outside: WeakKeyDictionary[Allocation, Outside] = WeakKeyDictionary()
+        self.outside: WeakKeyDictionary[Allocation, OutsideMemory] = WeakKeyDictionary()
         self.hosts: WeakValueDictionary[int, Any] = WeakValueDictionary()  # NumPy arrays, which change unseen
         self.born: WeakSet[Region] = WeakSet()
         self.rewritten: WeakSet[Region] = WeakSet()
@@ -58,19 +58,22 @@ class StepLog:
         launches, self._launches = self._launches, []
         return hash(tuple(launches))
 
-    def launched(self, stage: Stage, job: Job) -> None:
+    def launched(self, launch: Launch) -> None:
         if thread.assigning:  # a launch only once its data is differentiated, as it may be when a step is repeated
             return
-        # The rest follows from `stage`: a derivative's own launches are seen only by outer tracers.
-        places = [address_of(array) if allocation_of(array) in self._state else array.shape for array in job.arrays]
-        self._launches.append((stage.digest, job.ranges, *places, *[repr(concrete(x)) for x in job.scalars]))
+        # The rest follows from the overload: a derivative's own launches are seen only by outer tracers.
+        places = [address_of(array) if allocation_of(array) in self._state else array.shape for array in launch.arrays]
+        self._launches.append(
+            (launch.overload.digest, launch.ranges, *places, *[repr(concrete(x)) for x in launch.scalars])
+        )
 
     def drew_on(self, inputs: list[Region | Float]) -> None:
         """Note where derivatives come from, since equal values may have different origins."""
         seen = set(inputs)
         for source in inputs:
-            if source.serial < self._began:
-                self._launches.append(source.serial)
+            serial = source.serial if isinstance(source, Float) else source.number
+            if serial < self._began:
+                self._launches.append(serial)
             elif isinstance(source, Float):
                 operands = dict.fromkeys(operand for operand, _ in source.derivative if operand not in seen)
                 seen.update(operands)
@@ -95,7 +98,7 @@ class StepLog:
                 if known.read_first:
                     self._carry(known.whole(allocation_of(array)))
 
-    def _outside(self, array: Array, reading: bool) -> Outside | None:
+    def _outside(self, array: Array, reading: bool) -> OutsideMemory | None:
         allocation = allocation_of(array)
         if any(_covers(member, array) for member in self._state.get(allocation, ())):
             return None
@@ -106,7 +109,7 @@ class StepLog:
                 return None
             base = host.base if isinstance(host.base, np.ndarray) else host
             self.hosts[id(base)] = base
-        return self.outside.get(allocation) or self.outside.setdefault(allocation, Outside(array, reading))
+        return self.outside.get(allocation) or self.outside.setdefault(allocation, OutsideMemory(array, reading))
 
     def scratch(self) -> list[Array]:
         """The memory that steps write and then read, and so seem not to need from the step before."""

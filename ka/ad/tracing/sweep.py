@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Mapping
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 from ka.ad.modes import Recording
 from ka.ad.shares import distinct, repeats, sum_dtype
 from ka.ad.tracing.floats import Float, times
-from ka.ad.tracing.regions import AdjointBuffers, Region
+from ka.ad.tracing.regions import AdjointBuffers
 from ka.ad.tracing.tracer import numbers
 from ka.ad.wide_shadows import WideShadows, layout_of
 from ka.language import global_id
 from ka.launch.dispatch import kernel
 from ka.memory import overlap, transfers
 from ka.memory.arrays import Array
+from ka.program.record import View
 
 
 @kernel(boundscheck=False)
@@ -52,29 +53,32 @@ class Sweep:
         """Complete once `propagate` has passed it."""
         return self._adjoints.get(number.serial, (number, 0.0))[1]
 
-    def undo(self, recording: Recording, places: Mapping[int, tuple[Region, Array, int]], floats: list[Float]) -> None:
-        """Run one launch's reverse pass. `places` gives the region, layout and address of its arrays, by position."""
-        shadows = {n: [self.shadows.view(*place, complete=n in recording.written)] for n, place in places.items()}
+    def undo(self, recording: Recording, views: Sequence[View], floats: list[Float]) -> None:
+        """Run one launch's reverse pass. `views` are its arrays."""
+        plan, written, adjoints = recording.plan, recording.launch.overload.writes, self.shadows
+        shadows = {n: [adjoints.view(views[n], n in written)] for n, _ in plan.request.shadowed}
         totals = self.totals_for(recording, floats) if floats else None
-        recording.backward(shadows, totals, lambda n, layouts, make: self.shadows.wide(places[n][0], layouts, make))
+        recording.backward(shadows, totals, lambda n, layouts, make: adjoints.wide(views[n].buffer, layouts, make))
+        if not plan.shares:
+            return
         # A few shares in each of many launches are many too.
-        types, compensated, _ = recording.request.widening
+        types, compensated, _ = plan.request.widening
         crowded = {*compensated, *[n for n, dtype in types if dtype == "float64"]}
         for n, (shadow,) in shadows.items():
-            if n in recording.shares and n not in recording.written and n not in crowded:
-                shares = recording.shares[n].of_a_cell * (repeats([shadow]) if recording.request.overlaps else 1)
-                if self.shadows.has_filled(places[n][0], shadow, shares):
+            if n in plan.shares and n not in written and n not in crowded:
+                shares = plan.shares[n].of_a_cell * (repeats([shadow]) if plan.request.overlaps else 1)
+                if adjoints.has_filled(views[n].buffer, shadow, shares):
                     dtype = sum_dtype(shadow.backend.limits)
-                    make = partial(WideShadows, recording.job, [shadow], dtype, dtype == "float32")
-                    self.shadows.wide(places[n][0], (layout_of(shadow),), make).drain()
+                    make = partial(WideShadows, recording.launch.queue, [shadow], dtype, dtype == "float32")
+                    adjoints.wide(views[n].buffer, (layout_of(shadow),), make).drain()
 
-    def gradient(self, region: Region, like: Array, address: int) -> Array:
-        """A finished adjoint, in the dtype of `like`."""
-        return self.shadows.view(region, like, address).astype(like.dtype, copy=False)
+    def gradient(self, view: View) -> Array:
+        """A finished adjoint, in the view's dtype."""
+        return self.shadows.view(view).astype(view.dtype, copy=False)
 
     def totals_for(self, recording: Recording, floats: list[Float]) -> Array:
         """Launches that take the same floats add to one array, which the host reads only at the end."""
-        key = recording.job.stream, *[number.serial for number in floats]
+        key = recording.launch.queue, *[number.serial for number in floats]
         if key not in self._totals:
             self._totals[key] = floats, recording.new_totals()
         return self._totals[key][1]

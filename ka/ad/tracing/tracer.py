@@ -16,9 +16,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 import numpy as np
 
 from ka import custom_rules, language, trees
-from ka.ad.running import Job, array_work, run, thread
-from ka.ad.stages import Stage
-from ka.ad.tracing import witness
 from ka.ad.tracing.aliases import SharedMemory
 from ka.ad.tracing.argument_copies import ArgumentCopies, array_or_none
 from ka.ad.tracing.faults import Outcomes
@@ -29,6 +26,8 @@ from ka.device import interception, recording
 from ka.device.queues import Queue
 from ka.device.recording import Recorder, Watchlist, beneath_tracers, under, untraced
 from ka.errors import DifferentiationError, Error
+from ka.launch.overloads import Overload
+from ka.launch.record import Launch, submit
 from ka.location import Location
 from ka.memory import geometry, overlap, transfers
 from ka.memory.arrays import Array, HostArray
@@ -40,11 +39,20 @@ from ka.tracked import concrete
 
 if TYPE_CHECKING:
     from ka.ad.tracing.external import Peers
+    from ka.ad.tracing.provenance import Provenance
 
 _T = TypeVar("_T")
 
 _levels = itertools.count()
 _lock = threading.Lock()
+
+
+class _TracingState(threading.local):
+    assigning = False  # the launches that are being made stand for an assignment
+    provenance: Provenance | None = None  # which is following this thread's work
+
+
+thread = _TracingState()
 
 
 class Differentiated(NamedTuple):
@@ -163,9 +171,9 @@ class Tracer(Recorder, ABC):
         value = settled(value)
         source = None if isinstance(value, Float | int | float) else as_array(value)
         sources = [] if source is None else [source]
-        if watching := witness.current.witness:
-            watching.assigned(target, source, value)
-            return watching.during(partial(self.assign, target, value), is_watching=False)
+        if provenance := thread.provenance:
+            provenance.assigned(target, value)
+            return provenance.during(partial(self.assign, target, value), is_watching=False)
         if isinstance(value, Float):
             if target.size:
                 _assign_by(transfers.fill_kernel, [target], value)
@@ -193,53 +201,56 @@ class Tracer(Recorder, ABC):
             _assign_by(transfers.copy_kernel, [target, source])
         return True
 
-    def launch(self, launch: Any) -> bool:
-        if launch.overload.function:
-            warn_if_ruled(launch.overload.function)
-        self.launch_stage(launch.overload, launch)
-        return True
-
-    def launch_stage(self, stage: Stage, job: Job) -> None:
-        if not all(job.shape):
-            return
-        if (watching := witness.current.witness) and watching.tracer is self:
-            watching.launched(stage, job)
-            watching.during(partial(self.launch_stage, stage, job), is_watching=False)
-            return
-        scalars = [settled(scalar) for scalar in job.scalars]
-        floats = {n: scalar for n, scalar in enumerate(scalars) if self.owns(scalar)}
-        job = job._replace(scalars=[floats[n].value if n in floats else s for n, s in enumerate(scalars)])
-        interface = stage.interface
-        accessed = [n for n in sorted({*interface.read, *interface.written}) if job.arrays[n].dtype.kind in "fc"]
-        regions = {n: region for n in accessed if (region := self.regions.find(job.arrays[n]))}
-        born = []
-        for n, location in _varied_outputs(stage, tuple(regions), tuple(floats)).items():
-            if n not in regions:
-                region = self.regions.find(job.arrays[n])
-                if region is None:
-                    _check_can_carry(job.arrays[n], stage, n, location)
-                    born.append(region := self.regions.add(job.arrays[n]))
-                regions[n] = region
-        part = Differentiated(regions, floats, born)
-        self.uses += bool(floats or not regions.keys().isdisjoint(interface.read))
-        written = [job.arrays[n] for n in interface.written if n in regions]
-        with under(self.below):
-            self.before_launch(stage, job, part)
+    def launch(self, launch: Launch) -> bool:
+        overload, queue, ranges, arrays, scalars, workgroup = launch
+        if not all(ranges):
+            return True
+        if (provenance := thread.provenance) and provenance.tracer is self:
+            provenance.launched(launch)
+            return provenance.during(partial(self.launch, launch), is_watching=False)
+        if overload.function:
+            warn_if_ruled(overload.function)
+        floats: dict[int, Float] = {}
+        if Float in map(type, scalars):
+            scalars = [settled(scalar) for scalar in scalars]
+            floats = {n: scalar for n, scalar in enumerate(scalars) if self.owns(scalar)}
+            scalars = [floats[n].value if n in floats else scalar for n, scalar in enumerate(scalars)]
+            launch = Launch(overload, queue, ranges, arrays, scalars, workgroup)
+        part = self._differentiated(overload, arrays, floats)
+        written = [arrays[n] for n in overload.writes if n in part.regions]
+        with under(self.below), queue.current():
+            self.before_launch(launch, part)
             try:
                 if written:
-                    self.differentiate(stage, job, part)
+                    self.differentiate(launch, part)
                 else:
-                    run(stage, job)
+                    submit(launch)
             finally:
                 for array in written:
                     if allocation_of(array).shared:
-                        with array_work(job):
-                            self.shared.note(array)
+                        self.shared.note(array)
+        return True
 
-    def before_launch(self, stage: Stage, job: Job, part: Differentiated) -> None:
-        self.before_access(
-            [job.arrays[n] for n in stage.interface.read], [job.arrays[n] for n in stage.interface.written]
+    def _differentiated(self, overload: Overload, arrays: Sequence[Array], floats: dict[int, Float]) -> Differentiated:
+        """Gives a region to each array that is about to get its first derivative."""
+        find, born = self.regions.find, []
+        inexact = overload.derived.get("inexact") or overload.remembered(
+            "inexact", lambda: [n for n in sorted({*overload.reads, *overload.writes}) if arrays[n].dtype.kind in "fc"]
         )
+        regions = {n: region for n in inexact if (region := find(arrays[n]))}
+        for n, location in _varied_outputs(overload, tuple(regions), tuple(floats)).items():
+            if n not in regions:
+                region = find(arrays[n])
+                if region is None:
+                    _check_can_carry(arrays[n], overload, n, location)
+                    born.append(region := self.regions.add(arrays[n]))
+                regions[n] = region
+        self.uses += bool(floats or not regions.keys().isdisjoint(overload.reads))
+        return Differentiated(regions, floats, born)
+
+    def before_launch(self, launch: Launch, part: Differentiated) -> None:
+        overload, arrays = launch.overload, launch.arrays
+        self.before_access([arrays[n] for n in overload.reads], [arrays[n] for n in overload.writes])
 
     def before_access(self, read: Sequence[Array], written: Sequence[Array]) -> None:
         """Called under `below`, whether or not the arrays are differentiated."""
@@ -250,7 +261,7 @@ class Tracer(Recorder, ABC):
         """NumPy may change this memory unseen from now on. Called under `below`."""
 
     @abstractmethod
-    def differentiate(self, stage: Stage, job: Job, part: Differentiated) -> None:
+    def differentiate(self, launch: Launch, part: Differentiated) -> None:
         """Make a launch that writes differentiated memory. Called under `below`."""
 
     @abstractmethod
@@ -334,21 +345,23 @@ def move(source: Array, backend: Backend) -> Array:
     return target
 
 
-def _varied_outputs(stage: Stage, arrays: tuple[int, ...], scalars: tuple[int, ...]) -> dict[int, Location | None]:
+def _varied_outputs(
+    overload: Overload, arrays: tuple[int, ...], scalars: tuple[int, ...]
+) -> dict[int, Location | None]:
     def analyse() -> dict[int, Location | None]:
         from ka.compiler.autodiff.activity import find_varied
 
-        kernel = stage.outline()
+        kernel = overload.kernel
         varied = find_varied(kernel, arrays, scalars)
         writes = {op.memory: op.location for op in kernel.body.walk() if op.memory and varied.intersection(op.operands)}
         return {n: writes.get(array) for n, array in enumerate(kernel.arrays) if array in writes}
 
-    return stage.remembered(("varied", arrays, scalars), analyse) if arrays or scalars else {}
+    return overload.remembered(("varied", arrays, scalars), analyse) if arrays or scalars else {}
 
 
-def _check_can_carry(array: Array, stage: Stage, position: int, location: Location | None) -> None:
+def _check_can_carry(array: Array, overload: Overload, position: int, location: Location | None) -> None:
     if isinstance(array, Borrowed):
-        name = stage.outline().arrays[position].name
+        name = overload.kernel.arrays[position].name
         raise DifferentiationError(
             f"a differentiated value is stored in {name}, which is not a ka.Array, so its derivative would be lost. "
             f"Allocate {name} with a backend's zeros or asarray, or store ka.stop_gradient of the value.",

@@ -14,9 +14,10 @@ from ka.ad.annotations import is_inexact, leaves_of
 from ka.ad.launches import blaming_the_caller
 from ka.ad.tracing import replicas
 from ka.ad.tracing.argument_copies import array_or_none
+from ka.ad.tracing.entries import Reversible, run_backward
 from ka.ad.tracing.floats import Float, settled
 from ka.ad.tracing.forward_tracer import ForwardTracer
-from ka.ad.tracing.reverse_tracer import ReverseTracer, run_backward
+from ka.ad.tracing.reverse_tracer import ReverseTracer
 from ka.ad.tracing.sweep import Sweep, add_into
 from ka.ad.tracing.tracer import Tracer, is_differentiated
 from ka.ad.tracing.tracer import stop_gradient as stop_gradient
@@ -25,7 +26,7 @@ from ka.errors import DifferentiationError, LaunchError
 from ka.memory.arrays import Array
 from ka.memory.backends import backend
 from ka.memory.interop.foreign import Borrowed, as_array
-from ka.memory.views import address_of, assign_to
+from ka.memory.views import assign_to
 from ka.tracked import concrete
 from ka.wrappers import without_origin
 
@@ -218,9 +219,9 @@ class _Pullback:
 
     @blaming_the_caller
     def __call__(self, cotangent: Any) -> tuple[Any, ...]:
-        return self.gradients(cotangent, list(self.tracer.nodes or ()))
+        return self.gradients(cotangent, list(self.tracer.entries or ()))
 
-    def gradients(self, cotangent: Any, nodes: list[Any]) -> tuple[Any, ...]:
+    def gradients(self, cotangent: Any, entries: list[Reversible]) -> tuple[Any, ...]:
         tracer, sweep = self.tracer, Sweep()
         for leaf, (name, seed) in zip(self._results, _matching(self._layout, cotangent, "the cotangent")):
             if tracer.owns(leaf):
@@ -228,15 +229,15 @@ class _Pullback:
             elif isinstance(leaf, Array) and _varies(leaf):
                 seeds = _seed_array(name, leaf, seed)
                 if region := tracer.regions.find(leaf):
-                    add_into(sweep.shadows.of(region, leaf), replicas.share(tracer.peers, seeds))
-        run_backward(nodes, sweep)
+                    add_into(sweep.shadows.view(region.view(leaf)), replicas.share(tracer.peers, seeds))
+        run_backward(entries, sweep)
         sweep.propagate()
 
         def gradient(leaf: Any) -> Any:
             if tracer.owns(leaf):
                 return sweep.adjoint(leaf)
             region = tracer.regions.find(leaf) if isinstance(leaf, Array) else None
-            return region and sweep.gradient(region, leaf, address_of(leaf))
+            return region and sweep.gradient(region.view(leaf))
 
         totals = [replicas.total(tracer.peers, gradient(leaf)) for leaf in self.arguments.inputs]
         return self.arguments.filled(map(_in_form_of, self.arguments.leaves, totals))
@@ -261,7 +262,7 @@ def value_and_grad(
         pullback = _Pullback(f, args, kwargs, _positions(argnums, len(args)), has_aux)
         _check_scalar(pullback.output)
         pullback.tracer.saver.forget()
-        gradients = pullback.gradients(1.0, pullback.tracer.nodes or [])
+        gradients = pullback.gradients(1.0, pullback.tracer.entries or [])
         value = (pullback.value, pullback.aux) if has_aux else pullback.value
         return value, gradients if isinstance(argnums, Sequence) else gradients[0]
 

@@ -11,25 +11,23 @@ that come from it are compared by value too.
 from __future__ import annotations
 
 import hashlib
-import threading
 from collections.abc import Callable, Hashable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary, WeakSet
 
 import numpy as np
 
 from ka.abi.contract import Allocation, allocation_stamps
 from ka.ad.tracing.aliases import same_bits
+from ka.ad.tracing.argument_copies import array_or_none
+from ka.ad.tracing.tracer import Tracer, thread
+from ka.device.recording import Recorder
+from ka.launch.record import Launch
 from ka.memory import overlap
 from ka.memory.arrays import Array, HostArray
 from ka.memory.interop.foreign import Borrowed, borrow
 from ka.memory.views import address_of, allocation_of, is_contiguous, peek, view_of
 from ka.tracked import concrete
-
-if TYPE_CHECKING:
-    from ka.ad.running import Job
-    from ka.ad.stages import Stage
-    from ka.ad.tracing.tracer import Tracer
 
 _T = TypeVar("_T")
 
@@ -58,15 +56,8 @@ def is_whole(array: Array) -> bool:
     return is_contiguous(array) and array.nbytes == allocation_of(array).nbytes
 
 
-class _Thread(threading.local):
-    witness: Witness | None = None
-
-
-current = _Thread()
-
-
-class Witness:
-    """Follows the launches that reach `tracer`, and every assignment."""
+class Provenance(Recorder):
+    """`tracer` shows it launches and assignments. It lies beneath the tracers, to see assignments that pass them by."""
 
     def __init__(self, tracer: Tracer, arguments: Sequence[Array]) -> None:
         self.tracer = tracer
@@ -84,12 +75,12 @@ class Witness:
         self._began = next(allocation_stamps)
 
     def during(self, work: Callable[[], _T], is_watching: bool = True) -> _T:
-        outer = current.witness
+        outer = thread.provenance
         try:
-            current.witness = self if is_watching else None
+            thread.provenance = self if is_watching else None
             return work()
         finally:
-            current.witness = outer
+            thread.provenance = outer
 
     def origin(self, array: Array) -> Origin:
         allocation = allocation_of(array)
@@ -137,16 +128,22 @@ class Witness:
         else:
             self._origins[allocation_of(array)] = origin
 
-    def launched(self, stage: Stage, job: Job) -> None:
-        arrays, written = job.arrays, stage.interface.written
-        origins = [self.origin(arrays[n]) for n in stage.interface.read if n not in written]
+    def launched(self, launch: Launch) -> None:
+        overload, arrays, written = launch.overload, launch.arrays, launch.overload.writes
+        origins = [self.origin(arrays[n]) for n in overload.reads if n not in written]
         origins += [self._earlier(arrays[n]) for n in written]
-        numbers = [np.asarray(concrete(scalar)).tobytes() for scalar in job.scalars]
-        launch = _combined((stage.digest, job.ranges, numbers, [array.shape for array in arrays]), origins)
+        numbers = [np.asarray(concrete(scalar)).tobytes() for scalar in launch.scalars]
+        made = _combined((overload.digest, launch.ranges, numbers, [array.shape for array in arrays]), origins)
         for n in written:
-            self._write(arrays[n], _combined((n, 0 if is_whole(arrays[n]) else _place(arrays[n])), [launch]))
+            self._write(arrays[n], _combined((n, 0 if is_whole(arrays[n]) else _place(arrays[n])), [made]))
 
-    def assigned(self, target: Array, source: Array | None, value: Any) -> None:
+    def assign(self, target: Array, value: Any) -> bool:
+        if thread.provenance is self:
+            self.assigned(target, value)
+        return super().assign(target, value)
+
+    def assigned(self, target: Array, value: Any) -> None:
+        source = array_or_none(value)
         origin = _of_values(np.asarray(concrete(value), target.dtype)) if source is None else self.origin(source)
         if not is_whole(target):
             origin = _combined(_place(target), [origin, self._earlier(target)])

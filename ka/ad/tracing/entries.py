@@ -1,0 +1,77 @@
+"""The entries that reverse mode records. Each can run its own adjoint."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ka.ad.modes import Recording
+from ka.ad.tracing.faults import Outcome
+from ka.ad.tracing.floats import Float
+from ka.ad.tracing.regions import Region
+from ka.ad.tracing.sweep import Sweep, add_into
+from ka.ad.tracing.tracer import move
+from ka.device.queues import Queue
+from ka.program.record import CopyEntry, Entry, LaunchEntry, View
+
+
+class Reversible(Entry, ABC):
+    @abstractmethod
+    def reverse(self, sweep: Sweep) -> None:
+        """Pass the adjoints of what it wrote back to what it read."""
+
+
+def run_backward(entries: list[Reversible], sweep: Sweep) -> None:
+    """Empties `entries`, so that each tape is freed as soon as it has been used."""
+    while entries:
+        entries.pop().reverse(sweep)
+
+
+@dataclass(eq=False)
+class TapedLaunch(LaunchEntry, Reversible):
+    recording: Recording  # holds the tape, and the contents that the reverse pass reads
+    floats: list[Float]  # the differentiated scalars
+    born: list[Region]  # had no derivative before, so their adjoints end here
+    outcome: Outcome
+
+    def reverse(self, sweep: Sweep) -> None:
+        if self.outcome.fault:
+            seeds = [sweep.shadows.view(view) for view in self.writes if isinstance(view.buffer, Region)]
+            self.outcome.undo(seeds, lambda: self._undo(sweep))
+        else:
+            self._undo(sweep)
+        for region in self.born:
+            sweep.shadows.buffers.pop(region, None)
+
+    def _undo(self, sweep: Sweep) -> Queue:
+        queue = self.recording.move_to_current_queue()
+        sweep.undo(self.recording, self.views, self.floats)
+        return queue
+
+
+class Move(CopyEntry, Reversible):
+    """A copy to another device."""
+
+    def reverse(self, sweep: Sweep) -> None:
+        add_into(sweep.shadows.view(self.source), move(sweep.shadows.view(self.target), self.source.buffer.backend))
+
+
+@dataclass(eq=False)
+class Lift(Reversible):
+    """The host has read the elements of `source`, in C order, as these floats."""
+
+    source: View
+    floats: Sequence[Float]
+
+    @property
+    def reads(self) -> Sequence[View]:
+        return [self.source]
+
+    def reverse(self, sweep: Sweep) -> None:
+        sweep.propagate(self.floats[-1].serial)
+        shadow = sweep.shadows.view(self.source)
+        adjoints = shadow.backend.empty(shadow.size, shadow.dtype)
+        for n, number in enumerate(self.floats):
+            adjoints[n] = sweep.adjoint(number)
+        add_into(shadow, adjoints.reshape(shadow.shape))

@@ -1,0 +1,145 @@
+"""A program as data: a list of entries over numbered buffers.
+
+Entries hold no memory. Whoever runs them says which allocation stands for each buffer, so a record keeps nothing
+alive, and may run on other arrays than it was made with.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from ka.abi.contract import Allocation
+from ka.device.commands import Command
+from ka.launch.overloads import Overload
+from ka.memory.arrays import Array
+from ka.memory.backends import Backend
+from ka.memory.views import address_of, allocation_of, array_at
+
+Bindings: TypeAlias = Mapping["Buffer", Allocation]
+_BYTE = np.dtype(np.uint8)
+
+
+class Buffer:
+    """Stands for one allocation. `address` is where that lay, from which views get their offsets."""
+
+    __slots__ = ("__weakref__", "address", "backend", "nbytes", "number")
+
+    def __init__(self, number: int, backend: Backend, allocation: Allocation) -> None:
+        self.number, self.backend = number, backend
+        self.address, self.nbytes = allocation.address, allocation.nbytes
+
+    def view(self, array: Array) -> View:
+        return View(self, address_of(array) - self.address, array.shape, array.strides, array.dtype)
+
+    def bytes_at(self, address: int, nbytes: int) -> View:
+        return View(self, address - self.address, (nbytes,), (1,), _BYTE)
+
+
+class View(NamedTuple):
+    """An array in a record. The offset and strides are in bytes."""
+
+    buffer: Buffer
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+    def bound(self, bindings: Bindings) -> Array:
+        buffer, offset, *layout = self
+        allocation = bindings[buffer]
+        return array_at(buffer.backend, allocation, allocation.address + offset, *layout)  # type: ignore[arg-type]
+
+
+class Buffers:
+    """Numbers allocations as they are met, without keeping them."""
+
+    def __init__(self) -> None:
+        self._numbers = itertools.count()
+        self._by_allocation: WeakKeyDictionary[Allocation, Buffer] = WeakKeyDictionary()
+
+    def of(self, backend: Backend, allocation: Allocation) -> Buffer:
+        buffer = self._by_allocation.get(allocation)
+        if buffer is None:
+            buffer = self._by_allocation[allocation] = Buffer(next(self._numbers), backend, allocation)
+        return buffer
+
+    def view(self, array: Array) -> View:
+        return self.of(array.backend, allocation_of(array)).view(array)
+
+
+class Entry:
+    """One step of a program. A write may leave any part of its view as it was."""
+
+    @property
+    def reads(self) -> Sequence[View]:
+        return ()
+
+    @property
+    def writes(self) -> Sequence[View]:
+        return ()
+
+
+@dataclass(eq=False)
+class LaunchEntry(Entry):
+    """A `Launch` with views for its arrays, and no queue."""
+
+    overload: Overload
+    ranges: tuple[range, ...]
+    views: Sequence[View]
+    scalars: Sequence[Any]
+    workgroup: tuple[int, ...]
+
+    @property
+    def reads(self) -> Sequence[View]:
+        return [self.views[n] for n in self.overload.reads]
+
+    @property
+    def writes(self) -> Sequence[View]:
+        return [self.views[n] for n in self.overload.writes]
+
+
+@dataclass(eq=False)
+class CopyEntry(Entry):
+    """Between views of one shape and dtype that do not overlap."""
+
+    target: View
+    source: View
+
+    @property
+    def reads(self) -> Sequence[View]:
+        return [self.source]
+
+    @property
+    def writes(self) -> Sequence[View]:
+        return [self.target]
+
+
+@dataclass(eq=False)
+class FillEntry(Entry):
+    """Zeros for a row of bytes. Any other fill is a launch."""
+
+    target: View
+
+    @property
+    def writes(self) -> Sequence[View]:
+        return [self.target]
+
+
+@dataclass(eq=False)
+class HostEntry(Entry):
+    """A transfer or a Python function. It holds its own memory, so it cannot be bound to other, nor moved."""
+
+    command: Command
+    views: Sequence[View]
+
+    @property
+    def reads(self) -> Sequence[View]:
+        return self.views
+
+    writes = reads
