@@ -18,15 +18,10 @@ class Command:
     code: Any = None  # what must stay loaded until it ends
     host: Any = None  # host memory that it uses after it returns
     fits_graph = True  # else a replay does it from Python
-    block: Any = None
 
     def __call__(self, stream: Stream) -> Any:
         """Returns any scratch memory that must last until the work ends."""
         raise NotImplementedError
-
-    @property
-    def work(self) -> Command:
-        return self
 
 
 class Run(Command):

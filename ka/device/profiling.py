@@ -8,7 +8,7 @@ from typing import NamedTuple, Self, TypeAlias
 
 from ka import stopwatch
 from ka.abi.contract import Device, Marker
-from ka.device import devices, interception
+from ka.device import devices
 from ka.device.queues import open_profiles
 from ka.launch.native import switch
 from ka.locks import Lock
@@ -41,14 +41,14 @@ class Profile:
         self._scope.enter_context(switch.bypassed())
         with _lock:
             open_profiles.append(self)
-            interception.profiler, stopwatch.listener = True, _add_compile
+            stopwatch.listener = _add_compile
         return self
 
     def __exit__(self, *exception: object) -> None:
         with _lock:
             open_profiles.remove(self)
             if not open_profiles:
-                interception.profiler = stopwatch.listener = None
+                stopwatch.listener = None
         self._scope.close()
 
     def _add_launch(self, key: _Key, start: Marker, end: Marker) -> None:

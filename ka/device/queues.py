@@ -33,9 +33,6 @@ _NO_CHANGE = nullcontext()
 _is_shared = attrgetter("shared")
 
 
-Step = HostCall
-
-
 class HasDevice(Protocol):
     """An `OpenDevice`, or its `ka.Backend`."""
 
@@ -44,8 +41,6 @@ class HasDevice(Protocol):
 
 
 class _CurrentQueues(local):
-    graph: Any = None
-
     def __init__(self) -> None:
         self.queues: dict[OpenDevice, Queue] = {}
 

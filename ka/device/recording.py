@@ -20,6 +20,7 @@ from typing import Any
 from weakref import WeakSet, ref
 
 from ka.abi.contract import Allocation
+from ka.device.commands import Command
 from ka.errors import Error
 
 
@@ -42,9 +43,9 @@ class Recorder:
         """Likewise for `target[...] = value`."""
         return self.below is not None and self.below.assign(target, value)
 
-    def command(self, queue: Any, step: Any) -> bool:
-        """Likewise for a step on its way to a queue: a copy, a fill, a transfer, a host call or a lowered launch."""
-        return self.below is not None and self.below.command(queue, step)
+    def command(self, queue: Any, command: Command) -> bool:
+        """Likewise for a command on its way to a queue: a copy, a fill, a transfer, a host call or a lowered launch."""
+        return self.below is not None and self.below.command(queue, command)
 
     def allocated(self, allocation: Allocation) -> None:
         """This memory is new, and has no contents yet."""

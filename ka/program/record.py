@@ -19,7 +19,7 @@ from ka.device.commands import Command
 from ka.launch.overloads import Overload
 from ka.memory.arrays import Array
 from ka.memory.backends import Backend
-from ka.memory.views import address_of, allocation_of, array_at
+from ka.memory.views import address_of, allocation_of, array_at, layout_of
 
 Bindings: TypeAlias = Mapping["Buffer", Allocation]
 _BYTE = np.dtype(np.uint8)
@@ -35,7 +35,8 @@ class Buffer:
         self.address, self.nbytes = allocation.address, allocation.nbytes
 
     def view(self, array: Array) -> View:
-        return View(self, address_of(array) - self.address, array.shape, array.strides, array.dtype)
+        shape, strides, dtype, _ = layout_of(array)
+        return View(self, address_of(array) - self.address, shape, strides, dtype)
 
     def bytes_at(self, address: int, nbytes: int) -> View:
         return View(self, address - self.address, (nbytes,), (1,), _BYTE)
@@ -50,10 +51,12 @@ class View(NamedTuple):
     strides: tuple[int, ...]
     dtype: np.dtype[Any]
 
+    def place(self, bindings: Bindings) -> tuple[Allocation, int]:
+        allocation = bindings[self.buffer]
+        return allocation, allocation.address + self.offset
+
     def bound(self, bindings: Bindings) -> Array:
-        buffer, offset, *layout = self
-        allocation = bindings[buffer]
-        return array_at(buffer.backend, allocation, allocation.address + offset, *layout)  # type: ignore[arg-type]
+        return array_at(self.buffer.backend, *self.place(bindings), self.shape, self.strides, self.dtype)
 
 
 class Buffers:
@@ -106,7 +109,7 @@ class LaunchEntry(Entry):
 
 @dataclass(eq=False)
 class CopyEntry(Entry):
-    """Between views of one shape and dtype that do not overlap."""
+    """Between views of one shape and dtype that do not overlap. Within a device, they are rows of bytes."""
 
     target: View
     source: View

@@ -91,7 +91,7 @@ def test_sums_broadcasts_and_extremes_need_no_tape(ka_backend, monkeypatch):
     if not is_thorough(ka_backend):
         pytest.skip("KA_ARRAY_ROUNDS=2 runs this on OpenCL")
     slots, forward = [], Recording.forward
-    monkeypatch.setattr(Recording, "forward", lambda self: (slots.append(self.plan.slots), forward(self)))
+    monkeypatch.setattr(Recording, "forward", lambda self: (slots.append(self.plan.passes.slots), forward(self)))
     ad.grad(lambda x: xp.max(xp.exp(x * x[0]).sum(0)) + x.mean())(ka_backend.ones((300, 70)))
     assert slots and not any(slots)
 

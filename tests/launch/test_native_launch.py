@@ -12,7 +12,7 @@ from numpy.lib.stride_tricks import as_strided
 from numpy.testing import assert_array_equal
 
 import ka
-from ka.device import interception
+from ka.device import recording
 from ka.launch import calls
 
 SHIFT = 0.0
@@ -213,11 +213,13 @@ def test_no_reference_is_gained_or_lost(warm):
 def test_an_observer_sees_every_launch(warm):
     scale, y, x, seen = ka.kernel(scale_function).forall(2), np.zeros(2), np.ones(2), []
     warm(lambda: scale(y, x))
-    interception.observe(SimpleNamespace(launch=seen.append))
+    recorder = recording.Recorder()
+    recorder.launch = seen.append
+    recording.put_at_bottom(recorder)
     try:
         scale(y, x)
     finally:
-        interception.observe(None)
+        recording.remove(recorder)
     scale(y, x)
     assert len(seen) == warm.seen == 1
 

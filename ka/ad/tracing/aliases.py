@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from ka.abi.contract import Allocation
+from ka.ad.elementwise import copy_kernel, launch_elementwise
 from ka.device.recording import deferred_on, untraced
 from ka.errors import DifferentiationError
 from ka.language import atomic_max, global_id
 from ka.launch.dispatch import kernel
-from ka.memory import transfers
 from ka.memory.arrays import Array
 from ka.memory.views import address_of, allocation_of, current_queue, is_contiguous, peek, reaches, span_of, view_of
 from ka.tracebacks import calling_line
@@ -38,7 +38,7 @@ def same_bits(a: Array, b: Array) -> bool:
         return bool(np.array_equal(peek(_bits(a)), peek(_bits(b))))
     with untraced():
         differs = a.backend.zeros(1, np.int32)
-        transfers.launch_elementwise(_compare, [_bits(a), _bits(b)], differs)
+        launch_elementwise(_compare, [_bits(a), _bits(b)], differs)
     return not peek(differs)[0]
 
 
@@ -82,7 +82,7 @@ class SharedMemory:
                 queue.copy(allocation_of(copy), address_of(copy), allocation, address_of(written), written.nbytes)
             else:
                 with untraced():
-                    transfers.launch_elementwise(transfers.copy_kernel, [_bits(copy), _bits(written)])
+                    launch_elementwise(copy_kernel, [_bits(copy), _bits(written)])
 
     def renew(self) -> None:
         """ka has put earlier contents back."""

@@ -20,7 +20,7 @@ from ka.device.recording import under
 from ka.errors import DifferentiationError, Error
 from ka.memory.arrays import Array
 from ka.memory.backends import backend
-from ka.memory.views import address_of, allocation_of, array_at, peek
+from ka.memory.views import make_read_only, peek
 from ka.tracebacks import calling_line
 from ka.tracked import concrete
 
@@ -85,8 +85,8 @@ def _without(tracer: Tracer, leaf: Any) -> Any:
     with under(tracer.below):
         tracer.before_access([leaf], [])
         copy = leaf.copy()
-    layout = address_of(copy), copy.shape, copy.strides, copy.dtype
-    return array_at(copy.backend, allocation_of(copy), *layout, writable=False)  # the caller would not see an update
+    make_read_only(copy)  # the caller would not see an update
+    return copy
 
 
 def _peeked(value: Any) -> Any:

@@ -67,9 +67,7 @@ def signing(operation: Operation) -> Operation:
     def sign(inputs: Sequence[Array]) -> list[Array]:
         outputs, provenance = _with_provenance(operation, inputs)
         if provenance.has_left_behind(outputs):
-            outputs, provenance = _with_provenance(
-                operation, inputs
-            )  # later runs are like this one, and not like the first
+            outputs, provenance = _with_provenance(operation, inputs)  # later runs are like this, not the first
         origin = provenance.of_results(outputs)
         signature = origin.digest + np.array(sketch(outputs) if origin.is_doubtful else (0.0, 0.0)).tobytes()
         home = inputs[0].backend if inputs else backend("cpu")

@@ -12,7 +12,7 @@ from ka.launch.record import Launch
 from ka.memory import overlap
 from ka.memory.arrays import Array
 from ka.memory.backends import Backend
-from ka.memory.views import allocation_of, view_of
+from ka.memory.views import allocation_of, layout_of, view_of
 
 _MAX_PLANS = 256  # of one overload
 
@@ -22,7 +22,7 @@ def plan_for(launch: Launch, active: tuple[int, ...], floats: tuple[int, ...]) -
     overload, _, ranges, arrays, _, workgroup = launch
     apart = {allocation for allocation in map(allocation_of, arrays) if not allocation.shared}
     overlaps = () if len(apart) == len(arrays) else overlap.find(arrays, {*overload.writes, *active})
-    key = ranges, workgroup, active, floats, overlaps, *[(array.shape, array.strides) for array in arrays]
+    key = ranges, workgroup, active, floats, overlaps, *map(layout_of, arrays)
     plans: dict[Hashable, tuple[ReversePlan, list[Array]]] = overload.remembered("reverse plans", dict)
     found = plans.get(key)
     if found is None or not found[0].suits_scalars(launch):

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+from ka.ad.elementwise import launch_elementwise
 from ka.ad.modes import Recording
 from ka.ad.shares import distinct, repeats, sum_dtype
 from ka.ad.tracing.floats import Float, times
@@ -15,7 +16,7 @@ from ka.ad.tracing.tracer import numbers
 from ka.ad.wide_shadows import WideShadows, layout_of
 from ka.language import global_id
 from ka.launch.dispatch import kernel
-from ka.memory import overlap, transfers
+from ka.memory import overlap
 from ka.memory.arrays import Array
 from ka.program.record import View
 
@@ -37,7 +38,7 @@ def add_into(target: Array, source: Array) -> None:
             index = (*[slice(None)] * axis, slice(n, n + 1))
             add_into(target[index], source[index])
     elif target.size:
-        transfers.launch_elementwise(_add, [target, source])
+        launch_elementwise(_add, [target, source])
 
 
 class Sweep:

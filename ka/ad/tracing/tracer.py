@@ -16,20 +16,22 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 import numpy as np
 
 from ka import custom_rules, language, trees
+from ka.ad.elementwise import copy_kernel, fill_kernel, launch_elementwise
 from ka.ad.tracing.aliases import SharedMemory
 from ka.ad.tracing.argument_copies import ArgumentCopies, array_or_none
 from ka.ad.tracing.faults import Outcomes
 from ka.ad.tracing.floats import Float, settled
 from ka.ad.tracing.regions import Region, Regions
 from ka.custom_rules import warn_if_ruled
-from ka.device import interception, recording
+from ka.device import recording
 from ka.device.queues import Queue
 from ka.device.recording import Recorder, Watchlist, beneath_tracers, under, untraced
 from ka.errors import DifferentiationError, Error
+from ka.launch.native import switch
 from ka.launch.overloads import Overload
 from ka.launch.record import Launch, submit
 from ka.location import Location
-from ka.memory import geometry, overlap, transfers
+from ka.memory import geometry, overlap
 from ka.memory.arrays import Array, HostArray
 from ka.memory.backends import Backend
 from ka.memory.interop.foreign import Borrowed, as_array
@@ -107,8 +109,7 @@ class Tracer(Recorder, ABC):
             recording.enrol(self, recording.watching_shared, False)
             self.watchlist.clear()
         with _lock:
-            interception.observe(interception.RECORDERS if recording.watching else None)
-            interception.on_report = recording.report if recording.watching else None
+            switch.bypass(self, is_listed)
             custom_rules.divert_calls(host_rules.call if recording.watching else None)
 
     def pause_for(self, work: Callable[[], None]) -> None:
@@ -176,7 +177,7 @@ class Tracer(Recorder, ABC):
             return provenance.during(partial(self.assign, target, value), is_watching=False)
         if isinstance(value, Float):
             if target.size:
-                _assign_by(transfers.fill_kernel, [target], value)
+                _assign_by(fill_kernel, [target], value)
             return True
         if not any(map(is_differentiated, [target, *sources])):
             for tracer in chain():
@@ -198,7 +199,7 @@ class Tracer(Recorder, ABC):
             source, 0, target.shape, geometry.broadcast_strides(source.shape, source.strides, target.shape)
         )
         if target.size:
-            _assign_by(transfers.copy_kernel, [target, source])
+            _assign_by(copy_kernel, [target, source])
         return True
 
     def launch(self, launch: Launch) -> bool:
@@ -280,7 +281,7 @@ class Tracer(Recorder, ABC):
 def _assign_by(elementwise: Any, arrays: list[Array], *scalars: Any) -> None:
     outer, thread.assigning = thread.assigning, True
     try:
-        transfers.launch_elementwise(elementwise, arrays, *scalars)
+        launch_elementwise(elementwise, arrays, *scalars)
     finally:
         thread.assigning = outer
 

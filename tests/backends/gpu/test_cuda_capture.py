@@ -54,7 +54,7 @@ def test_ordering_every_stream_waits_for_a_capture(gpu, work):
     stream = gpu.device.default_stream
     with ThreadPoolExecutor(1) as pool:
         result = pool.submit(other_thread)
-        replay = gpu.device.make_graph([pause, *(step.work for step in graph._steps)], stream)
+        replay = gpu.device.make_graph([pause, *graph._commands], stream)
         assert result.result().tolist() == [1] * 8
     replay(stream)
     assert x.tolist() == [1] * 8

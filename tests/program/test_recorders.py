@@ -4,10 +4,13 @@ import numpy as np
 import pytest
 
 import ka
-from ka.device import interception
+from ka.device import recording
+from ka.tracked import Tracked
 
 
-class Recorder(list):
+class Log(recording.Recorder, list):
+    differentiates = True  # so that no fast path passes it by
+
     def __bool__(self):
         return True
 
@@ -21,15 +24,15 @@ class Recorder(list):
         self.append(("expose",))
 
 
-class Three(interception.Tracked):
+class Three(Tracked):
     concrete = np.float32(3)
 
 
 @pytest.fixture
 def events():
-    interception.observe(recorder := Recorder())
+    recording.put_at_bottom(recorder := Log())
     yield recorder
-    interception.observe(None)
+    recording.remove(recorder)
 
 
 def test_changes_are_seen_once_and_tracked_numbers_stay_whole(ka_backend, events):
