@@ -31,7 +31,9 @@ class Three(Tracked):
 @pytest.fixture
 def events():
     recording.put_at_bottom(recorder := Log())
+    recording.watching.append(recorder)
     yield recorder
+    recording.watching.remove(recorder)
     recording.remove(recorder)
 
 
