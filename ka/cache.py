@@ -86,19 +86,19 @@ def digest(*parts: str | bytes) -> str:
 def _source_stamp(package: str) -> str:
     """Changes when a package is edited or upgraded. It reads sizes and times, as reading the files would be slow."""
 
-    def stamps(path: str) -> Iterator[str]:
-        if os.path.isdir(path):
-            for name in sorted(os.listdir(path)):
-                if name.endswith(".py") or ("." not in name and name != "__pycache__"):
-                    yield from stamps(os.path.join(path, name))
-        else:
-            with suppress(OSError):
+    def stamps(path: str, name: str) -> Iterator[str]:
+        with suppress(OSError):
+            if name.endswith(".py") or not os.path.isdir(path):
                 status = os.stat(path)
-                yield f"{os.path.basename(path)} {status.st_size} {status.st_mtime_ns};"
+                yield f"{name} {status.st_size} {status.st_mtime_ns};"
+                return
+            for inner in sorted(os.listdir(path)):
+                if inner.endswith(".py") or ("." not in inner and inner != "__pycache__"):
+                    yield from stamps(path + os.sep + inner, inner)
 
     module = sys.modules.get(package)
     roots = getattr(module, "__path__", None) or [getattr(module, "__file__", None) or ""]
-    return digest(str(getattr(module, "__version__", "")), *[stamp for root in roots for stamp in stamps(root)])
+    return digest(str(getattr(module, "__version__", "")), *["".join(stamps(root, "")) for root in roots])
 
 
 def folder() -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from operator import attrgetter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -15,11 +15,16 @@ from ka.memory.backends import Backend
 from ka.memory.geometry import Ints
 from ka.memory.interop.foreign import Borrowed
 
+if TYPE_CHECKING:
+    from ka.memory.streams import Stream
+
 address_of: Callable[[Array], int] = attrgetter("_address")
 allocation_of: Callable[[Array], Allocation] = attrgetter("_allocation")
 is_writable: Callable[[Array], bool] = attrgetter("_writable")
 layout_of: Callable[[Array], tuple[Ints, Ints, np.dtype[Any], Backend]]
 layout_of = attrgetter("_shape", "_strides", "_dtype", "_backend")
+backend_of: Callable[[Queue], Backend] = attrgetter("owner.face")
+queue_behind: Callable[[Stream], Queue] = attrgetter("_queue")
 default_queue: Callable[[Backend], Queue] = attrgetter("_default")
 current_queue: Callable[[Backend], Queue] = attrgetter("_queue")
 
