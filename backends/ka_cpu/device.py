@@ -12,11 +12,11 @@ from ka.abi.contract import Allocation, Device, Limits, Stream
 from ka.abi.reports import Reports
 from ka.errors import BackendError
 from ka_cpu import target
-from ka_cpu.program import Program
+from ka_cpu.binary import CpuBinary
 from ka_cpu.runtime import numba_pool
-from ka_cpu.runtime.allocator import Allocator
+from ka_cpu.runtime.allocator import Allocator, address_of
 from ka_cpu.runtime.executable import CpuExecutable
-from ka_cpu.runtime.team import team
+from ka_cpu.runtime.scheduler import scheduler
 
 if TYPE_CHECKING:
     from ka.ir import Kernel
@@ -31,13 +31,13 @@ class CpuStream(Stream):
         self._device = device
 
     def collect(self) -> Reports | None:
-        return team.collect()
+        return scheduler.collect()
 
     def upload(self, target: Allocation, address: int, source: np.ndarray[Any, Any]) -> None:
-        self._move(address, source.ctypes.data, source.nbytes)
+        self._move(address, address_of(source), source.nbytes)
 
     def download(self, target: np.ndarray[Any, Any], source: Allocation, address: int) -> None:
-        self._move(target.ctypes.data, address, target.nbytes)
+        self._move(address_of(target), address, target.nbytes)
 
     def copy(self, target: Allocation, to: int, source: Allocation, at: int, nbytes: int) -> None:
         self._move(to, at, nbytes)
@@ -47,11 +47,11 @@ class CpuStream(Stream):
 
     def _move(self, to: int, source: int | None, nbytes: int) -> None:
         done = 0
-        if nbytes >= _BULK_BYTES and team.has_threads and (source is None or abs(to - source) >= nbytes):
+        if nbytes >= _BULK_BYTES and scheduler.has_threads and (source is None or abs(to - source) >= nbytes):
             from ka_cpu.runtime import bulk
 
             done, word = nbytes - nbytes % 4, np.uint32(0)
-            with team:
+            with scheduler:
                 if source is None:
                     bulk.fill(self._device, to, nbytes // 4, word)
                 else:
@@ -98,15 +98,15 @@ class CpuDevice(Device):
     def cache_key(self) -> str:
         return f"cpu {target.describe(self._level)}"
 
-    def compile(self, kernel: Kernel) -> Program:
+    def compile(self, kernel: Kernel) -> CpuBinary:
         from ka.machine import toolchain
         from ka_cpu.llvm.module import generate
 
         host = target.find(self._level)
         text, traits = generate(kernel, host)
-        return Program(toolchain.build(text, ["run"], host.cpu, host.features), traits)
+        return CpuBinary(toolchain.build(text, ["run"], host.cpu, host.features), traits)
 
-    def load(self, compiled: Program) -> CpuExecutable:
+    def load(self, compiled: CpuBinary) -> CpuExecutable:
         return CpuExecutable(compiled, self)
 
     def render(self, kernel: Kernel, stage: str) -> str:

@@ -15,7 +15,7 @@ _LEVELS["avx512"] = ("x86-64-v4", "avx512vl")
 _IDENTIFYING = ("vendor_id", "cpu family", "model", "flags", "Features", "CPU implementer", "CPU part")
 
 
-class Target(NamedTuple):
+class CpuTarget(NamedTuple):
     cpu: str
     features: str
     vector_bytes: int
@@ -48,21 +48,17 @@ def requested_level() -> str:
     return level
 
 
-def toolchain() -> str:
-    import llvmlite
-
-    machine = os.uname().machine if hasattr(os, "uname") else ""
-    return f"{sys.platform} {machine} llvmlite {llvmlite.__version__}"
-
-
 def describe(level: str) -> str:
     """Text that differs wherever `find(level)` or the object format does."""
+    import llvmlite
+
     found = [processor().get(key, "") for key in _IDENTIFYING]
-    return " ".join([toolchain(), level, *(found if any(found) else find(level)[:2])])
+    system = f"{sys.platform} {os.uname().machine if hasattr(os, 'uname') else ''} llvmlite {llvmlite.__version__}"
+    return " ".join([system, level, *(found if any(found) else find(level)[:2])])
 
 
 @cache
-def find(level: str) -> Target:
+def find(level: str) -> CpuTarget:
     import llvmlite.binding as llvm
 
     if level:
@@ -74,8 +70,10 @@ def find(level: str) -> Target:
         host = llvm.get_host_cpu_features()
         cpu, features, names = llvm.get_host_cpu_name(), host.flatten(), [name for name in host if host[name]]
     if not level and llvm.get_process_triple().startswith(("aarch64", "arm64")):
-        return Target(cpu, features, 16, 32, True, False, False, True, True)
+        return CpuTarget(cpu, features, 16, 32, True, False, False, True, True)
     wide = "avx512vl" in names and "avx512bw" in names
     vector_bytes = 64 if wide else 32 if "avx" in names else 16
     registers = 32 if wide else 16
-    return Target(cpu, features, vector_bytes, registers, "fma" in names, wide, "avx" in names, "f16c" in names, wide)
+    return CpuTarget(
+        cpu, features, vector_bytes, registers, "fma" in names, wide, "avx" in names, "f16c" in names, wide
+    )

@@ -12,7 +12,7 @@ from typing import TypeVar
 
 from ka import cache
 from ka.locks import Lock
-from ka.machine.image import Image, Mapping, c_function
+from ka.machine.image import Image, LoadedImage, c_function
 
 _T = TypeVar("_T")
 
@@ -44,7 +44,7 @@ def load_helper(source: ModuleType, *exports: str, **symbols: int) -> dict[str, 
             key = f"{source.__name__} {exports} {sys.platform} {platform.machine()}"
             (image, imports), _ = cache.fetch_uncounted(key, build, source.__name__)
             found = {name: symbols[name] if name in symbols else c_function(name) for name in imports}
-            _loaded[source] = keep_for_good(Mapping(image, found)).addresses
+            _loaded[source] = keep_for_good(LoadedImage(image, found)).addresses
         return _loaded[source]
 
 
@@ -63,5 +63,5 @@ def load(text: str | Callable[[], str], name: str, symbols: dict[str, int] | Non
     with _lock:
         if key not in _addresses:
             image, _ = cache.fetch_uncounted("\n".join([*key, sysconfig.get_platform()]), build)
-            _addresses[key] = keep_for_good(Mapping(image, symbols)).addresses[name]
+            _addresses[key] = keep_for_good(LoadedImage(image, symbols)).addresses[name]
         return _addresses[key]

@@ -30,7 +30,7 @@ def c_function(name: str) -> int:
     return ctypes.cast(getattr(library, name), ctypes.c_void_p).value or 0
 
 
-class Mapping:
+class LoadedImage:
     """An image in executable memory, which is freed with this object."""
 
     def __init__(self, image: Image, symbols: dict[str, int] | None = None) -> None:

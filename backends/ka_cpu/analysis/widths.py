@@ -10,7 +10,7 @@ from ka_cpu.analysis.lanes import UNIFORM, UNIT, Lanes, hot_blocks
 from ka_cpu.analysis.row_loops import trips_as_lanes
 from ka_cpu.llvm.arithmetic import INLINE_FLOAT_OPS
 from ka_cpu.llvm.context import used_values
-from ka_cpu.target import Target
+from ka_cpu.target import CpuTarget
 
 _LOOPS = ("for", "loop")
 _ASSUMED_TRIPS = 32
@@ -70,7 +70,7 @@ def needs_item_order(kernel: Kernel) -> bool:
     return waits or any(op.name == "print" for op in kernel.body.walk())
 
 
-def choose_widths(kernel: Kernel, lanes: Lanes, target: Target) -> Widths:
+def choose_widths(kernel: Kernel, lanes: Lanes, target: CpuTarget) -> Widths:
     cost = _Cost(kernel, lanes, target)
     cost.add_block(kernel.body, 1.0, 1.0)
     if needs_item_order(kernel) or cost.prefers_one_lane:
@@ -98,7 +98,7 @@ def choose_widths(kernel: Kernel, lanes: Lanes, target: Target) -> Widths:
 class _Cost:
     """Cycles an item, with one lane and with many."""
 
-    def __init__(self, kernel: Kernel, lanes: Lanes, target: Target) -> None:
+    def __init__(self, kernel: Kernel, lanes: Lanes, target: CpuTarget) -> None:
         self.kernel, self.lanes, self.used, self.target = kernel, lanes, used_values(kernel), target
         self.scalar = self.vector = 0.25
         self.per_lane = 0.0  # the part of `vector` that is done lane by lane

@@ -14,7 +14,7 @@ from ka_cpu.llvm.frame import Frame
 from ka_cpu.llvm.masks import Mask
 from ka_cpu.llvm.memory import Place
 from ka_cpu.llvm.writer import POINTER, Reg, Writer, constant, spell
-from ka_cpu.target import Target
+from ka_cpu.target import CpuTarget
 
 _MAX_SHIFT = 8
 _MAX_TOTALS = 16
@@ -227,7 +227,7 @@ def _as_bits(w: Writer, value: Reg) -> Reg:
     return w.convert("bitcast", value, Type(f"uint{value.type.bits}"))
 
 
-def _combined(w: Writer, target: Target, kind: str, old: Reg, operands: Sequence[Reg]) -> Reg:
+def _combined(w: Writer, target: CpuTarget, kind: str, old: Reg, operands: Sequence[Reg]) -> Reg:
     if kind == "exchange":
         return operands[0]
     if kind == "cas":
@@ -244,7 +244,7 @@ def _swap(w: Writer, pointer: Reg, expected: Reg, value: Reg) -> Reg:
     return w.effect(value.type, 1, f"extractvalue {{{spell(value.type)}, i1}} {pair.text}, 0")
 
 
-def _locked(w: Writer, target: Target, kind: str, pointer: Reg, operands: Sequence[Reg]) -> Reg:
+def _locked(w: Writer, target: CpuTarget, kind: str, pointer: Reg, operands: Sequence[Reg]) -> Reg:
     type = operands[0].type
     if kind == "cas":
         return w.convert("bitcast", _swap(w, pointer, *operands), type)

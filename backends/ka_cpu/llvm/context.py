@@ -9,9 +9,9 @@ from ka.abi.block import layout
 from ka.ir import BOOL, I8, I64, U8, Const, Kernel, Memory, Op, Scope, Value
 from ka_cpu.analysis.lanes import Lanes, small_values
 from ka_cpu.analysis.sharing import Sharing
+from ka_cpu.binary import RECORD_BYTES, STREAM_FLAG
 from ka_cpu.llvm.writer import POINTER, Module, Reg, Writer, constant
-from ka_cpu.program import RECORD_BYTES, STREAM_FLAG
-from ka_cpu.target import Target
+from ka_cpu.target import CpuTarget
 
 _STACK_BYTES = 16 << 10  # more goes to the scratch memory, as a worker's stack may be small
 
@@ -43,7 +43,7 @@ def _needed_values(ops: list[Op]) -> set[Value]:
 
 
 class Context:
-    def __init__(self, kernel: Kernel, target: Target, lanes: Lanes, axis: int, module: Module) -> None:
+    def __init__(self, kernel: Kernel, target: CpuTarget, lanes: Lanes, axis: int, module: Module) -> None:
         self.kernel = kernel
         self.target = target
         self.lanes = lanes

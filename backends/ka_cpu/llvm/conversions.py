@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from ka.ir import BOOL, F16, F32, F64, I16, I32, I64, U32, Type
 from ka_cpu.llvm.writer import Reg, Writer, constant
-from ka_cpu.target import Target
+from ka_cpu.target import CpuTarget
 
 
-def cast(w: Writer, target: Target, x: Reg, to: Type) -> Reg:
+def cast(w: Writer, target: CpuTarget, x: Reg, to: Type) -> Reg:
     source = x.type
     if source is to:
         return x
@@ -32,7 +32,7 @@ def cast(w: Writer, target: Target, x: Reg, to: Type) -> Reg:
     return wide
 
 
-def _to_float(w: Writer, target: Target, x: Reg, to: Type) -> Reg:
+def _to_float(w: Writer, target: CpuTarget, x: Reg, to: Type) -> Reg:
     x = x.narrow or x
     opcode = "sitofp" if x.type.kind == "i" else "uitofp"
     if x.type is not I64 or x.lanes == 1 or target.converts_int64:
@@ -43,7 +43,7 @@ def _to_float(w: Writer, target: Target, x: Reg, to: Type) -> Reg:
     )[0]
 
 
-def _saturate(w: Writer, target: Target, x: Reg, to: Type) -> Reg:
+def _saturate(w: Writer, target: CpuTarget, x: Reg, to: Type) -> Reg:
     signed = to.kind == "i"
     low, beyond = (-(1 << (to.bits - 1)), 1 << (to.bits - 1)) if signed else (0, 1 << to.bits)
 
@@ -68,7 +68,7 @@ def _half_type(lanes: int) -> str:
     return "half" if lanes == 1 else f"<{lanes} x half>"
 
 
-def _from_half(w: Writer, target: Target, x: Reg) -> Reg:
+def _from_half(w: Writer, target: CpuTarget, x: Reg) -> Reg:
     if target.converts_float16:
         half = w.pure(F16, x.lanes, f"bitcast {x} to {_half_type(x.lanes)}", x)
         single = "float" if x.lanes == 1 else f"<{x.lanes} x float>"
@@ -82,7 +82,7 @@ def _from_half(w: Writer, target: Target, x: Reg) -> Reg:
     return w.convert("bitcast", w.binary("or", w.select(w.compare("slt", magnitude, 0x400), tiny, normal), sign), F32)
 
 
-def _to_half(w: Writer, target: Target, x: Reg) -> Reg:
+def _to_half(w: Writer, target: CpuTarget, x: Reg) -> Reg:
     if target.converts_float16:
         half = w.pure(F16, x.lanes, f"fptrunc {x} to {_half_type(x.lanes)}", x)
         bits = "i16" if x.lanes == 1 else f"<{x.lanes} x i16>"

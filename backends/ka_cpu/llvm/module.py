@@ -11,6 +11,7 @@ from ka.ir.ops import COLLECTIVES
 from ka_cpu.analysis.lanes import Lanes
 from ka_cpu.analysis.orientation import transposed
 from ka_cpu.analysis.widths import choose_widths, lane_axis, length_parameters, needs_item_order
+from ka_cpu.binary import ArrayArgument, AtomicArray, Ring, Traits
 from ka_cpu.llvm.context import Context, group_arrays
 from ka_cpu.llvm.frame import FAST
 from ka_cpu.llvm.nest import Nest, Unit
@@ -21,11 +22,10 @@ from ka_cpu.passes.interior import with_interior
 from ka_cpu.passes.unmasked_loops import add_votes
 from ka_cpu.passes.unravel import unravel
 from ka_cpu.passes.vector_math import expand_math
-from ka_cpu.program import Argument, Ring, Traits, Update
-from ka_cpu.target import Target
+from ka_cpu.target import CpuTarget
 
 
-def generate(kernel: Kernel, target: Target) -> tuple[str, Traits]:
+def generate(kernel: Kernel, target: CpuTarget) -> tuple[str, Traits]:
     if kernel.fastmath:
         kernel = _FastMarker(kernel).run()
     kernel = add_votes(expand_math(kernel, target.has_fma))
@@ -63,7 +63,7 @@ def _write_choice(module: Module, unit_words: Sequence[int]) -> None:
 
 
 def _write(
-    module: Module, name: str, kernel: Kernel, target: Target, axis: int, has_collectives: bool, sees_groups: bool
+    module: Module, name: str, kernel: Kernel, target: CpuTarget, axis: int, has_collectives: bool, sees_groups: bool
 ) -> Traits:
     def uniformity(kernel: Kernel) -> Callable[[Value], bool]:
         if not has_collectives:
@@ -92,8 +92,8 @@ def _write(
     context = Context(kernel, target, lanes, axis, module)
     Nest(context, widths, sees_groups, unit).write(name)
 
-    def argument(array: Memory) -> Argument:
-        return Argument(context.layout.addresses[array], array.ndim, array.type.value, array.is_complex)
+    def argument(array: Memory) -> ArrayArgument:
+        return ArrayArgument(context.layout.addresses[array], array.ndim, array.type.value, array.is_complex)
 
     def ring(axis: int, period: Value, reach: int) -> Ring:
         if isinstance(period, Const):
@@ -102,7 +102,7 @@ def _write(
 
     sharing = context.sharing
     updates = [
-        Update(
+        AtomicArray(
             argument(array),
             context.race_flags.get(array, 0),
             sharing.accumulated.get(array),

@@ -220,14 +220,13 @@ class Writer:
         result: Reg = self.call(f"llvm.{name}.{mangle(first.type, first.lanes)}", [first, *others], first, pure=True)
         return result
 
-    def call(self, function: str | Reg, args: Sequence[Reg], like: Reg | None = None, pure: bool = False) -> Any:
-        """Call by name or through a pointer. The result has the type of `like`."""
+    def call(self, function: str, args: Sequence[Reg], like: Reg | None = None, pure: bool = False) -> Any:
+        """The result has the type of `like`."""
         returns = spell(like.type, like.lanes) if like else "void"
-        if isinstance(function, str) and function not in self.module.functions:
+        if function not in self.module.functions:
             types = ", ".join([spell(arg.type, arg.lanes) for arg in args])
             self.module.functions[function] = f"declare {returns} @{function}({types})"
-        callee = f"@{function}" if isinstance(function, str) else function.text
-        text = f"call {returns} {callee}({', '.join(map(str, args))})"
+        text = f"call {returns} @{function}({', '.join(map(str, args))})"
         if like is None:
             return self.line(text)
         return self.pure(like.type, like.lanes, text, *args) if pure else self.effect(like.type, like.lanes, text)
@@ -364,14 +363,12 @@ class Writer:
             merged.append(a if a.text == b.text else self.effect(a.type, a.lanes, text))
         return merged
 
-    def leave_if(self, condition: Reg, result: Reg | None, before: Callable[[], object] = tuple) -> None:
+    def leave_if(self, condition: Reg, result: Reg) -> None:
         """Rarely, return from the function."""
         leave, stay = self.new_label(), self.new_label()
         self.fork(condition, leave, stay, likely=False)
         self.start(leave)
-        with self.scope(cold=True):
-            before()
-        self.line(f"ret {result or 'void'}")
+        self.line(f"ret {result}")
         self.start(stay)
 
     def loop(self, initial: Sequence[Reg], body: Callable[..., Sequence[Reg]]) -> list[Reg]:

@@ -1,4 +1,4 @@
-"""Host memory. Large blocks are used again, since the page faults of a fresh one cost more than filling it."""
+"""Host memory. Large buffers are used again, since the page faults of a fresh one cost more than filling it."""
 
 from __future__ import annotations
 
@@ -11,80 +11,88 @@ import numpy as np
 from ka.abi.contract import Allocation
 
 _RECYCLED_FROM = 128 << 10
-_SPARE_BLOCKS = 16
-_IDLE_BYTES = 64 << 20  # the most that spare blocks may add to the process's peak
+_SPARE_BUFFERS = 16
+_IDLE_BYTES = 64 << 20  # the most that spare buffers may add to the process's peak
 _PAGE = 4096
 # A large NumPy array starts 16 bytes into a page. On AMD, glibc copies four times slower to just past that place.
 _PLACE_IN_PAGE = 2048
 
 
-class Block(NamedTuple):
+class HostBuffer(NamedTuple):
     owner: np.ndarray[Any, Any]
     address: int
     nbytes: int
 
 
-def new_block(nbytes: int) -> Block:
+def address_of(array: np.ndarray[Any, Any]) -> int:
+    """Of a contiguous array. `array.ctypes.data` takes several times as long."""
+    try:
+        return ctypes.addressof(ctypes.c_char.from_buffer(array))
+    except (TypeError, ValueError):  # it is read-only or empty
+        return array.ctypes.data
+
+
+def new_buffer(nbytes: int) -> HostBuffer:
     """Aligned to 64 and not filled. It comes from NumPy, which asks for huge pages for large ones."""
     period, place = (64, 0) if nbytes < _RECYCLED_FROM else (_PAGE, _PLACE_IN_PAGE)
     owner = np.empty(nbytes + period - 1, np.uint8)
-    address = ctypes.addressof(ctypes.c_char.from_buffer(owner.data))
-    return Block(owner, address + (place - address) % period, nbytes)
+    address = address_of(owner)
+    return HostBuffer(owner, address + (place - address) % period, nbytes)
 
 
-class _Loan(Allocation):
-    """It gives its block back when the last array that uses it goes."""
+class _RecycledAllocation(Allocation):
+    """It gives its buffer back when the last array that uses it goes."""
 
-    __slots__ = ("lender",)
+    __slots__ = ("allocator",)
 
-    lender: Allocator
+    allocator: Allocator
 
     def __del__(self) -> None:
-        if lender := getattr(self, "lender", None):  # Ctrl-C may have come before it was set
-            lender.take_back(self.handle)
+        if allocator := getattr(self, "allocator", None):  # Ctrl-C may have come before it was set
+            allocator.take_back(self.handle)
 
 
 class Allocator:
-    """It takes no lock, as a block may come back in the middle of any call: each step on the deque is atomic."""
+    """It takes no lock, as a buffer may come back in the middle of any call: each step on the deque is atomic."""
 
     def __init__(self, spare_bytes: int) -> None:
         self._spare_bytes = spare_bytes
-        self._spare: deque[Block] = deque(maxlen=_SPARE_BLOCKS)
-        self._largest = 0  # of the blocks so far, which bounds the spare ones' sum
+        self._spare: deque[HostBuffer] = deque(maxlen=_SPARE_BUFFERS)
+        self._largest = 0  # of the buffers so far, which bounds the spare ones' sum
 
     def allocate(self, nbytes: int) -> Allocation:
         if nbytes < _RECYCLED_FROM:
-            owner, address, _ = new_block(nbytes)
-            return Allocation(address, nbytes, owner)
+            owner = np.empty(nbytes + 63, np.uint8)
+            return Allocation(address_of(owner) + 63 & -64, nbytes, owner)
         size = nbytes + -nbytes % _PAGE
-        block = self._reuse(size)
-        if block is None:
+        buffer = self._reuse(size)
+        if buffer is None:
             self._trim(_IDLE_BYTES)
             self._largest = max(self._largest, size)
             try:
-                block = new_block(size)
+                buffer = new_buffer(size)
             except MemoryError:
                 self._spare.clear()
-                block = new_block(size)
-        loan = _Loan(block.address, nbytes, block)
-        loan.lender = self
-        return loan
+                buffer = new_buffer(size)
+        allocation = _RecycledAllocation(buffer.address, nbytes, buffer)
+        allocation.allocator = self
+        return allocation
 
-    def _reuse(self, size: int) -> Block | None:
-        """The latest spare block of that size, which is the likeliest to be in the cache."""
+    def _reuse(self, size: int) -> HostBuffer | None:
+        """The latest spare buffer of that size, which is the likeliest to be in the cache."""
         others, found = [], None
         try:
-            while (block := self._spare.pop()).nbytes != size:
-                others.append(block)
-            found = block
+            while (buffer := self._spare.pop()).nbytes != size:
+                others.append(buffer)
+            found = buffer
         except IndexError:
             pass
         if others:
             self._spare.extend(reversed(others))
         return found
 
-    def take_back(self, block: Block) -> None:
-        self._spare.append(block)
+    def take_back(self, buffer: HostBuffer) -> None:
+        self._spare.append(buffer)
         if self._largest * len(self._spare) > self._spare_bytes:
             self._trim(self._spare_bytes)
 

@@ -1,25 +1,22 @@
 """Large fills, copies and merges, as kernels: one core cannot use all of the memory's bandwidth.
 
-The caller holds the team's turn.
+The caller holds the scheduler's lock.
 """
 
 from __future__ import annotations
 
-import struct
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 
-from ka_cpu.program import Program
-from ka_cpu.runtime.team import cached
-
-if TYPE_CHECKING:
-    from ka_cpu.device import CpuDevice
-    from ka_cpu.runtime.executable import CpuExecutable
+from ka.abi.block import BlockFormat
+from ka.abi.contract import Device
+from ka.cache import fetch_uncounted
 
 
-def _compile(device: CpuDevice, job: str, dtype: np.dtype[Any]) -> Program:
+def _compile(device: Device, operation: Any, dtype: np.dtype[Any]) -> tuple[Any, BlockFormat]:
     from ka.ir import Axis, Builder, Kernel, Memory, Param, Type, Value, const
 
     kernel = Kernel("bulk", [Axis.make(0, True, None)])
@@ -28,35 +25,39 @@ def _compile(device: CpuDevice, job: str, dtype: np.dtype[Any]) -> Program:
     b = Builder(kernel)
     i = b.id("position", 0)
     value: Value = kernel.scalars[0]
-    if job == "copy":
+    if operation == "copy":
         value = b.load(rows, [const(0), i])
-    elif job != "fill":
-        (value,) = b.for_(rows.shape[0], [b.load(target, [i])], lambda n, old: [b.op(job, old, b.load(rows, [n, i]))])
+    elif operation != "fill":
+        first = b.load(target, [i])
+        (value,) = b.for_(rows.shape[0], [first], lambda n, old: [b.op(operation, old, b.load(rows, [n, i]))])
     b.store(target, [i], value)
-    return device.compile(kernel)
+    return device.compile(kernel), BlockFormat.of(kernel)
 
 
 @cache
-def _executable(device: CpuDevice, job: str, dtype: np.dtype[Any]) -> CpuExecutable:
-    return device.load(cached(f"bulk {job} {dtype} {device.cache_key()}", lambda: _compile(device, job, dtype)))
+def _load(device: Device, operation: str, dtype: np.dtype[Any]) -> tuple[Any, BlockFormat]:
+    key = f"bulk {operation} {dtype} {device.cache_key()}"
+    (binary, block_format), _ = fetch_uncounted(key, lambda: _compile(device, operation, dtype), "ka_cpu")
+    return device.load(binary), block_format
 
 
-def _run(device: CpuDevice, job: str, to: int, count: int, rows: tuple[int, int, int], value: np.generic) -> None:
-    source, height, pitch = rows
-    words = (0, count, 0, 1, count, 1, to, count, 1, source, height, count, pitch, 1)
-    block = struct.pack("<14q8s", *words, value.tobytes())
-    _executable(device, job, value.dtype).launch_in_turn(block, (1,), (count,))
+def _run(device: Device, operation: str, to: int, count: int, rows: tuple[int, int, int], value: np.generic) -> None:
+    """`rows` are an address, how many there are, and the bytes from one to the next."""
+    (executable, block_format), (source, height, pitch) = _load(device, operation, value.dtype), rows
+    target = SimpleNamespace(shape=(count,), strides=(value.itemsize,))
+    arrays = target, SimpleNamespace(shape=(height, count), strides=(pitch, value.itemsize))
+    block, groups = block_format.pack(0, [range(count)], [count], (to, source), arrays, [value.item()])
+    executable.launch_with_lock(block, groups, (count,))
 
 
-def fill(device: CpuDevice, to: int, count: int, value: np.generic) -> None:
+def fill(device: Device, to: int, count: int, value: np.generic) -> None:
     _run(device, "fill", to, count, (0, 0, 0), value)
 
 
-def copy(device: CpuDevice, to: int, source: int, count: int, dtype: np.dtype[Any]) -> None:
+def copy(device: Device, to: int, source: int, count: int, dtype: np.dtype[Any]) -> None:
     _run(device, "copy", to, count, (source, 1, 0), dtype.type(0))
 
 
-def merge(device: CpuDevice, name: str, to: int, rows: np.ndarray[Any, Any]) -> None:
+def merge(device: Device, name: str, to: int, rows: np.ndarray[Any, Any]) -> None:
     """Combine each of `rows` into the contiguous array at `to`, by the op `name`."""
-    geometry = rows.ctypes.data, len(rows), rows.strides[0] // rows.itemsize
-    _run(device, name, to, rows.shape[1], geometry, rows.dtype.type(0))
+    _run(device, name, to, rows.shape[1], (rows.ctypes.data, len(rows), rows.strides[0]), rows.dtype.type(0))

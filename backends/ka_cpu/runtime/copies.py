@@ -5,15 +5,13 @@ from __future__ import annotations
 import ctypes
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from ka_cpu.program import Argument, Update
+from ka.abi.contract import Device
+from ka_cpu.binary import ArrayArgument, AtomicArray
 from ka_cpu.runtime import bulk
-
-if TYPE_CHECKING:
-    from ka_cpu.device import CpuDevice
 
 _UFUNCS: dict[str, np.ufunc] = {
     "add": np.add,
@@ -27,17 +25,13 @@ _BULK_BYTES = 1 << 20
 _APART = 128  # bytes between copies, so that they share no cache line
 
 
-def geometry(array: Argument, words: Sequence[int]) -> tuple[list[int], list[int]]:
+def geometry(array: ArrayArgument, words: Sequence[int]) -> tuple[list[int], list[int]]:
     """The shape and the strides, in scalars, that an argument block gives."""
-    shape = array.word + 1
-    strides = shape + array.ndim
-    return (
-        [*words[shape:strides], *[2] * array.is_complex],
-        [*words[strides : strides + array.ndim], *[1] * array.is_complex],
-    )
+    shape, strides = ([words[word] for word in numbers] for numbers in (array.extent_words, array.stride_words))
+    return shape + [2] * array.is_complex, strides + [1] * array.is_complex
 
 
-def overlaps_itself(array: Argument, words: Sequence[int]) -> bool:
+def overlaps_itself(array: ArrayArgument, words: Sequence[int]) -> bool:
     """Whether two indices may name one element, as in a broadcast view."""
     covered = 1
     for extent, stride in sorted(zip(*geometry(array, words)), key=lambda pair: abs(pair[1])):
@@ -59,7 +53,7 @@ def _identity(kind: str, dtype: np.dtype[Any]) -> Any:
 class Copies:
     """The first thread works on the array itself."""
 
-    def __init__(self, device: CpuDevice, update: Update, blocks: np.ndarray[Any, Any]) -> None:
+    def __init__(self, device: Device, update: AtomicArray, blocks: np.ndarray[Any, Any]) -> None:
         """Point all but the first of `blocks`, a row of words for each thread, at a new copy."""
         assert update.reduction
         array, dtype = update.array, np.dtype(update.array.dtype)
@@ -79,8 +73,7 @@ class Copies:
         else:
             storage.fill(neutral)
         blocks[1:, array.word] = self._copies.ctypes.data + storage.strides[0] * np.arange(len(blocks) - 1)
-        first_stride = array.word + 1 + array.ndim
-        blocks[1:, first_stride : first_stride + array.ndim] = [math.prod(shape[n + 1 :]) for n in range(array.ndim)]
+        blocks[1:, array.stride_words] = [math.prod(shape[n + 1 :]) for n in range(array.ndim)]
 
     def merge(self) -> None:
         target, ufunc = self._target, _UFUNCS[self._kind]

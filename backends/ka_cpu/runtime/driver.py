@@ -1,255 +1,185 @@
-"""The machine code that all kernels share: it deals tiles to threads, and launches without Python."""
+"""The machine code that all kernels share: it deals tiles to threads, and launches without Python.
+
+Python never runs this source; see `ka.machine.words`. `symbols.ka_scheduler` holds the `SchedulerWords`.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import time
+from typing import TYPE_CHECKING
 
+from ka.abi.block import AXIS_WORDS, FIRST_AXIS_WORD, GROUPS, SIZE, WORKGROUP
 from ka.abi.contract import DECLINED, LAUNCHED, REPORTED
 from ka.abi.reports import FAULT_CLAIM, PRINT_USED
-from ka.ir import I32, I64, Type
-from ka_cpu.llvm.writer import POINTER, Module, Reg, Writer, constant
-from ka_cpu.program import AXIS_WORDS, GROUPS, SIZE, WORKGROUP
-from ka_cpu.runtime.words import LoadedKernel, Phase, Plan, Seat, State
+from ka_cpu.runtime.structs import SIGACTION_WORDS, KernelWords, PhaseWords, SchedulerWords, ScheduleWords, WorkerWords
 
-EXPORTS = ("run_phase", "spawn", "entry", "lock", "unlock")
-_BOX_BYTES = 16 * 64
-_STATUS = constant(0, I32)
-_ZERO, _ONE, _NULL = constant(0), constant(1), Reg("null", POINTER)
+if TYPE_CHECKING:
+    from ka.machine.words import array, atomic_word, c, c_int, call, call_int, compare_exchange, fetch_add  # noqa: I001
+    from ka.machine.words import set_atomic_word, set_word, stack, symbols, word
 
-
-def text() -> str:
-    module = Module()
-    functions: dict[Callable[..., Reg | None], list[Type]] = {
-        _work: [POINTER] * 4,
-        _run_phase: [POINTER] * 3 + [I64] * 3,
-        _start: [POINTER],
-        _spawn: [POINTER] * 5 + [I64, I64, I32],
-        _entry: [POINTER] * 2,
-        _lock: [POINTER],
-        _unlock: [POINTER],
-    }
-    for function, types in functions.items():
-        writer, name = Writer(module, types), function.__name__[1:]
-        writer.finish(name, function(writer, *writer.parameters), "" if name in EXPORTS else "internal")
-    return module.text()
+EXPORTS = ("run_phase", "spawn", "entry", "interruptible_entry", "lock", "unlock")
+POSIX_FUNCTIONS = ("pthread_create", "pthread_join", "pthread_self", "clock_gettime", "sigaction", "signal")
+_SIGINT, _CLOCK = 2, getattr(time, "CLOCK_MONOTONIC", 0)
+_BOX_WORDS = 2 * 64
+_MANY = 1 << 31
+_KERNEL, _PHASE, _BLOCK, _THREADS = range(4)  # of a task
 
 
-def _get(w: Writer, structure: Reg, word: int | Reg) -> Reg:
-    return w.load(w.offset(structure, word), I64)
+def _worker(number: int) -> int:
+    return word(symbols.ka_scheduler, SchedulerWords.WORKERS) + 8 * WorkerWords.WORDS * number
 
 
-def _follow(w: Writer, structure: Reg, word: int) -> Reg:
-    return w.load(w.offset(structure, word), POINTER)
+def _run(kernel: int, block: int, box: int, worker: int, flags: int) -> None:
+    reports = word(symbols.ka_scheduler, SchedulerWords.REPORTS)
+    call(word(kernel, KernelWords.RUN), block, box, word(worker, WorkerWords.SCRATCH), reports, flags)
 
 
-def _set(w: Writer, structure: Reg, word: int | Reg, value: Reg) -> None:
-    w.store(value, w.offset(structure, word))
-
-
-def _array(w: Writer, *values: Reg) -> Reg:
-    array = w.alloca(8 * len(values))
-    for word, value in enumerate(values):
-        _set(w, array, word, value)
-    return array
-
-
-def _seat(w: Writer, state: Reg, number: Reg) -> Reg:
-    return w.offset(_follow(w, state, State.SEATS), w.mul(number, Seat.WORDS))
-
-
-def _run(w: Writer, routine: Reg, block: Reg, box: Reg, seat: Reg, flags: Reg) -> None:
-    reports = _follow(w, _follow(w, routine, LoadedKernel.STATE), State.REPORTS)
-    w.call(_follow(w, routine, LoadedKernel.RUN), [block, box, _follow(w, seat, Seat.SCRATCH), reports, flags], _STATUS)
-
-
-def _work(w: Writer, seats: Reg, _counts: Reg, _steps: Reg, job: Reg) -> None:
+def _work(workers: int, _counts: int, _steps: int, task: int) -> None:
     """One thread's share, with the signature that Numba calls."""
-    routine, phase, common, threads = _follow(w, job, 0), _follow(w, job, 1), _follow(w, job, 2), _get(w, job, 3)
-    state, rank, seat = (
-        _follow(w, routine, LoadedKernel.STATE),
-        _get(w, routine, LoadedKernel.RANK),
-        _follow(w, seats, 0),
-    )
-    own = _follow(w, seat, Seat.BLOCK)
-    block, box = w.select(w.compare("eq", own, _NULL), common, own), w.alloca(_BOX_BYTES)
-    faulted = w.offset(_follow(w, state, State.REPORTS), FAULT_CLAIM)
-
-    def place(from_last: Reg, tile: Reg) -> list[Reg]:
-        axis = w.sub(w.add(rank, -1), from_last)
-        words = w.offset(phase, w.add(w.mul(axis, Phase.AXIS_WORDS), Phase.AXES))
-        count = _get(w, words, Phase.COUNT)
-        start = w.add(_get(w, words, Phase.FIRST), w.mul(w.binary("urem", tile, count), _get(w, words, Phase.PITCH)))
-        length = w.intrinsic("smin", _get(w, words, Phase.LENGTH), w.sub(_get(w, words, Phase.LIMIT), start))
-        _set(w, box, w.mul(axis, 2), start)
-        _set(w, box, w.add(w.mul(axis, 2), 1), w.add(start, length))
-        return [w.binary("udiv", tile, count)]
-
-    def run_tile(tile: Reg) -> None:
-        w.leave_if(w.compare("ne", w.effect(I64, 1, f"load atomic i64, {faulted} monotonic, align 8"), 0), None)
-        w.count(_ZERO, rank, place, initial=[tile])
-        _run(w, routine, block, box, seat, _get(w, routine, LoadedKernel.FLAGS))
-
-    def drain(distance: Reg) -> None:
-        victim = _seat(w, state, w.binary("urem", w.add(_get(w, seat, Seat.NUMBER), distance), threads))
-
-        def take() -> list[Reg]:
-            tile = w.effect(I64, 1, f"atomicrmw add {w.offset(victim, Seat.NEXT)}, i64 1 monotonic")
-            is_left = w.compare("slt", tile, _get(w, victim, Seat.END))
-            w.branch(is_left, lambda: run_tile(tile))
-            return [is_left]
-
-        w.loop([], take)
-
-    w.count(_ZERO, threads, drain)
+    kernel, phase, threads, worker = word(task, _KERNEL), word(task, _PHASE), word(task, _THREADS), word(workers, 0)
+    block = word(worker, WorkerWords.BLOCK) if word(worker, WorkerWords.BLOCK) else word(task, _BLOCK)
+    rank, box = word(kernel, KernelWords.RANK), stack(_BOX_WORDS)
+    reports = word(symbols.ka_scheduler, SchedulerWords.REPORTS)
+    for distance in range(threads):
+        victim = _worker((word(worker, WorkerWords.NUMBER) + distance) % threads)
+        while True:
+            tile = fetch_add(victim, WorkerWords.NEXT, 1)
+            if tile >= word(victim, WorkerWords.END):
+                break
+            if atomic_word(reports, FAULT_CLAIM):
+                return
+            for from_last in range(rank):
+                axis = rank - 1 - from_last
+                tiles = phase + 8 * (PhaseWords.AXES + PhaseWords.AXIS_WORDS * axis)
+                count = word(tiles, PhaseWords.COUNT)
+                start = word(tiles, PhaseWords.FIRST) + tile % count * word(tiles, PhaseWords.PITCH)
+                length = min(word(tiles, PhaseWords.LENGTH), word(tiles, PhaseWords.LIMIT) - start)
+                set_word(box, 2 * axis, start)
+                set_word(box, 2 * axis + 1, start + length)
+                tile //= count
+            _run(kernel, block, box, worker, word(kernel, KernelWords.FLAGS))
 
 
-def _run_phase(w: Writer, routine: Reg, phase: Reg, block: Reg, first: Reg, stop: Reg, threads: Reg) -> None:
+def run_phase(kernel: int, phase: int, block: int, first: int, stop: int, threads: int) -> None:
     """Each thread starts on the same tiles in every launch, which are then still in its cache."""
-    state = _follow(w, routine, LoadedKernel.STATE)
-    # All threads or one: OpenMP ends those that a smaller team leaves idle.
-    threads = w.select(w.compare("sgt", w.sub(stop, first), 1), threads, 1)
-
-    def deal(number: Reg) -> None:
-        for word, share in ((Seat.NEXT, number), (Seat.END, w.add(number, 1))):
-            edge = w.add(first, w.binary("udiv", w.mul(w.sub(stop, first), share), threads))
-            _set(w, _seat(w, state, number), word, edge)
-
-    w.count(_ZERO, threads, deal)
-    job = _array(w, routine, phase, block, threads)
-    args = [_array(w, _seat(w, state, _ZERO)), _array(w, threads), _array(w, constant(8 * Seat.WORDS)), job]
-    shape = [_ZERO, _ONE, w.convert("trunc", threads, I32)]
-    w.branch(
-        w.compare("eq", threads, 1),
-        lambda: w.call("work", args),
-        lambda: w.call(_follow(w, state, State.PARALLEL_FOR), [Reg("@work", POINTER), *args, *shape]),
-    )
+    if stop - first <= 1:  # all threads or one: OpenMP ends those that a smaller team leaves idle
+        threads = 1
+    for number in range(threads):
+        set_word(_worker(number), WorkerWords.NEXT, first + (stop - first) * number // threads)
+        set_word(_worker(number), WorkerWords.END, first + (stop - first) * (number + 1) // threads)
+    workers, counts, steps = array(_worker(0)), array(threads), array(8 * WorkerWords.WORDS)
+    task = array(kernel, phase, block, threads)
+    if threads == 1:
+        _work(workers, counts, steps, task)
+    else:
+        call(
+            word(symbols.ka_scheduler, SchedulerWords.PARALLEL_FOR), _work, workers, counts, steps, task, 0, 1, threads
+        )
 
 
-def _start(w: Writer, seat: Reg) -> Reg:
-    w.call("work", [_array(w, seat), _NULL, _NULL, _follow(w, seat, Seat.JOB)])
-    return _NULL
+def _start(worker: int) -> None:
+    _work(array(worker), 0, 0, word(worker, WorkerWords.TASK))
 
 
-def _spawn(w: Writer, _function: Reg, seats: Reg, counts: Reg, steps: Reg, job: Reg, *_: Reg) -> None:
+def spawn(_function: int, workers: int, counts: int, steps: int, task: int) -> None:
     """Stands in for Numba's `parallel_for`, with new threads. The tiles of one that cannot start go to the others."""
-    state, threads = _follow(w, _follow(w, job, 0), LoadedKernel.STATE), _get(w, counts, 0)
-
-    def create(number: Reg) -> None:
-        seat = _seat(w, state, number)
-        _set(w, seat, Seat.JOB, job)
-        args = [w.offset(seat, Seat.THREAD), _NULL, Reg("@start", POINTER), seat]
-        failed = w.compare("ne", w.call(_follow(w, state, State.THREAD_CREATE), args, _STATUS), 0)
-        w.branch(failed, lambda: _set(w, seat, Seat.THREAD, _ZERO))
-
-    def join(number: Reg) -> None:
-        thread, wait = _get(w, _seat(w, state, number), Seat.THREAD), _follow(w, state, State.THREAD_JOIN)
-        w.branch(w.compare("ne", thread, 0), lambda: w.call(wait, [thread, _NULL]))
-
-    w.count(_ONE, threads, create)
-    w.call("work", [seats, counts, steps, job])
-    w.count(_ONE, threads, join)
+    for number in range(1, word(counts, 0)):
+        worker = _worker(number)
+        set_word(worker, WorkerWords.TASK, task)
+        if c_int.pthread_create(worker + 8 * WorkerWords.THREAD, 0, _start, worker):
+            set_word(worker, WorkerWords.THREAD, 0)
+    _work(workers, counts, steps, task)
+    for number in range(1, word(counts, 0)):
+        if word(_worker(number), WorkerWords.THREAD):
+            c.pthread_join(word(_worker(number), WorkerWords.THREAD), 0)
 
 
-def _take_lock(w: Writer, state: Reg, holder: int) -> Reg:
+def lock(holder: int) -> int:
     """Gives who held it before."""
-    pair = w.effect(I64, 1, f"cmpxchg {w.offset(state, State.LOCK)}, i64 {State.FREE}, i64 {holder} acquire acquire")
-    return w.effect(I64, 1, f"extractvalue {{i64, i1}} {pair.text}, 0")
+    return compare_exchange(symbols.ka_scheduler, SchedulerWords.LOCK, SchedulerWords.FREE, holder)
 
 
-def _lock(w: Writer, state: Reg) -> Reg:
-    return _take_lock(w, state, State.PYTHON)
+def unlock(next_holder: int) -> None:
+    set_atomic_word(symbols.ka_scheduler, SchedulerWords.LOCK, next_holder)
 
 
-def _unlock(w: Writer, state: Reg, holder: int = State.FREE) -> None:
-    w.line(f"store atomic i64 {holder}, {w.offset(state, State.LOCK)} release, align 8")
+def _nanoseconds() -> int:
+    moment = stack(2)
+    c.clock_gettime(_CLOCK, moment)
+    return word(moment, 0) * 1_000_000_000 + word(moment, 1)
 
 
-def _nanoseconds(w: Writer, state: Reg) -> Reg:
-    moment = w.alloca(16)
-    w.call(_follow(w, state, State.CLOCK), [w.convert("trunc", _get(w, state, State.CLOCK_ID), I32), moment])
-    return w.add(w.mul(_get(w, moment, 0), 10**9), _get(w, moment, 1))
+def _whole_range(kernel: int, block: int, box: int) -> int:
+    """Fills `box`, and gives the number of items, or at least `_MANY` if there are more."""
+    items = 1
+    for number in range(word(kernel, KernelWords.RANK)):
+        axis = block + 8 * (FIRST_AXIS_WORD + AXIS_WORDS * number)
+        groups = word(axis, GROUPS)
+        extent = groups * word(axis, WORKGROUP) if word(kernel, KernelWords.RUNS_PADDING) else word(axis, SIZE)
+        set_word(box, 2 * number, 0)
+        set_word(box, 2 * number + 1, groups if word(kernel, KernelWords.COUNTS_GROUPS) else extent)
+        items = min(items, _MANY) * (min(extent, _MANY) if extent >= 0 else _MANY)
+    return items
 
 
-def _whole_range(w: Writer, routine: Reg, block: Reg, box: Reg) -> Reg:
-    """Fills `box`, and gives the number of items, or at least 2**31 if there are more."""
-    counts_groups, runs_padding = (
-        w.compare("ne", _get(w, routine, word), 0) for word in (LoadedKernel.COUNTS_GROUPS, LoadedKernel.RUNS_PADDING)
-    )
-
-    def measure(axis: Reg, items: Reg) -> list[Reg]:
-        words, many = w.offset(block, w.mul(axis, AXIS_WORDS)), constant(1 << 31)
-        size, workgroup, groups = (_get(w, words, word) for word in (SIZE, WORKGROUP, GROUPS))
-        extent = w.select(runs_padding, w.mul(groups, workgroup), size)
-        _set(w, box, w.mul(axis, 2), _ZERO)
-        _set(w, box, w.add(w.mul(axis, 2), 1), w.select(counts_groups, groups, extent))
-        return [w.mul(w.intrinsic("umin", items, many), w.intrinsic("umin", extent, many))]
-
-    return w.count(_ZERO, _get(w, routine, LoadedKernel.RANK), measure, initial=[_ONE])[0]
+def _find_schedule(kernel: int, block: int) -> int:
+    """0 if none fits."""
+    for number in range(word(kernel, KernelWords.SCHEDULE_COUNT)):
+        schedule = word(word(kernel, KernelWords.SCHEDULES), number)
+        fits = word(schedule, ScheduleWords.BUDGET) > 0
+        for n in range(word(kernel, KernelWords.KEY_LENGTH)):
+            fits &= word(block, word(word(kernel, KernelWords.KEY_WORDS), n)) == word(schedule, ScheduleWords.KEY + n)
+        if fits:
+            return schedule
+    return 0
 
 
-def _find_plan(w: Writer, routine: Reg, block: Reg) -> Reg:
-    """Null if none fits."""
-
-    def consider(number: Reg, found: Reg) -> list[Reg]:
-        plan = w.load(w.offset(_follow(w, routine, LoadedKernel.PLANS), number), POINTER)
-
-        def compare(n: Reg, fits: Reg) -> list[Reg]:
-            given = _get(w, block, _get(w, _follow(w, routine, LoadedKernel.KEY_WORDS), n))
-            return [w.both(fits, w.compare("eq", given, _get(w, plan, w.add(n, Plan.KEY))))]
-
-        is_live = w.compare("sgt", _get(w, plan, Plan.BUDGET), 0)
-        (fits,) = w.count(_ZERO, _get(w, routine, LoadedKernel.KEY_LENGTH), compare, initial=[is_live])
-        return [w.select(fits, plan, found)]
-
-    return w.count(_ZERO, _get(w, routine, LoadedKernel.PLAN_COUNT), consider, initial=[_NULL])[0]
-
-
-def _repeat(w: Writer, routine: Reg, block: Reg, box: Reg) -> None:
-    state, plan = _follow(w, routine, LoadedKernel.STATE), _find_plan(w, routine, block)
-
-    def decline_if(condition: Reg) -> None:
-        w.leave_if(condition, constant(DECLINED, I32), lambda: _unlock(w, state))
-
-    decline_if(w.compare("eq", plan, _NULL))
-    threads, flags, phases = (_get(w, plan, word) for word in (Plan.THREADS, Plan.FLAGS, Plan.PHASE_COUNT))
-    counter = _follow(w, state, State.THREAD_COUNT)
-    w.branch(
-        w.compare("ne", counter, _NULL),
-        lambda: decline_if(w.compare("ne", w.convert("sext", w.call(counter, [], _STATUS), I64), threads)),
-    )
-    is_inline = w.compare("eq", phases, 0)
-    decline_if(w.both(w.invert(is_inline), w.compare("eq", _get(w, state, State.PARALLEL_FOR), 0)))  # after a fork
-
-    def run_one(number: Reg) -> None:
-        phase = w.load(w.offset(_follow(w, plan, Plan.PHASES), number), POINTER)
-        w.call("run_phase", [routine, phase, block, _ZERO, _get(w, phase, Phase.TILES), threads])
-
-    began = _nanoseconds(w, state)
-    _set(w, routine, LoadedKernel.FLAGS, flags)
-    w.branch(
-        is_inline,
-        lambda: _run(w, routine, block, box, _seat(w, state, _ZERO), flags),
-        lambda: w.count(_ZERO, phases, run_one),
-    )
-    _set(w, plan, Plan.BUDGET, w.sub(_get(w, plan, Plan.BUDGET), w.sub(_nanoseconds(w, state), began)))
+def _launch(kernel: int, block: int) -> int:
+    """Whether it ran: a small launch does, as does a larger one for which Python has left a schedule."""
+    box = stack(_BOX_WORDS)
+    if _whole_range(kernel, block, box) <= word(kernel, KernelWords.INLINE_ITEMS):
+        _run(kernel, block, box, _worker(0), 0)
+        return 1
+    schedule, thread_count = _find_schedule(kernel, block), word(symbols.ka_scheduler, SchedulerWords.THREAD_COUNT)
+    if not schedule or (thread_count and call_int(thread_count) != word(schedule, ScheduleWords.THREADS)):
+        return 0
+    phases = word(schedule, ScheduleWords.PHASE_COUNT)
+    if phases and not word(symbols.ka_scheduler, SchedulerWords.PARALLEL_FOR):  # after a fork
+        return 0
+    began = _nanoseconds()
+    set_word(kernel, KernelWords.FLAGS, word(schedule, ScheduleWords.FLAGS))
+    if not phases:
+        _run(kernel, block, box, _worker(0), word(schedule, ScheduleWords.FLAGS))
+    for number in range(phases):
+        phase = word(word(schedule, ScheduleWords.PHASES), number)
+        run_phase(kernel, phase, block, 0, word(phase, PhaseWords.TILES), word(schedule, ScheduleWords.THREADS))
+    set_word(schedule, ScheduleWords.BUDGET, word(schedule, ScheduleWords.BUDGET) - (_nanoseconds() - began))
+    return 1
 
 
-def _entry(w: Writer, routine: Reg, block: Reg) -> Reg:
-    """Runs a small launch, or a larger one for which Python has left a plan."""
-    state, box = _follow(w, routine, LoadedKernel.STATE), w.alloca(_BOX_BYTES)
-    w.leave_if(w.compare("ne", _take_lock(w, state, State.NATIVE), State.FREE), constant(DECLINED, I32))
-    w.branch(
-        w.compare("sle", _whole_range(w, routine, block, box), _get(w, routine, LoadedKernel.INLINE_ITEMS)),
-        lambda: _run(w, routine, block, box, _seat(w, state, _ZERO), _ZERO),
-        lambda: _repeat(w, routine, block, box),
-    )
-    reports = _follow(w, state, State.REPORTS)
+def _finish(has_run: int) -> int:
+    """The lock passes to Python if there are reports, so that no launch overwrites them."""
+    reports = word(symbols.ka_scheduler, SchedulerWords.REPORTS)
+    if word(reports, FAULT_CLAIM) | word(reports, PRINT_USED):
+        set_word(symbols.ka_scheduler, SchedulerWords.OWNER, c.pthread_self())
+        unlock(SchedulerWords.PYTHON)
+        return REPORTED if has_run else DECLINED
+    unlock(SchedulerWords.FREE)
+    return LAUNCHED if has_run else DECLINED
 
-    def hand_over() -> None:
-        _set(w, state, State.OWNER, w.call(_follow(w, state, State.THREAD_SELF), [], _ZERO))
-        _unlock(w, state, State.PYTHON)
 
-    left = w.binary("or", _get(w, reports, FAULT_CLAIM), _get(w, reports, PRINT_USED))
-    w.leave_if(w.compare("ne", left, 0), constant(REPORTED, I32), hand_over)
-    _unlock(w, state)
-    return constant(LAUNCHED, I32)
+def entry(kernel: int, block: int) -> int:
+    """An `Executable.native_entry`."""
+    return _finish(_launch(kernel, block)) if lock(SchedulerWords.NATIVE) == SchedulerWords.FREE else DECLINED
+
+
+def interruptible_entry(kernel: int, block: int, handler: int) -> int:
+    """As `entry`, with `handler` for Ctrl-C while it holds the lock."""
+    if lock(SchedulerWords.NATIVE) != SchedulerWords.FREE:
+        return DECLINED
+    saved = stack(SIGACTION_WORDS)
+    c.sigaction(_SIGINT, 0, saved)
+    c.signal(_SIGINT, handler)
+    has_run = _launch(kernel, block)
+    c.sigaction(_SIGINT, saved, 0)
+    return _finish(has_run)

@@ -12,17 +12,17 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ka.abi.contract import Allocation, Executable, Stream
-from ka.machine.image import Mapping
-from ka_cpu.program import AXIS_WORDS, SIZE, STREAM_FLAG, WORKGROUP, Program
+from ka.abi.block import AXIS_WORDS, SIZE, WORKGROUP, axis_word
+from ka.abi.contract import DECLINED, Allocation, Device, Executable, Stream
+from ka.machine.image import LoadedImage
+from ka_cpu.binary import STREAM_FLAG, CpuBinary
 from ka_cpu.runtime import numba_pool
 from ka_cpu.runtime.congestion import Congestion
-from ka_cpu.runtime.plans import Plans
-from ka_cpu.runtime.team import team
-from ka_cpu.runtime.words import LoadedKernel, Phase, Seat
+from ka_cpu.runtime.scheduler import scheduler
+from ka_cpu.runtime.schedules import TileSchedules
+from ka_cpu.runtime.structs import KernelWords, PhaseWords, WorkerWords
 
 if TYPE_CHECKING:
-    from ka_cpu.device import CpuDevice
     from ka_cpu.runtime.tiling import Tiling
 
 _POINTER, _WORD = ctypes.c_void_p, ctypes.c_int64
@@ -34,40 +34,42 @@ _COPYING_SECONDS = 200e-6  # the same, if each thread needs a copy of an array, 
 _BRIEF_SECONDS = 0.2  # a longer launch goes through Python, so that Ctrl-C can stop it
 _CALL_SECONDS = 5e-6  # that a first call through ctypes takes
 _STREAM_BYTES = 32 << 20  # outputs this large would leave the cache before anything read them
+_PATIENCE = 3  # launches through Python, before the native entry is worth loading
 _MAX_ROW, _WANTED_GROUPS = 2048, 256
 _congestion = Congestion()
 
 
 class CpuExecutable(Executable):
-    def __init__(self, program: Program, device: CpuDevice) -> None:
+    def __init__(self, binary: CpuBinary, device: Device) -> None:
         self._device = device
-        traits = self._traits = program.traits
-        self._mapping = Mapping(program.image)
-        self._run = _RUN(self._mapping.addresses["run"])
+        traits = self._traits = binary.traits
+        self._image = LoadedImage(binary.image)
+        self._run = _RUN(self._image.addresses["run"])
         self._box = struct.Struct("8xq" * traits.rank).pack
-        self._sizes = struct.Struct(f"{8 * SIZE}x" + f"q{8 * AXIS_WORDS - 8}x" * traits.rank).unpack_from
+        self._sizes = struct.Struct(f"{8 * axis_word(0)}x" + f"q{8 * AXIS_WORDS - 8}x" * traits.rank).unpack_from
         self._inline_items = int(_INLINE_SECONDS * _CYCLES_PER_SECOND / traits.cycles) if traits.is_bounded else 1
         self._brief_items = _BRIEF_SECONDS * _CYCLES_PER_SECOND / traits.cycles if traits.is_bounded else 0
-        routine = self._routine = (_WORD * LoadedKernel.WORDS)()
-        routine[LoadedKernel.STATE], routine[LoadedKernel.RUN] = team.address, self._mapping.addresses["run"]
-        routine[LoadedKernel.RANK], routine[LoadedKernel.INLINE_ITEMS] = traits.rank, self._inline_items
-        routine[LoadedKernel.COUNTS_GROUPS], routine[LoadedKernel.RUNS_PADDING] = (
-            traits.sees_groups,
-            traits.runs_padding,
-        )
-        key = [AXIS_WORDS * axis + word for axis in range(traits.rank) for word in (SIZE, WORKGROUP)]
-        for array in (update.array for update in traits.updates):
-            key += range(array.word + 1, array.word + 1 + 2 * array.ndim)
+        words = self._words = (_WORD * KernelWords.WORDS)()
+        words[KernelWords.RUN], words[KernelWords.RANK] = self._image.addresses["run"], traits.rank
+        words[KernelWords.COUNTS_GROUPS], words[KernelWords.RUNS_PADDING] = traits.sees_groups, traits.runs_padding
+        words[KernelWords.INLINE_ITEMS] = self._inline_items
+        key = [axis_word(axis, field) for axis in range(traits.rank) for field in (SIZE, WORKGROUP)]
+        for update in traits.updates:
+            key += [*update.array.extent_words, *update.array.stride_words]
         key += [ring.word for update in traits.updates for ring in update.rings if ring.word]
-        self._plans = Plans(routine, (*key, *traits.length_words, *traits.unit_words))
+        self._schedules = TileSchedules(words, (*key, *traits.length_words, *traits.unit_words))
+        self._native_context = 0  # once the native entry may be used
+        self._python_launches = 0
 
     @property
     def native_entry(self) -> tuple[int, int] | None:
         if os.name != "posix":
             return None
-        with team:
-            team.reserve(1, self._traits.scratch_bytes)
-            return team.open_to_native_launches(), ctypes.addressof(self._routine)
+        with scheduler:
+            scheduler.reserve(1, self._traits.scratch_bytes)
+            entry = scheduler.open_to_native_launches()
+        self._native_context = ctypes.addressof(self._words)
+        return entry, self._native_context
 
     def choose_workgroup(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         """Whole rows, or equal pieces where rows are long or too few to share out."""
@@ -84,76 +86,82 @@ class CpuExecutable(Executable):
         allocations: Sequence[Allocation],
         stream: Stream,
     ) -> None:
-        with team:
+        may_be_long = math.prod(groups) * math.prod(workgroup) > self._brief_items and os.name == "posix"
+        if may_be_long:
+            from ka_cpu.runtime.interrupts import enter_interruptibly, interruptibly
+        if self._native_context or (self._python_launches >= _PATIENCE and self.native_entry):
+            enter = enter_interruptibly if may_be_long else scheduler.driver.entry
+            if enter(self._native_context, block) != DECLINED:
+                return
+        self._python_launches += 1
+        with scheduler:
             try:
-                if math.prod(groups) * math.prod(workgroup) > self._brief_items and os.name == "posix":
-                    from ka_cpu.runtime.interrupts import interruptibly
-
-                    interruptibly(lambda: self.launch_in_turn(block, groups, workgroup))
+                if may_be_long:
+                    interruptibly(lambda: self.launch_with_lock(block, groups, workgroup))
                 else:
-                    self.launch_in_turn(block, groups, workgroup)
+                    self.launch_with_lock(block, groups, workgroup)
             finally:
-                team.keep_reports()
+                scheduler.keep_reports()
 
-    def launch_in_turn(self, block: bytes, groups: tuple[int, ...], workgroup: tuple[int, ...]) -> None:
-        """For a caller that holds the team's turn."""
+    def launch_with_lock(self, block: bytes, groups: tuple[int, ...], workgroup: tuple[int, ...]) -> None:
+        """For a caller that holds the scheduler's lock."""
         traits = self._traits
         shape = tuple(map(int.__mul__, groups, workgroup)) if traits.runs_padding else self._sizes(block)
         extents, items = groups if traits.sees_groups else shape, math.prod(shape)
-        team.reserve(1, traits.scratch_bytes)
+        scheduler.reserve(1, traits.scratch_bytes)
         if items <= self._inline_items:
             self._run_inline(block, extents, 0)
         else:
             self._run_large(block, items, extents, workgroup)
 
     def _run_inline(self, block: bytes, extents: Sequence[int], flags: int) -> None:
-        self._run(block, self._box(*extents), team.scratch_address, team.reports_address, flags)
+        self._run(block, self._box(*extents), scheduler.scratch_address, scheduler.reports_address, flags)
 
     def _run_large(self, block: bytes, items: int, extents: tuple[int, ...], workgroup: tuple[int, ...]) -> None:
         words = memoryview(block).cast("q")
         traits = self._traits.of_launch(words)
-        plan, flags, threads = self._plans.find(words), self._stream_flag(words), numba_pool.thread_count()
-        waited, estimate = plan.suspend(), items * traits.cycles / _CYCLES_PER_SECOND
-        if plan.alone is None and traits.is_bounded:
-            plan.alone = estimate
+        schedule, flags, threads = self._schedules.find(words), self._stream_flag(words), numba_pool.thread_count()
+        waited, estimate = schedule.suspend(), items * traits.cycles / _CYCLES_PER_SECOND
+        if schedule.alone is None and traits.is_bounded:
+            schedule.alone = estimate
         wants_threads = threads > 1 and (
-            team.recruit(estimate, waited) if traits.is_bounded else plan.is_long is not False
+            scheduler.request_threads(estimate, waited) if traits.is_bounded else schedule.is_long is not False
         )
         if threads == 1 and numba_pool.is_started():
-            team.recruit(0.0)  # so that the native entry sees the count change
-        if plan.alone and not _congestion.allows_threads(time.perf_counter(), plan.alone):
+            scheduler.request_threads(0.0)  # so that the native entry sees the count change
+        if schedule.alone and not _congestion.allows_threads(time.perf_counter(), schedule.alone):
             wants_threads = False
-        if wants_threads and plan.threads != threads:
-            plan.use(self._cut(words, extents, workgroup, threads), threads)
-        tiling, left = plan.tiling if wants_threads else None, []
-        if tiling and tiling.copied and plan.alone and plan.alone < _COPYING_SECONDS:
+        if wants_threads and schedule.threads != threads:
+            schedule.use(self._cut(words, extents, workgroup, threads), threads)
+        tiling, left = schedule.tiling if wants_threads else None, []
+        if tiling and tiling.copied and schedule.alone and schedule.alone < _COPYING_SECONDS:
             tiling = None
-        self._routine[LoadedKernel.FLAGS], began = flags, time.perf_counter()
+        self._words[KernelWords.FLAGS], began = flags, time.perf_counter()
         if tiling is None:
             self._run_inline(block, extents, flags)
-            plan.alone = time.perf_counter() - began
-        elif traits.is_bounded or (plan.is_long and team.has_threads):
-            left = [(phase, 0) for phase in plan.phases]
+            schedule.alone = time.perf_counter() - began
+        elif traits.is_bounded or (schedule.is_long and scheduler.has_threads):
+            left = [(phase, 0) for phase in schedule.phases]
         else:
-            left, plan.alone = self._probe(block, plan.phases, waited)
-        alone = plan.alone or 0.0
-        plan.is_long = alone > _PROBED_SECONDS
+            left, schedule.alone = self._probe(block, schedule.phases, waited)
+        alone = schedule.alone or 0.0
+        schedule.is_long = alone > _PROBED_SECONDS
         if tiling and left:
-            flags = self._routine[LoadedKernel.FLAGS] = flags | tiling.flags
+            flags = self._words[KernelWords.FLAGS] = flags | tiling.flags
             began = time.perf_counter()
             busy = self._run_threaded(block, left, threads, tiling)
             now = time.perf_counter()
-            plan.alone = _congestion.note(now, alone, now - began)
+            schedule.alone = _congestion.note(now, alone, now - began)
             if tiling.copied:  # or one slow timing, as of a cold run, would keep a short launch on copies for good
-                plan.alone = min(plan.alone, busy * threads)
-            plan.is_long = 2 * (now - began) > _PROBED_SECONDS
+                schedule.alone = min(schedule.alone, busy * threads)
+            schedule.is_long = 2 * (now - began) > _PROBED_SECONDS
         if not (tiling and left and tiling.copied) and time.perf_counter() - began < _BRIEF_SECONDS:
-            plan.allow_repeats(threads, flags, in_tiles=bool(left))
+            schedule.allow_repeats(threads, flags, in_tiles=bool(left))
 
     def _stream_flag(self, words: Any) -> int:
         nbytes = 0
         for array in self._traits.of_launch(words).streamable:
-            nbytes += math.prod(words[array.word + 1 : array.word + 1 + array.ndim]) * np.dtype(array.dtype).itemsize
+            nbytes += math.prod([words[word] for word in array.extent_words]) * np.dtype(array.dtype).itemsize
         return STREAM_FLAG if nbytes >= _STREAM_BYTES else 0
 
     def _cut(self, words: Any, extents: tuple[int, ...], workgroup: tuple[int, ...], threads: int) -> Tiling | None:
@@ -173,28 +181,28 @@ class CpuExecutable(Executable):
             size = math.prod(copies.geometry(update.array, words)[0])
             footprints.append(tiling.Footprint(size, size * np.dtype(update.array.dtype).itemsize, rings))
         made = tiling.cut(traits, extents, units, threads, footprints)
-        return made if made.phases[0][Phase.TILES] > 1 else None
+        return made if made.phases[0][PhaseWords.TILES] > 1 else None
 
     def _probe(self, block: bytes, phases: list[Any], waited: float) -> tuple[list[tuple[Any, int]], float]:
         """Run tiles until the rest looks long. Gives the phases left, with their first tiles, and one thread's time."""
-        run_phase, total = team.driver.run_phase, sum(phase[Phase.TILES] for phase in phases)
+        run_phase, total = scheduler.driver.run_phase, sum(phase[PhaseWords.TILES] for phase in phases)
         done, spent = 0, 0.0
         for number, phase in enumerate(phases):
             first = 0
-            while first < phase[Phase.TILES] and not team.has_faulted:
+            while first < phase[PhaseWords.TILES] and not scheduler.has_faulted:
                 rest = max(spent - _CALL_SECONDS, 0) * (total - done) / max(done, 1)
-                if rest > _PROBED_SECONDS and team.recruit(rest, waited):
+                if rest > _PROBED_SECONDS and scheduler.request_threads(rest, waited):
                     return [(phase, first), *[(later, 0) for later in phases[number + 1 :]]], spent + rest
-                stop = min(first + 1 + min(3 * done, total // 8), phase[Phase.TILES])
+                stop = min(first + 1 + min(3 * done, total // 8), phase[PhaseWords.TILES])
                 began = time.perf_counter()
-                run_phase(self._routine, phase, block, first, stop, 1)
+                run_phase(self._words, phase, block, first, stop, 1)
                 spent += time.perf_counter() - began
                 done, first, waited = done + stop - first, stop, 0.0 if rest > _PROBED_SECONDS else waited
         return [], spent
 
     def _run_threaded(self, block: bytes, phases: list[tuple[Any, int]], threads: int, tiling: Tiling) -> float:
         """Gives the seconds spent in tiles, without those of making and merging copies."""
-        team.reserve(threads, self._traits.scratch_bytes)
+        scheduler.reserve(threads, self._traits.scratch_bytes)
         private = []
         try:
             if tiling.copied:
@@ -204,14 +212,14 @@ class CpuExecutable(Executable):
                 private = [Copies(self._device, update, blocks) for update in tiling.copied]
                 start = blocks.ctypes.data
                 for number in range(threads):
-                    team.seats[number][Seat.BLOCK] = start + number * len(block)
+                    scheduler.workers[number][WorkerWords.BLOCK] = start + number * len(block)
             began = time.perf_counter()
             for phase, first in phases:
-                team.driver.run_phase(self._routine, phase, block, first, phase[Phase.TILES], threads)
+                scheduler.driver.run_phase(self._words, phase, block, first, phase[PhaseWords.TILES], threads)
             busy = time.perf_counter() - began
         finally:
-            for seat in team.seats if tiling.copied else ():
-                seat[Seat.BLOCK] = 0
+            for worker in scheduler.workers if tiling.copied else ():
+                worker[WorkerWords.BLOCK] = 0
         for copy in private:
             copy.merge()
         return busy

@@ -8,49 +8,51 @@ import threading
 from collections.abc import Callable
 from functools import cache
 
-from ka.abi.reports import FAULT_CLAIM
-from ka.machine.image import Image, Mapping, c_library
-from ka_cpu import target
-from ka_cpu.runtime.team import cached, team
+from ka.machine.helpers import load_helper
+from ka.machine.image import c_library
+from ka_cpu.runtime import signal_handler
+from ka_cpu.runtime.scheduler import scheduler
+from ka_cpu.runtime.structs import SIGACTION_WORDS
 
-_HANDLER = """
-@ka_interrupted = external global i64
-@ka_stop = external global i64
-define void @handle(i32 %signal) nounwind {
-  store atomic i64 1, ptr @ka_interrupted seq_cst, align 8
-  store atomic i64 1, ptr @ka_stop seq_cst, align 8
-  ret void
-}
-"""
-_Action = ctypes.c_int64 * 64  # room for any system's `struct sigaction`
 _interrupted = ctypes.c_int64()
 
 
-def _build() -> Image:
-    from ka.machine import toolchain
-
-    return toolchain.build(_HANDLER, ["handle"])
-
-
 @cache
-def _handler() -> Mapping:
-    symbols = {"ka_interrupted": ctypes.addressof(_interrupted), "ka_stop": team.reports_address + 8 * FAULT_CLAIM}
-    return Mapping(cached(f"interrupts {target.toolchain()}", _build), symbols)
+def _handler() -> int:
+    symbols = {"ka_interrupted": ctypes.addressof(_interrupted), "ka_reports": scheduler.reports_address}
+    return load_helper(signal_handler, "handle", **symbols)["handle"]
+
+
+def _may_interrupt() -> bool:
+    """A program with a handler of its own may go on, so its launches end."""
+    is_main = threading.current_thread() is threading.main_thread()
+    return is_main and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+def _raise_if_interrupted() -> None:
+    if _interrupted.value:
+        _interrupted.value = 0
+        raise KeyboardInterrupt
 
 
 def interruptibly(launch: Callable[[], None]) -> None:
-    """For a caller that holds the team's turn. A program with a handler of its own may go on, so its launches end."""
-    is_main = threading.current_thread() is threading.main_thread()
-    if not is_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+    """For a caller that holds the scheduler's lock."""
+    if not _may_interrupt():
         return launch()
-    library, saved, handler = c_library(), _Action(), ctypes.c_void_p(_handler().addresses["handle"])
+    library, saved, handler = c_library(), (ctypes.c_int64 * SIGACTION_WORDS)(), ctypes.c_void_p(_handler())
     library.sigaction(signal.SIGINT, None, saved)
     try:
         library.signal(signal.SIGINT, handler)
         launch()
     finally:
         library.sigaction(signal.SIGINT, saved, None)
-        if _interrupted.value:
-            _interrupted.value = 0
-            team.drop_fault()
-            raise KeyboardInterrupt
+        _raise_if_interrupted()
+
+
+def enter_interruptibly(kernel: int, block: bytes) -> int:
+    """Calls the native entry."""
+    if not _may_interrupt():
+        return int(scheduler.driver.entry(kernel, block))
+    status: int = scheduler.driver.interruptible_entry(kernel, block, _handler())
+    _raise_if_interrupted()
+    return status

@@ -11,7 +11,7 @@ _LAYERS = {"omp": "omppool", "tbb": "tbbpool", "workqueue": "workqueue"}
 _FORKED_WITHOUT_EXEC = 0x40  # among the flags in /proc/self/stat
 
 
-class Pool(NamedTuple):
+class NumbaPool(NamedTuple):
     parallel_for: int  # the address of the function that Numba's own code calls as `numba_parallel_for`
     get_num_threads: int
     layer: str
@@ -40,7 +40,7 @@ def core_count() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def start() -> Pool:
+def start() -> NumbaPool:
     import importlib
     import multiprocessing
 
@@ -51,7 +51,7 @@ def start() -> Pool:
         multiprocessing.set_start_method(None, force=True)
     layer = parallel.threading_layer()
     library = importlib.import_module(f"numba.np.ufunc.{_LAYERS[layer]}")
-    return Pool(library.parallel_for, library.get_num_threads, layer)
+    return NumbaPool(library.parallel_for, library.get_num_threads, layer)
 
 
 def was_forked() -> bool:

@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ka_cpu.program import Traits, Update
+from ka_cpu.binary import AtomicArray, Traits
 
 _TILE_CYCLES = 10_000  # the least work that is worth a tile
 _TILES_PER_THREAD = {True: 16, False: 64}  # by whether all items take about as long
@@ -23,9 +23,9 @@ class Footprint(NamedTuple):
 
 
 class Tiling(NamedTuple):
-    phases: list[list[int]]  # each as `words.Phase`; they run one after another
+    phases: list[list[int]]  # each as `structs.PhaseWords`; they run one after another
     flags: int  # of the arrays whose atomics race
-    copied: tuple[Update, ...]  # each thread gets its own
+    copied: tuple[AtomicArray, ...]  # each thread gets its own
 
 
 def cut(

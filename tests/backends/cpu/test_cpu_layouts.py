@@ -8,9 +8,9 @@ import pytest
 from cpu_support import backend_for, run_script
 
 import ka
-from ka_cpu.program import Argument, Traits, Update
+from ka_cpu.binary import ArrayArgument, AtomicArray, Traits
 from ka_cpu.runtime import tiling
-from ka_cpu.runtime.words import Phase
+from ka_cpu.runtime.structs import PhaseWords
 
 
 def source(kernel, *args, **options):
@@ -80,14 +80,14 @@ def test_strides_that_cancel_make_a_scalar_load():
 
 @pytest.mark.parametrize("threads", [2, 3, 16])
 def test_tiles_on_a_ring_never_meet(threads):
-    update = Update(Argument(0, 0, "float64", False), 2, None, {}, 1.0)
+    update = AtomicArray(ArrayArgument(0, 0, "float64", False), 2, None, {}, 1.0)
     traits = Traits(1, False, False, 0, (8, 4), 1e6, True, (), 0, (update,), ())
     coloured = 0
     for extent, reach in itertools.product(range(1, 600, 7), (1, 6, 11)):
         made = tiling.cut(traits, [extent], [1], threads, [tiling.Footprint(1, 8, {0: reach})])
         coloured += not made.flags and len(made.phases) == 2
         for phase in () if made.flags else made.phases:
-            first, pitch, length, count, _ = phase[Phase.AXES :]
+            first, pitch, length, count, _ = phase[PhaseWords.AXES :]
             starts = range(first, first + count * pitch, pitch)
             cells = [{n % extent for n in range(start, min(start + length, extent) + reach)} for start in starts]
             assert sum(map(len, cells)) == len(set().union(*cells))

@@ -7,7 +7,7 @@ import ka
 from ka.machine import toolchain
 from ka.machine.image import Image
 from ka_cpu.runtime.allocator import Allocator
-from ka_cpu.runtime.team import team
+from ka_cpu.runtime.scheduler import scheduler
 
 
 def test_a_large_block_is_used_again_only_once_it_is_free():
@@ -35,8 +35,8 @@ def test_an_allocation_that_cannot_fit_is_refused():
 
 
 def test_bulk_copies_and_clears_at_odd_addresses():
-    with team:
-        team.recruit(1.0)
+    with scheduler:
+        scheduler.request_threads(1.0)
     stream, n = ka.backend("cpu").device.default_stream, (3 << 20) + 3
     source, target = np.random.default_rng(0).integers(1, 255, n, np.uint8), np.full(n + 2, 255, np.uint8)
     stream.copy(None, target.ctypes.data + 1, None, source.ctypes.data, n)

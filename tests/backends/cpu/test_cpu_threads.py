@@ -9,7 +9,7 @@ import pytest
 from cpu_support import run_script
 
 import ka
-from ka_cpu.program import Argument, Traits, Update
+from ka_cpu.binary import ArrayArgument, AtomicArray, Traits
 from ka_cpu.runtime import numba_pool, tiling
 from ka_cpu.runtime.congestion import Congestion
 
@@ -19,17 +19,17 @@ pytestmark = pytest.mark.timeout(120)
 @pytest.fixture(autouse=True)
 def many_threads(monkeypatch):
     """More than there are cores, on threads of ka's own: Numba's pool has a fixed size."""
-    from ka_cpu.runtime.team import team
+    from ka_cpu.runtime.scheduler import scheduler
 
     monkeypatch.setattr(numba_pool, "thread_count", lambda: 5)
     monkeypatch.setattr(numba_pool, "was_forked", lambda: True)
     monkeypatch.setattr("ka_cpu.runtime.congestion._PAUSE_SECONDS", 0)
     monkeypatch.setattr("ka_cpu.runtime.executable._congestion", Congestion())
-    monkeypatch.setattr("ka_cpu.runtime.team._LONG_SECONDS", 0)
+    monkeypatch.setattr("ka_cpu.runtime.scheduler._LONG_SECONDS", 0)
     monkeypatch.setattr("ka_cpu.runtime.executable._COPYING_SECONDS", 0)
-    team.dismiss()
+    scheduler.forget_threads()
     yield
-    team.dismiss()
+    scheduler.forget_threads()
 
 
 @ka.kernel
@@ -106,7 +106,7 @@ def test_tiles_cover_the_range_once_and_those_of_a_phase_are_out_of_reach():
     for _ in range(60):
         extents = rng.integers(1, 40, rng.integers(1, 4)).tolist()
         reach = {axis: int(rng.integers(0, 6)) for axis in range(len(extents))}
-        update = Update(Argument(0, 0, "float64", False), 0, None, reach, 1.0)
+        update = AtomicArray(ArrayArgument(0, 0, "float64", False), 0, None, reach, 1.0)
         traits = Traits(len(extents), False, False, len(extents) - 1, (8, 4), 1e6, True, (), 0, (update,), ())
         covered = np.zeros(extents, int)
         for phase in tiling.cut(traits, extents, [1] * len(extents), 3, [tiling.Footprint(1, 8)]).phases:
@@ -305,3 +305,34 @@ def test_ctrl_c_stops_a_launch_that_would_never_end(tmp_path):
             print("restored")
     """
     assert run_script(tmp_path, script) == ["stopped", "stopped", "2000", "restored"]
+
+
+@pytest.mark.parametrize("items", [1, 8])
+def test_ctrl_c_stops_a_launch_that_python_hands_to_the_native_entry(tmp_path, items):
+    script = f"""
+        import signal, time
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+        @ka.kernel
+        def wait(flags):
+            while ka.atomic_add(flags, 0, 0):
+                ka.atomic_exchange(flags, 1, 1)
+
+        def interrupt():
+            while not flags[1]:
+                time.sleep(0.01)
+            os.kill(os.getpid(), signal.SIGINT)
+
+        flags = np.zeros(2, np.int32)
+        for _ in range(6):
+            wait(flags, ndrange={items})
+        flags[0] = 1
+        threading.Thread(target=interrupt).start()
+        try:
+            wait(flags, ndrange={items})
+        except KeyboardInterrupt:
+            flags[0] = 0
+            wait(flags, ndrange={items})
+            print("stopped")
+    """
+    assert run_script(tmp_path, script, KA_NATIVE_LAUNCH="0") == ["stopped"]

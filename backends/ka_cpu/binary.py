@@ -10,19 +10,27 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from ka.abi.block import extent_word, stride_word
 from ka.abi.reports import MAX_PAYLOAD
 from ka.machine.image import Image
 
 RECORD_BYTES = -(-8 * (1 + MAX_PAYLOAD) // 64) * 64
 STREAM_FLAG = 1  # write-only arrays bypass the cache
-SIZE, WORKGROUP, GROUPS, AXIS_WORDS = 1, 4, 5, 5  # where the first axis lies in the argument block
 
 
-class Argument(NamedTuple):
-    word: int  # of its address in the block; its extents and strides follow
+class ArrayArgument(NamedTuple):
+    word: int  # of its address in the block
     ndim: int
     dtype: str  # of its scalars
     is_complex: bool
+
+    @property
+    def extent_words(self) -> list[int]:
+        return [extent_word(self.word, axis) for axis in range(self.ndim)]
+
+    @property
+    def stride_words(self) -> list[int]:
+        return [stride_word(self.word, self.ndim, axis) for axis in range(self.ndim)]
 
 
 class Ring(NamedTuple):
@@ -34,10 +42,10 @@ class Ring(NamedTuple):
     word: int
 
 
-class Update(NamedTuple):
+class AtomicArray(NamedTuple):
     """An argument that has atomics. They are plain arithmetic unless its `flag` is set."""
 
-    array: Argument
+    array: ArrayArgument
     flag: int  # 0 if they are always plain
     reduction: str | None  # the kind of every access, if threads may work on copies
     reach: dict[int, int]  # by axis: items further apart than this never touch the same element
@@ -55,8 +63,8 @@ class Traits(NamedTuple):
     is_bounded: bool  # else loops make `cycles` a guess
     length_words: tuple[int, ...]  # of the block, that the lengths of loops depend on
     scratch_bytes: int
-    updates: tuple[Update, ...]
-    streamable: tuple[Argument, ...]
+    updates: tuple[AtomicArray, ...]
+    streamable: tuple[ArrayArgument, ...]
     unit_words: tuple[int, ...] = ()  # of the block: strides, which choose the transposed code if all are 1
     transposed: Any = None  # the `Traits` of that code
 
@@ -65,6 +73,6 @@ class Traits(NamedTuple):
         return self.transposed if is_transposed else self
 
 
-class Program(NamedTuple):
+class CpuBinary(NamedTuple):
     image: Image
     traits: Traits

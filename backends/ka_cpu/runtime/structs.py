@@ -1,35 +1,35 @@
-"""The structures that Python shares with the driver (`codegen.driver`). Each is an array of int64 words."""
+"""The structures that Python shares with `driver`. Each is an array of int64 words."""
+
+SIGACTION_WORDS = 64  # room for any system's `struct sigaction`
 
 
-class State:
+class SchedulerWords:
     """One for the process."""
 
     LOCK = 0  # FREE, NATIVE or PYTHON
     OWNER = 1  # the thread whose native launch left reports
     REPORTS = 2
-    SEATS = 3
+    WORKERS = 3
     PARALLEL_FOR = 4  # Numba's function, or the driver's `spawn`
     THREAD_COUNT = 5  # the address of Numba's `get_num_threads`, or 0
-    THREAD_SELF, THREAD_CREATE, THREAD_JOIN = 6, 7, 8
-    CLOCK, CLOCK_ID = 9, 10  # `clock_gettime`, and its first argument
-    WORDS = 11
+    WORDS = 6
     FREE, NATIVE, PYTHON = 0, 1, 2
 
 
-class Seat:
-    """One for each thread, on cache lines of its own. A thread runs the tiles of its seat, then those of others."""
+class WorkerWords:
+    """One for each thread, on cache lines of its own. A thread runs its own tiles, then steals those of others."""
 
     NEXT = 0
     END = 1
     BLOCK = 2  # the thread's own argument block, or 0
     SCRATCH = 3
     NUMBER = 4
-    JOB = 5  # these two are for `spawn`
+    TASK = 5  # these two are for `spawn`
     THREAD = 6
     WORDS = 16
 
 
-class Phase:
+class PhaseWords:
     """Tiles that may run at the same time. Tile `n` of an axis starts at `first + n * pitch`."""
 
     TILES = 0
@@ -38,22 +38,21 @@ class Phase:
     AXIS_WORDS = 5
 
 
-class LoadedKernel:
+class KernelWords:
     """One for each loaded kernel."""
 
-    STATE = 0
-    RUN = 1
-    RANK = 2
-    COUNTS_GROUPS = 3  # boxes are in groups
-    RUNS_PADDING = 4
-    INLINE_ITEMS = 5  # the most that the native entry runs on its own thread
-    FLAGS = 6  # of the running launch
-    KEY_WORDS, KEY_LENGTH = 7, 8  # which words of the block choose a plan
-    PLANS, PLAN_COUNT = 9, 10  # their addresses
-    WORDS = 11
+    RUN = 0
+    RANK = 1
+    COUNTS_GROUPS = 2  # boxes are in groups
+    RUNS_PADDING = 3
+    INLINE_ITEMS = 4  # the most that the native entry runs on its own thread
+    FLAGS = 5  # of the running launch
+    KEY_WORDS, KEY_LENGTH = 6, 7  # which words of the block choose a schedule
+    SCHEDULES, SCHEDULE_COUNT = 8, 9  # their addresses
+    WORDS = 10
 
 
-class Plan:
+class ScheduleWords:
     """How to repeat a launch."""
 
     BUDGET = 0  # nanoseconds left
