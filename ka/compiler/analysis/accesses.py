@@ -50,12 +50,7 @@ class _Line(NamedTuple):
 
 
 def used_values(kernel: Kernel) -> set[Value]:
-    used: set[Value] = set()
-    for op in kernel.body.walk():
-        used.update(op.args)
-        for block in op.blocks:
-            used.update(block.yields)
-    return used
+    return kernel.body.used_values()
 
 
 class Accesses:
@@ -72,7 +67,7 @@ class Accesses:
 
     @cached_property
     def used(self) -> set[Value]:
-        return used_values(self.kernel)
+        return self.kernel.body.used_values()
 
     @cached_property
     def kinds(self) -> dict[Memory, set[str]]:

@@ -67,13 +67,13 @@ class _Skeleton(Slice):
         return super().needs(op) if op.blocks or (op.name in PURE and not op.result.type.is_float) else ()
 
 
-class _Read(NamedTuple):
+class _SampledLoad(NamedTuple):
     items: Column  # a mask
     cells: list[Any]
     phase: int
 
 
-class _Write(NamedTuple):
+class _SampledStore(NamedTuple):
     store: Op
     items: Column
     cells: list[Column]
@@ -88,8 +88,8 @@ class _Sample:
         self.widths = self.kernel.workgroup or (1,) * len(self.sizes)
         self.positions = self._choose([*given.values(), *self.widths])
         self.phase = self.work = 0
-        self.reads: dict[Op, list[_Read]] = {load: [] for load in search.loads}
-        self.writes: list[_Write] = []
+        self.reads: dict[Op, list[_SampledLoad]] = {load: [] for load in search.loads}
+        self.writes: list[_SampledStore] = []
 
     def _choose(self, numbers: list[int]) -> Column:
         """A row of positions for each axis. Items begin to share cells near the numbers that the kernel mentions."""
@@ -123,7 +123,7 @@ class _Sample:
                 return found
         return None
 
-    def _shared(self, writes: list[_Write], same: Column, different: Column) -> Collision | None:
+    def _shared(self, writes: list[_SampledStore], same: Column, different: Column) -> Collision | None:
         """A cell that two items write, which agree in `same` and not in `different`."""
         items = np.concatenate([write.items for write in writes])
         keys = np.concatenate([[same[write.items], *write.cells] for write in writes], axis=1)
@@ -158,7 +158,7 @@ class _Sample:
             elif op.name in COLLECTIVES:
                 self.phase += 1
             elif op in self.search.loads:
-                self.reads[op].append(_Read(sure, [self._value(index) for index in op.indices], self.phase))
+                self.reads[op].append(_SampledLoad(sure, [self._value(index) for index in op.indices], self.phase))
             elif op in self.search.updates:
                 self._note(op, sure)
         return sure
@@ -195,13 +195,15 @@ class _Sample:
         sure = sure & _inside(cells, shape)  # the others fault
         for mask, phase in ((sure & now, self.phase), (sure & earlier & ~now, None)):
             if len(items := np.flatnonzero(mask)):
-                self.writes.append(_Write(store, items, [np.broadcast_to(n, sure.shape)[items] for n in cells], phase))
+                self.writes.append(
+                    _SampledStore(store, items, [np.broadcast_to(n, sure.shape)[items] for n in cells], phase)
+                )
 
     def _skip(self, op: Op, sure: Column) -> tuple[list[Any], Column]:
         """Nothing is known of how often, or by whom, the inside of `op` is run."""
         inside = list(op.walk())
         for load in self.search.loads.intersection(inside):
-            self.reads[load].append(_Read(sure, [None] * len(load.indices), self.phase))
+            self.reads[load].append(_SampledLoad(sure, [None] * len(load.indices), self.phase))
         self.phase += any(inner.name in COLLECTIVES for inner in inside)
         return [None] * len(op.results), sure & self.search.doubts.isdisjoint(inside)
 

@@ -39,7 +39,7 @@ class Facts(NamedTuple):
     zero: list[Form]
 
 
-class Ids(NamedTuple):
+class AxisIds(NamedTuple):
     """The atoms of one axis."""
 
     position: Value
@@ -100,7 +100,7 @@ class Indices(Polynomials):
         self.definitions: dict[Value, tuple[str, list[Form]]] = {}  # of the atoms that pure ops give
         self._atoms: dict[Hashable, Value] = {}
         self.paths, self.kernel = paths, paths.kernel
-        self.ids = [Ids(Value(I64), Value(I64), Value(I64)) for _ in self.kernel.axes]
+        self.ids = [AxisIds(Value(I64), Value(I64), Value(I64)) for _ in self.kernel.axes]
         self._id_atoms = {atom for ids in self.ids for atom in ids}
         self._trips: dict[Op, Value] = {}  # an atom that counts the trips of each `loop`
         self._facts: dict[Path, Facts] = {}
@@ -116,7 +116,7 @@ class Indices(Polynomials):
 
     def _form(self, value: Value) -> Form:
         op = value.op
-        if op and op.name in Ids._fields:
+        if op and op.name in AxisIds._fields:
             ids = self.ids[op.attr]
             if self[self.kernel.axes[op.attr].workgroup] == ONE:
                 return ZERO if op.name == "local_id" else self.monomial([ids.position])
@@ -273,6 +273,10 @@ class Indices(Polynomials):
                 return False
             least += coefficient * math.prod(self._least[atom] for atom in factors)
         return least >= 0
+
+    def is_natural_at(self, form: Form, access: Op) -> bool:
+        """Whether any form is certainly at least zero where an access is made."""
+        return any(self.is_natural(-limit) for limit in self._highest(-form, self.paths[access]).values())
 
     def spreads(self, forms: Sequence[Form], accesses: Sequence[Op]) -> list[Form]:
         """Limits, which do not vary, on how far apart any two values are. Each form is taken at its access, and those

@@ -8,6 +8,7 @@ If that settles the ids, one item made both accesses.
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from itertools import combinations
 
 from ka.compiler.analysis.affine import Form
 from ka.compiler.analysis.indices import Indices
@@ -29,7 +30,8 @@ def is_owned(indices: Indices, accesses: Sequence[Op]) -> bool:
 class _Meeting:
     def __init__(self, indices: Indices, accesses: Sequence[Op]) -> None:
         self.indices, self.accesses = indices, accesses
-        self.rows: list[Row] = list(zip(*[map(indices.index, op.indices) for op in accesses]))
+        self.axes: list[Row] = list(zip(*[map(indices.index, op.indices) for op in accesses]))
+        self.rows = list(self.axes)
         self.settled: set[Value] = set()
         for axis, ids in zip(indices.kernel.axes, indices.ids):
             if accesses[0].array.scope is Scope.LOCAL:
@@ -46,7 +48,22 @@ class _Meeting:
         for atom in {atom for ids in self.indices.ids for atom in ids} - self.settled:
             if self._is_narrow(self._for_all(LinearForm({atom: 1})), ONE):
                 self.settled.add(atom)
+        self.rows += [row for pair in combinations(self.axes, 2) for row in self._sorted(*pair)]
         return self._solve()
+
+    def _sorted(self, first: Row, second: Row) -> list[Row]:
+        """The lesser and the greater index of each access on two axes, if some are mirrored as `a[i, j]` and
+        `a[j, i]` are, and the guards tell which is which.
+        """
+        if first[0] not in second or first[0] == second[0]:
+            return []
+        pairs = []
+        for a, b, op in zip(first, second, self.accesses):
+            ordered = [(low, high) for low, high in ((a, b), (b, a)) if self.indices.is_natural_at(high - low, op)]
+            if not ordered:
+                return []
+            pairs.append(ordered[0])
+        return list(zip(*pairs))
 
     def _for_all(self, form: Form) -> Row:
         return [form] * len(self.accesses)

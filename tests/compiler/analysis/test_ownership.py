@@ -85,7 +85,19 @@ def items_share_a_cell(code, ranges, workgroup, n, m, with_padding):
     return any(len(items) > 1 for items in cells.values())
 
 
-def check(seed):
+def write_mirrored(rng, rank):
+    """One that updates both `y[i, j]` and `y[j, i]`, under a guard that may or may not keep items apart."""
+    lines = [" i = ka.global_id(0)"]
+    if rank == 1:
+        lines.append(f" for j in range({rng.choice(['i', 'i + 1', 'i + 2', 'i, n', 'i - 1, n', 'n'])}):")
+    else:
+        guard = f"j {rng.choice(['<', '<=', '>', '>=', '!='])} {rng.choice(['i', 'i', 'i + 1', 'i - 1', 'n'])}"
+        lines += [" j = ka.global_id(1)", f" if {guard}:"]
+    lines += [f"  y[2048 + {a}, 2048 + {b}] *= 3" for a, b in ("ij", rng.choice(["ji", "ji", ("j", "i + 1")]))]
+    return "def kernel(y, n, m):\n" + "\n".join(lines) + "\n"
+
+
+def check(seed, write=write):
     """Returns what was proved of each of a few launches, and what is so."""
     rng = random.Random(seed)
     rank, with_padding, step = rng.choice([1, 1, 2]), rng.random() < 0.2, rng.choice([1, 1, 1, 2])
@@ -123,3 +135,8 @@ def test_what_is_proved_is_so_and_most_of_what_is_so_is_proved():
     owned, collides, shared = np.array([row for seed in range(100) for row in check(seed)]).T
     assert owned.sum() > 0.5 * (~shared).sum() > 20
     assert collides.sum() > 0.9 * shared.sum() > 20
+
+
+def test_triangles_that_mirror_each_other_are_owned():
+    owned, _, shared = np.array([row for seed in range(60) for row in check(seed, write_mirrored)]).T
+    assert owned.sum() > 0.4 * (~shared).sum() > 20 and shared.sum() > 20
