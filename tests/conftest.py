@@ -33,6 +33,14 @@ def interpreter():
     return Backend("interpreter", InterpreterDevice())
 
 
+@pytest.fixture(scope="session")
+def gathering_interpreter(interpreter):
+    """One that passes for a GPU, so that it runs the adjoints that GPUs get, and finds their races."""
+    device = type(interpreter.device)()
+    device.is_host = False
+    return type(interpreter)("gathering interpreter", device)
+
+
 @pytest.fixture
 def python(tmp_path):
     """Runs a script, or `-m` arguments, in a new process with a cache of this test's own."""

@@ -3,6 +3,8 @@
 - No races. An item writes only its own row of `y`, `z`, `m` and `w` and its own cell of `o` and `tile`.
   Between two barriers
   the group may instead only read all of them, or only update `tile` atomically. Atomics on one cell commute.
+  Only a group's first item touches that group's row of `by_group`, and only the launch's first touches `by_first`.
+  The same holds for the read-only `for_group` and `for_first`, so their derivatives need no atomics either.
 - No faults, except by one chosen item. Indices are in range, divisors are not zero, and every loop is bounded.
 - Stable. Floats stay within [-1, 1] under gentle functions. They are compared only with odd constants, and float32
   values never reach a float64, an integer or a condition.
@@ -13,7 +15,7 @@ from dataclasses import dataclass, replace
 COLUMNS = 3
 ROWS = 7  # of the read-only inputs
 HALO = 7  # of `u` and `o`, which are indexed by the global id plus a shift
-PARAMETERS = "x, k, u, o, y, z, m, w, sums, counts, a, n"
+PARAMETERS = "x, k, u, o, y, z, m, w, sums, counts, by_group, for_group, by_first, for_first, a, n"
 VARIABLES = {
     "float64": ["f0", "f1", "f2"],
     "float32": ["g0"],
@@ -67,9 +69,10 @@ class Place:
 
 
 class Writer:
-    def __init__(self, rng, shifts, groups, masked, float32, culprit):
+    def __init__(self, rng, shifts, firsts, groups, masked, float32, culprit):
         self.rng, self.groups, self.masked, self.float32 = rng, groups, masked, float32
         self.shifts, self.rank = shifts, len(shifts)
+        self.firsts = firsts  # the global id of the first item
         self.culprit = culprit  # the item that may fault, or None
         self.pure_helpers, self.meeting_helpers, self.names = [], [], 0
         self.arguments = f"{PARAMETERS}, me, p" + ", tile, lane" * groups
@@ -100,6 +103,7 @@ class Writer:
         end += [f"{self.cell('o')} {self.pick('=', '+=', '*=')} f1 * {self.cell('u', Place(0, False))}"]
         end += ["m[me, 0] += np.int32(i0 + 3 * i1) ^ n0 ^ b0"] + ["z[me, 0] *= g0"] * self.float32
         body = self.block(Place(self.pick(1, 2, 3, 3), self.groups), self.rng.randint(1, 7))
+        body += self.as_owner(Place(0, False))
         header = [f"@ka.kernel(masked={self.masked})", f"def kernel({PARAMETERS}):"]
         return "\n".join(lines + header + indented(start + self.variables() + body + end)) + "\n"
 
@@ -215,6 +219,7 @@ class Writer:
         return self.pick(
             *[lambda: [self.assignment(place)]] * 3,
             *[not place.is_pure and (lambda: [self.write(place)])] * 2,
+            not place.is_pure and (lambda: self.as_owner(place)),
             nests and (lambda: self.branch(inner)),
             nests and (lambda: self.loop(inner)),
             nests and place.uniform and (lambda: self.loop(inner)),
@@ -266,6 +271,25 @@ class Writer:
             self.float32 and f"{self.own(place, 'z')} {assign} {self.real(place, 'float32')}",
             *[self.groups and place.memory == "own" and f"tile[lane] {assign} {value}"] * 2,
             *[place.memory == "atomic" and f"ka.atomic_add(tile, i1 % SIZE, {value} / SIZE)"] * 6,
+        )
+
+    def as_owner(self, place):
+        """Reads and updates at indices that many items share, which a test of the ids leaves to one of them."""
+        inside, axes, counter = replace(place, uniform=False), range(self.rank), self.fresh("t")
+        tests, column = [f"ka.global_id({axis}) == {first}" for axis, first in enumerate(self.firsts)], self.pick(0, 1)
+        source, target = f"for_first[{column}]", f"by_first[{self.pick(0, 1)}]"
+        if self.groups and self.rng.random() < 0.6:
+            tests, row = [f"ka.local_id({axis}) == 0" for axis in axes], ", ".join(f"ka.group_id({n})" for n in axes)
+            source, target = f"for_group[{row}, {column}]", f"by_group[{row}, {self.pick(0, 1)}]"
+        value, test = f"{source} * {self.real(inside, 'float64', 1)}", " and ".join(tests)
+        body = [self.pick(f"f1 = {value}", f"{target} {self.pick('=', '*=')} {value}", f"f2 = {target} * {source}")]
+        if self.rng.random() < 0.3:
+            body = [f"for {counter} in range({self.pick('n', 'n - 1', 'i0 % 3')}):", *indented(body)]
+        return self.pick(
+            *[[f"if {test}:", *indented(body)]] * 2,
+            [f"if not ({test}):", "    f2 = -f2", "else:", *indented(body)],
+            [f"for {counter}0 in range(n - 1):", *indented([f"if {test}:", *indented(body)])],
+            [f"for {counter}0 in range(2):", f"    if not ({test}):", "        break", *indented(body)],
         )
 
     def meeting(self, place):

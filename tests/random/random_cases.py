@@ -65,7 +65,8 @@ class Case:
         """New arrays with the same contents and strides each time."""
         rng = np.random.default_rng(self.seed)
         widths = self.workgroup or (1,) * len(self.ndrange)
-        rows = math.prod(-(-len(span) // width) * width for span, width in zip(self.ndrange, widths))
+        groups = [-(-len(span) // width) for span, width in zip(self.ndrange, widths)]
+        rows = math.prod(groups) * math.prod(widths)
         arrays = {
             "x": rng.uniform(-1, 1, (ROWS, COLUMNS)),
             "k": rng.integers(-50, 50, ROWS, np.int32),
@@ -77,6 +78,8 @@ class Case:
             "w": rng.uniform(-1, 1, (rows, COLUMNS)),
             "sums": rng.uniform(-1, 1, COLUMNS),
             "counts": rng.integers(-9, 9, (4, COLUMNS), np.int32),
+            **{name: rng.uniform(-1, 1, (*groups, 2)) for name in ("by_group", "for_group")},
+            **{name: rng.uniform(-1, 1, 2) for name in ("by_first", "for_first")},
         }
         laid_out = {name: LAYOUTS[rng.integers(len(LAYOUTS))](array) for name, array in arrays.items()}
         if self.overlaps:
@@ -100,7 +103,8 @@ def case(seed, for_derivatives=False):
     shifts = [HALO - min(ends) for ends in padded]
     field_shape = tuple(max(ends) + shift + HALO for ends, shift in zip(padded, shifts))
     culprit = rng.randrange(5) if not for_derivatives and rng.random() < 0.35 else None
-    source = Writer(rng, shifts, groups, masked, not for_derivatives, culprit).module(math.prod(workgroup))
+    writer = Writer(rng, shifts, [span[0] for span in ndrange], groups, masked, not for_derivatives, culprit)
+    source = writer.module(math.prod(workgroup))
     overlaps = not (groups or for_derivatives) and rng.random() < 0.3
     return Case(seed, ndrange, workgroup if groups or rng.random() < 0.3 else None, source, field_shape, overlaps)
 

@@ -1,12 +1,14 @@
 """Both modes against finite differences and each other. The debug backend also finds races in the adjoints."""
 
 import numpy as np
-from random_cases import for_random_cases, require
+from random_cases import case as make_case
+from random_cases import failure_of, for_random_cases, require
 
 import ka
 from ka import ad
+from ka.compiler.autodiff.adjoint import AdjointWriter
 
-OUTPUTS = ("o", "y", "sums")  # `w` is scratch: it has no shadow, yet derivatives pass through it
+OUTPUTS = ("o", "y", "sums", "by_group", "by_first")  # `w` is scratch: derivatives pass through it with no shadow
 
 
 def expect(close, what, found, expected):
@@ -20,7 +22,7 @@ class Trial:
     def __init__(self, case, backend):
         self.case, self.kernel, self.launch = case, case.kernel(), case.launch | {"backend": backend}
         rng, arguments = np.random.default_rng(case.seed), case.arguments()
-        self.active = [*OUTPUTS, *(name for name in "xu" if rng.random() < 0.8)]
+        self.active = [*OUTPUTS, "for_group", "for_first", *(name for name in "xu" if rng.random() < 0.8)]
         self.v, self.w = ({name: rng.uniform(-1, 1, arguments[name].shape) for name in self.active} for _ in range(2))
         self.v["a"] = 0.7 * (rng.random() < 0.7)
         self.taping = rng.choice(["overwritten", "kept", "batch"])
@@ -106,3 +108,16 @@ def test_derivatives_on_each_backend(ka_backend, case):
 @for_random_cases(quick=6, for_derivatives=True)
 def test_adjoints_are_right_and_free_of_races(case):
     require(differentiates_on(ka.backend("debug")), case)
+
+
+@for_random_cases(quick=3, for_derivatives=True)
+def test_the_adjoints_that_gpus_get_are_free_of_races(gathering_interpreter, case):
+    require(differentiates_on(gathering_interpreter), case)
+
+
+def test_a_race_in_an_adjoint_is_found(monkeypatch):
+    """Every item is made to add its zero to a cell that one owns. The sums stay right when items run in turn."""
+    monkeypatch.setattr(AdjointWriter, "_must_be_loaded", lambda self, cell: False)
+    check = differentiates_on(ka.backend("debug"))
+    failures = (failure_of(check, make_case(seed, for_derivatives=True)) for seed in range(1001, 1007))
+    assert any(isinstance(failure, ka.RaceError) and "shadow of for_" in str(failure) for failure in failures)

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Container, Iterable, Sequence
-from functools import reduce
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from ka.compiler.autodiff.activity import Carrier, derivative_edges
-from ka.compiler.autodiff.cells import Cell, find_cells
+from ka.compiler.autodiff.cells import LoadedCell, find_cells
 from ka.compiler.autodiff.extras import Extras
 from ka.compiler.autodiff.flow import carried
 from ka.compiler.autodiff.group_adjoints import group_adjoint
@@ -16,16 +15,23 @@ from ka.compiler.autodiff.loops import induction_steps, is_order_free
 from ka.compiler.autodiff.replay import Replayer
 from ka.compiler.autodiff.shadow_memory import ShadowMemory
 from ka.compiler.autodiff.slopes import adjoint_type, linearize
-from ka.compiler.autodiff.sums import LoopSums, add_in_memory
+from ka.compiler.autodiff.sums import LoopSums, add_in_memory, summed
 from ka.compiler.autodiff.tape_layout import TapePlace
-from ka.ir import F32, I64, Block, Const, Kernel, Op, Type, Value, const
+from ka.ir import BOOL, F32, I64, Block, Const, Kernel, Op, Type, Value, const
 from ka.ir.ops import GROUP_OPS, ORDERING
 
-AdjointKey: TypeAlias = Value | Cell
+
+class _WasLoaded(NamedTuple):
+    """Whether this item has loaded a cell. It is gathered as the cell's adjoint is, with `or` for the sum."""
+
+    cell: LoadedCell
+
+
+AdjointKey: TypeAlias = Value | LoadedCell | _WasLoaded
 Adjoints: TypeAlias = dict[AdjointKey, Sequence[Value]]  # one value a direction; a missing entry is zero
 
 
-class Adjoint(Replayer):
+class AdjointWriter(Replayer):
     def __init__(
         self, source: Kernel, active: set[Carrier], extras: Extras, pinned: Container[Op], sum_type: Type
     ) -> None:
@@ -61,12 +67,16 @@ class Adjoint(Replayer):
         return self.kernel
 
     def _zeros(self, target: AdjointKey) -> list[Value]:
-        return [const(0, adjoint_type(target.memory.type if isinstance(target, Cell) else target.type))] * self.width
+        if isinstance(target, _WasLoaded):
+            return [const(False, BOOL)] * self.width
+        return [
+            const(0, adjoint_type(target.memory.type if isinstance(target, LoadedCell) else target.type))
+        ] * self.width
 
     def _add(self, target: AdjointKey, shares: Sequence[Value] | None) -> None:
-        if shares is not None and (isinstance(target, Cell) or target in self.active):
+        if shares is not None and (not isinstance(target, Value) or target in self.active):
             before = self.adjoints.get(target)
-            self.adjoints[target] = [self.op("add", a, b) for a, b in zip(before, shares)] if before else shares
+            self.adjoints[target] = [summed(self, a, b) for a, b in zip(before, shares)] if before else shares
 
     def _reverse(self, block: Block) -> None:
         for op in reversed(block.ops):
@@ -90,7 +100,9 @@ class Adjoint(Replayer):
     def _op(self, op: Op, seeds: Sequence[Value] | None) -> None:
         args = self.all_new(op.args)
         if op in self.cell_of:
-            self._add(self.cell_of[op], seeds)
+            self._add(cell := self.cell_of[op], seeds)
+            if seeds and self._must_be_loaded(cell):
+                self._add(_WasLoaded(cell), [const(True, BOOL)] * self.width)
         elif op.memory in self.active:
             old = self.new(op.result) if op.results else None
             if op.name != "load":
@@ -106,15 +118,20 @@ class Adjoint(Replayer):
                 if operand in self.active:
                     self._add(operand, [self.cast(times_slope(seed), adjoint_type(operand.type)) for seed in seeds])
 
-    def _flush(self, cell: Cell, shares: Sequence[Value]) -> None:
+    def _must_be_loaded(self, cell: LoadedCell) -> bool:
+        """Whether items that skipped the loads must skip the add. A whole group adds to a uniform cell faster, but the
+        others' zeros would race with an owner's add (see the note on ownership).
+        """
+        return not cell.always_loaded and (not cell.uniform or cell.memory in self.shadows.owned)
+
+    def _flush(self, cell: LoadedCell, shares: Sequence[Value]) -> None:
         indices = self.all_new(cell.indices)
         if cell.always_loaded:
             self.shadows.add(cell.memory, indices, shares)
             return
-        if cell.uniform and cell.memory not in self.shadows.owned:  # others' zeros would race with an owner's add
-            safe = self.bounds(indices, cell.memory.shape)
-        else:  # only a cell that was loaded has a share
-            safe = reduce(lambda a, b: self.op("or", a, b), [self.op("ne", share, 0) for share in shares])
+        # A share of zero does not tell that there was no load, and its own derivative may not be zero.
+        loaded = self.adjoints.pop(_WasLoaded(cell), None)
+        safe = loaded[0] if loaded else self.bounds(indices, cell.memory.shape)
         self.when(safe, lambda: self.shadows.add(cell.memory, indices, shares))
 
     def _within(self, block: Block, seeds: Iterable[tuple[Value, Sequence[Value] | None]]) -> Adjoints:
@@ -154,9 +171,9 @@ class Adjoint(Replayer):
         ops = list(body.walk())
         used = [source for op in ops for source, target in derivative_edges(op) if target in self.active]
         values = [v for v in (*used, *body.yields) if isinstance(v, Value) and v in self.active]
-        cells = [self.cell_of[op] for op in ops if op in self.cell_of]
+        cells = [self.cell_of[op] for op in ops if op in self.cell_of and self.cell_of[op].depth <= depth]
         outer: list[AdjointKey] = [value for value in values if self.nesting.depth(value) <= depth]
-        return list(dict.fromkeys(outer + [cell for cell in cells if cell.depth <= depth]))
+        return list(dict.fromkeys([*outer, *cells, *map(_WasLoaded, filter(self._must_be_loaded, cells))]))
 
     def _loop(self, op: Op) -> None:
         (body,), values = op.blocks, carried(op)

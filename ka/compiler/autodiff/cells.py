@@ -11,7 +11,7 @@ from ka.compiler.autodiff.nesting import Nesting
 from ka.ir import Memory, Op, Value
 
 
-class Cell(NamedTuple):
+class LoadedCell(NamedTuple):
     memory: Memory
     indices: tuple[Value, ...]
     depth: int  # of the block that adds it to memory
@@ -21,7 +21,7 @@ class Cell(NamedTuple):
 
 def find_cells(
     loads: Iterable[Op], nesting: Nesting, uniformity: Uniformity
-) -> tuple[dict[Op, Cell], dict[Op, list[Cell]]]:
+) -> tuple[dict[Op, LoadedCell], dict[Op, list[LoadedCell]]]:
     """The cell of each load, and the cells that are complete once an op has been reversed."""
     by_address = defaultdict(list)
     for load in loads:
@@ -35,7 +35,7 @@ def find_cells(
         # sum a group's shares before the atomic only where the whole group goes.
         depth = nesting.common_depth(group)
         depth = next((n for n in range(known_at, depth) if uniform or path[n].name != "if"), depth)
-        cell = Cell(memory, indices, depth, any(nesting.depth(load) == depth for load in group), uniform)
+        cell = LoadedCell(memory, indices, depth, any(nesting.depth(load) == depth for load in group), uniform)
         cell_of.update(dict.fromkeys(group, cell))
         complete_after[path[depth]].append(cell)
     return cell_of, complete_after

@@ -13,6 +13,7 @@ from ka.compiler.autodiff.interface import LOCKS, Extra, Request
 from ka.compiler.autodiff.slopes import chain, linearize, replaced, winner_share
 from ka.compiler.passes.simplify import simplify
 from ka.ir import BOOL, I32, Block, Kernel, Memory, Op, Param, Rewriter, Scope, Value, const
+from ka.ir.folding import neutral
 from ka.ir.ops import GROUP_OPS
 from ka.ir.pipeline import Pipeline
 from ka.ir.sites import TextSite
@@ -178,8 +179,7 @@ class _Forward(Rewriter):
             if op.attr not in ("min", "max") or op.result in self.active:
                 return try_lock()
             # Nearly all contenders lose, and a loser needs no lock.
-            neutral = const(float("inf") if op.attr == "min" else float("-inf"), memory.type)
-            now = self.atomic(op.attr, memory, indices, neutral)
+            now = self.atomic(op.attr, memory, indices, neutral(op.attr, memory.type))
             loses = self.op("le", *((now, args[-1]) if op.attr == "min" else (args[-1], now)))
             return self.if_(loses, lambda: [const(False, BOOL), now, *nothing], try_lock)
 

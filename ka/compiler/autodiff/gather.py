@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from ka.compiler.analysis.accesses import Accesses
 from ka.compiler.analysis.slices import Slice
+from ka.compiler.autodiff.nesting import Nesting
 from ka.compiler.passes.dead_code import keep_only
 from ka.compiler.passes.neighbour_checks import NeighbourChecks
 from ka.compiler.passes.simplify import simplify
@@ -48,12 +49,19 @@ def gather_stencils(kernel: Kernel, seeds: set[Memory]) -> tuple[Kernel, Kernel 
     if not stencils or any(op.memory in changing or op.name == "atomic" for op in consuming.ops if op.memory):
         return kernel, None
     rest = Slice(kernel, lambda op: op.name in WRITES | REPORTING and op not in stores)
+    nesting = Nesting(kernel)
     for memory in deferred | (seeds & {op.memory for op in consuming.ops}):
-        first_store = next((n for n, op in enumerate(accesses[memory]) if op.name != "load"), len(ops))
-        if memory not in deferred or not rest.ops.isdisjoint(accesses[memory][first_store:]):
+        if memory not in deferred or not rest.ops.isdisjoint(_after_a_store(accesses[memory], nesting)):
             return kernel, None
-    main = simplify(_Gatherer(kernel, stencils, stores).run())
+    main = simplify(_StencilGatherer(kernel, stencils, stores).run())
     return main, keep_only(kernel, consuming) if stores else None
+
+
+def _after_a_store(accesses: list[Op], nesting: Nesting) -> list[Op]:
+    """The accesses that may follow one of the stores among them, if only on a later trip of a loop."""
+    paths = [nesting.path(op) for op in accesses if op.name in WRITES]
+    starts = [nesting.order[op] for path in paths for op in path if op.name != "if"]
+    return [op for op in accesses if starts and nesting.order[op] >= min(starts)]
 
 
 def _points(accesses: Accesses, memory: Memory, changing: set[Memory]) -> list[_Point] | None:
@@ -87,7 +95,7 @@ def _recipe(value: Value, kernel: Kernel) -> list[Op]:
     return [op for op in kernel.body.ops if op in needed]
 
 
-class _Gatherer(Rewriter):
+class _StencilGatherer(Rewriter):
     def __init__(self, source: Kernel, stencils: dict[Op, list[_Point]], dropped: set[Op]) -> None:
         super().__init__(source)
         self.stencils = stencils

@@ -9,10 +9,10 @@ from ka.ir.ops import PURE
 
 
 def hoist_indices(kernel: Kernel) -> Kernel:
-    return _Hoister(kernel).run()
+    return _IndexHoister(kernel).run()
 
 
-class _Hoister(Rewriter):
+class _IndexHoister(Rewriter):
     def __init__(self, source: Kernel) -> None:
         super().__init__(source)
         self.open: list[Block] = []

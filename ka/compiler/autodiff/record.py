@@ -22,10 +22,10 @@ def record(
     kernel: Kernel, layout: TapeLayout, taped: Container[Key], exclusive: Container[Memory], extras: Extras
 ) -> Kernel:
     """`exclusive` arrays are those in which one item alone may update each cell atomically."""
-    return _Recorder(kernel, layout, taped, exclusive, extras).run()
+    return _TapeWriter(kernel, layout, taped, exclusive, extras).run()
 
 
-class _Recorder(Rewriter):
+class _TapeWriter(Rewriter):
     def __init__(
         self, source: Kernel, layout: TapeLayout, taped: Container[Key], exclusive: Container[Memory], extras: Extras
     ) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Container, Sequence
 from typing import NamedTuple
 
 from ka.compiler.autodiff.activity import find_active
-from ka.compiler.autodiff.adjoint import Adjoint
+from ka.compiler.autodiff.adjoint import AdjointWriter
 from ka.compiler.autodiff.extras import Derivative, Extras
 from ka.compiler.autodiff.flow import decider
 from ka.compiler.autodiff.gather import gather_stencils
@@ -48,7 +48,7 @@ def reverse(kernel: Kernel, request: Request, *, fuse: bool, gather: bool, shard
     passes = Pipeline(kernel, "prepared")
     while True:
         extras = Extras(kernel, request)
-        adjoint = Adjoint(kernel, active, extras, pinned, sum_type)
+        adjoint = AdjointWriter(kernel, active, extras, pinned, sum_type)
         fuse = fuse and not (adjoint.shadows.exclusive or adjoint.shadows.levelled)
         passes.log("adjoint", extras.attach(adjoint.differentiate(fuse, shards)).kernel)
         used = {op.memory for op in passes.run(simplify).body.walk()}

@@ -11,26 +11,26 @@ from ka.ir import BOOL, F16, F32, Builder, Const, Op, Type, Value, const
 from ka.ir.ops import ELEMENTWISE
 
 
-def _operator(name: str, reflected: bool = False) -> Callable[[_Term, Any], _Term]:
-    def apply(self: _Term, other: Any) -> _Term:
-        operands = self.value, other.value if isinstance(other, _Term) else other
-        return _Term(self.builder, self.builder.op(name, *operands[:: -1 if reflected else 1]))
+def _operator(name: str, reflected: bool = False) -> Callable[[_SlopeValue, Any], _SlopeValue]:
+    def apply(self: _SlopeValue, other: Any) -> _SlopeValue:
+        operands = self.value, other.value if isinstance(other, _SlopeValue) else other
+        return _SlopeValue(self.builder, self.builder.op(name, *operands[:: -1 if reflected else 1]))
 
     return apply
 
 
-class _Term:
+class _SlopeValue:
     """A value with Python's operators, so that the table reads as mathematics."""
 
     def __init__(self, builder: Builder, value: Value) -> None:
         self.builder = builder
         self.value = value
 
-    def like(self, number: float) -> _Term:
-        return _Term(self.builder, const(number, self.value.type))
+    def like(self, number: float) -> _SlopeValue:
+        return _SlopeValue(self.builder, const(number, self.value.type))
 
-    def __neg__(self) -> _Term:
-        return _Term(self.builder, self.builder.op("neg", self.value))
+    def __neg__(self) -> _SlopeValue:
+        return _SlopeValue(self.builder, self.builder.op("neg", self.value))
 
     __add__, __radd__ = _operator("add"), _operator("add", reflected=True)
     __sub__, __rsub__ = _operator("sub"), _operator("sub", reflected=True)
@@ -50,24 +50,24 @@ class _Functions:
         self._builder = builder
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
-        return lambda *terms: _Term(self._builder, self._builder.op(name, *(term.value for term in terms)))
+        return lambda *terms: _SlopeValue(self._builder, self._builder.op(name, *(term.value for term in terms)))
 
-    def select(self, condition: _Term, a: _Term, b: _Term) -> Any:
-        return _Term(self._builder, self._builder.select(condition.value, a.value, b.value))
+    def select(self, condition: _SlopeValue, a: _SlopeValue, b: _SlopeValue) -> Any:
+        return _SlopeValue(self._builder, self._builder.select(condition.value, a.value, b.value))
 
-    def mul_zero(self, a: _Term, b: _Term) -> Any:
-        return _Term(self._builder, chain(self._builder, a.value, b.value))
+    def mul_zero(self, a: _SlopeValue, b: _SlopeValue) -> Any:
+        return _SlopeValue(self._builder, chain(self._builder, a.value, b.value))
 
-    def sign(self, x: _Term) -> Any:
+    def sign(self, x: _SlopeValue) -> Any:
         zero = x.like(0)
         return self.select(self.lt(zero, x), x.like(1), self.select(self.lt(x, zero), x.like(-1), zero))
 
-    def sech_squared(self, x: _Term) -> Any:
+    def sech_squared(self, x: _SlopeValue) -> Any:
         # Not `abs`, whose slope at 0 is a convention.
         decay = self.exp(self.select(self.lt(x, x.like(0)), 2 * x, -2 * x))
         return 4 * decay / ((1 + decay) * (1 + decay))
 
-    def digamma(self, x: _Term) -> Any:
+    def digamma(self, x: _SlopeValue) -> Any:
         reflected = self.lt(x, x.like(0.5))
         z = self.select(reflected, 1 - x, x)
         far = z + _DIGAMMA_SHIFT
@@ -108,7 +108,7 @@ def linearize(builder: Builder, op: Op, args: Sequence[Value], result: Value) ->
 
     def as_values(slope: Any) -> list[Value]:
         factors = slope if isinstance(slope, tuple) else (slope,)
-        return [factor.value if isinstance(factor, _Term) else const(factor, result.type) for factor in factors]
+        return [factor.value if isinstance(factor, _SlopeValue) else const(factor, result.type) for factor in factors]
 
     def masked(taken: bool) -> Linear:
         def apply(derivative: Value) -> Value:
@@ -125,7 +125,7 @@ def linearize(builder: Builder, op: Op, args: Sequence[Value], result: Value) ->
         return [(operand, times(slope)) for operand, slope in zip(op.args[1::2], args[2::2])]
     partials = ELEMENTWISE[op.name].partials
     assert partials is not None
-    slopes = partials(_Functions(builder), *(_Term(builder, value) for value in (result, *args)))
+    slopes = partials(_Functions(builder), *(_SlopeValue(builder, value) for value in (result, *args)))
     return [(operand, times(*as_values(slope))) for operand, slope in zip(op.args, slopes) if slope is not None]
 
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from ka.ir import F32, Builder, Memory, Type, Value, const
+from ka.ir import BOOL, F32, Builder, Memory, Type, Value, const
 from ka.ir.sites import check_index
 
 _GOLDEN = 0x9E3779B97F4A7C15  # 2**64 over the golden ratio, whose multiples spread evenly
@@ -26,20 +26,25 @@ def _lost(builder: Builder, a: Value, b: Value) -> Value:
     return builder.select(builder.op("eq", lost, lost), lost, const(0, lost.type))
 
 
+def summed(builder: Builder, a: Value, b: Value) -> Value:
+    return builder.op("or" if a.type is BOOL else "add", a, b)
+
+
 class LoopSums:
     """What a loop carries to sum its trips' shares, which have the types of `zeros`. A short one has no `sum_type`."""
 
     def __init__(self, builder: Builder, zeros: Sequence[Value], sum_type: Type | None) -> None:
         self._builder, self._zeros = builder, zeros
         self._compensated = sum_type is F32
-        self.initial = [const(0, sum_type or zero.type) for zero in zeros] * (1 + self._compensated)
+        totals = [const(0, sum_type) if sum_type and zero.type.is_float else zero for zero in zeros]
+        self.initial = totals * (1 + self._compensated)
 
     def add(self, carried: Sequence[Value], shares: Sequence[Value | None]) -> list[Value]:
         builder, after = self._builder, list(carried)
         for n, share in enumerate(shares):
             if share is not None:
-                after[n] = builder.op("add", carried[n], builder.cast(share, carried[n].type))
-                if self._compensated:
+                after[n] = summed(builder, carried[n], builder.cast(share, carried[n].type))
+                if self._compensated and share.type.is_float:
                     total, at = after[n], len(shares) + n
                     residue = builder.op("add", carried[at], _lost(builder, carried[n], share))
                     after[n], after[at] = builder.op("add", total, residue), _lost(builder, total, residue)
