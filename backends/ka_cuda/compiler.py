@@ -6,7 +6,7 @@ import threading
 from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ka.compiler.gpu.program import Program, Variant
+from ka.compiler.gpu.program import GpuProgram, Variant
 from ka.errors import BackendError
 from ka_cuda.driver import INSTALL
 
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 _MANY_STATEMENTS = 1000
 
 
-class Target(NamedTuple):
+class CudaTarget(NamedTuple):
     """The defaults describe an H100."""
 
     capability: int = 90  # 10 * major + minor
@@ -25,15 +25,15 @@ class Target(NamedTuple):
     parameter_bytes: int = 32764
 
 
-class Compiled(NamedTuple):
-    program: Program
+class Cubins(NamedTuple):
+    program: GpuProgram
     fast: bytes  # a cubin, or PTX if the GPU is newer than NVRTC
     general: bytes
 
 
-def compile_for(kernel: Kernel, target: Target | int = 90) -> Compiled:
+def compile_for(kernel: Kernel, target: CudaTarget | int = 90) -> Cubins:
     """Compile a result of `ka.compiler.passes.pipeline.lower` for a target, or for a compute capability such as 80."""
-    target = Target(target) if isinstance(target, int) else target
+    target = CudaTarget(target) if isinstance(target, int) else target
     program = generate_for(kernel, target)
     general: list[bytes | Exception] = []
 
@@ -52,10 +52,10 @@ def compile_for(kernel: Kernel, target: Target | int = 90) -> Compiled:
         helper.join()
     if isinstance(general[0], Exception):
         raise general[0]
-    return Compiled(program, fast, general[0])
+    return Cubins(program, fast, general[0])
 
 
-def generate_for(kernel: Kernel, target: Target) -> Program:
+def generate_for(kernel: Kernel, target: CudaTarget) -> GpuProgram:
     from ka.compiler.gpu.generate import generate
     from ka_cuda.dialect import Cuda
 
@@ -78,7 +78,7 @@ def _nvrtc() -> Any:
     return nvrtc
 
 
-def translate(program: Program, variant: Variant, target: Target, as_ptx: bool = False) -> bytes:
+def translate(program: GpuProgram, variant: Variant, target: CudaTarget, as_ptx: bool = False) -> bytes:
     nvrtc = _nvrtc()
     known = nvrtc.nvrtcGetSupportedArchs()[1]
     if target.capability < max(min(known), 70):

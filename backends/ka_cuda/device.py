@@ -10,9 +10,9 @@ from ka.abi.contract import Allocation, Device, Executable, Limits, Stream, Time
 from ka.compiler.gpu.program import default_workgroup
 from ka.errors import BackendError
 from ka_cuda import compiler, ordering
-from ka_cuda.driver import Context, checked, cu, device_count
+from ka_cuda.driver import PrimaryContext, checked, cu, device_count
 from ka_cuda.executable import CudaExecutable
-from ka_cuda.memory import Pool
+from ka_cuda.memory import CudaPool
 from ka_cuda.stream import CudaStream
 
 if TYPE_CHECKING:
@@ -53,15 +53,15 @@ class CudaDevice(Device):
         )
         capability = 10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR")
         parameter_bytes = 32764 if min(self._versions) >= (12, 1) else 4096
-        self._target = compiler.Target(capability, name, self.limits.local_bytes, parameter_bytes)
+        self._target = compiler.CudaTarget(capability, name, self.limits.local_bytes, parameter_bytes)
         self.unit_threads = attribute("MAX_THREADS_PER_MULTIPROCESSOR")
         self._index, self.dlpack_device = index, (_DLPACK_CUDA, index)
-        self.context = Context(handle)
+        self.context = PrimaryContext(handle)
         # The legacy stream, which PyTorch and CuPy use by default too.
         self.default_stream = CudaStream(self.context, cu.CUstream(0))
         with self.context:
             has_pools = bool(attribute("MEMORY_POOLS_SUPPORTED"))
-            self.pool = Pool(self.context, index, self.limits, self.default_stream.handle, has_pools)
+            self.pool = CudaPool(self.context, index, self.limits, self.default_stream.handle, has_pools)
 
     @staticmethod
     def _matching_versions() -> tuple[tuple[int, int], tuple[int, int]]:
@@ -106,11 +106,11 @@ class CudaDevice(Device):
     def cache_key(self) -> str:
         return f"cuda {self._target} {self._versions}"
 
-    def compile(self, kernel: Kernel) -> compiler.Compiled:
+    def compile(self, kernel: Kernel) -> compiler.Cubins:
         self.context.guard.check()
         return compiler.compile_for(kernel, self._target)
 
-    def load(self, compiled: compiler.Compiled) -> Executable:
+    def load(self, compiled: compiler.Cubins) -> Executable:
         return CudaExecutable(self, compiled)
 
     def unload(self, modules: list[Any]) -> None:

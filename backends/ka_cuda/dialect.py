@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import re
 
+from ka.abi.block import WORD_BYTES
 from ka.abi.reports import REPORT_WORDS
 from ka.compiler.gpu.c import ptx
 from ka.compiler.gpu.c.dialect import C_TYPES, Dialect, Header
 from ka.compiler.gpu.program import PIECE
 from ka.ir import F32, F64, I64, U32, U64, Scope, Type
 from ka.location import Location
-from ka_cuda.compiler import Target
+from ka_cuda.compiler import CudaTarget
 
 _REINTERPRET = {
     F32: "__uint_as_float({})",
@@ -39,14 +40,14 @@ extern __shared__ __align__(16) u8 ka_shared[];"""
     after_report = f"*(volatile u32 *)reports[{REPORT_WORDS}] = 1;"  # a flag in host memory: see `CudaStream`
     static_local_bytes = 48 << 10
 
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: CudaTarget) -> None:
         self.device = target.name
         self.ptx_version = target.capability
         self.local_bytes = target.local_bytes
         self._parameter_bytes = target.parameter_bytes
 
     def passing(self, words: int, arrays: int) -> tuple[bool, bool]:
-        return 8 * words + PIECE.size + 8 > self._parameter_bytes, False
+        return WORD_BYTES * words + PIECE.size + 8 > self._parameter_bytes, False
 
     def opening(self, header: Header) -> list[str]:
         parameters, lines = [f"i64 w{word}" for word in range(header.words)], []

@@ -63,7 +63,7 @@ def _device_count() -> int:
     return int(checked(cu.cuDeviceGetCount(), "count its devices"))
 
 
-class Context:
+class PrimaryContext:
     """`with context:` makes a device's primary context current, and puts back any other that the thread had."""
 
     def __init__(self, device: Any) -> None:

@@ -13,10 +13,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from ka.abi.block import WORD_BYTES
 from ka.abi.contract import LAUNCHED, Allocation, Executable, Resources, Stream
-from ka.compiler.gpu.program import MAX_CHOSEN_ITEMS, PIECE, Launches, Piece, pieces, shape_workgroup
+from ka.compiler.gpu.program import MAX_CHOSEN_ITEMS, PIECE, Piece, VariantChooser, pieces, shape_workgroup
 from ka.errors import LaunchError
-from ka_cuda.compiler import Compiled
+from ka_cuda.compiler import Cubins
 from ka_cuda.driver import OUT_OF_MEMORY, checked, cu, describe, guard
 from ka_cuda.entry import BUFFER_POINTER, BUFFER_SIZE
 from ka_cuda.native import LaunchTable, driver_functions
@@ -28,7 +29,7 @@ if TYPE_CHECKING:
 _ADDRESS = struct.Struct("<Q")
 
 
-class _Launch(NamedTuple):
+class _CudaLaunch(NamedTuple):
     function: Any
     shared_bytes: int
     pieces: list[Piece]
@@ -37,15 +38,15 @@ class _Launch(NamedTuple):
 class CudaExecutable(Executable):
     """The general variant, which most programs never need, is loaded when it is first launched."""
 
-    def __init__(self, device: CudaDevice, compiled: Compiled) -> None:
+    def __init__(self, device: CudaDevice, compiled: Cubins) -> None:
         self._device, self._compiled, self._program = device, compiled, compiled.program
         self._modules: list[Any] = []
         self._functions: dict[bool, Any] = {}
-        self._launches: Launches[_Launch] = Launches(compiled.program)
+        self._launches: VariantChooser[_CudaLaunch] = VariantChooser(compiled.program)
         self._table: LaunchTable | None = None
         self._lock = threading.Lock()  # of the parameters
         words = 1 if self._program.spills_block else self._program.words
-        self._size = ctypes.c_size_t(8 * words + PIECE.size + _ADDRESS.size)
+        self._size = ctypes.c_size_t(WORD_BYTES * words + PIECE.size + _ADDRESS.size)
         self._parameters = ctypes.create_string_buffer(self._size.value)
         pointers = ctypes.addressof(self._parameters), ctypes.addressof(self._size)
         self._extra = (ctypes.c_size_t * 5)(BUFFER_POINTER, pointers[0], BUFFER_SIZE, pointers[1], 0)
@@ -58,7 +59,7 @@ class CudaExecutable(Executable):
 
     def _function(self, is_fast: bool) -> Any:
         if is_fast not in self._functions:
-            variant = self._program.fast if is_fast else self._program.general
+            variant = self._program.variant(is_fast)
             image, action = self._compiled.fast if is_fast else self._compiled.general, f"load {self._program.name}"
             with self._device.context:
                 self._modules.append(checked(cu.cuModuleLoadData(image), action))
@@ -101,10 +102,10 @@ class CudaExecutable(Executable):
                 self._table = LaunchTable(driver_functions(), *where, program.words, program.tested_words)
         return self._table
 
-    def _prepare(self, is_fast: bool, groups: tuple[int, ...], workgroup: tuple[int, ...]) -> _Launch:
-        variant = self._program.fast if is_fast else self._program.general
+    def _prepare(self, is_fast: bool, groups: tuple[int, ...], workgroup: tuple[int, ...]) -> _CudaLaunch:
+        variant = self._program.variant(is_fast)
         parts = pieces(self._program, variant, groups, workgroup, self._device.limits.compute_units)
-        return _Launch(self._function(is_fast), variant.dynamic_local_bytes, list(parts))
+        return _CudaLaunch(self._function(is_fast), variant.dynamic_local_bytes, list(parts))
 
     def launch(
         self,

@@ -8,14 +8,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ka.abi.contract import Stream
-from ka_cuda.driver import Context, checked, cu
+from ka_cuda.driver import PrimaryContext, checked, cu
 from ka_cuda.stream import CudaStream
 
 _ACTION = "build a graph"
 
 
 class CudaGraph:
-    def __init__(self, context: Context, works: Sequence[Callable[[Stream], Any]], stream: CudaStream) -> None:
+    def __init__(self, context: PrimaryContext, works: Sequence[Callable[[Stream], Any]], stream: CudaStream) -> None:
         self._context, self._handle = context, None
         with context:
             with context.capture_lock:

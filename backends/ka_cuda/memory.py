@@ -8,7 +8,7 @@ from typing import Any
 
 from ka.abi.contract import Allocation, Limits
 from ka.errors import BackendError
-from ka_cuda.driver import OUT_OF_MEMORY, Context, checked, cu
+from ka_cuda.driver import OUT_OF_MEMORY, PrimaryContext, checked, cu
 from ka_cuda.ordering import CudaTimeline, EveryStream
 
 _GRAIN = 256  # an atomic on a byte updates the whole word round it
@@ -32,8 +32,8 @@ class DeviceMemory(Allocation):
                 self.handle.give_back(self.address, self.nbytes)
 
 
-class Pool:
-    def __init__(self, context: Context, index: int, limits: Limits, stream: Any, is_ordered: bool) -> None:
+class CudaPool:
+    def __init__(self, context: PrimaryContext, index: int, limits: Limits, stream: Any, is_ordered: bool) -> None:
         """A device that has no pools is not `is_ordered`, and waits for its work at each free."""
         self._context, self._limits, self._stream = context, limits, stream
         self._pool = None

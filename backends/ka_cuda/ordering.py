@@ -10,7 +10,7 @@ from ka.abi import waiting
 from ka.abi.contract import Allocation, Marker, Stream, Timeline
 from ka.errors import LaunchError
 from ka.tracebacks import calling_line
-from ka_cuda.driver import Context, checked, cu
+from ka_cuda.driver import PrimaryContext, checked, cu
 
 _SPIN_SECONDS = 0.02  # the driver's own wait spins too
 _NOT_READY = cu.CUresult.CUDA_ERROR_NOT_READY
@@ -20,7 +20,7 @@ _UNNAMED = frozenset({None, 0, 1})  # no stream, or the legacy one
 _ACTION = "order its streams"
 
 
-def _is_done(context: Context, query: Callable[[Any], Any], handle: Any) -> bool:
+def _is_done(context: PrimaryContext, query: Callable[[Any], Any], handle: Any) -> bool:
     with context.if_needed():
         answer = query(handle)
     if answer[0] and answer[0] != _NOT_READY:
@@ -28,7 +28,7 @@ def _is_done(context: Context, query: Callable[[Any], Any], handle: Any) -> bool
     return not answer[0]
 
 
-def _wait(context: Context, query: Callable[[Any], Any], block: Callable[[Any], Any], handle: Any) -> None:
+def _wait(context: PrimaryContext, query: Callable[[Any], Any], block: Callable[[Any], Any], handle: Any) -> None:
     def blocking() -> None:
         with context:
             checked(block(handle), "finish its work")
@@ -40,7 +40,7 @@ def _wait(context: Context, query: Callable[[Any], Any], block: Callable[[Any], 
 class CudaMarker(Marker):
     """Make it with the context current."""
 
-    def __init__(self, context: Context, timed: bool = False) -> None:
+    def __init__(self, context: PrimaryContext, timed: bool = False) -> None:
         self._context, self.handle = context, None
         self.handle = checked(cu.cuEventCreate(0 if timed else _UNTIMED), "create an event")
 
@@ -64,7 +64,7 @@ class CudaMarker(Marker):
 class CudaTimeline(Timeline):
     """Any CUDA stream of the context."""
 
-    def __init__(self, context: Context, handle: Any) -> None:
+    def __init__(self, context: PrimaryContext, handle: Any) -> None:
         self._context, self.handle = context, handle
 
     def mark(self, timed: bool = False) -> Marker:
@@ -100,7 +100,7 @@ class CudaTimeline(Timeline):
 class EveryStream(Timeline):
     """All streams of the context. Before CUDA 12.5, only the host can wait for them or make them wait."""
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: PrimaryContext) -> None:
         self._context = context
 
     def _succeeds(self, function: str, mark: CudaMarker) -> bool:
@@ -134,7 +134,7 @@ def _current_streams(index: int) -> set[Any]:
     return handles
 
 
-def _refuse_capturing(context: Context, handle: int) -> None:
+def _refuse_capturing(context: PrimaryContext, handle: int) -> None:
     """Ordering a stream with ka's, or even asking whether an event has happened, would ruin its capture."""
     with context.if_needed():
         status, capture = cu.cuStreamIsCapturing(handle)
@@ -146,7 +146,9 @@ def _refuse_capturing(context: Context, handle: int) -> None:
         )
 
 
-def foreign_streams(context: Context, index: int, allocations: Sequence[Allocation], own: Stream) -> list[Timeline]:
+def foreign_streams(
+    context: PrimaryContext, index: int, allocations: Sequence[Allocation], own: Stream
+) -> list[Timeline]:
     """The legacy stream is left out, as CUDA orders it with all of ka's."""
     handles = _current_streams(index)
     for allocation in allocations:

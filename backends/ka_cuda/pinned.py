@@ -5,11 +5,11 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from ka_cuda.driver import Context, checked, cu
+from ka_cuda.driver import PrimaryContext, checked, cu
 
 
 class PinnedMemory:
-    def __init__(self, context: Context, nbytes: int) -> None:
+    def __init__(self, context: PrimaryContext, nbytes: int) -> None:
         self._context, self._address = context, 0
         with context:
             answer = cu.cuMemHostAlloc(nbytes, cu.CU_MEMHOSTALLOC_PORTABLE)

@@ -12,7 +12,7 @@ import numpy as np
 
 from ka.abi import reports
 from ka.abi.contract import Allocation, Marker, Stream
-from ka_cuda.driver import Context, checked, cu
+from ka_cuda.driver import PrimaryContext, checked, cu
 from ka_cuda.native import NativeStream
 from ka_cuda.ordering import CudaMarker, CudaTimeline
 
@@ -25,7 +25,7 @@ class CudaStream(CudaTimeline, Stream):
     The flag's address is kept in one more word, after the report buffer.
     """
 
-    def __init__(self, context: Context, handle: Any) -> None:
+    def __init__(self, context: PrimaryContext, handle: Any) -> None:
         super().__init__(context, handle)
         self.lock = threading.RLock()  # no launch may come between reading the reports and zeroing them
         self.timer: tuple[Any, Any] | None = None  # events for a launch to record round its kernel

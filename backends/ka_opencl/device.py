@@ -12,12 +12,12 @@ import numpy as np
 
 from ka.abi import waiting
 from ka.abi.contract import Allocation, Device, Executable, Limits, Marker, Stream, Timeline
-from ka.compiler.gpu.program import Program, Variant, default_workgroup
+from ka.compiler.gpu.program import GpuProgram, Variant, default_workgroup
 from ka.errors import BackendError
 from ka_opencl.driver import cl, devices, driver_call, guard, is_gpu, is_nvidia, is_pocl
-from ka_opencl.executable import Compiled, OpenCLExecutable
-from ka_opencl.memory import OFFSET_MASK, Pool
-from ka_opencl.sharing import Sharing
+from ka_opencl.executable import OpenCLBinary, OpenCLExecutable
+from ka_opencl.memory import OFFSET_MASK, OpenCLPool
+from ka_opencl.sharing import PyOpenCLArrays
 from ka_opencl.stream import OpenCLStream
 
 if TYPE_CHECKING:
@@ -52,10 +52,10 @@ class OpenCLDevice(Device):
             self._context = cl.Context([handle])
             self.default_stream = OpenCLStream(self._context)
         idle_bytes = handle.global_mem_size // 4 if self.is_gpu else 256 << 20
-        self._pool = Pool(self.default_stream.queue, self.limits, idle_bytes)
+        self._pool = OpenCLPool(self.default_stream.queue, self.limits, idle_bytes)
         self._last_built: tuple[str, bool, Any] = ("", False, None)
         self._streams = [self.default_stream]
-        self._sharing = Sharing(self.default_stream)
+        self._sharing = PyOpenCLArrays(self.default_stream)
         atexit.register(self._drain)
 
     def _drain(self) -> None:
@@ -98,7 +98,7 @@ class OpenCLDevice(Device):
     def default_workgroup(self, rank: int) -> tuple[int, ...]:
         return default_workgroup(rank, self.limits.workgroup_items)
 
-    def items_that_fit(self, program: Program) -> int:
+    def items_that_fit(self, program: GpuProgram) -> int:
         """How large a group its private arrays allow."""
         return self.limits.workgroup_items if self.is_gpu else _CPU_STACK_BYTES // max(program.private_bytes, 1)
 
@@ -106,22 +106,22 @@ class OpenCLDevice(Device):
         handle = self.handle
         return f"opencl {handle.platform.name} {handle.platform.version} {handle.name} {handle.driver_version}"
 
-    def _generate(self, kernel: Kernel) -> Program:
+    def _generate(self, kernel: Kernel) -> GpuProgram:
         from ka.compiler.gpu.generate import generate
         from ka_opencl.dialect import OpenCL
 
         return generate(kernel, OpenCL(self.handle))
 
-    def compile(self, kernel: Kernel) -> Compiled:
+    def compile(self, kernel: Kernel) -> OpenCLBinary:
         program = self._generate(kernel)
         # PoCL keeps its own cache, and compiles once more to hand out a binary.
-        return Compiled(program, None if is_pocl(self.handle) else self._binary(program))
+        return OpenCLBinary(program, None if is_pocl(self.handle) else self._binary(program))
 
-    def _binary(self, program: Program) -> bytes:
+    def _binary(self, program: GpuProgram) -> bytes:
         with driver_call(f"compile kernel {program.name}"):
             return bytes(self.build(program, program.fast).get_info(cl.program_info.BINARIES)[0])
 
-    def build(self, program: Program, variant: Variant, binary: bytes | None = None) -> Any:
+    def build(self, program: GpuProgram, variant: Variant, binary: bytes | None = None) -> Any:
         source, fastmath, built = self._last_built  # `load` usually follows `compile`
         if (source, fastmath) != (variant.source, program.fastmath):
             options = ["-cl-std=CL1.2", "-w"]
@@ -142,7 +142,7 @@ class OpenCLDevice(Device):
             self._last_built = variant.source, program.fastmath, built
         return built
 
-    def load(self, compiled: Compiled) -> Executable:
+    def load(self, compiled: OpenCLBinary) -> Executable:
         return OpenCLExecutable(self, compiled)
 
     def render(self, kernel: Kernel, stage: str) -> str:

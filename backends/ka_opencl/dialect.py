@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from ka.abi.block import WORD_BYTES
 from ka.compiler.gpu.c import ptx
 from ka.compiler.gpu.c.dialect import C_TYPES, Dialect, Header
 from ka.compiler.gpu.program import PIECE
@@ -46,7 +47,9 @@ class OpenCL(Dialect):
 
     def passing(self, words: int, arrays: int) -> tuple[bool, bool]:
         shares_buffer = _HANDLE_BYTES * (arrays + 1) > self._parameter_bytes
-        return 8 * words + _HANDLE_BYTES * (1 if shares_buffer else arrays) > self._parameter_bytes, shares_buffer
+        return WORD_BYTES * words + _HANDLE_BYTES * (
+            1 if shares_buffer else arrays
+        ) > self._parameter_bytes, shares_buffer
 
     def opening(self, header: Header) -> list[str]:
         parameters = [

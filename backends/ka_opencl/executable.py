@@ -8,8 +8,17 @@ import threading
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from ka.abi.block import WORD_BYTES
 from ka.abi.contract import Allocation, Executable, Resources, Stream
-from ka.compiler.gpu.program import MAX_CHOSEN_ITEMS, Launches, Program, Triple, Variant, pieces, shape_workgroup
+from ka.compiler.gpu.program import (
+    MAX_CHOSEN_ITEMS,
+    GpuProgram,
+    Triple,
+    Variant,
+    VariantChooser,
+    pieces,
+    shape_workgroup,
+)
 from ka.errors import LaunchError
 from ka_opencl.driver import cl, driver_call, guard
 from ka_opencl.stream import OpenCLStream
@@ -18,12 +27,12 @@ if TYPE_CHECKING:
     from ka_opencl.device import OpenCLDevice
 
 
-class Compiled(NamedTuple):
-    program: Program
+class OpenCLBinary(NamedTuple):
+    program: GpuProgram
     binary: bytes | None  # of the fast variant
 
 
-class _Launch(NamedTuple):
+class _OpenCLLaunch(NamedTuple):
     kernel: Any
     variant: Variant
     pieces: list[tuple[bytes, tuple[int, ...], Triple]]  # arguments, global size and local size
@@ -32,9 +41,9 @@ class _Launch(NamedTuple):
 class OpenCLExecutable(Executable):
     """The general variant, which most programs never need, is built when it is first launched."""
 
-    def __init__(self, device: OpenCLDevice, compiled: Compiled) -> None:
+    def __init__(self, device: OpenCLDevice, compiled: OpenCLBinary) -> None:
         self._device, self._program = device, compiled.program
-        self._launches: Launches[_Launch] = Launches(compiled.program)
+        self._launches: VariantChooser[_OpenCLLaunch] = VariantChooser(compiled.program)
         self._lock = threading.Lock()  # a kernel object holds its arguments
         self._kernels = {True: self._kernel(compiled.program.fast, compiled.binary)}
         self._positions = [use.position for use in compiled.program.arrays]
@@ -73,7 +82,7 @@ class OpenCLExecutable(Executable):
             local, private = (ask(key, self._device.handle) for key in (about.LOCAL_MEM_SIZE, about.PRIVATE_MEM_SIZE))
         return Resources(workgroup, local_bytes=max(local, self._program.fast.local_bytes), private_bytes=private)
 
-    def _prepare(self, is_fast: bool, groups: tuple[int, ...], workgroup: tuple[int, ...]) -> _Launch:
+    def _prepare(self, is_fast: bool, groups: tuple[int, ...], workgroup: tuple[int, ...]) -> _OpenCLLaunch:
         program, device = self._program, self._device
         if math.prod(workgroup) > (most := device.items_that_fit(program)):
             raise LaunchError(
@@ -81,14 +90,14 @@ class OpenCLExecutable(Executable):
                 f"{most} items a group on {device.limits.device}. Use a smaller workgroup than {workgroup}.",
                 program.location,
             )
-        variant = program.fast if is_fast else program.general
+        variant = program.variant(is_fast)
         if is_fast not in self._kernels:
             self._kernels[is_fast] = self._kernel(variant)
         parts = [
             (piece.arguments, tuple([count * size for count, size in zip(piece.grid, piece.threads)]), piece.threads)
             for piece in pieces(program, variant, groups, workgroup, device.limits.compute_units)
         ]
-        return _Launch(self._kernels[is_fast], variant, parts)
+        return _OpenCLLaunch(self._kernels[is_fast], variant, parts)
 
     def launch(
         self,
@@ -112,7 +121,7 @@ class OpenCLExecutable(Executable):
                 message = f"OpenCL refused to launch kernel {self._program.name} in workgroups of {workgroup}: {error}"
                 raise LaunchError(f"{message}. Try a smaller workgroup.", self._program.location) from None
 
-    def _run(self, launch: _Launch, block: bytes, buffers: Sequence[Allocation], stream: OpenCLStream) -> None:
+    def _run(self, launch: _OpenCLLaunch, block: bytes, buffers: Sequence[Allocation], stream: OpenCLStream) -> None:
         kernel, set_arg = launch.kernel, launch.kernel.set_arg
         set_bytes = kernel._set_arg_buf  # `set_arg` takes 10 microseconds to find that it was given bytes
         if self._program.spills_block:
@@ -133,7 +142,7 @@ class OpenCLExecutable(Executable):
         stream.queue.flush()
 
     def _run_in_one_buffer(
-        self, launch: _Launch, block: bytes, used: list[Allocation], stream: OpenCLStream
+        self, launch: _OpenCLLaunch, block: bytes, used: list[Allocation], stream: OpenCLStream
     ) -> Allocation:
         """Past the limit on handles, the allocations are copied into one buffer, and the written ones back."""
         places, size = {}, 0
@@ -142,8 +151,8 @@ class OpenCLExecutable(Executable):
             size += -(-allocation.nbytes // 64) * 64
         shared, moved = self._device.allocate(size), bytearray(block)
         for use, allocation in zip(self._program.arrays, used):
-            (address,) = struct.unpack_from("<Q", block, 8 * use.word)
-            struct.pack_into("<q", moved, 8 * use.word, address - allocation.address + places[allocation])
+            (address,) = struct.unpack_from("<Q", block, WORD_BYTES * use.word)
+            struct.pack_into("<q", moved, WORD_BYTES * use.word, address - allocation.address + places[allocation])
         for allocation, place in places.items():
             stream.copy(shared, shared.address + place, allocation, allocation.address, allocation.nbytes)
         self._run(launch, bytes(moved), [shared], stream)

@@ -19,10 +19,10 @@ OFFSET_BITS = 40
 OFFSET_MASK = (1 << OFFSET_BITS) - 1
 
 
-class Buffer(Allocation):
+class OpenCLBuffer(Allocation):
     __slots__ = ("_pool",)
 
-    def __init__(self, address: int, nbytes: int, handle: Any, pool: Pool) -> None:
+    def __init__(self, address: int, nbytes: int, handle: Any, pool: OpenCLPool) -> None:
         super().__init__(address, nbytes, handle)
         self._pool = pool
 
@@ -31,7 +31,7 @@ class Buffer(Allocation):
         self._pool.tidy()
 
 
-class Pool:
+class OpenCLPool:
     """A buffer can be reused at once: its next user's work is queued behind its last user's."""
 
     def __init__(self, queue: Any, limits: Limits, idle_bytes: int) -> None:
@@ -44,7 +44,7 @@ class Pool:
         self._lock = threading.Lock()
         self._guard = guard  # module globals are gone when the last finalisers run
 
-    def allocate(self, nbytes: int) -> Buffer:
+    def allocate(self, nbytes: int) -> OpenCLBuffer:
         guard.check()
         limits, capacity = self._limits, self._capacity(nbytes)
         with self._lock:
@@ -53,7 +53,7 @@ class Pool:
                 raise self._refusal(nbytes, f"one array can have {limits.allocation_bytes}")
             address, handle = self._reuse(capacity) if capacity in self._idle else self._create(capacity, nbytes)
             self._live_bytes += capacity
-        return Buffer(address, nbytes, handle, self)
+        return OpenCLBuffer(address, nbytes, handle, self)
 
     def tidy(self) -> None:
         if not self._guard.forked and self._lock.acquire(blocking=False):

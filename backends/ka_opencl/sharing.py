@@ -18,7 +18,7 @@ from ka_opencl.stream import OpenCLStream
 _FOREIGN_NUMBERS = range(1 << 62 - OFFSET_BITS, 1 << 63 - OFFSET_BITS)  # the pool counts up from 1
 
 
-class Sharing:
+class PyOpenCLArrays:
     """One buffer has one address however often it is passed, so that ka sees when arguments overlap."""
 
     def __init__(self, default: OpenCLStream) -> None:

@@ -1,1 +1,1 @@
-"""Released paths, which backends that print C import. Each module only re-exports."""
+"""Released paths, which backends that print C import. Each module only re-exports, under the released names."""

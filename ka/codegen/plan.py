@@ -1,1 +1,3 @@
 from ka.compiler.gpu.passes.plan import *
+
+Plan = VariantPlan  # noqa: F405

@@ -1,1 +1,3 @@
 from ka.compiler.gpu.program import *
+
+Program, Launches = GpuProgram, VariantChooser  # noqa: F405

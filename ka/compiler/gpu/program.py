@@ -1,6 +1,6 @@
 """A printed kernel, and how a launch maps onto a device's grid. A warm start imports nothing else of this package.
 
-Every kernel is printed twice. The *fast* variant indexes in 32 bits and lacks the checks that `Program.test`
+Every kernel is printed twice. The *fast* variant indexes in 32 bits and lacks the checks that `GpuProgram.test`
 decides for a whole launch. The *general* variant assumes nothing, and runs when that test fails.
 
 The range's last axis is the grid's x, the one before it y, and all the others share z. A grid too large for
@@ -49,7 +49,7 @@ class ArrayUse(NamedTuple):
     written: bool
 
 
-class Program(NamedTuple):
+class GpuProgram(NamedTuple):
     name: str
     location: Location | None
     fast: Variant
@@ -66,6 +66,9 @@ class Program(NamedTuple):
     spills_block: bool  # the block is too large for a parameter, and goes through a buffer
     shares_buffer: bool  # there are too many arrays for a handle each
 
+    def variant(self, is_fast: bool) -> Variant:
+        return self.fast if is_fast else self.general
+
 
 class Piece(NamedTuple):
     grid: Triple
@@ -78,7 +81,7 @@ def coarse_axis(rank: int) -> int:
 
 
 def pieces(
-    program: Program, variant: Variant, groups: tuple[int, ...], workgroup: tuple[int, ...], units: int
+    program: GpuProgram, variant: Variant, groups: tuple[int, ...], workgroup: tuple[int, ...], units: int
 ) -> Iterator[Piece]:
     threads = _folded(workgroup) if program.workgroup is None else (math.prod(workgroup), 1, 1)
     if program.workgroup is None and (math.prod(threads) > MAX_CHOSEN_ITEMS or threads[2] > MAX_WORKGROUP_Z):
@@ -126,10 +129,10 @@ def default_workgroup(rank: int, items: int = 256) -> tuple[int, ...]:
     return (items,) if rank == 1 else (*[1] * (rank - 2), items // width, width)
 
 
-class Launches(Generic[T]):
+class VariantChooser(Generic[T]):
     """Decides between the variants, and remembers what `prepare(is_fast, groups, workgroup)` made of the answer."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: GpuProgram) -> None:
         tested = set(program.tested_words)
         self._key = struct.Struct("<" + "".join("q" if word in tested else "8x" for word in range(program.words)))
         self._first_scalar = len(tested) - program.tested_scalars

@@ -9,17 +9,17 @@ import pytest
 from gpu_support import lowered, zeros
 
 import ka
-from ka.compiler.gpu.program import MAX_GRID_YZ, PIECE, Launches, pieces, shape_workgroup
+from ka.compiler.gpu.program import MAX_GRID_YZ, PIECE, VariantChooser, pieces, shape_workgroup
 
 
 @pytest.fixture
 def generate(nvrtc):
-    return lambda *args, **options: nvrtc.generate_for(lowered(*args, **options), nvrtc.Target())
+    return lambda *args, **options: nvrtc.generate_for(lowered(*args, **options), nvrtc.CudaTarget())
 
 
 @pytest.fixture
 def ptx(nvrtc):
-    return lambda program: nvrtc.translate(program, program.fast, nvrtc.Target(), as_ptx=True).decode()
+    return lambda program: nvrtc.translate(program, program.fast, nvrtc.CudaTarget(), as_ptx=True).decode()
 
 
 def block(ndrange, shapes, scalars=(), workgroup=16):
@@ -34,7 +34,7 @@ def block(ndrange, shapes, scalars=(), workgroup=16):
 
 
 def is_fast(program, *launch):
-    return Launches(program).is_fast(block(*launch))
+    return VariantChooser(program).is_fast(block(*launch))
 
 
 def triad(a, b, c, s):
@@ -96,7 +96,7 @@ def test_one_test_covers_the_steps_of_a_time_loop(generate):
     def advance(history, step):
         history[step, ka.global_id()] = history[step - 1, ka.global_id()] + 1
 
-    launches = Launches(generate(advance, zeros(2), 1))
+    launches = VariantChooser(generate(advance, zeros(2), 1))
     for step in (1, 600, 999):
         lows, highs = launches.neighbours(block((8,), [(1000, 8)], [step]))
         assert lows[:-1] == highs[:-1]
@@ -131,6 +131,13 @@ def test_a_check_that_data_may_excuse_stays_in_the_item(generate):
     assert is_fast(program, (8,), [(8,), (3,), (8,), (8,)])
 
 
+def test_a_mask_does_not_ask_for_an_array_as_long_as_the_range(generate):
+    def periodic(out, u, mask):
+        out[ka.global_id()] = u[ka.group_id() & mask]
+
+    assert is_fast(generate(periodic, zeros(), zeros(), 3), (4000,), [(4000,), (4,)], [3])
+
+
 def test_a_streaming_kernel_issues_its_loads_together(generate, ptx):
     code = ptx(generate(triad, zeros(), zeros(), zeros(), 1.5))
     accesses = " ".join(re.findall(r"\b(ld\.global\.nc|st\.global)", code))
@@ -141,7 +148,7 @@ def test_a_streaming_kernel_issues_its_loads_together(generate, ptx):
 def test_an_array_that_overlaps_a_written_one_is_not_read_only(nvrtc):
     kernel = lowered(triad, zeros(), zeros(), zeros(), np.float32(1.5))
     kernel.overlaps = ((0, 1),)
-    source = nvrtc.generate_for(kernel, nvrtc.Target()).general.source
+    source = nvrtc.generate_for(kernel, nvrtc.CudaTarget()).general.source
     assert source.count("__ldg") == source.count("__restrict__") == 1
     assert "double" not in source
 
@@ -217,7 +224,7 @@ def test_a_kernel_keeps_its_name_and_lines(generate, nvrtc, tmp_path, variant):
     path = tmp_path / "a+b (1).py"
     path.write_text(ROW_SUMS)
     program = generate(runpy.run_path(str(path))["row_sums"], zeros(), zeros(), 3)
-    code = nvrtc.translate(program, getattr(program, variant), nvrtc.Target(), as_ptx=True).decode()
+    code = nvrtc.translate(program, getattr(program, variant), nvrtc.CudaTarget(), as_ptx=True).decode()
     assert f".entry row_sums_{variant}(" in code
     (file,) = re.findall(rf'\.file\s+(\d+) "{re.escape(path.as_posix())}"', code)
     by_line = {}

@@ -1,4 +1,4 @@
-"""Launches that take the GPU backends' rarer paths."""
+"""VariantChooser that take the GPU backends' rarer paths."""
 
 import gc
 import os

@@ -105,8 +105,8 @@ def test_a_large_loop_makes_every_trip(gpu, name):
 
 
 def ptx_of(nvrtc, function, variant="fast"):
-    program = nvrtc.generate_for(lowered(function, zeros(), zeros(), N, M, workgroup=(32,)), nvrtc.Target())
-    return nvrtc.translate(program, getattr(program, variant), nvrtc.Target(), as_ptx=True).decode()
+    program = nvrtc.generate_for(lowered(function, zeros(), zeros(), N, M, workgroup=(32,)), nvrtc.CudaTarget())
+    return nvrtc.translate(program, getattr(program, variant), nvrtc.CudaTarget(), as_ptx=True).decode()
 
 
 @pytest.mark.parametrize("name", LOOPS)
@@ -116,7 +116,7 @@ def test_no_loop_ends_by_comparing_with_a_negation(nvrtc, name):
 
 @pytest.mark.parametrize("name", ["stepped", "float below a size"])
 def test_a_bound_in_plain_sight_would_be_a_negation(nvrtc, monkeypatch, name):
-    monkeypatch.setattr("ka.compiler.gpu.c.printer.opaque_bounds", lambda *args: {})
+    monkeypatch.setattr("ka.compiler.gpu.c.values.opaque_bounds", lambda *args: {})
     assert negated_bounds(ptx_of(nvrtc, LOOPS[name][0]))
 
 

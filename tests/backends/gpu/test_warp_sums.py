@@ -50,7 +50,7 @@ void run(i32 *c, i32 *v, i32 *p) {
 def test_a_warp_makes_one_atomic_for_each_cell(nvrtc, count, tmp_path):
     from ka_cuda.dialect import Cuda
 
-    scalars = Scalars(Cuda(nvrtc.Target()))
+    scalars = Scalars(Cuda(nvrtc.CudaTarget()))
     name = colliding_adds(scalars, I32, Scope.GLOBAL, I32, count)
     helpers = "\n".join(text for text in scalars.helpers.values() if "asm" not in text)
     call = f"{name}(places[me]{''.join(f', cells + {n}, values[{32 * n} + me]' for n in range(count))})"

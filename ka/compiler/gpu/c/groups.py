@@ -38,7 +38,7 @@ def group_op(scalars: Scalars, op: Op) -> str:
     kind = op.attr if op.name == "group_reduce" else "add"
     if type is BOOL:
         kind = "and" if kind == "min" else "or"
-    spelling = _Spelling(scalars, kind, type)
+    spelling = _GroupSpelling(scalars, kind, type)
     parameters = f"{C_TYPES[type]} a, {dialect.spaces[Scope.LOCAL]}{STORED_TYPES[type]} *s, int me, int n"
     if op.name == "group_broadcast":
         body, parameters = spelling.broadcast(), f"{parameters}, i64 from"
@@ -49,7 +49,7 @@ def group_op(scalars: Scalars, op: Op) -> str:
     return scalars.helper(f"{op.name}_{kind}_{type}", C_TYPES[type], parameters, body)
 
 
-class _Spelling:
+class _GroupSpelling:
     def __init__(self, scalars: Scalars, kind: str, type: Type) -> None:
         self.scalars, self.kind, self.type = scalars, kind, type
         self.barrier = scalars.dialect.barrier

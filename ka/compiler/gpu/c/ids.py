@@ -6,13 +6,13 @@ import math
 from collections.abc import Callable, Sequence
 
 from ka.compiler.gpu.c.dialect import Dialect
-from ka.compiler.gpu.passes.plan import Plan
+from ka.compiler.gpu.passes.plan import VariantPlan
 from ka.compiler.gpu.program import coarse_axis
 from ka.ir import Value
 
 
-class Ids:
-    def __init__(self, plan: Plan, dialect: Dialect, spell: Callable[[Value], str]) -> None:
+class GridIds:
+    def __init__(self, plan: VariantPlan, dialect: Dialect, spell: Callable[[Value], str]) -> None:
         self.plan, self.dialect = plan, dialect
         self.type = "i32" if plan.is_fast else "i64"
         self._spell = spell
@@ -47,7 +47,7 @@ class Ids:
         """An op of `IDS`. `slot` says which of the thread's groups is meant."""
         if name == "in_range":
             return " && ".join(
-                f"{self.spell('position', n, slot)} < {self._sized(span.size)}" for n, span in enumerate(self._axes)
+                f"{self.spell('position', n, slot)} < {self._sized(each.size)}" for n, each in enumerate(self._axes)
             )
         if name == "local_id":
             return f"local{axis}"

@@ -10,48 +10,56 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ka.compiler.gpu.passes.accesses import Accesses
+from ka.compiler.analysis.accesses import Accesses
 from ka.ir import BOOL, Block, Builder, Const, Kernel, Memory, Op, Param, Rewriter, Scope, Type, Value, const
-from ka.ir.ops import PURE
+from ka.ir.ops import IDS, PURE
 
 _MAX_CELLS = 32  # each takes a register or two
 _MAX_DEPTH = 32
+_OF_THE_GROUP = PURE - IDS | {"group_id"}
 
 
-class Cell(NamedTuple):
+class _CellTotal(NamedTuple):
     atomic: Op  # the first of those on this cell
     total: Memory
 
 
-class Gathered(NamedTuple):
+class Accumulated(NamedTuple):
     kernel: Kernel
     before: Block  # every thread runs these two once, padding or not
     after: Block
     per_group: bool  # some cell depends on the group's id
 
 
-def accumulate(kernel: Kernel, accesses: Accesses) -> Gathered:
-    gatherer = _Gatherer(kernel, accesses)
-    if not any(map(gatherer.cell_key, kernel.body.walk())):
-        return Gathered(kernel, Block(), Block(), False)
-    gathered, before, after = gatherer.run(), Block(), Block()
-    for cell in gatherer.cells.values():
-        with gatherer.inside(before):
-            gatherer.store(cell.total, (), _identity(cell.atomic.attr, cell.total.type))
-        with gatherer.inside(after):
-            _flush(gatherer, cell)
-    return Gathered(gathered, before, after, any(op.name == "group_id" for op in after.walk()))
+def accumulate(kernel: Kernel, accesses: Accesses) -> Accumulated:
+    accumulator = _Accumulator(kernel, accesses)
+    if not any(map(accumulator.cell_key, kernel.body.walk())):
+        return Accumulated(kernel, Block(), Block(), False)
+    gathered, before, after = accumulator.run(), Block(), Block()
+    for cell in accumulator.cells.values():
+        with accumulator.inside(before):
+            accumulator.store(cell.total, (), _identity(cell.atomic.attr, cell.total.type))
+        with accumulator.inside(after):
+            _flush(accumulator, cell)
+    return Accumulated(gathered, before, after, "group_id" in after.op_names())
 
 
-class _Gatherer(Rewriter):
+def enclose(kernel: Kernel, before: Block, after: Block) -> Kernel:
+    """Join what `accumulate` set apart to the body, once that is final."""
+    whole = Block()
+    whole.ops = before.ops + kernel.body.ops + after.ops
+    return kernel.with_body(whole)
+
+
+class _Accumulator(Rewriter):
     def __init__(self, source: Kernel, accesses: Accesses) -> None:
         super().__init__(source)
         self.accesses = accesses
-        self.cells: dict[Hashable, Cell] = {}
+        self.cells: dict[Hashable, _CellTotal] = {}
         self.numbers: dict[Hashable, int] = {}
         self.fixed: dict[Value, tuple[int, int]] = {}  # the number and depth of what needs no item's state
         for op in source.body.walk():
-            if op.name in PURE and op.name not in ("position", "local_id", "in_range") and not op.result.type.is_float:
+            if op.name in _OF_THE_GROUP and not op.result.type.is_float:
                 if None not in (operands := [self._number(arg) for arg in op.args]):
                     depth = 1 + max([self.fixed[arg][1] for arg in op.args if arg in self.fixed], default=0)
                     key = (op.name, op.attr, op.result.type, *operands)
@@ -64,7 +72,7 @@ class _Gatherer(Rewriter):
     def cell_key(self, op: Op) -> Hashable:
         if op.name != "atomic" or op.attr not in ("add", "min", "max") or op.array.scope is not Scope.GLOBAL:
             return None
-        if op.array.type.size < 4 or self.accesses.kinds[op.array] != {op.attr}:
+        if op.array.type.size < 4 or self.accesses.reduction(op.array) != op.attr:
             return None
         indices = [self._number(index) for index in op.indices]
         return None if None in indices else (op.array, *indices)
@@ -74,13 +82,13 @@ class _Gatherer(Rewriter):
         if key is None or (key not in self.cells and len(self.cells) == _MAX_CELLS):
             return self.copy(op, args)
         if key not in self.cells:
-            self.cells[key] = Cell(op, Memory.scratch("total", Scope.PRIVATE, op.array.type, ()))
+            self.cells[key] = _CellTotal(op, Memory.scratch("total", Scope.PRIVATE, op.array.type, ()))
         total = self.cells[key].total
         self.store(total, (), self.op(op.attr, self.load(total, ()), args[-1]))
         return ()
 
 
-def _flush(builder: Builder, cell: Cell) -> None:
+def _flush(builder: Builder, cell: _CellTotal) -> None:
     """A total that is still the identity is left out: no item may have checked the cell's index."""
     op, type = cell.atomic, cell.total.type
     builder.location = op.location

@@ -2,10 +2,7 @@
 
 A C compiler moves no load above a check or a division's branch, and cannot know that a row is aligned. So the loop
 is split into one that takes several trips at a time, and the loop as it was for the rest, which is all of it if
-the rows are not aligned. Only the printer knows the two ops for vectors:
-
-    aligned(*indices)       whether that element of `memory` starts at a multiple of `VECTOR_BYTES`
-    load_vector(*indices)   the elements that fill `VECTOR_BYTES` from there
+the rows are not aligned.
 """
 
 from __future__ import annotations
@@ -15,14 +12,14 @@ from functools import partial, reduce
 from typing import NamedTuple
 
 from ka.ir import BOOL, Const, Kernel, Memory, Op, Param, Rewriter, Scope, Value, const
-from ka.ir.ops import COLLECTIVES, PURE
+from ka.ir.ops import COLLECTIVES, LOOPS, PURE, REPORTING
 
 VECTOR_BYTES = 16
 _MAX_TRIPS = 16
 _MAX_OPS = 400  # in the copies of the loop's body
 _MAX_BYTES = 128  # loaded ahead, into registers; twice that for vectors
 _SHORT = 16  # trips, which the C compiler unrolls better
-_BARRED = COLLECTIVES | {"for", "loop", "report", "print"}
+_BARRED = COLLECTIVES | LOOPS | REPORTING - {"check"}
 _HOLDS_LOADS_BACK = frozenset({"check", "if", "div", "sqrt"})
 
 
@@ -41,8 +38,7 @@ def batch_loads(kernel: Kernel, read_only: set[Memory], vectors: bool) -> Kernel
 
 def _choose(kernel: Kernel, loop: Op, read_only: set[Memory], vectors: bool) -> _Batch | None:
     (body,), count = loop.blocks, loop.args[0]
-    ops = list(body.walk())
-    names = {op.name for op in ops}
+    ops, names = list(body.walk()), body.op_names()
     if names & _BARRED or (isinstance(count, Const) and count.value <= _SHORT):
         return None
     if "check" in names and not kernel.boundscheck:  # an assert may be all that guards the next trip's load

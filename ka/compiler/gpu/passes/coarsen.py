@@ -9,14 +9,17 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from ka.compiler.analysis.accesses import Accesses
 from ka.ir import BOOL, I64, Block, Builder, Kernel, Op, Scope, Value, const
-from ka.ir.ops import PURE
+from ka.ir.hints import ROLLED
+from ka.ir.ops import LOOPS, OPS, ORDERING, PURE
 
 _BYTES_IN_FLIGHT = 64  # of one thread
 _MAX_INTERLEAVED = 4
 _MAX_LOADS = 16
 _MAX_OPS = 150
-_SLOTTED = ("position", "group_id", "in_range")
+_HEAVY = LOOPS | ORDERING | {"print"}
+_SLOTTED = {name for name, op in OPS.items() if op.signature.startswith("slot")}
 
 
 def can_coarsen(kernel: Kernel) -> bool:
@@ -24,12 +27,13 @@ def can_coarsen(kernel: Kernel) -> bool:
     return kernel.skips_padding and not kernel.memories(Scope.LOCAL)
 
 
-def interleaving(kernel: Kernel, used: set[Value]) -> int:
+def interleaving(accesses: Accesses) -> int:
     """How many items a thread should run at once."""
+    kernel = accesses.kernel
     ops = [op for op in kernel.body.walk() if op.name != "check" and not (op.results and op.results[0].type is I64)]
     loads = [op for op in kernel.body.walk() if op.name == "load"]
-    waits = any(op.name == "atomic" and op.result in used for op in kernel.body.walk())
-    heavy = any(op.name in ("for", "loop", "print", "fence") for op in kernel.body.walk()) or len(ops) > _MAX_OPS
+    waits = any("atomic" in kinds for kinds in accesses.kinds.values())
+    heavy = not _HEAVY.isdisjoint(kernel.body.op_names()) or len(ops) > _MAX_OPS
     if heavy or waits or kernel.memories(Scope.PRIVATE) or not can_coarsen(kernel):
         return 1
     fresh_bytes = sum(array.type.size * (1 + array.is_complex) for array in {op.array for op in loads})
@@ -42,7 +46,7 @@ def interleaving(kernel: Kernel, used: set[Value]) -> int:
 def coarsen(kernel: Kernel, interleaved: int, repeats: bool) -> Kernel:
     if not kernel.skips_padding:
         return kernel
-    builder = _Copier(kernel.with_body(Block()))
+    builder = _Interleaver(kernel.with_body(Block()))
 
     def single(slot: Value) -> None:
         builder.when(builder.in_range(slot), lambda: builder.interleave(kernel.body, [slot]))
@@ -53,19 +57,19 @@ def coarsen(kernel: Kernel, interleaved: int, repeats: bool) -> Kernel:
 
         def at_the_edge() -> None:
             block = builder.build([I64], lambda n: single(builder.op("add", first, n)))
-            builder.emit("for", (const(interleaved - 1),), attr="rolled", blocks=[block])
+            builder.emit("for", (const(interleaved - 1),), attr=ROLLED, blocks=[block])
 
         builder.if_(builder.in_range(slots[-1]), lambda: builder.interleave(kernel.body, slots), at_the_edge)
 
     once = several if interleaved > 1 else single
     if repeats:
-        builder.emit("for", builder.emit("repeats", (), (I64,)), attr="rolled", blocks=[builder.build([I64], once)])
+        builder.emit("for", builder.emit("repeats", (), (I64,)), attr=ROLLED, blocks=[builder.build([I64], once)])
     else:
         once(const(0))
     return builder.kernel
 
 
-class _Copier(Builder):
+class _Interleaver(Builder):
     def in_range(self, slot: Value) -> Value:
         return self.emit("in_range", (slot,), (BOOL,))[0]
 

@@ -8,15 +8,15 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 
+from ka.compiler.analysis.accesses import Accesses, used_values
 from ka.compiler.analysis.uniformity import Level, Uniformity
-from ka.compiler.gpu.passes.accesses import Accesses, used_values
 from ka.compiler.gpu.passes.narrow import split_index
 from ka.ir import Block, Kernel, Op, Rewriter, Scope, Value
-from ka.ir.ops import PURE
+from ka.ir.hints import COLLIDING_ADD
+from ka.ir.ops import IDS, PURE, READS, WRITES
 
-COLLIDING_ADD = "colliding_add"
 _MAX_TOGETHER = 16  # each waits in a register
-_PASSED_OVER = PURE | {"load", "load_vector", "store"}
+_PASSED_OVER = PURE | (READS | WRITES) - {"atomic"}
 
 
 def mark_colliding_adds(kernel: Kernel) -> Kernel:
@@ -31,14 +31,14 @@ def mark_colliding_adds(kernel: Kernel) -> Kernel:
         return levels[value] < Level.ITEM or value in along_row
 
     for op in kernel.body.walk():
-        if op.name in ("position", "local_id", "in_range"):
+        if op.name in IDS and op.name != "group_id":
             if op.attr not in (last, None):
                 along_row.add(op.result)
         elif op.name in PURE or (op.name == "load" and op.array.scope is not Scope.PRIVATE):
             if all(map(is_shared, op.args)):
                 along_row.add(op.result)
     marked = {op for op in adds if op.result not in used and all(map(is_shared, op.indices))}
-    return _Marker(kernel, marked).run() if marked else kernel
+    return _AddTagger(kernel, marked).run() if marked else kernel
 
 
 def joint_adds(body: Block, accesses: Accesses) -> dict[Op, list[Op]]:
@@ -48,7 +48,7 @@ def joint_adds(body: Block, accesses: Accesses) -> dict[Op, list[Op]]:
     for op in body.ops:
         if op.name == "atomic" and op.attr == COLLIDING_ADD:
             batches[op] = [op]
-        if op in batches and accesses.kinds[op.array] == {"add"}:  # so nothing can see that it is late
+        if op in batches and accesses.reduction(op.array) == "add":  # so nothing can see that it is late
             last = waiting.get(key := _movement(op))
             if last and len(batches[last]) < _MAX_TOGETHER:
                 batches[op], batches[last] = [*batches[last], op], []
@@ -66,7 +66,7 @@ def _movement(op: Op) -> Hashable:
     return op.array.type, op.array.scope, *[term for term in terms if term[0]]
 
 
-class _Marker(Rewriter):
+class _AddTagger(Rewriter):
     def __init__(self, source: Kernel, marked: set[Op]) -> None:
         super().__init__(source)
         self.marked = marked

@@ -6,23 +6,25 @@ import re
 from collections.abc import Sequence
 from typing import TypeAlias
 
-from ka.abi.block import layout
-from ka.compiler.gpu.passes.linear import Linear
+from ka.abi.block import FIRST_AXIS_WORD, axis_word, layout
+from ka.compiler.analysis.linear import LinearForm
 from ka.compiler.gpu.program import quotients
 from ka.ir import Const, Kernel, Param, Value
 
-Number: TypeAlias = Linear[str]  # known at launch: over the block's words and what is computed from them
+Number: TypeAlias = LinearForm[str]  # known at launch: over the block's words and what is computed from them
 INT32_MAX = (1 << 31) - 1
 _TYPICAL = 1000
 _TYPICAL_AXIS = (_TYPICAL, 0, 1, 16, 64)
 
 
 def number(value: int) -> Number:
-    return Linear({}, value)
+    return LinearForm({}, value)
 
 
 class LaunchTest:
     """Each number also has a value in a made-up, typical launch: it tells what is worth assuming, never what holds."""
+
+    number = staticmethod(number)  # so that this is an `intervals.EndArithmetic`
 
     def __init__(self, kernel: Kernel) -> None:
         self._words = layout(kernel).params
@@ -36,21 +38,24 @@ class LaunchTest:
         extents = [extent for array in kernel.arrays for extent in array.shape]
         for value in extents + [value for axis in kernel.axes for value in (axis.size, axis.workgroup, axis.groups)]:
             self._unsigned.update(self.word(value).terms)
-        self._always = set(range(1, 1 + 5 * len(kernel.axes)))
+        self._always = set(range(FIRST_AXIS_WORD, axis_word(len(kernel.axes))))
         self._names: dict[str, str] = {}  # of each computed number, by its expression
         self._margins: dict[tuple[tuple[str, ...], tuple[str, ...]], int] = {}
 
     def word(self, value: Value) -> Number:
         """A constant or a parameter."""
-        return number(value.value) if isinstance(value, Const) else Linear({f"w{self._words[value]}": 1})
+        return number(value.value) if isinstance(value, Const) else LinearForm({f"w{self._words[value]}": 1})
 
     def ends(self, param: Param) -> tuple[Number, Number]:
         """A scalar argument has two, so that one test can cover a run of values, such as the steps of a time loop."""
         word = self._words[param]
-        return self.word(param), Linear({f"{'h' if word in self._scalars else 'w'}{word}": 1})
+        return self.word(param), LinearForm({f"{'h' if word in self._scalars else 'w'}{word}": 1})
 
     def typical(self, value: Number) -> int:
         return value.constant + sum([self._typical[name] * factor for name, factor in value.terms.items()])
+
+    def known(self, value: Number) -> int | None:
+        return None if value.terms else value.constant
 
     def never_negative(self, value: Number) -> bool:
         return value.constant >= 0 and all(f > 0 and name in self._unsigned for name, f in value.terms.items())
@@ -84,7 +89,7 @@ class LaunchTest:
     def _computed(self, expression: str, typical: int) -> Number:
         name = self._names.setdefault(expression, f"t{len(self._names)}")
         self._typical[name] = typical
-        return Linear({name: 1})
+        return LinearForm({name: 1})
 
     def require(self, *alternatives: Number, unless: Sequence[Number] = ()) -> None:
         """Some alternative, or some number in `unless`, is not negative."""

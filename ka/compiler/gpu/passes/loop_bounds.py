@@ -13,16 +13,16 @@ passes through `ptx.opaque` just before it is compared, unless it is made only o
 from __future__ import annotations
 
 from ka.ir import BOOL, Const, Kernel, Memory, Op, Value
-from ka.ir.ops import IDS
+from ka.ir.ops import ELEMENTWISE, IDS, LOOPS
 
-_COMPARISONS = frozenset({"lt", "le", "eq", "ne"})
+_COMPARISONS = frozenset(name for name, op in ELEMENTWISE.items() if op.gives_bool)
 _KEEP_SIGNS = frozenset({"add", "and", "min", "max", "shr", "cast", "select", "assume_uniform", "repeats", *IDS})
 _SCALINGS = frozenset({"mul", "div", "floordiv", "mod"})
 
 
 def opaque_bounds(kernel: Kernel, read_only: set[Memory]) -> dict[Op, set[Value]]:
     """The operands to hide, of each `for` and of each comparison that may end a `loop`."""
-    loops = [op for op in kernel.body.walk() if op.name in ("for", "loop")]
+    loops = [op for op in kernel.body.walk() if op.name in LOOPS]
     sources = _sources(kernel) if loops else {}
     suspects = _may_be_negations(sources, read_only)
     bounds: dict[Op, set[Value]] = {}

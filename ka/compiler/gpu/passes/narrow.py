@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ka.compiler.gpu.passes.launch_test import INT32_MAX, LaunchTest, number
-from ka.compiler.gpu.passes.spans import Spans
+from ka.compiler.gpu.passes.value_ranges import ValueRanges
 from ka.compiler.gpu.program import MAX_REPEATS
 from ka.ir import I64, Const, Kernel, Memory, Op, Scope, Value
 
@@ -33,23 +33,23 @@ def split_index(index: Value) -> tuple[Value | None, int]:
 
 def narrow_values(kernel: Kernel, test: LaunchTest, interleaved: int) -> Narrow:
     """Also requires that ids and offsets into arrays fit: an access is in bounds, so its own index need not."""
-    spans = Spans(kernel, test)
+    ranges = ValueRanges(kernel, test)
     shifts: dict[Memory, int] = {}
     for op in kernel.body.walk():
         if op.memory:
-            spans.trust(*op.indices)
+            ranges.trust(*op.indices)
             if op.memory.scope is Scope.GLOBAL:
                 shifts[op.memory] = max([shifts.get(op.memory, 0), *[abs(split_index(i)[1]) for i in op.indices]])
         elif op.name == "for":
-            spans.trust(op.blocks[0].params[0])
-            if op.args[0] not in spans.narrow:  # the counter ends at the count
-                spans.narrow.discard(op.blocks[0].params[0])
-        elif op.name in _GAINS and op.args[0].type is I64 and all(map(spans.is_small, op.args)):
-            spans.trust(*op.args, *op.results)
-        elif op.name == "cast" and op.result in spans.divisions:
-            spans.trust(op.result)
-        elif op.name == "cast" and op.args[0].type is I64 and op.result.type.is_float and spans.is_small(op.args[0]):
-            spans.trust(op.args[0])
+            ranges.trust(op.blocks[0].params[0])
+            if op.args[0] not in ranges.narrow:  # the counter ends at the count
+                ranges.narrow.discard(op.blocks[0].params[0])
+        elif op.name in _GAINS and op.args[0].type is I64 and all(map(ranges.is_small, op.args)):
+            ranges.trust(*op.args, *op.results)
+        elif op.name == "cast" and op.result in ranges.divisions:
+            ranges.trust(op.result)
+        elif op.name == "cast" and op.args[0].type is I64 and op.result.type.is_float and ranges.is_small(op.args[0]):
+            ranges.trust(op.args[0])
     for array, shift in shifts.items():
         reach = number(0)
         for extent, stride in zip(array.shape, array.strides):
@@ -62,4 +62,4 @@ def narrow_values(kernel: Kernel, test: LaunchTest, interleaved: int) -> Narrow:
     for axis in kernel.axes:
         padded = test.product(test.word(axis.groups) + interleaved * MAX_REPEATS, test.word(axis.workgroup))
         test.require(number(INT32_MAX) - padded)
-    return Narrow(spans.narrow, {value: op for value, op in spans.divisions.items() if value in spans.narrow})
+    return Narrow(ranges.narrow, {value: op for value, op in ranges.divisions.items() if value in ranges.narrow})

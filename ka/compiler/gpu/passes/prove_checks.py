@@ -9,44 +9,31 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 
-from ka.compiler.gpu.passes.conditions import implied
+from ka.compiler.analysis.affine import Form
+from ka.compiler.analysis.conditions import implied, inequalities
 from ka.compiler.gpu.passes.launch_test import LaunchTest
-from ka.compiler.gpu.passes.spans import LOOSE, Form, Spans
+from ka.compiler.gpu.passes.value_ranges import LOOSE, ValueRanges
 from ka.compiler.passes.dead_code import remove_dead_code
 from ka.ir import BOOL, I64, Block, Const, Kernel, Op, Rewriter, Value, const
-from ka.ir.ops import EFFECTS
+from ka.ir.hints import RESCAN, VERSIONED
 
 _MAX_FACTS, _MAX_CANDIDATES = 24, 12
 _HOPELESS = -(1 << 20)  # a typical margin below this is no matter of halos
 
 
 def prove_checks(kernel: Kernel, test: LaunchTest) -> Kernel:
-    if not any(op.name == "check" for op in kernel.body.walk()):
+    if "check" not in kernel.body.op_names():
         return kernel
     return remove_dead_code(_Prover(kernel, test).run())
-
-
-def _is_rescan(branch: Op) -> bool:
-    """Whether `hoist_checks` made this `if`, to run a loop's checks alone when a quick test of them fails."""
-    then, otherwise = branch.blocks
-    if branch.results or otherwise.ops or all(op.name != "for" for op in then.ops):
-        return False
-    return {op.name for op in then.walk()} & EFFECTS == {"check"}
-
-
-def _is_versioned(branch: Op) -> bool:
-    """Whether `hoist_checks` made this `if`, to choose between a loop without its index checks and one with them."""
-    loops = [[op.name for op in block.ops] for block in branch.blocks] == [["for"], ["for"]]
-    return loops and any(part.op and part.op.name == "bounds" for part, _ in implied(branch.args[0], True))
 
 
 class _Prover(Rewriter):
     def __init__(self, source: Kernel, test: LaunchTest) -> None:
         super().__init__(source)
         self.test = test
-        self.spans = Spans(source, test)
+        self.ranges = ValueRanges(source, test)
         self.facts: list[Form] = []  # none is negative here
-        self.murky: frozenset[Hashable] = frozenset()  # roots that guards restrict in unknown ways; LOOSE: any
+        self.guarded: frozenset[Hashable] = frozenset()  # roots that guards restrict in unknown ways; LOOSE: any
         if source.skips_padding:
             self.facts += self._in_range()
 
@@ -54,9 +41,9 @@ class _Prover(Rewriter):
         if op.name == "check":
             left = self._unproven(op.args[0])
             return () if left is const(True, BOOL) else self.copy(op, [left, *args[1:]])
-        if op.name == "if" and _is_rescan(op):
+        if op.attr == RESCAN:
             return self.copy(op, args)  # its condition tells nothing, and it is dead once its checks are proven
-        if op.name == "if" and _is_versioned(op) and self._unproven(op.args[0]) is const(True, BOOL):
+        if op.attr == VERSIONED and self._unproven(op.args[0]) is const(True, BOOL):
             return self.inline(op.blocks[0])
         if op.name not in ("if", "for"):
             return self.copy(op, args)
@@ -72,59 +59,48 @@ class _Prover(Rewriter):
 
     @contextmanager
     def _scope(self) -> Iterator[None]:
-        known, murky = len(self.facts), self.murky
+        known, guarded = len(self.facts), self.guarded
         yield
         del self.facts[known:]
-        self.murky = murky
+        self.guarded = guarded
 
     def _in_range(self) -> list[Form]:
-        facts, spans = [], self.spans
+        facts, ranges = [], self.ranges
         for n, axis in enumerate(self.source.axes):
-            last = spans.form(axis.size) - 1
+            last = ranges.form(axis.size) - 1
             if not self.source.skips_padding:
-                facts.append(last - spans.id("position", n))
+                facts.append(last - ranges.id("position", n))
             if isinstance(axis.workgroup, Const) and axis.workgroup.value > 1:
-                facts.append(last - spans.id("group_id", n) * axis.workgroup.value - spans.id("local_id", n))
+                facts.append(last - ranges.id("group_id", n) * axis.workgroup.value - ranges.id("local_id", n))
         return facts
 
     def _assume_counting(self, counter: Value, count: Value) -> None:
-        self.spans.trust(counter)
+        self.ranges.trust(counter)
         if count.op and count.op.name == "max" and count.op.args[1] is const(0):
             count = count.op.args[0]
-        form = self.spans.form
+        form = self.ranges.form
         self.facts.append(form(count) - form(counter) - 1)
         # A stepped range counts `-(x // step)` trips.
         quotient = count.op.args[0].op if count.op and count.op.name == "neg" else None
         if quotient and quotient.name in ("shr", "floordiv") and isinstance(divisor := quotient.args[1], Const):
             step = 1 << divisor.value % 64 if quotient.name == "shr" else divisor.value
-            if 0 < divisor.value and step < 1 << 31 and self.spans.is_small(count):
-                self.facts.append(form(quotient.args[0]) * -1 - form(counter) * step - 1)
+            if 0 < divisor.value and step < 1 << 31 and self.ranges.is_small(count):
+                self.facts.append(-form(quotient.args[0]) - form(counter) * step - 1)
 
     def _assume(self, condition: Value, truth: bool) -> None:
         for value, holds in implied(condition, truth):
             op = value.op
             if op and op.name == "in_range" and holds:
                 self.facts += self._in_range()
-            elif op and (facts := self._as_facts(op, holds)):
-                self.spans.trust(*op.args)
+            elif op and (facts := inequalities(op, holds, self.ranges.form)):
+                self.ranges.trust(*op.args)
                 self.facts += facts
-                atoms = [self.spans.atoms[atom] for fact in facts for atom in fact.terms]
-                self.murky = self.murky.union(*[atom.roots for atom in atoms if not atom.is_root])
+                atoms = [self.ranges.atoms[atom] for fact in facts for atom in fact.terms]
+                self.guarded = self.guarded.union(*[atom.roots for atom in atoms if not atom.is_root])
             elif op and op.args and op.args[0].type is I64:
-                self.murky |= self.spans.roots(*op.args) or {LOOSE}
+                self.guarded |= self.ranges.roots(*op.args) or {LOOSE}
             elif not (op and op.args and op.args[0].type.is_float):  # a test of floats rarely guards an index
-                self.murky |= {LOOSE}
-
-    def _as_facts(self, op: Op, holds: bool) -> list[Form]:
-        if op.name not in ("bounds", "lt", "le", "eq", "ne") or op.args[0].type is not I64:
-            return []
-        forms = [self.spans.form(arg) for arg in op.args]
-        if op.name == "bounds":
-            return [fact for i, n in zip(forms[::2], forms[1::2]) for fact in (i, n - i - 1)] if holds else []
-        a, b = forms
-        if op.name in ("eq", "ne"):
-            return [a - b, b - a] if holds == (op.name == "eq") else []
-        return [b - a - (op.name == "lt")] if holds else [a - b - (op.name == "le")]
+                self.guarded |= {LOOSE}
 
     def _unproven(self, condition: Value) -> Value:
         """What is left of a condition for the item to check."""
@@ -136,29 +112,29 @@ class _Prover(Rewriter):
                 self._assume(op.args[0], False)
                 return self.op("or", self.new(op.args[0]), self._unproven(op.args[1]))
         if op and op.name == "bounds":
-            form = self.spans.form
+            form = self.ranges.form
             pairs = zip(op.args[::2], op.args[1::2])
             left = [(i, n) for i, n in pairs if not self._prove((i, n), form(i), form(n) - form(i) - 1)]
             return self.bounds([self.new(i) for i, _ in left], [self.new(n) for _, n in left])
         if op and op.name == "ne" and op.args[1] is const(0):  # a divisor
-            goals = [self.spans.form(op.args[0]) - 1]
+            goals = [self.ranges.form(op.args[0]) - 1]
         else:
-            goals = self._as_facts(op, True) if op else []
+            goals = inequalities(op, True, self.ranges.form) if op else []
         return const(True, BOOL) if op and goals and self._prove(op.args, *goals) else self.new(condition)
 
     def _prove(self, values: Sequence[Value], *goals: Form) -> bool:
         """Require at launch that no goal is negative here, if that is likely to hold."""
-        test, spans = self.test, self.spans
+        test, ranges = self.test, self.ranges
         margins = []
         for goal in goals:
-            lows = [(spans.low(form), self._is_tight(form)) for form in self._candidates(goal)]
+            lows = [(ranges.low(form), self._is_tight(form)) for form in self._candidates(goal)]
             likely = [low for low, tight in lows if tight and low.terms and test.typical(low) > _HOPELESS]
             if not any(test.never_negative(low) for low, _ in lows):
                 if not likely:
                     return False
                 margins.append(likely)
-        spans.trust(*values)
-        never_reached = [spans.low(fact * -1) - 1 for fact in self.facts[-_MAX_FACTS:]] if margins else []
+        ranges.trust(*values)
+        never_reached = [ranges.low(-fact) - 1 for fact in self.facts[-_MAX_FACTS:]] if margins else []
         for alternatives in margins:
             test.require(*alternatives, unless=[low for low in never_reached if low.terms])
         return True
@@ -170,19 +146,19 @@ class _Prover(Rewriter):
             for form in candidates[:_MAX_CANDIDATES]:
                 for atom, factor in fact.terms.items():
                     scale, rest = divmod(form.terms.get(atom, 0), factor)
-                    if scale > 0 and not rest and self.spans.atoms[atom].roots:
+                    if scale > 0 and not rest and self.ranges.atoms[atom].roots:
                         candidates.append(form - fact * scale)
                         break
         return candidates
 
     def _is_tight(self, form: Form) -> bool:
         """Whether some item probably gets here with the form at the low end of its range."""
-        seen = {LOOSE, *self.murky}
+        seen = {LOOSE, *self.guarded}
         for atom, factor in form.terms.items():
-            roots = self.spans.atoms[atom].roots
-            if factor > 0 and self.spans.atoms[atom].is_root and atom in roots:
+            roots = self.ranges.atoms[atom].roots
+            if factor > 0 and self.ranges.atoms[atom].is_root and atom in roots:
                 continue  # a counter starts at zero, whatever its count
-            if roots and (LOOSE in self.murky or not seen.isdisjoint(roots)):
+            if roots and (LOOSE in self.guarded or not seen.isdisjoint(roots)):
                 return False
             seen |= roots
         return True

@@ -8,37 +8,38 @@ see to that, and must be called on every value whose form or range is relied on.
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable
-from functools import reduce
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
-import numpy as np
-
-from ka.compiler.gpu.passes.conditions import choices, implied
+from ka.compiler.analysis.affine import Form, combination, summands
+from ka.compiler.analysis.conditions import choices, implied
+from ka.compiler.analysis.intervals import LIMITS, unwrapped
+from ka.compiler.analysis.linear import LinearForm
 from ka.compiler.gpu.passes.launch_test import INT32_MAX, LaunchTest, Number, number
-from ka.compiler.gpu.passes.linear import Linear
 from ka.compiler.gpu.program import MAX_REPEATS
 from ka.ir import I64, U32, U64, Block, Const, Kernel, Op, Param, Value, const
+from ka.ir.ops import IDS
 
-Form: TypeAlias = Linear[Value]
 LOOSE = "loose"  # among an atom's roots: a launch may well never reach the ends of its range
 _MAX_TERMS = 8
+_CLAMPS = frozenset({"min", "max", "mod", "and"})  # the program has chosen their ends itself
+_FOLLOWED = _CLAMPS | {"mul", "floordiv", "shr"}
 
 
-class Atom(NamedTuple):
+class AtomRange(NamedTuple):
     low: Number
     high: Number
     roots: frozenset[Hashable]  # the ids and counters that it varies with: none, if it is fixed for the launch
     is_root: bool = False
 
 
-_ANY = Atom(number(-(1 << 63)), number((1 << 63) - 1), frozenset({LOOSE}))
+_ANY = AtomRange(number(-(1 << 63)), number((1 << 63) - 1), frozenset({LOOSE}))
 
 
-class Spans:
+class ValueRanges:
     def __init__(self, kernel: Kernel, test: LaunchTest) -> None:
         self.kernel = kernel
         self.test = test
-        self.atoms: dict[Value, Atom] = {}
+        self.atoms: dict[Value, AtomRange] = {}
         self.narrow: set[Value] = set()  # trusted values that the test requires to fit 32 bits
         self.divisions: dict[Value, Op] = {}  # as `unsigned_division` gives them; when trusted, of natural numbers
         self._forms: dict[Value, Form] = {}
@@ -49,9 +50,9 @@ class Spans:
 
     def form(self, value: Value) -> Form:
         if isinstance(value, Const):
-            return Linear({}, value.value)
+            return LinearForm({}, value.value)
         if value not in self._forms:
-            self._set_atom(value, Atom(*self.test.ends(value), frozenset()) if isinstance(value, Param) else _ANY)
+            self._set_atom(value, AtomRange(*self.test.ends(value), frozenset()) if isinstance(value, Param) else _ANY)
         return self._forms[value]
 
     def low(self, form: Form) -> Number:
@@ -61,12 +62,12 @@ class Spans:
         return total
 
     def high(self, form: Form) -> Number:
-        return self.low(form * -1) * -1
+        return -self.low(-form)
 
     def is_small(self, value: Value) -> bool:
         """Whether it fits 32 bits in a typical launch."""
-        form, typical = self.form(value), self.test.typical
-        return ~INT32_MAX <= typical(self.low(form)) and typical(self.high(form)) <= INT32_MAX
+        low, high = map(self.test.typical, self._ends(value))
+        return ~INT32_MAX <= low and high <= INT32_MAX
 
     def trust(self, *values: Value) -> None:
         pending = list(values)
@@ -79,7 +80,7 @@ class Spans:
                     self.test.require(self._ends(operand)[0])
                 if self.is_small(value):
                     self.narrow.add(value)
-                    self.test.require_int32(self.low(self.form(value)), self.high(self.form(value)))
+                    self.test.require_int32(*self._ends(value))
 
     def id(self, name: str, axis: int) -> Form:
         """`position`, `local_id` or `group_id`."""
@@ -89,15 +90,15 @@ class Spans:
             padded = size if self.kernel.skips_padding else self.test.product(groups, width)
             count = {"position": padded, "local_id": width, "group_id": groups}[name]
             roots = {("local_id", axis), ("group_id", axis)} if name == "position" else {(name, axis)}
-            self._set_atom(value, Atom(number(0), count - 1, frozenset(roots), is_root=True))
+            self._set_atom(value, AtomRange(number(0), count - 1, frozenset(roots), is_root=True))
         return self._forms[self._ids[name, axis]]
 
     def roots(self, *values: Value) -> frozenset[Hashable]:
         return frozenset().union(*[self.atoms[atom].roots for value in values for atom in self.form(value).terms])
 
-    def _set_atom(self, value: Value, atom: Atom) -> None:
+    def _set_atom(self, value: Value, atom: AtomRange) -> None:
         self.atoms[value] = atom
-        self._forms[value] = Linear({value: 1})
+        self._forms[value] = LinearForm({value: 1})
 
     def _ends(self, value: Value) -> tuple[Number, Number]:
         return self.low(self.form(value)), self.high(self.form(value))
@@ -107,7 +108,7 @@ class Spans:
             if op.name == "for":
                 count, counter = op.args[0], op.blocks[0].params[0]
                 roots = self.roots(count) | {counter}
-                self._set_atom(counter, Atom(number(0), self._ends(count)[1] - 1, roots, is_root=True))
+                self._set_atom(counter, AtomRange(number(0), self._ends(count)[1] - 1, roots, is_root=True))
                 self._sources[counter] = (count,)
             elif op.name == "loop":
                 self._bound_counters(op)
@@ -135,18 +136,17 @@ class Spans:
                         low, high = self._ends(first)
                         last = self._ends(limit)[1] - ((test.name == "lt") == truth)
                         roots = self.roots(first, limit) | {counter, LOOSE}
-                        self._set_atom(counter, Atom(low, self.test.greatest(high, last), roots))
+                        self._set_atom(counter, AtomRange(low, self.test.greatest(high, last), roots))
                         self._sources[counter] = (first, limit, following)
                         if not self.is_small(counter) or step.value > INT32_MAX // 2:
                             self._set_atom(counter, _ANY)
                         break
 
     def _define(self, value: Value, op: Op) -> None:
-        choice = choices(value)
-        if choice:
-            (a, b), (c, d) = self._ends(choice[1]), self._ends(choice[2])
-            roots = self.roots(*choice[1:]) | {LOOSE}
-            self._set_atom(value, Atom(self.test.least(a, c), self.test.greatest(b, d), roots))
+        if choice := choices(value):
+            ends = unwrapped("select", [*map(self._ends, choice[1:])], I64, self.test)
+            assert ends
+            self._set_atom(value, AtomRange(*ends, self.roots(*choice[1:]) | {LOOSE}))
             self._sources[value] = choice[1:]
             return
         if (division := unsigned_division(op)) and all(map(self._is_natural, division.args)):
@@ -154,10 +154,10 @@ class Spans:
         found = self._linear(op) or self._atom(op)
         if found is None:
             return
-        if isinstance(found, Atom):
+        if isinstance(found, AtomRange):
             self._set_atom(value, found)
         elif len(found.terms) > _MAX_TERMS:
-            self._set_atom(value, Atom(self.low(found), self.high(found), self.roots(*op.args) | {LOOSE}))
+            self._set_atom(value, AtomRange(self.low(found), self.high(found), self.roots(*op.args) | {LOOSE}))
         else:
             self._forms[value] = found
         if op.name in ("min", "max", "mod", "cast") or self.is_small(value):  # these four cannot wrap
@@ -169,47 +169,32 @@ class Spans:
         return self.is_small(value) and self.test.typical(self._ends(value)[0]) >= 0
 
     def _linear(self, op: Op) -> Form | None:
-        name, args = op.name, op.args
-        if name in ("position", "local_id", "group_id"):
+        if op.name in IDS:
             # With an operand it is the id of one of a thread's several items. Only its range is asked for then.
-            return self.id(name, op.attr)
-        if name in ("add", "sub"):
-            return self.form(args[0]) + self.form(args[1]) * (1 if name == "add" else -1)
-        if name in ("neg", "assume_uniform"):
-            return self.form(args[0]) * (-1 if name == "neg" else 1)
-        if name == "mul" and isinstance(args[1], Const):
-            return self.form(args[0]) * int(args[1].value)
-        if name == "shl" and isinstance(args[1], Const) and 0 <= args[1].value < 32:
-            return self.form(args[0]) * (1 << int(args[1].value))
-        return None
+            return self.id(op.name, op.attr)
+        if op.name == "assume_uniform":
+            return self.form(op.args[0])
+        return combination(parts, self.form) if op.results and (parts := summands(op.results[0])) else None
 
-    def _atom(self, op: Op) -> Atom | None:
-        name, args, test = op.name, op.args, self.test
+    def _atom(self, op: Op) -> AtomRange | None:
+        name, args = op.name, op.args
         if name == "repeats":
-            return Atom(number(1), number(MAX_REPEATS), _ANY.roots)
+            return AtomRange(number(1), number(MAX_REPEATS), _ANY.roots)
         if name == "cast" and not args[0].type.is_float and args[0].type.size < 8:
-            limits = np.iinfo(args[0].type.dtype if args[0].type.is_integer else np.uint8)
-            return Atom(number(limits.min), number(limits.max if args[0].type.is_integer else 1), _ANY.roots)
-        if name not in ("mul", "min", "max", "floordiv", "mod", "and", "shr"):
+            low, high = LIMITS[args[0].type]
+            return AtomRange(number(low), number(high), _ANY.roots)
+        if name not in _FOLLOWED:
             return None
-        (a, b), (c, d) = self._ends(args[0]), self._ends(args[1])
+        # The left operand's range would turn a constant end into one known only at launch, or pass for a mask's.
+        left = (_ANY.low, _ANY.high) if name in ("mod", "and") else self._ends(args[0])
+        if not (ends := unwrapped(name, [left, self._ends(args[1])], I64, self.test)):
+            return None
         roots = self.roots(*args)
-        if name == "mul":
-            corners = [test.product(x, y) for x in (a, b) for y in (c, d)]
-            overlap = {LOOSE} if self.roots(args[0]) & self.roots(args[1]) else set()
-            return Atom(reduce(test.least, corners), reduce(test.greatest, corners), roots | overlap)
-        if name == "floordiv":
-            return Atom(*test.quotient_range(a, b, c, d), roots)
-        if name == "shr":
-            divisor = number(1 << c.constant) if isinstance(args[1], Const) and 0 <= c.constant < 63 else None
-            return Atom(*test.quotient_range(a, b, divisor, divisor), roots) if divisor else None
-        clamped = roots - {LOOSE} | {op} if roots else roots  # the program has chosen these ends itself
-        if name == "mod":
-            return Atom(test.least(c + 1, number(0)), test.greatest(d - 1, number(0)), clamped)
-        if name == "and":
-            return Atom(number(0), d, clamped) if test.never_negative(c) else None
-        pick = test.least if name == "min" else test.greatest
-        return Atom(pick(a, c), pick(b, d), clamped)
+        if name == "mul" and self.roots(args[0]) & self.roots(args[1]):
+            roots |= {LOOSE}
+        elif name in _CLAMPS and roots:
+            roots = roots - {LOOSE} | {op}
+        return AtomRange(*ends, roots)
 
 
 def unsigned_division(cast: Op) -> Op | None:

@@ -1,0 +1,1 @@
+from ka.compiler.gpu.passes.launch_test import *

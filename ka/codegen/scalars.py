@@ -1,0 +1,1 @@
+from ka.compiler.gpu.c.scalars import *
