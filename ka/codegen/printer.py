@@ -1,1 +1,3 @@
 from ka.compiler.gpu.c.printer import *
+
+Printer = CPrinter  # noqa: F405

@@ -6,7 +6,7 @@ import re
 
 from ka.abi.block import layout
 from ka.compiler.gpu.c.dialect import STORED_TYPES, Dialect, Header, Pointer
-from ka.compiler.gpu.c.printer import Printer
+from ka.compiler.gpu.c.printer import CPrinter
 from ka.compiler.gpu.passes.launch_test import LaunchTest
 from ka.compiler.gpu.passes.plan import VariantPlan, make_plan
 from ka.compiler.gpu.program import ArrayUse, GpuProgram, Variant
@@ -57,7 +57,7 @@ def _variant(
     spills_block: bool,
     shares_buffer: bool,
 ) -> Variant:
-    kernel, printer = plan.kernel, Printer(plan, dialect, spills_block)
+    kernel, printer = plan.kernel, CPrinter(plan, dialect, spills_block)
     definitions, code = printer.statements()
     pointers = [
         Pointer(

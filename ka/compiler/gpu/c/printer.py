@@ -13,7 +13,7 @@ from ka.ir.hints import ROLLED
 from ka.ir.ops import ELEMENTWISE, GROUP_OPS, IDS
 
 
-class Printer(MemoryPrinter):
+class CPrinter(MemoryPrinter):
     """Each op is spelt by the method of its name. After `statements`, the attributes say what they need declared."""
 
     reports = False

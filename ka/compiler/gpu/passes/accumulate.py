@@ -8,8 +8,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
+from ka.ir.folding import neutral
 from ka.compiler.analysis.accesses import Accesses
 from ka.ir import BOOL, Block, Builder, Const, Kernel, Memory, Op, Param, Rewriter, Scope, Type, Value, const
 from ka.ir.ops import IDS, PURE
@@ -38,7 +37,7 @@ def accumulate(kernel: Kernel, accesses: Accesses) -> Accumulated:
     gathered, before, after = accumulator.run(), Block(), Block()
     for cell in accumulator.cells.values():
         with accumulator.inside(before):
-            accumulator.store(cell.total, (), _identity(cell.atomic.attr, cell.total.type))
+            accumulator.store(cell.total, (), neutral(cell.atomic.attr, cell.total.type))
         with accumulator.inside(after):
             _flush(accumulator, cell)
     return Accumulated(gathered, before, after, "group_id" in after.op_names())
@@ -94,7 +93,7 @@ def _flush(builder: Builder, cell: _CellTotal) -> None:
     builder.location = op.location
     (total,) = builder.emit("group_reduce", (builder.load(cell.total, ()),), (type,), attr=op.attr)
     bits = Type(f"uint{type.bits}")
-    touched = builder.op("ne", builder.bitcast(total, bits), builder.bitcast(_identity(op.attr, type), bits))
+    touched = builder.op("ne", builder.bitcast(total, bits), builder.bitcast(neutral(op.attr, type), bits))
     (leader,) = builder.emit("is_leader", (), (BOOL,))
     copies: dict[Value, Value] = {}
 
@@ -107,11 +106,3 @@ def _flush(builder: Builder, cell: _CellTotal) -> None:
         builder.atomic(op.attr, op.array, [*map(again, op.indices)], total)
 
     builder.when(builder.op("and", leader, touched), update)
-
-
-def _identity(kind: str, type: Type) -> Const:
-    if kind == "add":
-        return const(-0.0, type)
-    if type.is_float:
-        return const(np.inf if kind == "min" else -np.inf, type)
-    return const(np.iinfo(type.dtype).max if kind == "min" else np.iinfo(type.dtype).min, type)

@@ -34,6 +34,7 @@ class _Prover(Rewriter):
         self.ranges = ValueRanges(source, test)
         self.facts: list[Form] = []  # none is negative here
         self.guarded: frozenset[Hashable] = frozenset()  # roots that guards restrict in unknown ways; LOOSE: any
+        self.is_trial = False
         if source.skips_padding:
             self.facts += self._in_range()
 
@@ -43,7 +44,7 @@ class _Prover(Rewriter):
             return () if left is const(True, BOOL) else self.copy(op, [left, *args[1:]])
         if op.attr == RESCAN:
             return self.copy(op, args)  # its condition tells nothing, and it is dead once its checks are proven
-        if op.attr == VERSIONED and self._unproven(op.args[0]) is const(True, BOOL):
+        if op.attr == VERSIONED and self._prove_whole(op.args[0]):
             return self.inline(op.blocks[0])
         if op.name not in ("if", "for"):
             return self.copy(op, args)
@@ -102,6 +103,13 @@ class _Prover(Rewriter):
             elif not (op and op.args and op.args[0].type.is_float):  # a test of floats rarely guards an index
                 self.guarded |= {LOOSE}
 
+    def _prove_whole(self, condition: Value) -> bool:
+        """Proving a part would gain nothing, so then nothing is required."""
+        self.is_trial = True
+        left = self._unproven(condition)
+        self.is_trial = False
+        return left is const(True, BOOL) and self._unproven(condition) is left
+
     def _unproven(self, condition: Value) -> Value:
         """What is left of a condition for the item to check."""
         op = condition.op
@@ -133,6 +141,8 @@ class _Prover(Rewriter):
                 if not likely:
                     return False
                 margins.append(likely)
+        if self.is_trial:
+            return True
         ranges.trust(*values)
         never_reached = [ranges.low(-fact) - 1 for fact in self.facts[-_MAX_FACTS:]] if margins else []
         for alternatives in margins:
