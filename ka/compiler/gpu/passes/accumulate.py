@@ -8,9 +8,9 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
-from ka.ir.folding import neutral
 from ka.compiler.analysis.accesses import Accesses
-from ka.ir import BOOL, Block, Builder, Const, Kernel, Memory, Op, Param, Rewriter, Scope, Type, Value, const
+from ka.ir import BOOL, Block, Builder, Const, Kernel, Memory, Op, Param, Rewriter, Scope, Type, Value
+from ka.ir.folding import neutral
 from ka.ir.ops import IDS, PURE
 
 _MAX_CELLS = 32  # each takes a register or two

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 
-from ka.compiler.analysis.accesses import Accesses, used_values
+from ka.compiler.analysis.accesses import Accesses
 from ka.compiler.analysis.uniformity import Level, Uniformity
 from ka.compiler.gpu.passes.narrow import split_index
 from ka.ir import Block, Kernel, Op, Rewriter, Scope, Value
@@ -24,7 +24,7 @@ def mark_colliding_adds(kernel: Kernel) -> Kernel:
     adds = [op for op in adds if op.array.scope is not Scope.PRIVATE]
     if not adds:
         return kernel
-    levels, used, last = Uniformity(kernel), used_values(kernel), len(kernel.axes) - 1
+    levels, used, last = Uniformity(kernel), kernel.body.used_values(), len(kernel.axes) - 1
     along_row: set[Value] = set()  # the same for a row of the group, though not for all of it
 
     def is_shared(value: Value) -> bool:

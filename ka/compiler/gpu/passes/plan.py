@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from ka.compiler.analysis.accesses import Accesses, used_values
+from ka.compiler.analysis.accesses import Accesses
 from ka.compiler.gpu.passes.accumulate import accumulate, enclose
 from ka.compiler.gpu.passes.batch_loads import batch_loads
 from ka.compiler.gpu.passes.coarsen import can_coarsen, coarsen, interleaving
@@ -62,5 +62,5 @@ def make_plan(kernel: Kernel, test: LaunchTest | None, isolates_regions: bool) -
     body = passes.run(coarsen, interleaved, repeats).body
     kernel = passes.run(enclose, before, after)
     narrow = narrow_values(kernel, test, interleaved) if test else Narrow(set(), {})
-    used, joint = used_values(kernel), joint_adds(body, accesses)
+    used, joint = kernel.body.used_values(), joint_adds(body, accesses)
     return VariantPlan(kernel, before, body, after, bool(test), narrow, qualifiers, used, interleaved, repeats, joint)
