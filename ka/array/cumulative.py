@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from ka.array.folding import Fold, accumulator
-from ka.array.operands import DType, array_of, axis_of, deliver, output, planned, sliced
-from ka.array.reductions import widened
+from ka.array.operands import DType, array_of, axis_of, deliver, planned, sliced
+from ka.array.reductions import wanted_dtype, widened
 from ka.array.scanning import scan_to
 from ka.memory.arrays import Array, as_dtype
 from ka.memory.backends import Backend
@@ -33,8 +33,7 @@ def _types(op: np.ufunc, given: DType, dtype: Any, backend: Backend) -> tuple[Fo
 
 def _cumulative(op: np.ufunc, x: Any, axis: Any, dtype: Any, include_initial: bool, out: Any) -> Any:
     x, axis = along(x, axis)
-    if dtype is None and out is not None:
-        dtype = np.result_type(x.dtype, output(out).dtype)
+    dtype = wanted_dtype(dtype, x, out)
     if dtype is not None and x.dtype.kind == "c" and np.dtype(dtype).kind != "c":
         x = x.astype(dtype)
     how, dtype = _types(op, x.dtype, dtype, x.backend)

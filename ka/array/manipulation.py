@@ -16,7 +16,6 @@ from ka.array.operands import (
     arrays_of,
     axes_of,
     axis_of,
-    check_output,
     deliver,
     is_scalar,
     kernel_of,
@@ -29,6 +28,7 @@ from ka.language import global_id
 from ka.memory import geometry
 from ka.memory.arrays import Array
 from ka.memory.geometry import Ints
+from ka.memory.transfers import check_writable
 from ka.memory.views import make_read_only, view_of
 from ndrange import MAX_RANK
 
@@ -60,7 +60,7 @@ def _permuted(shape: Ints, strides: Ints, axes: Any) -> Layout:
     order = axes_of(axes, len(shape))[:: -1 if axes is None else 1]
     if len(order) != len(shape):
         raise ValueError(f"{axes} is not an order of the axes of an array of shape {shape}.")
-    return tuple([shape[axis] for axis in order]), tuple([strides[axis] for axis in order])
+    return geometry.picked(shape, order), geometry.picked(strides, order)
 
 
 def moveaxis(x: Any, source: Any, destination: Any, /) -> Array:
@@ -132,9 +132,7 @@ def _swaps(shape: Ints, strides: Ints, axes: Ints) -> list[tuple[Any, tuple[int,
         offset, _, reverse = _flipped(shape, strides, axes[count:])
         extent = shape[axis]
         half = (*shape[:axis], extent // 2, *shape[axis + 1 :])
-        order = sorted(range(len(shape)), key=lambda number: -abs(strides[number]))
-        ordered = [tuple([each[number] for number in order]) for each in (half, strides, reverse)]
-        merged, (here, there) = geometry.merge_axes(ordered[0], ordered[1:])
+        merged, (here, there) = geometry.fewest_axes(half, [strides, reverse])
         if extent > 1:
             merged, here, there = merged or (1,), here or (0,), there or (0,)
             swaps.append(
@@ -153,7 +151,7 @@ def flip(x: Any, /, axis: Any = None, *, out: Any = None) -> Any:
     axes = axes_of(axis, len(x.shape))
     if out is not x or len(x.shape) > MAX_RANK or 0 in x.shape:
         return _view_or_copy(view_of(x, *_flipped(x.shape, x.strides, axes)), out)
-    check_output(x)
+    check_writable(x)
     for launch, (first, here), (second, there) in _swaps(x.shape, x.strides, axes):
         launch(view_of(x, first, *here), view_of(x, second, *there))
     return x

@@ -17,6 +17,7 @@ from ka.memory import geometry, overlap
 from ka.memory.arrays import Array, as_dtype, blank
 from ka.memory.backends import Backend
 from ka.memory.geometry import Ints
+from ka.memory.transfers import check_writable
 from ka.memory.views import address_of, allocation_of, is_contiguous, layout_of, view_of
 from ka.tracked import Tracked
 from ndrange import MAX_RANK
@@ -207,7 +208,7 @@ def apply(rule: Rule, operands: Sequence[Any], out: Any = None, function: Any = 
     elif given.is_direct(out, first.backend):
         target = out if type(out) is Array else first.backend.asarray(out)
         plan = _plan(rule, layout_of(target), *described)
-        given.check_output(target)
+        check_writable(target)
         if any(type(operand) is Array and _is_in_the_way(operand, target) for operand in operands):
             copies = [
                 each.copy() if type(each) is Array and _is_in_the_way(each, target) else each for each in operands

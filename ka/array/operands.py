@@ -19,8 +19,7 @@ from ka.memory.backends import Backend
 from ka.memory.geometry import Ints
 from ka.memory.interop.foreign import Borrowed, as_array
 from ka.memory.interop.tensors import mark_written
-from ka.memory.transfers import check_writable
-from ka.memory.views import assign_to, is_writable, view_of
+from ka.memory.views import assign_to, view_of
 from ka.tracked import Tracked, concrete
 
 DType: TypeAlias = "np.dtype[Any]"
@@ -131,14 +130,6 @@ def output(out: Any) -> Array:
     if target is not out:
         mark_written([out])
     return target
-
-
-_is_nested = planned(geometry.is_nested)
-
-
-def check_output(out: Array) -> None:
-    if not is_writable(out) or not _is_nested(out.shape, out.strides, out.dtype.itemsize):
-        check_writable(out)
 
 
 def is_direct(out: Any, backend: Backend) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ka.array import creation, mapping
-from ka.array.operands import DType, check_output, is_direct, kernel_of, output, pieces, planned, stretched
+from ka.array.operands import DType, is_direct, kernel_of, output, pieces, planned, stretched
 from ka.device.queues import refuse_in_capture
 from ka.language import global_id, unroll
 from ka.launch.dispatch import Kernel
@@ -17,6 +17,7 @@ from ka.locks import Lock
 from ka.memory import backends, geometry
 from ka.memory.arrays import Array, as_dtype, blank
 from ka.memory.backends import Backend
+from ka.memory.transfers import check_writable
 from ka.memory.views import is_contiguous, view_of
 from ka.random import philox
 from ka.tracked import concrete
@@ -146,7 +147,7 @@ class Generator:
         count, tile = math.prod(shape), _LANES * (2 if is_wide else 4)
         in_place = type(out) is Array and is_direct(out, self.backend) and is_contiguous(out)
         if in_place:
-            check_output(out)
+            check_writable(out)
         target = out if in_place else blank(self.backend, shape, dtype)()
         first = self._take(count)
         flat, key = view_of(target, 0, (count,), (dtype.itemsize,)), (*self._key, first // tile * _LANES)

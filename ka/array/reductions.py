@@ -90,7 +90,7 @@ def _reduce(kind: _Reduction, x: Any, axis: Any, dtype: Any, keepdims: bool, out
     return result if out is None else deliver(result, out, "unsafe")
 
 
-def _wanted(dtype: Any, x: Any, out: Any) -> Any:
+def wanted_dtype(dtype: Any, x: Any, out: Any) -> Any:
     """As in NumPy, a wider `out` widens the computation."""
     if dtype is not None or out is None:
         return dtype
@@ -99,12 +99,12 @@ def _wanted(dtype: Any, x: Any, out: Any) -> Any:
 
 def sum(x: Any, /, axis: Any = None, dtype: Any = None, out: Any = None, keepdims: bool = False) -> Any:
     """Small integers are summed as 64-bit ones, unless `dtype` says otherwise."""
-    return _reduce(_SUM, x, axis, _wanted(dtype, x, out), keepdims, out)
+    return _reduce(_SUM, x, axis, wanted_dtype(dtype, x, out), keepdims, out)
 
 
 def prod(x: Any, /, axis: Any = None, dtype: Any = None, out: Any = None, keepdims: bool = False) -> Any:
     """Small integers are multiplied as 64-bit ones, unless `dtype` says otherwise."""
-    return _reduce(_PROD, x, axis, _wanted(dtype, x, out), keepdims, out)
+    return _reduce(_PROD, x, axis, wanted_dtype(dtype, x, out), keepdims, out)
 
 
 def mean(x: Any, /, axis: Any = None, dtype: Any = None, out: Any = None, keepdims: bool = False) -> Any:

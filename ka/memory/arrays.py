@@ -320,8 +320,7 @@ class Array(Operators, ArrayBase):
         values = np.array2string(self._peek(), separator=", ", prefix="ka.Array(")
         return f"ka.Array({values}, shape={self._shape}, dtype={self._dtype}, backend={self._backend.name!r})"
 
-    def __copy__(self) -> Array:
-        return self.copy()
+    __copy__ = copy
 
     def __deepcopy__(self, memo: Any) -> Array:
         return self.copy()

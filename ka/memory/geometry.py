@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -54,6 +55,7 @@ def span(address: int, shape: Ints, strides: Ints, itemsize: int) -> tuple[int, 
     return low, high
 
 
+@lru_cache(maxsize=512)  # each write asks
 def is_nested(shape: Ints, strides: Ints, itemsize: int) -> bool:
     """Whether each axis steps over all that the finer ones cover, which proves that no two elements overlap."""
     covered = itemsize
