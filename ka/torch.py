@@ -45,10 +45,10 @@ def function(f: Callable[..., Any], *, copy: bool = True) -> Callable[..., Any]:
     """
     if not callable(f):
         raise TypeError(f"ka.torch.function takes a function, not a {type(f).__name__}.")
-    return _Op(f, copy)
+    return _TorchOperation(f, copy)
 
 
-class _Op(FunctionWrapper):
+class _TorchOperation(FunctionWrapper):
     """What `function` returns. Pickles hold this name."""
 
     def __init__(self, f: Callable[..., Any], copy: bool) -> None:
@@ -62,13 +62,13 @@ class _Op(FunctionWrapper):
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)
 
-    def _recipe(self) -> tuple[type[_Op], Callable[..., Any], bool]:
-        return _Op, self._function, self._copy
+    def _recipe(self) -> tuple[type[_TorchOperation], Callable[..., Any], bool]:
+        return _TorchOperation, self._function, self._copy
 
-    def __deepcopy__(self, memo: Any) -> _Op:
+    def __deepcopy__(self, memo: Any) -> _TorchOperation:
         """The copy of a module gets ops of its own methods."""
         function = deepcopy(self._function, memo)
-        return self if function is self._function else _Op(function, self._copy)
+        return self if function is self._function else _TorchOperation(function, self._copy)
 
     def __repr__(self) -> str:
         return f"<ka.torch.function {self.__name__}>"
@@ -180,7 +180,7 @@ def _apply(operation: Operation, tensors: Sequence[torch.Tensor], check: _Check 
     tensors = list(map(_functorch.unwrap_if_dead, tensors))  # one that outlived its transform needs no gradient
     if check == "tape" and _needs_signature(tensors):
         return _apply(operation, tensors, "signature")[:-1]
-    run = _Run(operation, [n for n, tensor in enumerate(tensors) if _needs_gradient(tensor)], check)
+    run = _OperationRun(operation, [n for n, tensor in enumerate(tensors) if _needs_gradient(tensor)], check)
     outputs: tuple[torch.Tensor, ...] = KaFunction.apply(run, *tensors)
     run.holder = None  # only now, as each level of torch.func saves it in a context of its own
     if check == "tape" and run.varied and not run.tape() and not any(map(is_transformed, tensors)):
@@ -198,7 +198,7 @@ def _repeated(ctx: Any, tensors: list[torch.Tensor]) -> tuple[Operation, list[to
     return reruns.verifying(run.operation, None), [*tensors, signature], "itself"
 
 
-class _Run:
+class _OperationRun:
     """One application of an operation. `tape` lasts as long as autograd keeps what was saved for the backward pass."""
 
     def __init__(self, operation: Operation, varied: list[int], check: _Check) -> None:
@@ -214,7 +214,7 @@ class _Run:
 
 class KaFunction(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
-    def forward(run: _Run, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    def forward(run: _OperationRun, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         inputs = list(map(_to_ka, tensors))
         if run.check == "signature":
             outputs = reruns.signing(run.operation)(inputs)
@@ -270,7 +270,7 @@ class KaFunction(torch.autograd.Function):  # type: ignore[misc]
         return tuple(next(found) if has else None for has in ctx.inexact)
 
     @staticmethod
-    def vmap(info: Any, axes: tuple[int | None, ...], run: _Run, *tensors: torch.Tensor) -> tuple[Any, Any]:
+    def vmap(info: Any, axes: tuple[int | None, ...], run: _OperationRun, *tensors: torch.Tensor) -> tuple[Any, Any]:
         if not info.batch_size:
             raise LaunchError("ka.torch cannot map over an empty batch, as only a run gives the outputs' shapes.")
         # A shared tensor is broadcast, so that its shares meet in one accurate sum. Autograd would add them in turn.
@@ -281,3 +281,6 @@ class KaFunction(torch.autograd.Function):  # type: ignore[misc]
         members = [_apply(run.operation, member, run.check) for member in zip(*columns)]
         outputs = tuple(map(torch.stack, zip(*members)))
         return outputs, (0,) * len(outputs)
+
+
+_Op = _TorchOperation  # older pickles name this

@@ -72,11 +72,11 @@ class Recorder:
         """On some thread, a queue's work so far has ended, with the fault that is about to be raised."""
 
 
-class _Thread(local):
+class _RecorderStack(local):
     recorder: Recorder | None = None  # the innermost
 
 
-thread = _Thread()
+thread = _RecorderStack()
 opened: list[Recorder] = []  # of all threads, so that a launch need not look at its own while there are none
 watching: list[Recorder] = []  # those that watch memory and hear of faults
 watching_shared: list[Recorder] = []  # those that watch another library's memory, whose wrappers carry no count

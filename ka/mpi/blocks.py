@@ -14,7 +14,7 @@ from ka.memory.arrays import HostArray
 Box: TypeAlias = tuple[range, ...]
 
 
-class Axis(NamedTuple):
+class SplitAxis(NamedTuple):
     cuts: tuple[int, ...]  # part n owns the positions from cuts[n] to cuts[n + 1]
     halo: int
     periodic: bool
@@ -69,11 +69,11 @@ def choose_parts(size: int, shape: Sequence[int], halo: Sequence[int], fixed: Se
     return min(splits(size, 0), key=cells, default=None)
 
 
-def rank_at(axes: Sequence[Axis], coords: Sequence[int]) -> int:
+def rank_at(axes: Sequence[SplitAxis], coords: Sequence[int]) -> int:
     return int(np.ravel_multi_index(coords, [axis.parts for axis in axes]))
 
 
-def halo_pieces(axes: Sequence[Axis], coords: Sequence[int]) -> Iterator[tuple[tuple[int, ...], Box, Box]]:
+def halo_pieces(axes: Sequence[SplitAxis], coords: Sequence[int]) -> Iterator[tuple[tuple[int, ...], Box, Box]]:
     """The boxes that make up a block's halo: the owner's coordinates, and the box there and here."""
     owned = tuple(range(axis.halo, axis.halo + len(axis.owned(part))) for axis, part in zip(axes, coords))
     for stretches in itertools.product(*[list(axis.sources(part)) for axis, part in zip(axes, coords)]):

@@ -80,13 +80,13 @@ class Decomposition:
             )
         self.parts = chosen
         cuts = map(blocks.cut, extents, chosen, self._workgroup or [1] * len(extents))
-        self._axes = axes = tuple(map(blocks.Axis, cuts, self.halo, self.periodic))
+        self._axes = axes = tuple(map(blocks.SplitAxis, cuts, self.halo, self.periodic))
         layout = f"cutting {self._ranges} into {chosen} with halo={self.halo} and periodic={self.periodic}"
         self._channel.post(f"{layout} (layout {hash(axes) % 10**6})", "", 0, {}, {})()
 
         self.coords = tuple(map(int, np.unravel_index(self.rank, chosen)))
-        self._owned = owned = tuple(map(blocks.Axis.owned, axes, self.coords))
-        inner = tuple(map(blocks.Axis.inner, axes, self.coords))
+        self._owned = owned = tuple(map(blocks.SplitAxis.owned, axes, self.coords))
+        inner = tuple(map(blocks.SplitAxis.inner, axes, self.coords))
         self.ndrange, self.interior = self._indices(owned), self._indices(inner)
         self.borders = tuple(map(self._indices, blocks.around(owned, inner)))
         self.shape = tuple(len(span) + 2 * width for span, width in zip(owned, self.halo))

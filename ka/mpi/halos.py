@@ -67,7 +67,7 @@ def _by_rank(rows: HostArray, counts: dict[int, int]) -> dict[int, HostArray]:
     return {rank: rows[end - count : end] for (rank, count), end in zip(counts.items(), ends)}
 
 
-class _Cells:
+class _HaloCells:
     """Some cells of a padded block, in the order of their rows in a buffer."""
 
     def __init__(self, boxes: dict[int, list[blocks.Box]], ndim: int) -> None:
@@ -99,7 +99,7 @@ class _Cells:
 class Halo:
     """What one rank sends, receives, and wraps round within its own block."""
 
-    def __init__(self, channel: Channel, axes: Sequence[blocks.Axis], coords: tuple[int, ...]) -> None:
+    def __init__(self, channel: Channel, axes: Sequence[blocks.SplitAxis], coords: tuple[int, ...]) -> None:
         self._channel, self._axes, ndim = channel, tuple(axes), len(axes)
         mine = list(blocks.halo_pieces(axes, coords))
         others = {blocks.rank_at(axes, owner): owner for owner, _, _ in mine if owner != coords}
@@ -109,9 +109,9 @@ class Halo:
             for rank, other in others.items()
         }
         received = {rank: [here for owner, _, here in mine if owner == other] for rank, other in others.items()}
-        self._sent, self._received = _Cells(sent, ndim), _Cells(received, ndim)
-        self._wrapped_from = _Cells({0: [there for owner, there, _ in mine if owner == coords]}, ndim)
-        self._wrapped_to = _Cells({0: [here for owner, _, here in mine if owner == coords]}, ndim)
+        self._sent, self._received = _HaloCells(sent, ndim), _HaloCells(received, ndim)
+        self._wrapped_from = _HaloCells({0: [there for owner, there, _ in mine if owner == coords]}, ndim)
+        self._wrapped_to = _HaloCells({0: [here for owner, _, here in mine if owner == coords]}, ndim)
 
     def start(self, fields: Sequence[Array]) -> Exchange:
         pending = []
@@ -130,7 +130,7 @@ class Halo:
 class Exchange:
     """A halo exchange that has started. Call `finish`, or use it in a `with` statement."""
 
-    def __init__(self, cells: _Cells, pending: list[tuple[Array, external.Finish]]) -> None:
+    def __init__(self, cells: _HaloCells, pending: list[tuple[Array, external.Finish]]) -> None:
         self._cells, self._tracer = cells, innermost()
         self._pending: list[tuple[Array, external.Finish]] | None = pending
 

@@ -15,7 +15,7 @@ from ka.launch.record import Launch
 from ka.memory.backends import Backend
 from ka.memory.views import allocation_of, current_queue
 from ka.program import replay
-from ka.program.record import Buffer, Buffers, CopyEntry, Entry, FillEntry, HostEntry, LaunchEntry
+from ka.program.record import Buffers, CopyEntry, Entry, FillEntry, HostEntry, LaunchEntry, ProgramBuffer
 from ka.tracebacks import for_user
 from ka.tracked import concrete
 
@@ -31,7 +31,7 @@ class Capture(recording.Recorder):
 
     def __init__(self, backend: Backend) -> None:
         self.entries: list[Entry] = []
-        self.bindings: dict[Buffer, Allocation] = {}
+        self.bindings: dict[ProgramBuffer, Allocation] = {}
         self._backend = backend
         self._buffers = Buffers()
 
@@ -60,7 +60,7 @@ class Capture(recording.Recorder):
             self.entries.append(HostEntry(command, [each.bytes_at(each.address, each.nbytes) for each in buffers]))
         return True
 
-    def _buffer(self, allocation: Allocation) -> Buffer:
+    def _buffer(self, allocation: Allocation) -> ProgramBuffer:
         buffer = self._buffers.of(self._backend, allocation)
         self.bindings[buffer] = allocation
         return buffer

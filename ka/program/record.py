@@ -21,11 +21,11 @@ from ka.memory.arrays import Array
 from ka.memory.backends import Backend
 from ka.memory.views import address_of, allocation_of, array_at, layout_of
 
-Bindings: TypeAlias = Mapping["Buffer", Allocation]
+Bindings: TypeAlias = Mapping["ProgramBuffer", Allocation]
 _BYTE = np.dtype(np.uint8)
 
 
-class Buffer:
+class ProgramBuffer:
     """Stands for one allocation. `address` is where that lay, from which views get their offsets."""
 
     __slots__ = ("__weakref__", "address", "backend", "nbytes", "number")
@@ -34,18 +34,18 @@ class Buffer:
         self.number, self.backend = number, backend
         self.address, self.nbytes = allocation.address, allocation.nbytes
 
-    def view(self, array: Array) -> View:
+    def view(self, array: Array) -> BufferView:
         shape, strides, dtype, _ = layout_of(array)
-        return View(self, address_of(array) - self.address, shape, strides, dtype)
+        return BufferView(self, address_of(array) - self.address, shape, strides, dtype)
 
-    def bytes_at(self, address: int, nbytes: int) -> View:
-        return View(self, address - self.address, (nbytes,), (1,), _BYTE)
+    def bytes_at(self, address: int, nbytes: int) -> BufferView:
+        return BufferView(self, address - self.address, (nbytes,), (1,), _BYTE)
 
 
-class View(NamedTuple):
+class BufferView(NamedTuple):
     """An array in a record. The offset and strides are in bytes."""
 
-    buffer: Buffer
+    buffer: ProgramBuffer
     offset: int
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -64,15 +64,15 @@ class Buffers:
 
     def __init__(self) -> None:
         self._numbers = itertools.count()
-        self._by_allocation: WeakKeyDictionary[Allocation, Buffer] = WeakKeyDictionary()
+        self._by_allocation: WeakKeyDictionary[Allocation, ProgramBuffer] = WeakKeyDictionary()
 
-    def of(self, backend: Backend, allocation: Allocation) -> Buffer:
+    def of(self, backend: Backend, allocation: Allocation) -> ProgramBuffer:
         buffer = self._by_allocation.get(allocation)
         if buffer is None:
-            buffer = self._by_allocation[allocation] = Buffer(next(self._numbers), backend, allocation)
+            buffer = self._by_allocation[allocation] = ProgramBuffer(next(self._numbers), backend, allocation)
         return buffer
 
-    def view(self, array: Array) -> View:
+    def view(self, array: Array) -> BufferView:
         return self.of(array.backend, allocation_of(array)).view(array)
 
 
@@ -80,11 +80,11 @@ class Entry:
     """One step of a program. A write may leave any part of its view as it was."""
 
     @property
-    def reads(self) -> Sequence[View]:
+    def reads(self) -> Sequence[BufferView]:
         return ()
 
     @property
-    def writes(self) -> Sequence[View]:
+    def writes(self) -> Sequence[BufferView]:
         return ()
 
 
@@ -94,16 +94,16 @@ class LaunchEntry(Entry):
 
     overload: Overload
     ranges: tuple[range, ...]
-    views: Sequence[View]
+    views: Sequence[BufferView]
     scalars: Sequence[Any]
     workgroup: tuple[int, ...]
 
     @property
-    def reads(self) -> Sequence[View]:
+    def reads(self) -> Sequence[BufferView]:
         return [self.views[n] for n in self.overload.reads]
 
     @property
-    def writes(self) -> Sequence[View]:
+    def writes(self) -> Sequence[BufferView]:
         return [self.views[n] for n in self.overload.writes]
 
 
@@ -111,15 +111,15 @@ class LaunchEntry(Entry):
 class CopyEntry(Entry):
     """Between views of one shape and dtype that do not overlap. Within a device, they are rows of bytes."""
 
-    target: View
-    source: View
+    target: BufferView
+    source: BufferView
 
     @property
-    def reads(self) -> Sequence[View]:
+    def reads(self) -> Sequence[BufferView]:
         return [self.source]
 
     @property
-    def writes(self) -> Sequence[View]:
+    def writes(self) -> Sequence[BufferView]:
         return [self.target]
 
 
@@ -127,10 +127,10 @@ class CopyEntry(Entry):
 class FillEntry(Entry):
     """Zeros for a row of bytes. Any other fill is a launch."""
 
-    target: View
+    target: BufferView
 
     @property
-    def writes(self) -> Sequence[View]:
+    def writes(self) -> Sequence[BufferView]:
         return [self.target]
 
 
@@ -139,10 +139,10 @@ class HostEntry(Entry):
     """A transfer or a Python function. It holds its own memory, so it cannot be bound to other, nor moved."""
 
     command: Command
-    views: Sequence[View]
+    views: Sequence[BufferView]
 
     @property
-    def reads(self) -> Sequence[View]:
+    def reads(self) -> Sequence[BufferView]:
         return self.views
 
     writes = reads

@@ -28,7 +28,7 @@ from ka.errors import DifferentiationError
 from ka.memory.arrays import Array
 from ka.memory.interop.foreign import as_array
 from ka.memory.views import allocation_of, assign_to, is_writable
-from ka.program.record import View
+from ka.program.record import BufferView
 from ka.tracebacks import calling_line
 
 _UNBOUND = object()
@@ -102,7 +102,7 @@ class _LoopEntry(Reversible):
         self.checksums: dict[int, int] = {}
 
     @property
-    def reads(self) -> Sequence[View]:
+    def reads(self) -> Sequence[BufferView]:
         outside = [known.whole(allocation) for allocation, known in list(self.log.outside.items())]
         return [self.tracer.view(array) for array in (*self.arrays, *outside)]
 

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from ka.ad.modes import Recording
 from ka.ad.tracing.faults import Outcome
 from ka.ad.tracing.floats import Float
-from ka.ad.tracing.regions import Region
+from ka.ad.tracing.regions import ActiveRegion
 from ka.ad.tracing.sweep import Sweep, add_into
 from ka.ad.tracing.tracer import move
 from ka.device.queues import Queue
-from ka.program.record import CopyEntry, Entry, LaunchEntry, View
+from ka.program.record import BufferView, CopyEntry, Entry, LaunchEntry
 
 
 class Reversible(Entry, ABC):
@@ -32,12 +32,12 @@ def run_backward(entries: list[Reversible], sweep: Sweep) -> None:
 class TapedLaunch(LaunchEntry, Reversible):
     recording: Recording  # holds the tape, and the contents that the reverse pass reads
     floats: list[Float]  # the differentiated scalars
-    born: list[Region]  # had no derivative before, so their adjoints end here
+    born: list[ActiveRegion]  # had no derivative before, so their adjoints end here
     outcome: Outcome
 
     def reverse(self, sweep: Sweep) -> None:
         if self.outcome.fault:
-            seeds = [sweep.shadows.view(view) for view in self.writes if isinstance(view.buffer, Region)]
+            seeds = [sweep.shadows.view(view) for view in self.writes if isinstance(view.buffer, ActiveRegion)]
             self.outcome.undo(seeds, lambda: self._undo(sweep))
         else:
             self._undo(sweep)
@@ -61,11 +61,11 @@ class Move(CopyEntry, Reversible):
 class Lift(Reversible):
     """The host has read the elements of `source`, in C order, as these floats."""
 
-    source: View
+    source: BufferView
     floats: Sequence[Float]
 
     @property
-    def reads(self) -> Sequence[View]:
+    def reads(self) -> Sequence[BufferView]:
         return [self.source]
 
     def reverse(self, sweep: Sweep) -> None:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from ka.ad.tracing.entries import Reversible
 from ka.ad.tracing.forward_tracer import ForwardTracer
-from ka.ad.tracing.regions import Region
+from ka.ad.tracing.regions import ActiveRegion
 from ka.ad.tracing.reverse_tracer import ReverseTracer
 from ka.ad.tracing.sweep import Sweep, add_into
 from ka.ad.tracing.tracer import innermost
@@ -23,7 +23,7 @@ from ka.errors import DifferentiationError
 from ka.location import Location
 from ka.memory.arrays import Array
 from ka.memory.views import assign_to
-from ka.program.record import View
+from ka.program.record import BufferView
 from ka.tracebacks import calling_line
 
 
@@ -99,14 +99,16 @@ def start(operation: LinearMap, source: Array, modes: str = "", activity: int = 
     return finish
 
 
-_Derivative: TypeAlias = Callable[[Array, Region | None], None]
+_Derivative: TypeAlias = Callable[[Array, ActiveRegion | None], None]
 
 
-def _start_tangent(tracer: ForwardTracer, operation: LinearMap, source: Array, region: Region | None) -> _Derivative:
+def _start_tangent(
+    tracer: ForwardTracer, operation: LinearMap, source: Array, region: ActiveRegion | None
+) -> _Derivative:
     tangent = tracer.tangents.of(region, source) if region else source.backend.zeros(source.shape, source.dtype)
     finish_tangent = start(operation, tangent)
 
-    def finish(target: Array, born: Region | None) -> None:
+    def finish(target: Array, born: ActiveRegion | None) -> None:
         arrived = finish_tangent().array
         if born:
             assign_to(tracer.tangents.of(born, target), arrived)
@@ -118,19 +120,19 @@ def _start_tangent(tracer: ForwardTracer, operation: LinearMap, source: Array, r
 class _Started(Reversible):
     """The transpose finishes here, where the operation started, so the backward pass overlaps the same launches."""
 
-    source: View
+    source: BufferView
     location: Location | None
     in_flight: list[Finish] = field(default_factory=list)
 
     @property
-    def reads(self) -> Sequence[View]:
+    def reads(self) -> Sequence[BufferView]:
         return [self.source]
 
     def reverse(self, sweep: Sweep) -> None:
         if not self.in_flight:
             raise DifferentiationError("an exchange was started and never finished. Call its finish().", self.location)
         arrived = self.in_flight.pop()().array
-        if isinstance(self.source.buffer, Region):
+        if isinstance(self.source.buffer, ActiveRegion):
             add_into(sweep.shadows.view(self.source), arrived)
 
 
@@ -138,15 +140,17 @@ class _Started(Reversible):
 class _Finished(Reversible):
     operation: LinearMap
     started: _Started
-    target: View
+    target: BufferView
 
     @property
-    def writes(self) -> Sequence[View]:
+    def writes(self) -> Sequence[BufferView]:
         return [self.target]
 
     def reverse(self, sweep: Sweep) -> None:
         buffer, _, shape, _, dtype = self.target
-        adjoint = sweep.gradient(self.target) if isinstance(buffer, Region) else buffer.backend.zeros(shape, dtype)
+        adjoint = (
+            sweep.gradient(self.target) if isinstance(buffer, ActiveRegion) else buffer.backend.zeros(shape, dtype)
+        )
         self.started.in_flight.append(start(self.operation.transposed, adjoint))
         sweep.shadows.buffers.pop(buffer, None)
 
@@ -156,7 +160,7 @@ def _start_adjoint(tracer: ReverseTracer, operation: LinearMap, source: Array) -
     if entries is not None:
         entries.append(started)
 
-    def finish(target: Array, born: Region | None) -> None:
+    def finish(target: Array, born: ActiveRegion | None) -> None:
         if tracer.entries is not entries:
             raise DifferentiationError(
                 "an exchange cannot cross a step of ad.checkpointed. Finish it in the step that starts it.",

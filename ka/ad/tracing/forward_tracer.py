@@ -7,7 +7,7 @@ from typing import Any
 
 from ka.ad.modes import make_request, run_tangent
 from ka.ad.tracing.floats import Float, times
-from ka.ad.tracing.regions import Region, ShadowBuffers
+from ka.ad.tracing.regions import ActiveRegion, ShadowBuffers
 from ka.ad.tracing.tracer import Differentiated, Tracer, numbers
 from ka.launch.record import Launch
 from ka.memory.arrays import Array, HostArray
@@ -27,9 +27,9 @@ class ForwardTracer(Tracer):
     def derive(self, value: Any, slopes: Sequence[tuple[Float, Any]]) -> Float:
         return Float(self, value, sum(times(operand.derivative, slope) for operand, slope in slopes))
 
-    def after_move(self, target: Array, source: Array, region: Region) -> None:
+    def after_move(self, target: Array, source: Array, region: ActiveRegion) -> None:
         assign_to(self.tangents.of(self.regions.add(target), target), self.tangents.of(region, source))
 
-    def lift(self, array: Array, region: Region, values: HostArray) -> Sequence[Float]:
+    def lift(self, array: Array, region: ActiveRegion, values: HostArray) -> Sequence[Float]:
         tangents = numbers(self.tangents.of(region, array))
         return [Float(self, *pair) for pair in zip(values.ravel().tolist(), tangents.ravel().tolist())]

@@ -25,7 +25,7 @@ from ka.tracebacks import calling_line
 from ka.tracked import concrete
 
 
-class _Unusable(Exception):
+class _UnusableRule(Exception):
     """The rule does not suit this call."""
 
 
@@ -39,9 +39,9 @@ def call(detour: Detour, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     plain_args, plain_kwargs = trees.map_leaves(lambda leaf: plain.get(id(leaf), leaf), (args, kwargs))
     try:
         if any(_follows(tracer, leaf) for leaf in trees.leaves(kwargs)):
-            raise _Unusable("it covers positional arguments, and a keyword argument is differentiated")
+            raise _UnusableRule("it covers positional arguments, and a keyword argument is differentiated")
         terms = list(_terms(tracer, args, _partials(detour.rule, plain_args, plain_kwargs)))
-    except _Unusable as problem:
+    except _UnusableRule as problem:
         warn(detour.function, detour.rule, f"{problem}. The function's own code is differentiated instead")
         return detour.body(*args, **kwargs)
 
@@ -113,9 +113,9 @@ def _partials(rule: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple
             partials = _compiled_partials(rule, args)
     except (Error, TypeError, ValueError) as error:
         reason = (error.message if isinstance(error, Error) else str(error)).rstrip(".")
-        raise _Unusable(f"it raised {type(error).__name__} for these arguments ({reason})") from None
+        raise _UnusableRule(f"it raised {type(error).__name__} for these arguments ({reason})") from None
     if not isinstance(partials, tuple | list) or len(partials) > len(args):
-        raise _Unusable(f"it must return a tuple of {len(args)} partial derivatives, one an argument")
+        raise _UnusableRule(f"it must return a tuple of {len(args)} partial derivatives, one an argument")
     return tuple(partials)
 
 
@@ -140,12 +140,12 @@ def _terms(tracer: Tracer, value: Any, partial: Any) -> Iterator[tuple[Any, Any]
     for n, member in enumerate(value) if by_position else ():
         if any(_follows(tracer, leaf) for leaf in trees.leaves(member)):
             if n >= len(partial):
-                raise _Unusable("it must return one partial derivative for each argument")
+                raise _UnusableRule("it must return one partial derivative for each argument")
             yield from _terms(tracer, member, partial[n])
     for name, leaf in () if by_position else trees.named_leaves("", value):
         if _follows(tracer, leaf):
             if partial is not None and name not in slopes:
-                raise _Unusable(f"the partial derivative for a {type(value).__name__} must have its structure")
+                raise _UnusableRule(f"the partial derivative for a {type(value).__name__} must have its structure")
             yield leaf, slopes.get(name)
 
 

@@ -16,13 +16,13 @@ from ka.device.recording import Watchlist
 from ka.errors import DifferentiationError
 from ka.memory.arrays import Array
 from ka.memory.views import allocation_of, current_queue, reaches, span_of, view_of
-from ka.program.record import Buffer, View
+from ka.program.record import BufferView, ProgramBuffer
 
 _ALIGNMENT = 16  # a shadow lies as far past a multiple of this as its region does
 _MAX_WAITING = 8  # bytes of wide shadows for each byte of a region
 
 
-class Region(Buffer):
+class ActiveRegion(ProgramBuffer):
     """A buffer with a derivative. Regions and floats are numbered together."""
 
     __slots__ = ()
@@ -36,10 +36,10 @@ class Regions:
 
     def __init__(self, watchlist: Watchlist) -> None:
         self._watchlist = watchlist
-        self._by_allocation: WeakKeyDictionary[Allocation, Region] = WeakKeyDictionary()
-        self._shared: dict[Allocation, Region] = {}  # kept alive: the bytes may outlast their wrapper
+        self._by_allocation: WeakKeyDictionary[Allocation, ActiveRegion] = WeakKeyDictionary()
+        self._shared: dict[Allocation, ActiveRegion] = {}  # kept alive: the bytes may outlast their wrapper
 
-    def find(self, array: Array) -> Region | None:
+    def find(self, array: Array) -> ActiveRegion | None:
         allocation = allocation_of(array)
         region = self._by_allocation.get(allocation)
         if region or not allocation.shared:
@@ -57,8 +57,8 @@ class Regions:
                 return region
         return None
 
-    def add(self, array: Array) -> Region:
-        region = self._by_allocation[allocation_of(array)] = Region(array)
+    def add(self, array: Array) -> ActiveRegion:
+        region = self._by_allocation[allocation_of(array)] = ActiveRegion(array)
         if allocation_of(array).shared:
             self._shared[allocation_of(array)] = region
         self._watchlist.add(allocation_of(array))
@@ -70,7 +70,7 @@ class Regions:
             self._watchlist.add(allocation)
 
 
-def _zeros(region: Buffer, scale: int) -> Array:
+def _zeros(region: ProgramBuffer, scale: int) -> Array:
     return zeros(current_queue(region.backend), (scale * (region.address % _ALIGNMENT + region.nbytes),), np.uint8)
 
 
@@ -78,9 +78,9 @@ class ShadowBuffers:
     """The tangents of regions, zero until first used."""
 
     def __init__(self) -> None:
-        self.buffers: WeakKeyDictionary[Region, Array] = WeakKeyDictionary()
+        self.buffers: WeakKeyDictionary[ActiveRegion, Array] = WeakKeyDictionary()
 
-    def of(self, region: Region, array: Array) -> Array:
+    def of(self, region: ActiveRegion, array: Array) -> Array:
         buffer = self.buffers.get(region)
         if buffer is None:
             buffer = self.buffers[region] = _zeros(region, 1)
@@ -88,7 +88,7 @@ class ShadowBuffers:
         return view_of(buffer, region.address % _ALIGNMENT + offset, shape, strides, dtype)
 
 
-class _Adjoint:
+class _RegionAdjoint:
     """One region's adjoint is the sum of its mirror and of the wide shadows that are not yet added to that."""
 
     def __init__(self) -> None:
@@ -108,12 +108,12 @@ class AdjointBuffers:
     """The adjoints of regions, zero until first used. Those of float16 are float32."""
 
     def __init__(self) -> None:
-        self.buffers: WeakKeyDictionary[Buffer, _Adjoint] = WeakKeyDictionary()
+        self.buffers: WeakKeyDictionary[ProgramBuffer, _RegionAdjoint] = WeakKeyDictionary()
 
-    def view(self, view: View, complete: bool = True) -> Array:
+    def view(self, view: BufferView, complete: bool = True) -> Array:
         """The adjoint of a view of a region. An add needs no `complete` one."""
         region, offset, shape, strides, dtype = view
-        adjoint = self.buffers.get(region) or self.buffers.setdefault(region, _Adjoint())
+        adjoint = self.buffers.get(region) or self.buffers.setdefault(region, _RegionAdjoint())
         if complete and (adjoint.waiting or adjoint.shares):
             adjoint.complete()
         scale = 1
@@ -123,7 +123,7 @@ class AdjointBuffers:
             adjoint.mirrors[scale] = _zeros(region, scale)
         return view_of(adjoint.mirrors[scale], scale * (region.address % _ALIGNMENT + offset), shape, strides, dtype)
 
-    def has_filled(self, region: Buffer, view: Array, shares: int) -> bool:
+    def has_filled(self, region: ProgramBuffer, view: Array, shares: int) -> bool:
         """Whether these shares, with those before, are as many as float32 should sum. If so, the count starts again."""
         counts, key = self.buffers[region].shares, layout_of(view)
         total = counts.pop(key, 0) + shares
@@ -131,7 +131,7 @@ class AdjointBuffers:
             counts[key] = total
         return total >= TOLERABLE
 
-    def wide(self, region: Buffer, layouts: Hashable, make: Callable[[], WideShadows]) -> WideShadows:
+    def wide(self, region: ProgramBuffer, layouts: Hashable, make: Callable[[], WideShadows]) -> WideShadows:
         """Launches that read the same views add to the same wide shadows, so a table is cleared and rounded once."""
         adjoint = self.buffers[region]
         if layouts not in adjoint.waiting:

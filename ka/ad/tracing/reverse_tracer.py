@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from ka.ad.modes import Recording
 from ka.ad.tracing.entries import Lift, Move, Reversible, TapedLaunch
 from ka.ad.tracing.floats import Float
-from ka.ad.tracing.regions import Region
+from ka.ad.tracing.regions import ActiveRegion
 from ka.ad.tracing.reverse_plans import plan_for
 from ka.ad.tracing.saving import Saver
 from ka.ad.tracing.tracer import Differentiated, Tracer
@@ -17,7 +17,7 @@ from ka.errors import Error
 from ka.launch.record import Launch, submit
 from ka.memory.arrays import Array, HostArray
 from ka.memory.views import allocation_of
-from ka.program.record import Buffers, View
+from ka.program.record import Buffers, BufferView
 
 if TYPE_CHECKING:
     from ka.ad.tracing.step_log import StepLog
@@ -34,7 +34,7 @@ class ReverseTracer(Tracer):
     def needs(self, array: Array) -> bool:
         return self.saver.needs(array)
 
-    def view(self, array: Array) -> View:
+    def view(self, array: Array) -> BufferView:
         region = self.regions.find(array)
         return region.view(array) if region else self.constants.view(array)
 
@@ -56,7 +56,7 @@ class ReverseTracer(Tracer):
             log.accessed([array], [])
         self.saver.save_allocation(allocation_of(array))
 
-    def note_writes(self, written: Sequence[Region], born: Sequence[Region]) -> None:
+    def note_writes(self, written: Sequence[ActiveRegion], born: Sequence[ActiveRegion]) -> None:
         for log in self.logs:
             log.differentiated(written, born)
 
@@ -90,13 +90,13 @@ class ReverseTracer(Tracer):
     def derive(self, value: Any, slopes: Sequence[tuple[Float, Any]]) -> Float:
         return Float(self, value, slopes)
 
-    def after_move(self, target: Array, source: Array, region: Region) -> None:
+    def after_move(self, target: Array, source: Array, region: ActiveRegion) -> None:
         moved = self.regions.add(target)
         self.note_writes([moved], [moved])
         if self.entries is not None:
             self.entries.append(Move(moved.view(target), region.view(source)))
 
-    def lift(self, array: Array, region: Region, values: HostArray) -> Sequence[Float]:
+    def lift(self, array: Array, region: ActiveRegion, values: HostArray) -> Sequence[Float]:
         floats = [Float(self, value, ()) for value in values.ravel().tolist()]
         if self.entries is not None and floats:
             self.entries.append(Lift(region.view(array), floats))

@@ -7,18 +7,26 @@ from collections.abc import Callable, Hashable
 from ka.abi.contract import Allocation
 from ka.ad.tracing.aliases import same_bits
 from ka.ad.tracing.tracer import is_differentiated
+from ka.device import recording
 from ka.device.recording import Watchlist
 from ka.memory import overlap
-from ka.memory.arrays import Array
-from ka.memory.views import address_of, allocation_of, span_of, view_of
+from ka.memory.arrays import Array, blank
+from ka.memory.views import address_of, allocation_of, current_queue, is_contiguous, layout_of, span_of, view_of
 
 
 def view_key(array: Array) -> Hashable:
-    return address_of(array), array.shape, array.strides, array.dtype
+    return address_of(array), layout_of(array)
 
 
 def compact_copy(array: Array) -> Array:
     """A copy that stays broadcast where `array` is."""
+    if recording.thread.recorder is None and is_contiguous(array) and (nbytes := array.nbytes):
+        shape, strides, dtype, backend = layout_of(array)
+        copy = blank(backend, shape, dtype)()
+        current_queue(backend).copy(
+            allocation_of(copy), address_of(copy), allocation_of(array), address_of(array), nbytes
+        )
+        return view_of(copy, 0, shape, strides)
     distinct = tuple(extent if stride else min(extent, 1) for extent, stride in zip(array.shape, array.strides))
     copy = Array.copy(view_of(array, 0, distinct, array.strides))
     return view_of(copy, 0, array.shape, tuple(new if old else 0 for new, old in zip(copy.strides, array.strides)))
@@ -40,17 +48,21 @@ class Saver:
 
     def keep(self, array: Array, replace: Callable[[Array], None]) -> None:
         """Call `replace` with a copy of `array` before its contents change."""
-        if allocation_of(array).shared and array.backend.device.is_host:
-            replace(self._copy_of_shared(array))
+        allocation = allocation_of(array)
+        if allocation.shared:
+            replace(self._copy_of_shared(array) if array.backend.device.is_host else compact_copy(array))
             return
-        if allocation_of(array).shared:
-            replace(compact_copy(array))
+        watched, key = self._watched.get(allocation), view_key(array)
+        if watched is None:
+            self._watchlist.add(allocation)
+            watched = self._watched[allocation] = _Watched(*span_of(array))
+        elif key in watched.views:
+            watched.views[key][1].append(replace)
             return
-        self._watchlist.add(allocation_of(array))
-        low, high = span_of(array)
-        watched = self._watched.setdefault(allocation_of(array), _Watched(low, high))
-        watched.low, watched.high = min(watched.low, low), max(watched.high, high)
-        watched.views.setdefault(view_key(array), (array, []))[1].append(replace)
+        else:
+            low, high = span_of(array)
+            watched.low, watched.high = min(watched.low, low), max(watched.high, high)
+        watched.views[key] = array, [replace]
 
     def _copy_of_shared(self, array: Array) -> Array:
         """NumPy can change this unseen, so it is copied now. A field that stays the same is copied once."""
@@ -61,7 +73,11 @@ class Saver:
 
     def before_write(self, written: Array) -> None:
         watched = self._watched.get(allocation_of(written))
-        if watched:
+        if watched is None:
+            return
+        if len(watched.views) == 1 and view_key(written) in watched.views:  # as in most time loops
+            self.save_allocation(allocation_of(written))
+        else:
             low, high = span_of(written)
             if low < watched.high and watched.low < high:
                 self._save(allocation_of(written), lambda array: overlap.shares(array, written))

@@ -11,7 +11,7 @@ import numpy as np
 
 from ka.abi.contract import Allocation
 from ka.ad.tracing.floats import Float, serials
-from ka.ad.tracing.regions import Region
+from ka.ad.tracing.regions import ActiveRegion
 from ka.ad.tracing.tracer import thread
 from ka.launch.record import Launch
 from ka.memory import overlap
@@ -49,8 +49,8 @@ class StepLog:
         self.reads_foreign = False  # another library's memory, which may hold other values next time
         self.outside: WeakKeyDictionary[Allocation, OutsideMemory] = WeakKeyDictionary()
         self.hosts: WeakValueDictionary[int, Any] = WeakValueDictionary()  # NumPy arrays, which change unseen
-        self.born: WeakSet[Region] = WeakSet()
-        self.rewritten: WeakSet[Region] = WeakSet()
+        self.born: WeakSet[ActiveRegion] = WeakSet()
+        self.rewritten: WeakSet[ActiveRegion] = WeakSet()
         self._launches: list[Hashable] = []
 
     def fingerprint(self) -> int:
@@ -67,7 +67,7 @@ class StepLog:
             (launch.overload.digest, launch.ranges, *places, *[repr(concrete(x)) for x in launch.scalars])
         )
 
-    def drew_on(self, inputs: list[Region | Float]) -> None:
+    def drew_on(self, inputs: list[ActiveRegion | Float]) -> None:
         """Note where derivatives come from, since equal values may have different origins."""
         seen = set(inputs)
         for source in inputs:
@@ -79,7 +79,7 @@ class StepLog:
                 seen.update(operands)
                 inputs += operands
 
-    def differentiated(self, written: Sequence[Region], born: Sequence[Region]) -> None:
+    def differentiated(self, written: Sequence[ActiveRegion], born: Sequence[ActiveRegion]) -> None:
         if self.learning:
             self.born.update(born)
         else:

@@ -18,7 +18,7 @@ from ka.language import global_id
 from ka.launch.dispatch import kernel
 from ka.memory import overlap
 from ka.memory.arrays import Array
-from ka.program.record import View
+from ka.program.record import BufferView
 
 
 @kernel(boundscheck=False)
@@ -54,7 +54,7 @@ class Sweep:
         """Complete once `propagate` has passed it."""
         return self._adjoints.get(number.serial, (number, 0.0))[1]
 
-    def undo(self, recording: Recording, views: Sequence[View], floats: list[Float]) -> None:
+    def undo(self, recording: Recording, views: Sequence[BufferView], floats: list[Float]) -> None:
         """Run one launch's reverse pass. `views` are its arrays."""
         plan, written, adjoints = recording.plan, recording.launch.overload.writes, self.shadows
         shadows = {n: [adjoints.view(views[n], n in written)] for n, _ in plan.request.shadowed}
@@ -73,7 +73,7 @@ class Sweep:
                     make = partial(WideShadows, recording.launch.queue, [shadow], dtype, dtype == "float32")
                     adjoints.wide(views[n].buffer, (layout_of(shadow),), make).drain()
 
-    def gradient(self, view: View) -> Array:
+    def gradient(self, view: BufferView) -> Array:
         """A finished adjoint, in the view's dtype."""
         return self.shadows.view(view).astype(view.dtype, copy=False)
 

@@ -21,7 +21,7 @@ from ka.ad.tracing.aliases import SharedMemory
 from ka.ad.tracing.argument_copies import ArgumentCopies, array_or_none
 from ka.ad.tracing.faults import Outcomes
 from ka.ad.tracing.floats import Float, settled
-from ka.ad.tracing.regions import Region, Regions
+from ka.ad.tracing.regions import ActiveRegion, Regions
 from ka.custom_rules import warn_if_ruled
 from ka.device import recording
 from ka.device.queues import Queue
@@ -60,9 +60,9 @@ thread = _TracingState()
 class Differentiated(NamedTuple):
     """The part of a launch that one tracer differentiates, by position."""
 
-    regions: dict[int, Region]
+    regions: dict[int, ActiveRegion]
     floats: dict[int, Float]
-    born: list[Region]  # had no derivative before
+    born: list[ActiveRegion]  # had no derivative before
 
 
 class Tracer(Recorder, ABC):
@@ -130,7 +130,7 @@ class Tracer(Recorder, ABC):
         return False
 
     def used_elsewhere(self, arrays: Sequence[Any], scalars: Sequence[Any], written: Sequence[Array]) -> None:
-        if self.owner in (None, threading.get_ident()):
+        if self.owner in (threading.get_ident(), None):
             return
         found = [array for value in arrays if (array := array_or_none(value)) is not None]
         if any(map(self.regions.find, found)) or any(map(self.owns, scalars)) or any(map(self.needs, written)):
@@ -270,11 +270,11 @@ class Tracer(Recorder, ABC):
         """A float with these slopes in this tracer's other floats."""
 
     @abstractmethod
-    def after_move(self, target: Array, source: Array, region: Region) -> None:
+    def after_move(self, target: Array, source: Array, region: ActiveRegion) -> None:
         """`target` is a new copy, on another device, of differentiated data. Called under `below`."""
 
     @abstractmethod
-    def lift(self, array: Array, region: Region, values: HostArray) -> Sequence[Float]:
+    def lift(self, array: Array, region: ActiveRegion, values: HostArray) -> Sequence[Float]:
         """Floats for the elements of differentiated data, in C order. Called under `below`."""
 
 
