@@ -60,13 +60,17 @@ def _layout(array: Array, shadows: Sequence[Array]) -> Layout:
 def _with_extras(derived: DerivedOverload, launch: Launch, shadows: Shadows, given: Mapping[Extra, Array]) -> Launch:
     """`launch` with the arrays that a derivative adds. Those that are not given are scratch, and start as zeros."""
     _, queue, ranges, arrays, scalars, workgroup = launch
-    found = [given.get(extra) for extra in derived.extras]
-    for n, (kind, number, direction) in enumerate(derived.extras):
-        if found[n] is None and kind == "shadow" and number in shadows:
-            found[n] = shadows[number][direction]
-    if missing := [extra for extra, array in zip(derived.extras, found) if array is None]:
+    extended, missing = list(arrays), []
+    for extra in derived.extras:
+        if extra in given:
+            extended.append(given[extra])
+        elif extra.kind == "shadow" and extra.number in shadows:
+            extended.append(shadows[extra.number][extra.direction])
+        else:
+            missing.append(extra)
+    if missing:
         return _with_extras(derived, launch, shadows, {**given, **_scratch(launch, missing)})
-    return Launch(derived, queue, ranges, [*arrays, *cast("list[Array]", found)], scalars, workgroup)
+    return Launch(derived, queue, ranges, extended, scalars, workgroup)
 
 
 def _scratch(launch: Launch, extras: Sequence[Extra]) -> dict[Extra, Array]:
@@ -229,12 +233,14 @@ class Recording:
             if totals.dtype.char == "f":
                 tables[Extra("gradients", 1)] = totals[len(totals) // 2 :]
         finishes = self._widen(shadows, tables, postpone) if self.plan.request.widening.types else []
+        last = self.plan.passes.backward[-1]
         for derived in self.plan.passes.backward:
             for level in written_extras(derived, "level") if self.plan.levels else ():
                 with launch.queue.current():
                     tables[level] = tables[level].copy()
             extended = _with_extras(derived, launch, shadows, tables)
-            tables.update(zip(derived.extras, extended.arrays[len(launch.arrays) :]))
+            if derived is not last:
+                tables.update(zip(derived.extras, extended.arrays[len(launch.arrays) :]))
             submit(extended)
         for finish in finishes:
             with launch.queue.current():

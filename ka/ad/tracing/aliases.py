@@ -46,18 +46,18 @@ class SharedMemory:
     """One tracer's copies of such memory. A graph runs no Python between its launches, so a capture needs none."""
 
     def __init__(self) -> None:
-        self._copies: dict[Allocation, Array] = {}
+        self.copies: dict[Allocation, Array] = {}
 
     def _copies_of(self, array: Array) -> Iterator[Array]:
         if allocation_of(array).shared and array.size and not deferred_on():
             low, high = span_of(array)
-            for allocation, copy in self._copies.items():
+            for allocation, copy in self.copies.items():
                 start = allocation.address
                 if reaches(copy.backend, array) and start <= low and high <= start + allocation.nbytes:
                     yield view_of(copy, address_of(array) - start, array.shape, array.strides, array.dtype)
 
     def check(self, arrays: Iterable[Array]) -> None:
-        for array in arrays if self._copies else ():
+        for array in arrays:
             if not all(same_bits(array, copy) for copy in self._copies_of(array)):
                 raise DifferentiationError(
                     "this uses differentiated data that was changed through NumPy, or another library that shares its "
@@ -74,7 +74,7 @@ class SharedMemory:
         copies = list(self._copies_of(written))
         if not copies:
             lead = allocation.address % _ALIGNMENT
-            self._copies[allocation] = written.backend.empty(lead + allocation.nbytes, np.uint8)[lead:]
+            self.copies[allocation] = written.backend.empty(lead + allocation.nbytes, np.uint8)[lead:]
             self._renew(allocation)
         for copy in copies:
             if is_contiguous(written):
@@ -86,14 +86,14 @@ class SharedMemory:
 
     def renew(self) -> None:
         """ka has put earlier contents back."""
-        for allocation in self._copies:
+        for allocation in self.copies:
             self._renew(allocation)
 
     def _renew(self, allocation: Allocation) -> None:
-        copy = self._copies[allocation]
+        copy = self.copies[allocation]
         current_queue(copy.backend).copy(
             allocation_of(copy), address_of(copy), allocation, allocation.address, allocation.nbytes
         )
 
     def forget(self) -> None:
-        self._copies.clear()
+        self.copies.clear()

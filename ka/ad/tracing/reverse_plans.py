@@ -23,7 +23,7 @@ def plan_for(launch: Launch, active: tuple[int, ...], floats: tuple[int, ...]) -
     apart = {allocation for allocation in map(allocation_of, arrays) if not allocation.shared}
     overlaps = () if len(apart) == len(arrays) else overlap.find(arrays, {*overload.writes, *active})
     key = ranges, workgroup, active, floats, overlaps, *map(layout_of, arrays)
-    plans: dict[Hashable, tuple[ReversePlan, list[Array]]] = overload.remembered("reverse plans", dict)
+    plans: dict[Hashable, tuple[ReversePlan, list[Array]]] = overload.derived.setdefault("reverse plans", {})
     found = plans.get(key)
     if found is None or not found[0].suits_scalars(launch):
         if len(plans) >= _MAX_PLANS:

@@ -42,7 +42,6 @@ class ReverseTracer(Tracer):
         for log in self.logs:
             log.launched(launch)
             log.drew_on([*part.regions.values(), *part.floats.values()])
-        super().before_launch(launch, part)
 
     def before_access(self, read: Sequence[Array], written: Sequence[Array]) -> None:
         super().before_access(read, written)

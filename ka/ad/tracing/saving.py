@@ -2,34 +2,47 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Hashable
+from functools import lru_cache
 
 from ka.abi.contract import Allocation
 from ka.ad.tracing.aliases import same_bits
 from ka.ad.tracing.tracer import is_differentiated
 from ka.device import recording
 from ka.device.recording import Watchlist
-from ka.memory import overlap
+from ka.memory import geometry, overlap
 from ka.memory.arrays import Array, blank
-from ka.memory.views import address_of, allocation_of, current_queue, is_contiguous, layout_of, span_of, view_of
+from ka.memory.views import address_of, allocation_of, current_queue, layout_of, span_of, view_of
 
 
 def view_key(array: Array) -> Hashable:
     return address_of(array), layout_of(array)
 
 
+@lru_cache(maxsize=512)
+def _row_bytes(shape: geometry.Ints, strides: geometry.Ints, itemsize: int) -> int:
+    """The size of an array that has exactly a new one's strides, else 0."""
+    return math.prod(shape) * itemsize if strides == geometry.c_strides(shape, itemsize) else 0
+
+
 def compact_copy(array: Array) -> Array:
     """A copy that stays broadcast where `array` is."""
-    if recording.thread.recorder is None and is_contiguous(array) and (nbytes := array.nbytes):
-        shape, strides, dtype, backend = layout_of(array)
+    shape, strides, dtype, backend = layout_of(array)
+    if recording.thread.recorder is None and (nbytes := _row_bytes(shape, strides, dtype.itemsize)):
         copy = blank(backend, shape, dtype)()
-        current_queue(backend).copy(
-            allocation_of(copy), address_of(copy), allocation_of(array), address_of(array), nbytes
-        )
-        return view_of(copy, 0, shape, strides)
+        source = allocation_of(array), address_of(array)
+        current_queue(backend).copy(allocation_of(copy), address_of(copy), *source, nbytes)
+        return copy
     distinct = tuple(extent if stride else min(extent, 1) for extent, stride in zip(array.shape, array.strides))
     copy = Array.copy(view_of(array, 0, distinct, array.strides))
     return view_of(copy, 0, array.shape, tuple(new if old else 0 for new, old in zip(copy.strides, array.strides)))
+
+
+def _replace(array: Array, users: list[Callable[[Array], None]]) -> None:
+    copy = compact_copy(array)
+    for replace in users:
+        replace(copy)
 
 
 class _Watched:
@@ -75,35 +88,32 @@ class Saver:
         watched = self._watched.get(allocation_of(written))
         if watched is None:
             return
-        if len(watched.views) == 1 and view_key(written) in watched.views:  # as in most time loops
-            self.save_allocation(allocation_of(written))
-        else:
+        views = watched.views
+        if (key := view_key(written)) in views:  # as in most time loops
+            _replace(*views[key])
+            del views[key]
+        if views:
             low, high = span_of(written)
             if low < watched.high and watched.low < high:
-                self._save(allocation_of(written), lambda array: overlap.shares(array, written))
+                for key in [key for key, (array, _) in views.items() if overlap.shares(array, written)]:
+                    _replace(*views[key])
+                    del views[key]
+        if not views:
+            del self._watched[allocation_of(written)]
 
     def needs(self, array: Array) -> bool:
         watched = self._watched.get(allocation_of(array))
         return watched is not None and any(overlap.shares(view, array) for view, _ in list(watched.views.values()))
 
     def save_allocation(self, allocation: Allocation) -> None:
-        if allocation in self._watched:
-            self._save(allocation, lambda array: True)
+        if watched := self._watched.get(allocation):
+            for array, users in list(watched.views.values()):
+                _replace(array, users)
+            self._watched.pop(allocation, None)
 
     def save_all(self) -> None:
         for allocation in list(self._watched):
             self.save_allocation(allocation)
-
-    def _save(self, allocation: Allocation, chosen: Callable[[Array], bool]) -> None:
-        views = self._watched[allocation].views
-        for key, (array, users) in list(views.items()):
-            if chosen(array):
-                copy = compact_copy(array)
-                for replace in users:
-                    replace(copy)
-                del views[key]
-        if not views:
-            del self._watched[allocation]
 
     def forget(self) -> None:
         """Nothing more will be written, so each array may go with its last user."""

@@ -35,7 +35,7 @@ from ka.memory import geometry, overlap
 from ka.memory.arrays import Array, HostArray
 from ka.memory.backends import Backend
 from ka.memory.interop.foreign import Borrowed, as_array
-from ka.memory.views import allocation_of, peek, reaches, view_of
+from ka.memory.views import allocation_of, current_queue, peek, reaches, view_of
 from ka.tracebacks import calling_line
 from ka.tracked import concrete
 
@@ -218,19 +218,32 @@ class Tracer(Recorder, ABC):
             scalars = [floats[n].value if n in floats else scalar for n, scalar in enumerate(scalars)]
             launch = Launch(overload, queue, ranges, arrays, scalars, workgroup)
         part = self._differentiated(overload, arrays, floats)
-        written = [arrays[n] for n in overload.writes if n in part.regions]
-        with under(self.below), queue.current():
-            self.before_launch(launch, part)
-            try:
-                if written:
-                    self.differentiate(launch, part)
-                else:
-                    submit(launch)
-            finally:
-                for array in written:
-                    if allocation_of(array).shared:
-                        self.shared.note(array)
+        stack = recording.thread
+        outer = stack.recorder
+        try:
+            stack.recorder = self.below  # as `under` does, at less cost
+            if current_queue(overload.backend) is queue:
+                self._run(launch, part)
+            else:
+                with queue.current():
+                    self._run(launch, part)
+        finally:
+            stack.recorder = outer
         return True
+
+    def _run(self, launch: Launch, part: Differentiated) -> None:
+        overload, arrays = launch.overload, launch.arrays
+        self.before_launch(launch, part)
+        self.before_access([arrays[n] for n in overload.reads], [arrays[n] for n in overload.writes])
+        if part.regions.keys().isdisjoint(overload.writes):
+            submit(launch)
+            return
+        try:
+            self.differentiate(launch, part)
+        finally:
+            for n in overload.writes:
+                if allocation_of(arrays[n]).shared and n in part.regions:
+                    self.shared.note(arrays[n])
 
     def _differentiated(self, overload: Overload, arrays: Sequence[Array], floats: dict[int, Float]) -> Differentiated:
         """Gives a region to each array that is about to get its first derivative."""
@@ -239,7 +252,11 @@ class Tracer(Recorder, ABC):
             "inexact", lambda: [n for n in sorted({*overload.reads, *overload.writes}) if arrays[n].dtype.kind in "fc"]
         )
         regions = {n: region for n in inexact if (region := find(arrays[n]))}
-        for n, location in _varied_outputs(overload, tuple(regions), tuple(floats)).items():
+        activity = "varied", tuple(regions), tuple(floats)
+        varied = overload.derived.get(activity)
+        if varied is None:
+            varied = overload.remembered(activity, partial(_varied_outputs, overload, *activity[1:]))
+        for n, location in varied.items():
             if n not in regions:
                 region = find(arrays[n])
                 if region is None:
@@ -250,13 +267,13 @@ class Tracer(Recorder, ABC):
         return Differentiated(regions, floats, born)
 
     def before_launch(self, launch: Launch, part: Differentiated) -> None:
-        overload, arrays = launch.overload, launch.arrays
-        self.before_access([arrays[n] for n in overload.reads], [arrays[n] for n in overload.writes])
+        """Called under `below`, on the launch's queue, before `before_access`."""
 
     def before_access(self, read: Sequence[Array], written: Sequence[Array]) -> None:
         """Called under `below`, whether or not the arrays are differentiated."""
         self.arguments.accessed(read, written)
-        self.shared.check((*read, *written))
+        if self.shared.copies:
+            self.shared.check((*read, *written))
 
     def before_exposure(self, array: Array) -> None:
         """NumPy may change this memory unseen from now on. Called under `below`."""
@@ -349,15 +366,15 @@ def move(source: Array, backend: Backend) -> Array:
 def _varied_outputs(
     overload: Overload, arrays: tuple[int, ...], scalars: tuple[int, ...]
 ) -> dict[int, Location | None]:
-    def analyse() -> dict[int, Location | None]:
-        from ka.compiler.autodiff.activity import find_varied
+    """The arrays into which these inputs' derivatives flow, each with a line that stores one."""
+    if not (arrays or scalars):
+        return {}
+    from ka.compiler.autodiff.activity import find_varied
 
-        kernel = overload.kernel
-        varied = find_varied(kernel, arrays, scalars)
-        writes = {op.memory: op.location for op in kernel.body.walk() if op.memory and varied.intersection(op.operands)}
-        return {n: writes.get(array) for n, array in enumerate(kernel.arrays) if array in writes}
-
-    return overload.remembered(("varied", arrays, scalars), analyse) if arrays or scalars else {}
+    kernel = overload.kernel
+    varied = find_varied(kernel, arrays, scalars)
+    writes = {op.memory: op.location for op in kernel.body.walk() if op.memory and varied.intersection(op.operands)}
+    return {n: writes.get(array) for n, array in enumerate(kernel.arrays) if array in writes}
 
 
 def _check_can_carry(array: Array, overload: Overload, position: int, location: Location | None) -> None:
