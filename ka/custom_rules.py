@@ -130,14 +130,14 @@ class Detour:
     def switch(self, on: bool) -> None:
         code = self.__code__
         if on and self._passing_on is None:
-            self._passing_on = _calling(_Call(self), code)
+            self._passing_on = _calling(_DetourCall(self), code)
         self.function.__code__ = self._passing_on if on and self._passing_on else code
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Detour, (self.function,), {"rule": self.rule}
 
 
-class _Call:
+class _DetourCall:
     """A constant of code, which the collector cannot see into, so it must not keep the function alive."""
 
     def __init__(self, detour: Detour) -> None:

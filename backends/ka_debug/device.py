@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 _ALIGNMENT = 64
 
 
-class _Stream(Stream):
+class _ImmediateStream(Stream):
     """Work ends before the call that gave it returns, so each thread collects its own reports."""
 
     def __init__(self) -> None:
@@ -69,7 +69,7 @@ class _Interpreted(Executable):
     ) -> None:
         from ka_debug import interpreter
 
-        assert isinstance(stream, _Stream)
+        assert isinstance(stream, _ImmediateStream)
         stream.leave(interpreter.run(self._kernel, block))
 
 
@@ -81,7 +81,7 @@ class InterpreterDevice(Device):
     def __init__(self) -> None:
         memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else 1 << 36
         self.limits = Limits("the Python interpreter", memory, memory, 1 << 24, 1 << 24, 1024, True, 1)
-        self.default_stream = _Stream()
+        self.default_stream = _ImmediateStream()
 
     def allocate(self, nbytes: int) -> Allocation:
         if nbytes > self.limits.allocation_bytes:

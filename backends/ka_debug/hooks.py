@@ -17,7 +17,7 @@ from ka.compiler.frontend.library import numba_calls
 from ka.errors import KernelAssertionError, KernelIndexError, KernelZeroDivisionError
 from ka_debug import arithmetic, library, rewrite
 from ka_debug.arithmetic import OPERATORS, Fault, is_number
-from ka_debug.updates import SUMS, Cells, Forwarder, Write
+from ka_debug.updates import SUMS, Forwarder, UpdateTarget, Write
 from ka_debug.views import CheckedArray, NegativeLiteral, WatchedMemory, number
 
 if TYPE_CHECKING:
@@ -182,8 +182,8 @@ class Hooks:
 
     from_end = NegativeLiteral
 
-    def cells(self, holder: Any, name: str) -> Cells:
-        return Cells(self, holder, name)
+    def cells(self, holder: Any, name: str) -> UpdateTarget:
+        return UpdateTarget(self, holder, name)
 
     def indexable(self, holder: Any, name: str) -> Any:
         if type(holder) is CheckedArray or isinstance(holder, type):

@@ -29,7 +29,7 @@ from ka_debug.views import Array, CheckedArray, WatchedMemory, number
 Stack = tuple[tuple[CodeType, int], ...]  # the user's running calls and their instructions, innermost first
 
 
-class _Request(NamedTuple):
+class _GroupRequest(NamedTuple):
     name: str
     stack: Stack
     args: tuple[Any, ...]
@@ -81,7 +81,7 @@ class PythonLaunch:
         finally:
             language.running.item = outer
 
-    def _meet(self, members: list[RunningItem], requests: list[_Request]) -> Sequence[Any]:
+    def _meet(self, members: list[RunningItem], requests: list[_GroupRequest]) -> Sequence[Any]:
         name, stack, _ = requests[0]
         for member, request in zip(members, requests):
             if request.stack != stack:
@@ -101,7 +101,7 @@ class PythonLaunch:
         results = shared_ops.scanned(values) if kind == "scan" else shared_ops.reduced(kind, values)
         return [result.item() for result in results] if is_weak else results
 
-    def _divergence(self, first: RunningItem, here: _Request, second: RunningItem, there: _Request) -> Error:
+    def _divergence(self, first: RunningItem, here: _GroupRequest, second: RunningItem, there: _GroupRequest) -> Error:
         """The compiler refuses these beforehand. This keeps the reference right should it ever miss one."""
         other = self.locate(there.stack)
         return CompileError(
@@ -243,7 +243,7 @@ class RunningItem:
         return answer
 
     def _wait(self, name: str, *args: Any) -> Any:
-        answer = self.launch.scheduler.wait(_Request(name, self.launch.stack(), tuple(map(number, args))))
+        answer = self.launch.scheduler.wait(_GroupRequest(name, self.launch.stack(), tuple(map(number, args))))
         self.launch.running = self
         return answer
 

@@ -24,7 +24,7 @@ _OUTER = "<ka_debug scope>"
 @room_for_deep_trees()
 def recompile(code: CodeType, source: Source, hooks: object) -> CodeType:
     node = ast.increment_lineno(copy.deepcopy(source.node), source.line_offset)
-    rewriter = _Rewriter(Constants(node))
+    rewriter = _HookInserter(Constants(node))
     node.args.defaults, node.args.kw_defaults = [], [None] * len(node.args.kwonlyargs)
     if isinstance(node, ast.Lambda):
         node.body = rewriter.visit(node.body)
@@ -71,7 +71,7 @@ def _as_load(target: _Node) -> _Node:
     return twin
 
 
-class _Rewriter(ast.NodeTransformer):
+class _HookInserter(ast.NodeTransformer):
     def __init__(self, constants: Constants) -> None:
         self._constants = constants
 

@@ -17,7 +17,7 @@ Write: TypeAlias = Callable[[Combine, Any, Any], None]  # ends an update, given 
 SUMS = ("Add", "Sub")
 
 
-class Cells:
+class UpdateTarget:
     """Subscripting this reads an element, and keeps the place for `Hooks.update`."""
 
     def __init__(self, hooks: Hooks, holder: Any, name: str) -> None:

@@ -20,7 +20,7 @@ from ka.compiler.frontend.context import (
     is_everywhere,
 )
 from ka.compiler.frontend.layouts import JoinLayout, Mismatch, layout_of, or_zero, unify
-from ka.compiler.frontend.values import Choice, Mutable, Unusable, integer
+from ka.compiler.frontend.values import Choice, Mutable, Poison, integer
 from ka.errors import CompileError
 from ka.ir import BOOL, Block, Const, Value, const
 from ka.ir.ops import PURE
@@ -85,7 +85,7 @@ def branch(t: Trace, condition: Value, then: Callable[[], Any], otherwise: Calla
         for slot, stored in alive[0].changes.values.items():
             settle(t, slot, stored)
     value = t.frame.state.variables.pop(_VALUE)
-    if isinstance(value, Unusable):
+    if isinstance(value, Poison):
         t.refuse(f"this expression {value.reason}.")
     return value
 
@@ -150,9 +150,9 @@ def _join(t: Trace, condition: Value, first: _Side, second: _Side) -> Environmen
         try:
             pending.append((name, *_paired_leaves(t, (first, second), values)))
         except Mismatch as mismatch:
-            joined.variables[name] = Unusable(str(mismatch))
+            joined.variables[name] = Poison(str(mismatch))
         except CompileError as error:
-            joined.variables[name] = Unusable(f"takes one type after a branch, and {error.message.rstrip('.')}")
+            joined.variables[name] = Poison(f"takes one type after a branch, and {error.message.rstrip('.')}")
     for slot in first.changes.values | second.changes.values:
         values = [side.changes.values.get(slot, slot.get()) for side in (first, second)]
         try:

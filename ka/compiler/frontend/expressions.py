@@ -21,6 +21,7 @@ from ka.compiler.frontend import (
     operators,
     sequences,
     subscripts,
+    syntax,
     text,
 )
 from ka.compiler.frontend.arrays import View
@@ -30,8 +31,7 @@ from ka.compiler.frontend.context import RUNNING, UNASSIGNED, CallFrame, Ending,
 from ka.compiler.frontend.conversions import without
 from ka.compiler.frontend.diagnostics import suggestion
 from ka.compiler.frontend.mappings import dict_key
-from ka.compiler.frontend.syntax import else_chain, is_loop_variable, is_negative_literal, is_parameter, mangled
-from ka.compiler.frontend.values import Abstract, Choice, List, Number, Record, Refused, Unusable, boolean, kind_of
+from ka.compiler.frontend.values import Abstract, Choice, List, Number, Poison, Record, Refused, boolean, kind_of
 from ka.errors import DifferentiationError
 from ka.ir import BOOL, Const, Value
 from ka.reads import MISSING
@@ -103,9 +103,9 @@ def _name(t: Trace, node: ast.Name) -> Any:
 
 def _perhaps_unassigned(t: Trace, frame: CallFrame, node: ast.Name) -> NoReturn:
     """Whether a branch or loop has assigned a variable is left to a run-time check, as in Python."""
-    if frame.node is None or is_loop_variable(frame.node, node.id):
+    if frame.node is None or syntax.is_loop_variable(frame.node, node.id):
         t.try_unrolling()
-    if frame.node and not is_parameter(frame.node, node.id):
+    if frame.node and not syntax.is_parameter(frame.node, node.id):
         tracked = t.hints.tracked.setdefault(frame.node, [])
         if node.id not in tracked:
             tracked.append(node.id)
@@ -116,7 +116,7 @@ def _perhaps_unassigned(t: Trace, frame: CallFrame, node: ast.Name) -> NoReturn:
 
 def _usable(t: Trace, value: Any, node: ast.Name) -> Any:
     t.at(node)
-    if isinstance(value, Unusable):
+    if isinstance(value, Poison):
         t.refuse(f"'{node.id}' {value.reason}.")
     if value is UNASSIGNED:
         t.refuse(f"'{node.id}' is used before it is assigned. Assign it first.")
@@ -126,7 +126,7 @@ def _usable(t: Trace, value: Any, node: ast.Name) -> Any:
 
 
 def _outer_name(t: Trace, node: ast.Name) -> Any:
-    function, name = t.frame.function, mangled(node.id, t.frame.source.owner)
+    function, name = t.frame.function, syntax.mangled(node.id, t.frame.source.owner)
     free, scope = function.__code__.co_freevars, function.__globals__
     provided = cast(Any, function).__builtins__  # mypy knows the attribute only without its cache
     if function.__closure__ and name in free:
@@ -149,7 +149,7 @@ def _outer_name(t: Trace, node: ast.Name) -> Any:
 def _attribute(t: Trace, node: ast.Attribute) -> Any:
     holder = evaluate(t, node.value)
     t.at(node)
-    return _admitted(t, attributes.get(t, holder, mangled(node.attr, t.frame.source.owner)), node)
+    return _admitted(t, attributes.get(t, holder, syntax.mangled(node.attr, t.frame.source.owner)), node)
 
 
 def _subscript(t: Trace, node: ast.Subscript) -> Any:
@@ -162,7 +162,7 @@ def _subscript(t: Trace, node: ast.Subscript) -> Any:
 def evaluate_key(t: Trace, node: ast.Subscript) -> Any:
     def part(element: ast.expr) -> list[Any]:
         values = spread(t, [element])
-        return [arrays.FromEnd(values[0])] if is_negative_literal(element) and type(values[0]) is int else values
+        return [arrays.FromEnd(values[0])] if syntax.is_negative_literal(element) and type(values[0]) is int else values
 
     if isinstance(node.slice, ast.Tuple):
         return tuple([value for element in node.slice.elts for value in part(element)])
@@ -177,7 +177,7 @@ def _binary(t: Trace, node: ast.BinOp) -> Any:
     for link in reversed(chain):
         right = evaluate(t, link.right)
         t.at(link)
-        value = operators.binary(t, type(link.op), value, right)
+        value = operators.binary(t, syntax.OPERATORS[type(link.op)], value, right)
     return value
 
 
@@ -186,7 +186,7 @@ def _unary(t: Trace, node: ast.UnaryOp) -> Any:
         return boolean(t.op("not", condition(t, node.operand)))
     operand = evaluate(t, node.operand)
     t.at(node)
-    return operators.unary(t, type(node.op), operand)
+    return operators.unary(t, syntax.OPERATORS[type(node.op)], operand)
 
 
 def _short_circuit(t: Trace, node: ast.BoolOp, operands: Sequence[ast.expr], value_of: Callable[[Any], Any]) -> Any:
@@ -206,7 +206,7 @@ def _compare(t: Trace, node: ast.Compare) -> Any:
     def chain(left: Any, position: int) -> Any:
         right = evaluate(t, node.comparators[position])
         t.at(node)
-        result = operators.compare(t, type(node.ops[position]), left, right)
+        result = operators.compare(t, syntax.OPERATORS[type(node.ops[position])], left, right)
         if position == len(node.ops) - 1:
             return result
         kind = kind_of(result)
@@ -217,7 +217,7 @@ def _compare(t: Trace, node: ast.Compare) -> Any:
 
 
 def _conditional(t: Trace, node: ast.IfExp) -> Any:
-    if len(links := else_chain(node)) > MAX_NESTED:
+    if len(links := syntax.else_chain(node)) > MAX_NESTED:
         arms = [(partial(condition, t, link.test), partial(evaluate, t, link.body)) for link in links]
         t.at(node)
         return first_true(t, arms, partial(evaluate, t, links[-1].orelse))

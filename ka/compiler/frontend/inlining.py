@@ -13,7 +13,7 @@ from ka.compiler.frontend.branches import when_running
 from ka.compiler.frontend.context import RESULT, RETURN, RUNNING, UNASSIGNED, CallFrame, Ending, Keywords, Trace
 from ka.compiler.frontend.guards import Guards
 from ka.compiler.frontend.registry import hidden_modules
-from ka.compiler.frontend.values import Function, Parts, Unusable
+from ka.compiler.frontend.values import Function, Parts, Poison
 from ka.errors import CompileError
 
 MAX_RECURSION = 32
@@ -126,7 +126,7 @@ def run_body(t: Trace, frame: CallFrame, node: ast.FunctionDef | ast.Lambda, end
         t.calls.pop()
     frame.finished = True
     result = frame.state.variables.get(RESULT)
-    if isinstance(result, Unusable):
+    if isinstance(result, Poison):
         t.refuse(f"the result of {frame.name}() {result.reason}.")
     return result
 

@@ -19,7 +19,7 @@ from ka.compiler.frontend.values import (
     Mutable,
     Number,
     Parts,
-    Unusable,
+    Poison,
     class_of,
     kind_of,
     number,
@@ -143,7 +143,7 @@ def layout_of(value: Any, varying: bool = False, depth: int = 0) -> JoinLayout:
         return Fixed(value) if steady and not varying else Scalar(kind, subclasses_of(value))
     if isinstance(value, LazyObject):
         return Fixed(value)
-    if isinstance(value, Unusable):
+    if isinstance(value, Poison):
         raise Mismatch(value.reason)
     if isinstance(value, Abstract) and not value.can_join:
         raise Mismatch(f"holds {value.description}, which cannot leave a run-time branch or loop. Use it in there")

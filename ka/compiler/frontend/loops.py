@@ -38,7 +38,7 @@ from ka.compiler.frontend.layouts import (
     unify,
 )
 from ka.compiler.frontend.syntax import assigned_names
-from ka.compiler.frontend.values import IndexedIterator, List, Unusable, boolean, integer
+from ka.compiler.frontend.values import IndexedIterator, List, Poison, boolean, integer
 from ka.errors import CompileError
 from ka.ir import BOOL, I64, Block, Const, Value, const
 
@@ -177,7 +177,7 @@ class _RuntimeLoop:
         settled = t.settled.setdefault((t.path, self.node), {})
         for name in self.assigned:
             if name in self.entry.paths[RUNNING]:
-                layout = self.layouts[name] = _layout_or_unusable(self.entry.variables[name], varying=True)
+                layout = self.layouts[name] = _layout_or_poison(self.entry.variables[name], varying=True)
                 if name in settled and _is_numbers(wider := unify(layout, settled[name])):
                     self.layouts[name] = wider
         while True:
@@ -194,7 +194,7 @@ class _RuntimeLoop:
             t.constant_loops[next(op for op in reversed(t.block.ops) if self.block in op.blocks)] = self.node
         for slot, name in self.slots.items():
             value = t.frame.state.variables.pop(name)
-            if isinstance(value, Unusable):
+            if isinstance(value, Poison):
                 t.refuse(f"a member of a {name_of(slot.holder)} {value.reason}.")
             settle(t, slot, value)
 
@@ -240,7 +240,7 @@ class _RuntimeLoop:
         if slot not in self.slots:
             name = self.slots[slot] = f"<member {len(self.slots)}>"
             self.entry.variables[name] = slot.get()
-            self.layouts[name] = _layout_or_unusable(slot.get(), varying=True)
+            self.layouts[name] = _layout_or_poison(slot.get(), varying=True)
         return self.slots[slot]
 
     def _widen(self, end: Environment, new_arrays: list[Any]) -> bool:
@@ -249,8 +249,8 @@ class _RuntimeLoop:
         going_on = [bound for way, bound in end.paths.items() if way != RETURN]
         for name, layout in before.items():
             is_slot = name[0] == "<"  # which outlives a `return`
-            is_spoilt = isinstance(layout, Fixed) and isinstance(layout.value, Unusable)
-            if is_spoilt or not (end.paths if is_slot else going_on):
+            is_poison = isinstance(layout, Fixed) and isinstance(layout.value, Poison)
+            if is_poison or not (end.paths if is_slot else going_on):
                 continue
             try:
                 if not is_slot and any(name not in bound for bound in going_on):
@@ -268,7 +268,7 @@ class _RuntimeLoop:
             except Mismatch as mismatch:
                 if self.is_short:
                     raise Unroll(self.block.params[0]) from None
-                self.layouts[name] = Fixed(Unusable(str(mismatch)))
+                self.layouts[name] = Fixed(Poison(str(mismatch)))
         return self.layouts != before
 
     def _emit(self, end: Environment, again: Value | None) -> None:
@@ -319,7 +319,7 @@ class _RuntimeLoop:
         born = [name for name in self.assigned if name not in outputs and any(name in bound for bound in ways)]
         born += [LEAVING] * (BREAK in end.paths or RETURN in end.paths) + [RETURNED, RESULT] * (RETURN in end.paths)
         for name in born:
-            outputs[name] = _layout_or_unusable(end.variables[name], varying=name in (LEAVING, RETURNED))
+            outputs[name] = _layout_or_poison(end.variables[name], varying=name in (LEAVING, RETURNED))
         return outputs
 
     def _leaves(self, name: str, value: Any, layout: JoinLayout) -> list[Value]:
@@ -346,11 +346,11 @@ class _RuntimeLoop:
         return loop() if isinstance(entered, Const) else t.if_(entered, loop, lambda: initial)
 
 
-def _layout_or_unusable(value: Any, varying: bool) -> JoinLayout:
+def _layout_or_poison(value: Any, varying: bool) -> JoinLayout:
     try:
         return layout_of(value, varying)
     except Mismatch as mismatch:
-        return Fixed(Unusable(str(mismatch)))
+        return Fixed(Poison(str(mismatch)))
 
 
 def _is_numbers(layout: JoinLayout) -> bool:

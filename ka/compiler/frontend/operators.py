@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 import dataclasses
 import operator
 from collections.abc import Callable, Sequence
@@ -37,16 +36,13 @@ from ka.compiler.frontend.values import (
 from ka.ir import BOOL, Value, const
 from ka.reads import MISSING
 
-# Each operator's name in Python's `operator` module, and its symbol.
+# Operators go by their names in Python's `operator` module.
 BINARY = {
-    ast.Add: ("add", "+"), ast.Sub: ("sub", "-"), ast.Mult: ("mul", "*"), ast.Div: ("truediv", "/"),
-    ast.FloorDiv: ("floordiv", "//"), ast.Mod: ("mod", "%"), ast.Pow: ("pow", "**"), ast.MatMult: ("matmul", "@"),
-    ast.BitAnd: ("and", "&"), ast.BitOr: ("or", "|"), ast.BitXor: ("xor", "^"),
-    ast.LShift: ("lshift", "<<"), ast.RShift: ("rshift", ">>"),
+    "add": "+", "sub": "-", "mul": "*", "truediv": "/", "floordiv": "//", "mod": "%", "pow": "**", "matmul": "@",
+    "and": "&", "or": "|", "xor": "^", "lshift": "<<", "rshift": ">>",
 }  # fmt: skip
-UNARY = {ast.USub: "neg", ast.UAdd: "pos", ast.Invert: "invert"}
-COMPARISONS = {ast.Eq: "eq", ast.NotEq: "ne", ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge"}
-_MIRRORED = {"eq": "eq", "ne": "ne", "lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}
+UNARY = ("neg", "pos", "invert")
+COMPARISONS = {"eq": "eq", "ne": "ne", "lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}  # each with its mirror image
 
 
 def truth(t: Trace, value: Any) -> Value:
@@ -77,15 +73,14 @@ def _by_option(t: Trace, a: Any, b: Any, action: Callable[[Any, Any], Any]) -> A
     return each_option(t, b, lambda option: action(a, option))
 
 
-def binary(t: Trace, op: Any, a: Any, b: Any) -> Any:
-    name, symbol = BINARY[op]
+def binary(t: Trace, name: str, a: Any, b: Any) -> Any:
     if not (kind_of(a) and kind_of(b)):
         a, b = _operand(t, a), _operand(t, b)
     if kind_of(a) and kind_of(b) and name != "matmul":
         result = _of_subclass(t, a, b, name, f"r{name}")
         return arithmetic.binary(t, name, a, b) if result is NotImplemented else result
     if isinstance(a, Choice) or isinstance(b, Choice):
-        return _by_option(t, a, b, lambda left, right: binary(t, op, left, right))
+        return _by_option(t, a, b, lambda left, right: binary(t, name, left, right))
     if (result := _overloaded(t, a, b, name, f"r{name}")) is not NotImplemented:
         return result
     if (result := _on_sequences(t, name, a, b)) is not NotImplemented:
@@ -102,7 +97,7 @@ def binary(t: Trace, op: Any, a: Any, b: Any) -> Any:
         remedy = " Kernels work on one element at a time: index the array."
     elif isinstance(a, tuple) or isinstance(b, tuple):
         remedy = " Unpack the tuple, and work on its members."
-    t.refuse(f"`{symbol}` does not work on {describe(a)} and {describe(b)}.{remedy}")
+    t.refuse(f"`{BINARY[name]}` does not work on {describe(a)} and {describe(b)}.{remedy}")
 
 
 def _overloaded(t: Trace, a: Any, b: Any, name: str, reflected: str) -> Any:
@@ -149,28 +144,26 @@ def _on_sequences(t: Trace, name: str, a: Any, b: Any) -> Any:
     return tuple(members) if family is tuple else List(members, t.block)
 
 
-def in_place(t: Trace, op: Any, a: Any, b: Any) -> Any:
+def in_place(t: Trace, name: str, a: Any, b: Any) -> Any:
     if type(a) is not Number or a.classes:
         if isinstance(a := present(t, a), Choice):
-            return each_option(t, a, lambda option: in_place(t, op, option, b))
-        name = BINARY[op][0]
+            return each_option(t, a, lambda option: in_place(t, name, option, b))
         if (result := call_special(t, a, f"__i{name}__", b)) is not NotImplemented:
             return result
-        if isinstance(a, Abstract) and (result := a.update(t, name, b, partial(binary, t, op))) is not NotImplemented:
+        if isinstance(a, Abstract) and (result := a.update(t, name, b, partial(binary, t, name))) is not NotImplemented:
             return result
         if isinstance(a, list):
             t.refuse("a kernel cannot update a list from outside it. Make a new one, or store into an array.")
         if isinstance(a, List):
             t.require_changeable(a, "list")
-            a.members[:] = binary(t, op, a, List(sequences.members(t, b)) if op is ast.Add else b).members
+            a.members[:] = binary(t, name, a, List(sequences.members(t, b)) if name == "add" else b).members
             return a
-    return binary(t, op, a, b)
+    return binary(t, name, a, b)
 
 
-def unary(t: Trace, op: Any, value: Any) -> Any:
-    name = UNARY[op]
+def unary(t: Trace, name: str, value: Any) -> Any:
     if isinstance(value := present(t, value), Choice):
-        return each_option(t, value, lambda option: unary(t, op, option))
+        return each_option(t, value, lambda option: unary(t, name, option))
     if special_method(t, value, f"__{name}__"):
         return call_special(t, value, f"__{name}__")
     if (result := _own_operator(t, name, value)) is not NotImplemented:
@@ -178,23 +171,22 @@ def unary(t: Trace, op: Any, value: Any) -> Any:
     return arithmetic.unary(t, name, numeric(t, value, "the operand")[0])
 
 
-def compare(t: Trace, op: Any, a: Any, b: Any) -> Any:
-    if op in COMPARISONS and kind_of(a) and kind_of(b):
-        name = COMPARISONS[op]
-        result = _of_subclass(t, a, b, name, _MIRRORED[name])
+def compare(t: Trace, name: str, a: Any, b: Any) -> Any:
+    if name in COMPARISONS and kind_of(a) and kind_of(b):
+        result = _of_subclass(t, a, b, name, COMPARISONS[name])
         return arithmetic.compare(t, name, a, b) if result is NotImplemented else result
-    if op in (ast.IsNot, ast.NotIn):
-        return boolean(t.op("not", truth(t, compare(t, ast.Is if op is ast.IsNot else ast.In, a, b))))
-    if op in (ast.Lt, ast.LtE, ast.Gt, ast.GtE):
+    if name in ("is not", "not in"):
+        return boolean(t.op("not", truth(t, compare(t, "is" if name == "is not" else "in", a, b))))
+    if name in ("lt", "le", "gt", "ge"):
         a, b = present(t, a), present(t, b)
     if isinstance(a, Choice) or isinstance(b, Choice):
-        return _by_option(t, a, b, lambda left, right: compare(t, op, left, right))
-    if op is ast.Is:
+        return _by_option(t, a, b, lambda left, right: compare(t, name, left, right))
+    if name == "is":
         return _identical(t, a, b)
-    if op is ast.In:
+    if name == "in":
         return _contains(t, b, a)
     a, b = _operand(t, a), _operand(t, b)
-    return arithmetic.compare(t, COMPARISONS[op], a, b) if kind_of(a) and kind_of(b) else _compare_objects(t, op, a, b)
+    return arithmetic.compare(t, name, a, b) if kind_of(a) and kind_of(b) else _compare_objects(t, name, a, b)
 
 
 def _identical(t: Trace, a: Any, b: Any) -> Any:
@@ -230,26 +222,25 @@ def _contains(t: Trace, container: Any, member: Any) -> Any:
         return own
     found: Value = const(False, BOOL)
     for candidate in sequences.members(t, container):
-        found = t.op("or", found, truth(t, compare(t, ast.Eq, member, candidate)))
+        found = t.op("or", found, truth(t, compare(t, "eq", member, candidate)))
     return boolean(found)
 
 
-def _compare_objects(t: Trace, op: Any, a: Any, b: Any) -> Any:
-    name = COMPARISONS[op]
-    if (result := _overloaded(t, a, b, name, _MIRRORED[name])) is not NotImplemented:
+def _compare_objects(t: Trace, name: str, a: Any, b: Any) -> Any:
+    if (result := _overloaded(t, a, b, name, COMPARISONS[name])) is not NotImplemented:
         return result
     if name == "ne":
-        return boolean(t.op("not", truth(t, _compare_objects(t, ast.Eq, a, b))))
+        return boolean(t.op("not", truth(t, _compare_objects(t, "eq", a, b))))
     first, second = class_of(a), class_of(b)
     if any(issubclass(first, family) and issubclass(second, family) for family in (tuple, list)):
-        return _compare_members(t, op, sequences.members(t, a), sequences.members(t, b))
+        return _compare_members(t, name, sequences.members(t, a), sequences.members(t, b))
     if name == "eq" and is_mapping(a) and is_mapping(b) and not is_constant((a, b)):
         mine, theirs = mappings.entries(t, a), mappings.entries(t, b)
-        return mine.keys() == theirs.keys() and _compare_members(t, op, [*mine.values()], [*map(theirs.get, mine)])
+        return mine.keys() == theirs.keys() and _compare_members(t, name, [*mine.values()], [*map(theirs.get, mine)])
     if first is second and dataclasses.is_dataclass(first):
         if getattr(first.__dataclass_params__, "eq" if name == "eq" else "order"):  # type: ignore[attr-defined]
-            return _compare_members(t, op, *([*records.field_values(t, side, "compare").values()] for side in (a, b)))
-    for own, other, relation in ((a, b, name), (b, a, _MIRRORED[name])):
+            return _compare_members(t, name, *([*records.field_values(t, side, "compare").values()] for side in (a, b)))
+    for own, other, relation in ((a, b, name), (b, a, COMPARISONS[name])):
         if isinstance(own, LazyObject) and first is second and (isinstance(other, LazyObject) or is_constant(other)):
             return arguments.related(t, getattr(operator, relation), own, other)
     if not isinstance(a, Abstract) and not isinstance(b, Abstract) and is_constant((a, b)):
@@ -265,10 +256,11 @@ def _compare_objects(t: Trace, op: Any, a: Any, b: Any) -> Any:
     t.refuse(f"a kernel cannot compare {describe(a)} with {describe(b)}. Compare one number with another.")
 
 
-def _compare_members(t: Trace, op: Any, a: Sequence[Any], b: Sequence[Any]) -> Any:
+def _compare_members(t: Trace, name: str, a: Sequence[Any], b: Sequence[Any]) -> Any:
     """As Python compares tuples: by the first pair that differs."""
-    result: Value = const(getattr(operator, COMPARISONS[op])(len(a), len(b)), BOOL)
+    result: Value = const(getattr(operator, name)(len(a), len(b)), BOOL)
     for left, right in reversed(list(zip(a, b))):
-        equal = truth(t, compare(t, ast.Eq, left, right))
-        result = t.select(equal, result, const(False, BOOL) if op is ast.Eq else truth(t, compare(t, op, left, right)))
+        equal = truth(t, compare(t, "eq", left, right))
+        if_unequal = const(False, BOOL) if name == "eq" else truth(t, compare(t, name, left, right))
+        result = t.select(equal, result, if_unequal)
     return boolean(result)

@@ -64,9 +64,9 @@ def _holds(t: Trace, subject: Any, case: ast.match_case) -> Value:
 def _matches(t: Trace, pattern: ast.pattern, subject: Any, captured: dict[str, Any]) -> Value:
     t.at(pattern)
     if isinstance(pattern, ast.MatchValue):
-        return operators.truth(t, operators.compare(t, ast.Eq, subject, expressions.evaluate(t, pattern.value)))
+        return operators.truth(t, operators.compare(t, "eq", subject, expressions.evaluate(t, pattern.value)))
     if isinstance(pattern, ast.MatchSingleton):
-        return operators.truth(t, operators.compare(t, ast.Is, subject, pattern.value))
+        return operators.truth(t, operators.compare(t, "is", subject, pattern.value))
     if isinstance(pattern, ast.MatchAs | ast.MatchStar):
         if pattern.name:
             captured[pattern.name] = subject

@@ -35,7 +35,7 @@ from ka.compiler.frontend.context import (
     Unreachable,
 )
 from ka.compiler.frontend.diagnostics import describe
-from ka.compiler.frontend.syntax import assigned_names, else_chain, mangled
+from ka.compiler.frontend.syntax import OPERATORS, assigned_names, else_chain, mangled
 from ka.compiler.frontend.values import List
 
 MAX_STATEMENTS = 100_000
@@ -181,7 +181,7 @@ def _augmented(t: Trace, node: ast.AugAssign) -> None:
     operand = expressions.evaluate(t, node.value)
     t.at(node)
     with _noting_adds(t, node.op):
-        write(operators.in_place(t, type(node.op), old, operand))
+        write(operators.in_place(t, OPERATORS[type(node.op)], old, operand))
 
 
 def _expression(t: Trace, node: ast.Expr) -> None:

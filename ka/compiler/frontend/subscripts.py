@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -102,7 +101,7 @@ def _search(t: Trace, entries: dict[Any, Any], key: Number) -> Any:
         t.refuse("this dict has no numbers as keys.")
     position: Value = const(-1)
     for n, known in enumerate(keys):
-        position = t.select(operators.truth(t, operators.compare(t, ast.Eq, key, known)), const(n), position)
+        position = t.select(operators.truth(t, operators.compare(t, "eq", key, known)), const(n), position)
     t.check(t.op("le", 0, position), "KernelIndexError", ["this dict has no such key"])
     return pick(t, position, [entries[known] for known in keys])
 

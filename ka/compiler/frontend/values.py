@@ -220,7 +220,7 @@ class Choice(Abstract):
         self.options = options
 
 
-class Unusable(Abstract):
+class Poison(Abstract):
     """What a variable holds after paths that left it with no one meaning. An error only if it is read."""
 
     def __init__(self, reason: str) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 from functools import partial
 from typing import Any
 
@@ -20,18 +19,19 @@ def _call(found: Any, t: Trace, instance: Any, /, *args: Any) -> Any:
             return subscripts.stored_or_missing(t, instance, plain, args[0])
         return subscripts.get(t, plain, args[0])
     if name == "__contains__" and len(args) == 1:
-        return operators.compare(t, ast.In, args[0], plain)
+        return operators.compare(t, "in", args[0], plain)
     if function := {"__len__": len, "__iter__": iter, "__abs__": abs, "__float__": float, "__int__": int}.get(name):
         return t.call(function, [plain, *args])
     operands = [plain, *[_as_base(t, arg) if kind_of(arg) else arg for arg in args]]
-    for op, (stem, _) in operators.BINARY.items():
-        if name in (f"__{stem}__", f"__r{stem}__") and len(args) == 1:
-            return operators.binary(t, op, *(operands if name == f"__{stem}__" else operands[::-1]))
-    for relation, stem in operators.COMPARISONS.items():
-        if name == f"__{stem}__" and len(args) == 1:
-            return operators.compare(t, relation, *operands)
-    if name == "__neg__":
-        return operators.unary(t, ast.USub, plain)
+    stem = name.strip("_")
+    if stem in operators.BINARY and len(args) == 1:
+        return operators.binary(t, stem, *operands)
+    if stem[0] == "r" and stem[1:] in operators.BINARY and len(args) == 1:
+        return operators.binary(t, stem[1:], *operands[::-1])
+    if stem in operators.COMPARISONS and len(args) == 1:
+        return operators.compare(t, stem, *operands)
+    if stem == "neg":
+        return operators.unary(t, stem, plain)
     if name not in attributes.attributes_of(plain) and not (is_constant(plain) and kind_of(plain)):
         t.refuse(f"{found.__qualname__} cannot be called in a kernel. Call it on the host.")
     return t.call(attributes.get(t, plain, name), list(args))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 import itertools
 from functools import partial, reduce
 from typing import Any
@@ -96,14 +95,14 @@ def _sorted(t: Trace, iterable: Any, /, *, key: Any = None, reverse: Any = False
     for end in range(1, len(pairs)):
         for n in range(end, 0, -1):
             a, b = pairs[n - 1 : n + 1]
-            swap = operators.truth(t, operators.compare(t, ast.Gt if reverse else ast.Lt, b[0], a[0]))
+            swap = operators.truth(t, operators.compare(t, "gt" if reverse else "lt", b[0], a[0]))
             pairs[n - 1 : n + 1] = branch(t, swap, lambda a=a, b=b: (b, a), lambda a=a, b=b: (a, b))  # type: ignore[misc]
     return List([value for _, value in pairs], t.block)
 
 
 def _extreme(name: str, t: Trace, *args: Any, key: Any = None, default: Any = MISSING) -> Any:
     def is_better(t: Trace, new: Any, best: Any) -> Any:
-        return operators.compare(t, ast.Lt if name == "min" else ast.Gt, new, best)
+        return operators.compare(t, "lt" if name == "min" else "gt", new, best)
 
     def better(t: Trace, best: Any, new: Any) -> Any:
         if not isinstance(best, tuple | Record | str):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 from typing import Any
 
 from ka.compiler.frontend import arithmetic, kinds, operators, registry, subscripts
@@ -61,7 +60,7 @@ def _round(t: Trace, number: Any, ndigits: Any = None) -> Any:
 
 def _pow(t: Trace, base: Any, exp: Any, mod: Any = None) -> Any:
     if mod is None:
-        return operators.binary(t, ast.Pow, base, exp)
+        return operators.binary(t, "pow", base, exp)
     if is_constant((base, exp, mod)):
         return _parsed(t, pow, base, exp, mod)
     return from_library(t, "modular_power", *[integer(index_value(t, x, "this")) for x in (base, exp, mod)])
@@ -71,18 +70,18 @@ _BUILTINS: dict[str, Handler] = {
     "abs": overridable("abs", lambda t, x: arithmetic.unary(t, "abs", numeric(t, x, "the argument of abs")[0])),
     "bool": lambda t, value=False: operators.to_bool(t, value),
     "complex": overridable("complex", _complex),
-    "divmod": lambda t, a, b: (operators.binary(t, ast.FloorDiv, a, b), operators.binary(t, ast.Mod, a, b)),
+    "divmod": lambda t, a, b: (operators.binary(t, "floordiv", a, b), operators.binary(t, "mod", a, b)),
     "float": overridable("float", _float),
     "int": overridable("int", _int),
     "pow": _pow,
     "round": overridable("round", _round),
 }
 _OPERATORS: dict[str, Handler] = {
-    **{own: lambda t, a, b, op=op: operators.binary(t, op, a, b) for op, (own, _) in operators.BINARY.items()},
-    **{own: lambda t, a, b, op=op: operators.compare(t, op, a, b) for op, own in operators.COMPARISONS.items()},
-    **{own: lambda t, a, op=op: operators.unary(t, op, a) for op, own in operators.UNARY.items()},
+    **{name: lambda t, a, b, name=name: operators.binary(t, name, a, b) for name in operators.BINARY},
+    **{name: lambda t, a, b, name=name: operators.compare(t, name, a, b) for name in operators.COMPARISONS},
+    **{name: lambda t, a, name=name: operators.unary(t, name, a) for name in operators.UNARY},
     "abs": _BUILTINS["abs"],
-    "not_": lambda t, a: operators.compare(t, ast.Eq, operators.to_bool(t, a), False),
+    "not_": lambda t, a: operators.compare(t, "eq", operators.to_bool(t, a), False),
     "index": lambda t, a: integer(index_value(t, a)),
     "getitem": subscripts.get,
 }
