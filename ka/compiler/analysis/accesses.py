@@ -49,10 +49,6 @@ class _Line(NamedTuple):
     is_stepped: bool = False
 
 
-def used_values(kernel: Kernel) -> set[Value]:
-    return kernel.body.used_values()
-
-
 class Accesses:
     def __init__(self, kernel: Kernel) -> None:
         self.kernel = kernel
