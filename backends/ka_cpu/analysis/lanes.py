@@ -3,52 +3,29 @@
 from __future__ import annotations
 
 import copy
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
+from ka.compiler.analysis.affine import Affine, Form, Polynomials, combination, summands
+from ka.compiler.analysis.linear import ONE, ZERO, LinearForm
 from ka.ir import I64, Block, Const, Kernel, Op, Scope, Value
-from ka.ir.ops import IDS
+from ka.ir.hints import FIRST_LANE, USUALLY
+from ka.ir.ops import IDS, LOOPS
 
-# A sum of products of uniform values, each with a factor. None: the lanes are unrelated.
-Stride: TypeAlias = dict[tuple[Value, ...], int] | None
-UNIFORM: Stride = {}
-UNIT: Stride = {(): 1}
+Stride: TypeAlias = Form | None  # a polynomial in uniform values; None if the lanes are unrelated
+UNIFORM: Form = ZERO
+UNIT: Form = ONE
 _MAX_TERMS = 6
-USUALLY = "usually"  # the `attr` of an `if` made by `votes` or `unravel`
-FIRST_LANE = "first lane"  # the `attr` of an `assume_uniform` that gives that lane's value to all
 
 
-class Linear(NamedTuple):
-    """An int64 as `offset` plus the sum of each term times its factor."""
-
-    terms: dict[Value, int]
-    offset: int
-
-    def is_small(self, small: set[Value]) -> bool:
-        """Whether it is far from wrapping round, given values that are."""
-        return abs(self.offset) < 1 << 40 and all(abs(n) < 1 << 20 and term in small for term, n in self.terms.items())
+def is_small(form: Form, small: set[Value]) -> bool:
+    """Whether it is far from wrapping round, given values that are."""
+    return abs(form.constant) < 1 << 40 and all(abs(n) < 1 << 20 and term in small for term, n in form.terms.items())
 
 
 def small_values(kernel: Kernel) -> set[Value]:
     """Ids and extents."""
     small = {op.results[0] for op in kernel.body.walk() if op.name in IDS}
     return small.union(*kernel.axes, *[array.shape for array in kernel.arrays])
-
-
-def _scaled_sum(a: dict, b: dict, factor: int) -> dict:  # type: ignore[type-arg]
-    total = dict(a)
-    for key, number in b.items():
-        total[key] = I64.wrap(total.get(key, 0) + factor * number)
-    return {key: number for key, number in total.items() if number}
-
-
-def _constant_factor(op: Op) -> int | None:
-    """`n`, if the op multiplies its first operand by the constant `n`."""
-    last = op.args[-1]
-    if op.name == "neg":
-        return -1
-    if isinstance(last, Const) and op.name == "mul":
-        return int(last.value)
-    return 1 << last.value if isinstance(last, Const) and op.name == "shl" and 0 <= last.value < 63 else None
 
 
 def hot_blocks(op: Op) -> list[Block]:
@@ -63,8 +40,9 @@ class Lanes:
         self._kernel = kernel
         self._axis = axis
         self._sees_groups = sees_groups
-        self._strides: dict[Value, Stride] = {}
-        self._linear: dict[Value, Linear] = {}
+        self._strides: dict[Value, Stride] = {}  # of the values that are not uniform
+        self._products = Polynomials()
+        self.forms = Affine(_MAX_TERMS, is_atom=lambda value: value.type is not I64)
         self.mostly_unit: set[Value] = set()  # wrapped or clamped indices, which are consecutive in most vectors
         self.counters: set[Value] = set()
         self._visit(kernel.body)
@@ -84,19 +62,21 @@ class Lanes:
         return self._strides.get(value, UNIFORM)
 
     def is_uniform(self, value: Value) -> bool:
-        return self._strides.get(value, UNIFORM) == UNIFORM
+        return value not in self._strides
+
+    def is_strided(self, value: Value) -> bool:
+        return self._strides.get(value) is not None
 
     def is_varying(self, value: Value) -> bool:
         return self._strides.get(value, UNIFORM) is None
 
-    def linear(self, value: Value) -> Linear:
-        if isinstance(value, Const):
-            return Linear({}, value.value)
-        return self._linear.get(value) or Linear({value: 1}, 0)
-
     def is_sum(self, value: Value) -> bool:
-        """Whether `linear` breaks the value up."""
-        return value in self._linear
+        """Whether `forms` breaks the value up."""
+        return value.type is I64 and value not in self.forms[value].terms
+
+    def factors(self, term: Value) -> tuple[Value, ...]:
+        """The uniform values whose product is a term of a stride."""
+        return self._products.factors(term)
 
     def diverges(self, op: Op) -> bool:
         """Whether lanes may go different ways at an `if`, `for` or `loop`."""
@@ -104,7 +84,7 @@ class Lanes:
 
     def _visit(self, block: Block) -> None:
         for op in block.ops:
-            if op.name in ("for", "loop"):
+            if op.name in LOOPS:
                 self._visit_loop(op)
             elif op.blocks:
                 for inner in op.blocks:
@@ -115,14 +95,21 @@ class Lanes:
                 self._choose(op.result, *op.args)
             elif op.results:
                 result = op.results[0]
-                if result.type is I64 and op.args:
-                    self._note_index(op)
+                if result.type is I64 and op.name in ("add", "sub", "mod", "and", "min", "max", "abs"):
+                    if self._runs(op.args[0]) or (op.name not in ("sub", "mod") and self._runs(op.args[-1])):
+                        self.mostly_unit.add(result)
                 if self._axis is not None:
-                    self._strides[result] = self._stride_of(op)
+                    self._set(result, self._stride_of(op))
+
+    def _set(self, value: Value, stride: Stride) -> None:
+        if stride is None or stride.terms or stride.constant:
+            self._strides[value] = stride
+        else:
+            self._strides.pop(value, None)
 
     def _choose(self, result: Value, condition: Value, a: Value, b: Value) -> None:
         same = self.is_uniform(condition) and self.stride(a) == self.stride(b)
-        self._strides[result] = self.stride(a) if same else None
+        self._set(result, self.stride(a) if same else None)
         if self._runs(a) or self._runs(b):
             self.mostly_unit.add(result)
 
@@ -136,7 +123,7 @@ class Lanes:
         self.counters.update(body.params[:counted])
         for param, initial in zip(carried, op.args[counted:]):
             if not self.is_varying(param):  # it stays so from an earlier visit, which keeps nests linear
-                self._strides[param] = self.stride(initial)
+                self._set(param, self.stride(initial))
         while True:
             self._visit(body)
             pairs = zip(carried, body.yields[not counted :])
@@ -145,20 +132,7 @@ class Lanes:
                 break
             self._strides.update(dict.fromkeys(changed))
         for result, param in zip(op.results, carried):
-            self._strides[result] = None if self.diverges(op) else self.stride(param)
-
-    def _note_index(self, op: Op) -> None:
-        first, last = self.linear(op.args[0]), self.linear(op.args[-1])
-        if op.name in ("add", "sub"):
-            sign = 1 if op.name == "add" else -1
-            terms = _scaled_sum(first.terms, last.terms, sign)
-            if len(terms) <= _MAX_TERMS:
-                self._linear[op.result] = Linear(terms, I64.wrap(first.offset + sign * last.offset))
-        elif factor := _constant_factor(op):
-            self._linear[op.result] = Linear(_scaled_sum({}, first.terms, factor), I64.wrap(first.offset * factor))
-        if op.name in ("add", "sub", "mod", "and", "min", "max", "abs"):
-            if self._runs(op.args[0]) or (op.name not in ("sub", "mod") and self._runs(op.args[-1])):
-                self.mostly_unit.add(op.result)
+            self._set(result, None if self.diverges(op) else self.stride(param))
 
     def _stride_of(self, op: Op) -> Stride:
         name = op.name
@@ -168,37 +142,35 @@ class Lanes:
             return UNIFORM
         if name in ("in_range", "atomic") or (op.memory and op.memory.scope is Scope.PRIVATE):
             return None
-        strides = [self._strides.get(arg, UNIFORM) for arg in op.args]
-        if strides.count(UNIFORM) == len(strides):
+        if self._strides.keys().isdisjoint(op.args):
             return UNIFORM
-        if name == "assume_uniform":
-            return (
-                UNIFORM if self._sees_groups or op.attr == FIRST_LANE else strides[0]
-            )  # else a vector may span groups
-        a, b = strides[0], strides[-1]
-        if op.result.type is not I64 or a is None or b is None:
+        if name == "assume_uniform":  # in a kernel that cannot see its groups, a vector may span several
+            return UNIFORM if self._sees_groups or op.attr == FIRST_LANE else self.stride(op.args[0])
+        if op.result.type is not I64 or any(map(self.is_varying, op.args)):
             return None
-        if name in ("add", "sub"):
-            total = _scaled_sum(a, b, 1 if name == "add" else -1)
-            return total if len(total) <= _MAX_TERMS else None
-        if factor := _constant_factor(op):
-            return _scaled_sum({}, a, factor)
-        if name == "mul" and not (a and b):
-            product = {(*key, op.args[1 if a else 0]): number for key, number in (a or b).items()}
-            return product if all(len(key) <= _MAX_TERMS for key in product) else None
-        return None
+        if parts := summands(op.result):
+            total = combination(parts, lambda part: self.stride(part) or UNIFORM)
+        elif name == "mul" and any(map(self.is_uniform, op.args)):
+            moving, fixed = op.args[::-1] if self.is_uniform(op.args[0]) else op.args
+            total = self._times(self.stride(moving) or UNIFORM, fixed)
+        else:
+            return None
+        is_short = len(total.terms) <= _MAX_TERMS and all(len(self.factors(term)) <= _MAX_TERMS for term in total.terms)
+        return total.wrapped(I64) if is_short else None
+
+    def _times(self, stride: Form, factor: Value) -> Form:
+        if isinstance(factor, Const):
+            return stride * int(factor.value)
+        return self._products.product(stride, LinearForm({factor: 1}))
 
     def access_stride(self, op: Op) -> Stride:
         """How far apart, in elements, the lanes of a load, store or atomic are."""
-        total: dict[tuple[Value, ...], int] = {}
+        total = UNIFORM
         for index, step in zip(op.indices, op.array.strides):
-            stride = self.stride(index)
-            if stride is None:
+            if (stride := self.stride(index)) is None:
                 return None
-            if isinstance(step, Const):
-                total = _scaled_sum(total, stride, step.value)
-            else:
-                total = _scaled_sum(total, {(*key, step): number for key, number in stride.items()}, 1)
+            if stride is not UNIFORM:
+                total = (total + self._times(stride, step)).wrapped(I64)
         return total
 
     def is_mostly_unit(self, op: Op) -> bool:

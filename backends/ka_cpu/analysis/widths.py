@@ -5,14 +5,14 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ka.ir import F32, F64, Block, Const, Kernel, Memory, Op, Param, Scope, Value
-from ka.ir.ops import ELEMENTWISE
+from ka.ir.ops import ELEMENTWISE, LOOPS
 from ka_cpu.analysis.lanes import UNIFORM, UNIT, Lanes, hot_blocks
 from ka_cpu.analysis.row_loops import trips_as_lanes
-from ka_cpu.llvm.arithmetic import INLINE_FLOAT_OPS
-from ka_cpu.llvm.context import used_values
 from ka_cpu.target import CpuTarget
 
-_LOOPS = ("for", "loop")
+INLINE_FLOAT_OPS = frozenset(  # the others call the C library, lane by lane
+    "add sub mul mul_zero div fma neg abs min max sqrt floor ceil trunc rint copysign eq ne lt le".split()
+)
 _ASSUMED_TRIPS = 32
 _DIVERGENCE = 1.5  # what idle lanes and masks add to a divergent loop
 _ROW_LOOP_SHARE = 0.4  # of its scalar cost that a loop keeps with its trips as lanes; its rows may be short
@@ -50,7 +50,7 @@ def lane_axis(kernel: Kernel, sees_groups: bool) -> int:
 def length_parameters(kernel: Kernel) -> set[Value]:
     """The integer arguments that the lengths of loops are computed from."""
     pending = [
-        op.args[0] if op.name == "for" else op.blocks[0].yields[0] for op in kernel.body.walk() if op.name in _LOOPS
+        op.args[0] if op.name == "for" else op.blocks[0].yields[0] for op in kernel.body.walk() if op.name in LOOPS
     ]
     seen = set(pending)
     while pending:
@@ -64,10 +64,10 @@ def length_parameters(kernel: Kernel) -> set[Value]:
 
 def needs_item_order(kernel: Kernel) -> bool:
     """Items that ran in step would interleave their prints, or wait for a lock that one of them holds."""
-    used = used_values(kernel)
+    used = kernel.body.used_values()
     loops = [op for op in kernel.body.walk() if op.name == "loop"]
     waits = any(op.name == "atomic" and op.result in used for loop in loops for op in loop.walk())
-    return waits or any(op.name == "print" for op in kernel.body.walk())
+    return waits or "print" in kernel.body.op_names()
 
 
 def choose_widths(kernel: Kernel, lanes: Lanes, target: CpuTarget) -> Widths:
@@ -99,7 +99,7 @@ class _Cost:
     """Cycles an item, with one lane and with many."""
 
     def __init__(self, kernel: Kernel, lanes: Lanes, target: CpuTarget) -> None:
-        self.kernel, self.lanes, self.used, self.target = kernel, lanes, used_values(kernel), target
+        self.kernel, self.lanes, self.used, self.target = kernel, lanes, kernel.body.used_values(), target
         self.scalar = self.vector = 0.25
         self.per_lane = 0.0  # the part of `vector` that is done lane by lane
         self.size = 0  # vector instructions
@@ -118,7 +118,7 @@ class _Cost:
 
     def add_block(self, block: Block, weight: float, waste: float) -> None:
         for op in block.ops:
-            if op.name in _LOOPS:
+            if op.name in LOOPS:
                 self._add_loop(op, weight, waste)
             elif op.blocks:
                 for inner in hot_blocks(op):

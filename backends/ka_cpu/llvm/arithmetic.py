@@ -19,7 +19,6 @@ _PREDICATES = {
 }
 _PREDICATES["b"] = _PREDICATES["u"]
 _LONG_DOUBLE = {"x86_64": "x86_fp80", "aarch64": "fp128"}.get(os.uname().machine) if sys.platform == "linux" else None
-INLINE_FLOAT_OPS = frozenset({*_FLOAT_OPCODES, *_FLOAT_INTRINSICS, *_PREDICATES["f"], "neg", "min", "max", "mul_zero"})
 
 
 def apply(w: Writer, name: str, args: Sequence[Reg], mask: Mask | None = None, fast: bool = False) -> Reg:

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from ka.compiler.analysis.accesses import REDUCTIONS
 from ka.ir import BOOL, F16, F32, I64, Const, Memory, Op, Param, Type
 from ka.ir.hints import unwidened
-from ka_cpu.analysis.sharing import REDUCTIONS
 from ka_cpu.llvm import memory
 from ka_cpu.llvm.arithmetic import apply, identity, reduce_lanes
 from ka_cpu.llvm.conversions import cast
-from ka_cpu.llvm.frame import Frame
+from ka_cpu.llvm.frame import VectorFrame
 from ka_cpu.llvm.masks import Mask
-from ka_cpu.llvm.memory import Place
+from ka_cpu.llvm.memory import LaneAddresses
 from ka_cpu.llvm.writer import POINTER, Reg, Writer, constant, spell
 from ka_cpu.target import CpuTarget
 
@@ -20,14 +20,14 @@ _MAX_SHIFT = 8
 _MAX_TOTALS = 16
 
 
-def atomic(frame: Frame, op: Op) -> Reg | None:
+def atomic(frame: VectorFrame, op: Op) -> Reg | None:
     """Gives the old value, if anything uses it."""
     w, kind, array, context = frame.w, op.attr, op.array, frame.context
     place = memory.locate(frame, op)
     if op.result in context.used or kind not in REDUCTIONS or array.type in (F16, BOOL):
         return memory.from_stored(w, array, _in_turn(frame, op, place))
     value = frame.vector(op.args[-1])
-    accumulates = array in context.sharing.accumulated
+    accumulates = array in context.uses.accumulated
     is_scattered = place.spread or place.stride.number not in (0, 1)
     if accumulates and (is_scattered or place.stride.number == 1):
         row = (array, place.row.text, (place.spread or place.stride).text)
@@ -55,7 +55,7 @@ def atomic(frame: Frame, op: Op) -> Reg | None:
     return None
 
 
-def add_totals(frame: Frame) -> None:
+def add_totals(frame: VectorFrame) -> None:
     """Atomics on a fixed element were gathered in a vector. This applies them, once for the whole call."""
     w = frame.w
 
@@ -71,7 +71,7 @@ def add_totals(frame: Frame) -> None:
         add_total(op, variable, lanes)
 
 
-def flush(frame: Frame) -> None:
+def flush(frame: VectorFrame) -> None:
     """Apply a block's updates of arrays that are only accumulated into. Those a few elements apart go together.
 
     For consecutive lanes they are combined in registers, as a load that straddles a recent store stalls until that
@@ -87,12 +87,12 @@ def flush(frame: Frame) -> None:
             if is_run:
                 _update_shifted(frame, array, moved.start(frame.w), near)
             else:
-                _scatter(frame, array, frame.context.sharing.accumulated[array], moved, list(near.values()))
+                _scatter(frame, array, frame.context.uses.accumulated[array], moved, list(near.values()))
     frame.queued.clear()
 
 
-def _update_shifted(frame: Frame, array: Memory, start: Reg, shifts: dict[int, Reg]) -> None:
-    w, width, mask, kind = frame.w, frame.width, frame.mask, frame.context.sharing.accumulated[array]
+def _update_shifted(frame: VectorFrame, array: Memory, start: Reg, shifts: dict[int, Reg]) -> None:
+    w, width, mask, kind = frame.w, frame.width, frame.mask, frame.context.uses.accumulated[array]
     reach = max(shifts)
     if not reach:
         return _update_run(frame, array, kind, start, shifts[0], mask)
@@ -120,7 +120,7 @@ def _update_shifted(frame: Frame, array: Memory, start: Reg, shifts: dict[int, R
     part(width, reach)
 
 
-def _update_run(frame: Frame, array: Memory, kind: str, start: Reg, value: Reg, mask: Mask) -> None:
+def _update_run(frame: VectorFrame, array: Memory, kind: str, start: Reg, value: Reg, mask: Mask) -> None:
     w = frame.w
 
     def whole() -> None:
@@ -135,11 +135,11 @@ def _update_run(frame: Frame, array: Memory, kind: str, start: Reg, value: Reg, 
             return some()
         w.branch(mask.all_on, whole, some)
 
-    place = Place(value.type, start, 0, constant(1))
+    place = LaneAddresses(value.type, start, 0, constant(1))
     w.branch(frame.context.races(array), lambda: _lock_each(frame, kind, place, value, mask), unlocked, False)
 
 
-def _scatter(frame: Frame, array: Memory, kind: str, place: Place, values: Sequence[Reg]) -> None:
+def _scatter(frame: VectorFrame, array: Memory, kind: str, place: LaneAddresses, values: Sequence[Reg]) -> None:
     """Each lane updates one element or two neighbours, with its part of each of `values`."""
     w, count = frame.w, len(values)
 
@@ -157,7 +157,7 @@ def _scatter(frame: Frame, array: Memory, kind: str, place: Place, values: Seque
     w.branch(frame.context.races(array), locked, unlocked, False)
 
 
-def _lock_each(frame: Frame, kind: str, place: Place, value: Reg, mask: Mask) -> None:
+def _lock_each(frame: VectorFrame, kind: str, place: LaneAddresses, value: Reg, mask: Mask) -> None:
     w, type = frame.w, value.type
     spread = place.spread.type if place.spread else None
 
@@ -174,7 +174,7 @@ def _lock_each(frame: Frame, kind: str, place: Place, value: Reg, mask: Mask) ->
     w.call(helper, [place.start(w), place.stride, offsets, w.spill(value, 0), mask.bits])
 
 
-def _in_turn(frame: Frame, op: Op, place: Place) -> Reg:
+def _in_turn(frame: VectorFrame, op: Op, place: LaneAddresses) -> Reg:
     w, type = frame.w, place.type
     operands = [memory.to_stored(w, frame.vector(operand)) for operand in op.operands]
     if frame.width == 1:
@@ -192,7 +192,7 @@ def _in_turn(frame: Frame, op: Op, place: Place) -> Reg:
     return w.load(buffers[0], type, frame.width)
 
 
-def _claim_together(frame: Frame, array: Memory, counter: Reg, amounts: Reg) -> Reg:
+def _claim_together(frame: VectorFrame, array: Memory, counter: Reg, amounts: Reg) -> Reg:
     """One atomic for all lanes, which then share out what it reserved."""
     w, width = frame.w, frame.width
     amounts = w.select(frame.mask.flags, amounts, 0)
@@ -210,7 +210,7 @@ def running_sum(w: Writer, vector: Reg) -> Reg:
     return vector
 
 
-def _update_one(frame: Frame, array: Memory, kind: str, pointer: Reg, operands: Sequence[Reg]) -> Reg:
+def _update_one(frame: VectorFrame, array: Memory, kind: str, pointer: Reg, operands: Sequence[Reg]) -> Reg:
     w, target = frame.w, frame.context.target
 
     def unlocked() -> list[Reg]:

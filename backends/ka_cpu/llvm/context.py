@@ -6,27 +6,16 @@ from collections.abc import Callable
 from typing import Any
 
 from ka.abi.block import layout
-from ka.ir import BOOL, I8, I64, U8, Const, Kernel, Memory, Op, Scope, Value
-from ka_cpu.analysis.lanes import Lanes, small_values
-from ka_cpu.analysis.sharing import Sharing
+from ka.compiler.analysis.accesses import Accesses
+from ka.ir import BOOL, I8, I64, U8, Const, Memory, Op, Scope, Value
+from ka_cpu.analysis.array_uses import ArgumentUses, group_arrays
+from ka_cpu.analysis.lanes import small_values
 from ka_cpu.binary import RECORD_BYTES, STREAM_FLAG
 from ka_cpu.llvm.writer import POINTER, Module, Reg, Writer, constant
+from ka_cpu.passes.pipeline import Vectorised
 from ka_cpu.target import CpuTarget
 
 _STACK_BYTES = 16 << 10  # more goes to the scratch memory, as a worker's stack may be small
-
-
-def used_values(kernel: Kernel) -> set[Value]:
-    used: set[Value] = set()
-    for op in kernel.body.walk():
-        used.update(op.args, *[block.yields for block in op.blocks])
-    return used
-
-
-def group_arrays(kernel: Kernel) -> list[Memory]:
-    """The local arrays, but for tables of constants."""
-    written = kernel.written()
-    return [array for array in kernel.memories(Scope.LOCAL) if array in written or len(array.fill) != array.size]
 
 
 def _needed_values(ops: list[Op]) -> set[Value]:
@@ -42,20 +31,20 @@ def _needed_values(ops: list[Op]) -> set[Value]:
     return needed
 
 
-class Context:
-    def __init__(self, kernel: Kernel, target: CpuTarget, lanes: Lanes, axis: int, module: Module) -> None:
-        self.kernel = kernel
+class FunctionContext:
+    def __init__(self, form: Vectorised, target: CpuTarget, module: Module) -> None:
+        kernel = self.kernel = form.kernel
         self.target = target
-        self.lanes = lanes
-        self.axis = axis
+        self.lanes = form.lanes
+        self.axis = form.axis
         self.layout = layout(kernel)
         self.runs_padding = not kernel.skips_padding and not kernel.whole_groups
-        ops = list(kernel.body.walk())
+        accesses = Accesses(kernel)
         self.group_arrays = group_arrays(kernel)
-        self.used = used_values(kernel)
-        self.needed = _needed_values(ops)
-        self.sharing = Sharing(kernel, lanes, self.used)
-        self.small_values = small_values(kernel) | lanes.counters
+        self.used = accesses.used
+        self.needed = _needed_values(list(kernel.body.walk()))
+        self.uses = ArgumentUses(accesses)
+        self.small_values = small_values(kernel) | form.lanes.counters
         self.writer = Writer(module, [POINTER, POINTER, POINTER, POINTER, I64])
         self.block, self.box, self.scratch, self.reports, self._flags = self.writer.parameters
         self.handlers: dict[str, Callable[..., Any]] = {}  # for each op that is not pure
@@ -69,7 +58,7 @@ class Context:
         self.totals: dict[tuple[Memory, tuple[Value, ...], int], tuple[Op, Reg]] = {}  # see `atomics.add_totals`
         self._stack_left = _STACK_BYTES
         self._storage: dict[Memory, Reg | int] = {}
-        racing = [array for array in self.sharing.updated if len(self.sharing.reach.get(array, ())) < len(kernel.axes)]
+        racing = [array for array in self.uses.reach if len(self.uses.distances(array)) < len(kernel.axes)]
         self.race_flags = {array: 2 << min(number, 61) for number, array in enumerate(racing)}
         self.may_stream = False
 

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from ka.ir import BOOL, I64, Block, Const, Op
-from ka.ir.ops import PURE
-from ka_cpu.analysis.lanes import USUALLY, Lanes
+from ka.ir.hints import USUALLY
+from ka.ir.ops import LOOPS, PURE
+from ka_cpu.analysis.lanes import Lanes
 from ka_cpu.analysis.row_loops import trips_as_lanes
 from ka_cpu.llvm import atomics, memory, reporting
 from ka_cpu.llvm.arithmetic import identity, reduce_lanes
-from ka_cpu.llvm.frame import Frame
+from ka_cpu.llvm.frame import VectorFrame
 from ka_cpu.llvm.masks import Mask
 from ka_cpu.llvm.writer import MAX_LANES, Reg, constant
 
@@ -21,10 +22,10 @@ _SPECULATED = frozenset(
 _MAX_SPECULATED = 16
 _UNPOLLED_TRIPS = 1 << 16  # of an innermost `for`, between two looks for a fault or Ctrl-C
 
-Handler = Callable[[Frame, Op], Sequence[Reg] | Reg | None]
+Handler = Callable[[VectorFrame, Op], Sequence[Reg] | Reg | None]
 
 
-def run(frame: Frame, block: Block) -> None:
+def run(frame: VectorFrame, block: Block) -> None:
     values, handlers = frame.values, frame.context.handlers
     for op in block.ops:
         if op.name in PURE or op.name == "assume_uniform":
@@ -35,7 +36,7 @@ def run(frame: Frame, block: Block) -> None:
     atomics.flush(frame)
 
 
-def _arm(frame: Frame, op: Op, block: Block) -> list[Reg]:
+def _arm(frame: VectorFrame, op: Op, block: Block) -> list[Reg]:
     run(frame, block)
     return [frame.held_like(value, result) for value, result in zip(block.yields, op.results)]
 
@@ -44,9 +45,9 @@ def _is_trivial(block: Block) -> bool:
     return len(block.ops) <= _MAX_SPECULATED and all(op.name in _SPECULATED for op in block.ops)
 
 
-def _if(frame: Frame, op: Op) -> list[Reg]:
-    w, (then, otherwise), is_vote = frame.w, op.blocks, op.attr == USUALLY
-    condition = reporting.surely_holds(frame, op.args[0]) if is_vote else frame.get(op.args[0])
+def _if(frame: VectorFrame, op: Op) -> list[Reg]:
+    w, (then, otherwise), is_usual = frame.w, op.blocks, op.attr == USUALLY
+    condition = reporting.surely_holds(frame, op.args[0]) if is_usual else frame.get(op.args[0])
     # A vector of flags that crosses a branch is packed and unpacked again on most targets.
     has_flags = any(result.type is BOOL and frame.lanes.is_varying(result) for result in op.results)
     if condition.lanes == 1 and not (has_flags and _is_trivial(then) and _is_trivial(otherwise)):
@@ -54,7 +55,7 @@ def _if(frame: Frame, op: Op) -> list[Reg]:
             condition,
             lambda: _arm(frame.under(frame.mask), op, then),
             lambda: _arm(frame.under(frame.mask), op, otherwise),
-            likely=is_vote or None,
+            likely=is_usual or None,
         )
 
     def masked(block: Block, flags: Reg) -> list[Reg]:
@@ -69,7 +70,7 @@ def _if(frame: Frame, op: Op) -> list[Reg]:
 
 
 def _polls_each_trip(op: Op) -> bool:
-    return op.name == "loop" or any(inner.name in ("for", "loop") for inner in op.blocks[0].walk())
+    return op.name == "loop" or not LOOPS.isdisjoint(op.blocks[0].op_names())
 
 
 def _polls_between_strips(op: Op) -> bool:
@@ -88,14 +89,14 @@ def _polls_between_strips(op: Op) -> bool:
     return True
 
 
-def _strip_end(frame: Frame, start: Reg, limit: Reg) -> Reg:
+def _strip_end(frame: VectorFrame, start: Reg, limit: Reg) -> Reg:
     return frame.w.intrinsic("smin", limit, frame.w.add(start, _UNPOLLED_TRIPS))
 
 
-class _Loop:
+class _LoopWriter:
     """A `for` is a `loop` that carries its counter first, and is skipped if its count is not positive."""
 
-    def __init__(self, frame: Frame, op: Op) -> None:
+    def __init__(self, frame: VectorFrame, op: Op) -> None:
         self.frame, self.op = frame, op
         (self.body,) = op.blocks
         self.counted = op.name == "for"
@@ -178,7 +179,7 @@ class _Loop:
         return []
 
 
-def _in_vectors(frame: Frame, op: Op, lanes: Lanes) -> list[Reg]:
+def _in_vectors(frame: VectorFrame, op: Op, lanes: Lanes) -> list[Reg]:
     """Whole vectors of trips, then the rest one by one."""
     w, context, (body,) = frame.w, frame.context, op.blocks
     size = max(inner.array.type.size for inner in body.walk() if inner.memory)
@@ -210,14 +211,14 @@ def _in_vectors(frame: Frame, op: Op, lanes: Lanes) -> list[Reg]:
     return []
 
 
-def _loop(frame: Frame, op: Op) -> list[Reg]:
+def _loop(frame: VectorFrame, op: Op) -> list[Reg]:
     if frame.lanes.is_single and (lanes := trips_as_lanes(frame.context.kernel, op, frame.lanes)):
         return _in_vectors(frame, op, lanes)
-    loop = _Loop(frame, op)
+    loop = _LoopWriter(frame, op)
     return loop.apart() if frame.lanes.diverges(op) else loop.together()
 
 
-def _fence(frame: Frame, op: Op) -> None:
+def _fence(frame: VectorFrame, op: Op) -> None:
     frame.w.line("fence seq_cst")
 
 

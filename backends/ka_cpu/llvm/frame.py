@@ -5,29 +5,31 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from ka.compiler.analysis.affine import Form
 from ka.ir import BOOL, I32, I64, Const, Memory, Op, Param, Value, const
+from ka.ir.hints import FAST
 from ka.ir.ops import IDS
-from ka_cpu.analysis.lanes import UNIT, Linear, Stride
+from ka_cpu.analysis.lanes import UNIT, is_small
 from ka_cpu.llvm import arithmetic
 from ka_cpu.llvm.conversions import cast
 from ka_cpu.llvm.masks import Mask, lanes_below
 from ka_cpu.llvm.writer import Reg, constant, table
 
 if TYPE_CHECKING:
-    from ka_cpu.llvm.context import Context
-    from ka_cpu.llvm.memory import Place
-
-FAST = "fast"  # the `attr` of an op that may be reassociated
+    from ka_cpu.llvm.context import FunctionContext
+    from ka_cpu.llvm.memory import LaneAddresses
 
 
 def _is_carried(value: Value) -> bool:
     return type(value) is Value and value.op is None
 
 
-class Frame:
+class VectorFrame:
     """A uniform value is held as a scalar, one with a stride as its first lane, and the rest as vectors."""
 
-    def __init__(self, context: Context, mask: Mask, local_ids: Sequence[Reg] = (), slot: Reg | None = None) -> None:
+    def __init__(
+        self, context: FunctionContext, mask: Mask, local_ids: Sequence[Reg] = (), slot: Reg | None = None
+    ) -> None:
         self.context = context
         self.w = context.writer
         self.lanes = context.lanes
@@ -36,10 +38,10 @@ class Frame:
         self.local_ids = local_ids  # of the first lane
         self.slot = slot or constant(0)  # of the first lane's private arrays
         self.values = context.values
-        self.queued: dict[tuple[Memory, str, str], tuple[Place, dict[int, Reg]]] = {}  # see `atomics.flush`
+        self.queued: dict[tuple[Memory, str, str], tuple[LaneAddresses, dict[int, Reg]]] = {}  # see `atomics.flush`
 
-    def under(self, mask: Mask) -> Frame:
-        return Frame(self.context, mask, self.local_ids, self.slot)
+    def under(self, mask: Mask) -> VectorFrame:
+        return VectorFrame(self.context, mask, self.local_ids, self.slot)
 
     def get(self, value: Value) -> Reg:
         """The value as it is held."""
@@ -50,10 +52,10 @@ class Frame:
         if isinstance(value, Param):
             return self.context.parameter(value)
         assert value.op
-        return self.sum(self.lanes.linear(value)) if self.lanes.is_sum(value) else self.compute(value.op)
+        return self.sum(self.lanes.forms[value]) if self.lanes.is_sum(value) else self.compute(value.op)
 
-    def sum(self, form: Linear) -> Reg:
-        total = constant(form.offset)
+    def sum(self, form: Form) -> Reg:
+        total = constant(form.constant)
         parts = [self.w.mul(part, factor) for term, factor in form.terms.items() for part in self.addends(term)]
         for part in sorted(parts, key=lambda reg: reg.depth):
             total = self.w.add(total, part)
@@ -66,24 +68,25 @@ class Frame:
         return [self.get(value)]
 
     def vector(self, value: Value) -> Reg:
-        stride = self.lanes.stride(value)
         held = self.w.splat(self.get(value), self.width)
-        return self.w.add(held, self.ramp(self.stride(stride))) if stride else held
+        return self.w.add(held, self.ramp(self.stride(value))) if self.lanes.is_strided(value) else held
 
     def held_like(self, value: Value, model: Value) -> Reg:
         return self.vector(value) if self.lanes.is_varying(model) else self.get(value)
 
     def lane(self, value: Value, lane: Reg) -> Reg:
-        stride = self.lanes.stride(value)
-        if stride:
-            return self.w.add(self.get(value), self.w.mul(lane, self.stride(stride)))
+        if self.lanes.is_strided(value):
+            return self.w.add(self.get(value), self.w.mul(lane, self.stride(value)))
         return self.w.extract(self.get(value), lane)
 
-    def stride(self, stride: Stride) -> Reg:
-        total = constant(0)
-        for factors, number in (stride or {}).items():
+    def stride(self, value: Value) -> Reg:
+        """From one lane of a value that is not varying to the next."""
+        stride = self.lanes.stride(value)
+        assert stride is not None
+        total = constant(stride.constant)
+        for term, number in stride.terms.items():
             part = constant(number)
-            for factor in factors:
+            for factor in self.lanes.factors(term):
                 part = self.w.mul(part, self.get(factor))
             total = self.w.add(total, part)
         return total
@@ -151,20 +154,23 @@ class Frame:
             return self.local_ids[int(op.attr)]
         inside = [constant(True, BOOL, self.width)]
         if context.runs_padding:
-            for axis, span in enumerate(context.kernel.axes):
-                position, size = w.add(context.origin[axis], self.local_ids[axis]), self.get(span.size)
+            for axis, dimension in enumerate(context.kernel.axes):
+                position, size = w.add(context.origin[axis], self.local_ids[axis]), self.get(dimension.size)
                 along = axis == context.axis and self.width > 1
-                inside.append(self._below(position, span.size) if along else w.compare("slt", position, size))
+                inside.append(self._below(position, dimension.size) if along else w.compare("slt", position, size))
         return w.all_of([w.splat(flags, self.width) for flags in inside])
+
+    def _is_small(self, value: Value) -> bool:
+        return is_small(self.lanes.forms[value], self.context.small_values)
 
     def _counts_up(self, value: Value) -> bool:
         """Whether the lanes are consecutive, and far from wrapping round."""
-        return self.lanes.stride(value) == UNIT and self.lanes.linear(value).is_small(self.context.small_values)
+        return self.lanes.stride(value) == UNIT and self._is_small(value)
 
     def _distance(self, first: Reg, limit: Value) -> Reg:
         """In lanes, clamped to the vector."""
-        w, is_small = self.w, self.lanes.linear(limit).is_small(self.context.small_values)
-        distance = w.sub(self.get(limit), first) if is_small else w.intrinsic("ssub.sat", self.get(limit), first)
+        w, end = self.w, self.get(limit)
+        distance = w.sub(end, first) if self._is_small(limit) else w.intrinsic("ssub.sat", end, first)
         return w.intrinsic("smin", w.intrinsic("smax", distance, constant(-1)), constant(self.width))
 
     def _below(self, first: Reg, limit: Value, or_equal: bool = False) -> Reg:
@@ -176,8 +182,8 @@ class Frame:
         if a.type is not I64:
             return None
         to = op.results[0].type
-        if name == "cast" and to.is_integer and (stride := self.lanes.stride(a)):
-            step = self.stride(stride)
+        if name == "cast" and to.is_integer and self.lanes.is_strided(a):
+            step = self.stride(a)
             step = w.convert("trunc", step, to) if step.number is None else constant(step.number, to)
             return w.add(w.splat(w.convert("trunc", self.get(a), to), self.width), self.ramp(step))
         if name not in ("lt", "le", "eq", "ne"):

@@ -7,14 +7,16 @@ from collections.abc import Callable, Sequence
 from ka.ir import Memory, Op
 from ka_cpu.llvm.arithmetic import apply, identity, reduce_lanes
 from ka_cpu.llvm.atomics import running_sum
-from ka_cpu.llvm.frame import Frame
+from ka_cpu.llvm.frame import VectorFrame
 from ka_cpu.llvm.memory import from_stored, stored_type, to_stored
 from ka_cpu.llvm.writer import Reg, constant
 
 _LANES = 16
 
 
-def _sweep(frame: Frame, memory: Memory, body: Callable[..., Sequence[Reg]], initial: Sequence[Reg] = ()) -> list[Reg]:
+def _sweep(
+    frame: VectorFrame, memory: Memory, body: Callable[..., Sequence[Reg]], initial: Sequence[Reg] = ()
+) -> list[Reg]:
     """Run `body(pointer, lanes, *carried)` over the array, a vector at a time."""
     w, type, start = frame.w, stored_type(memory), frame.context.address(memory)
     rest = memory.size % _LANES
@@ -23,7 +25,7 @@ def _sweep(frame: Frame, memory: Memory, body: Callable[..., Sequence[Reg]], ini
     return list(body(w.offset(start, whole, type), rest, *carried)) if rest else carried
 
 
-def fill(frame: Frame, memory: Memory) -> None:
+def fill(frame: VectorFrame, memory: Memory) -> None:
     w = frame.w
     if _LANES % len(memory.fill):
         type, start, source = stored_type(memory), frame.context.address(memory), frame.context.pattern(memory)
@@ -44,7 +46,7 @@ def fill(frame: Frame, memory: Memory) -> None:
     _sweep(frame, memory, body)
 
 
-def fold(frame: Frame, op: Op) -> Reg:
+def fold(frame: VectorFrame, op: Op) -> Reg:
     w, type = frame.w, stored_type(op.array)
     neutral = identity(op.attr, type, _LANES)
 
@@ -59,7 +61,7 @@ def fold(frame: Frame, op: Op) -> Reg:
     return from_stored(w, op.array, reduce_lanes(w, op.attr, _sweep(frame, op.array, body, [neutral])[0]))
 
 
-def scan(frame: Frame, op: Op) -> None:
+def scan(frame: VectorFrame, op: Op) -> None:
     w, type = frame.w, stored_type(op.array)
 
     def body(pointer: Reg, lanes: int, before: Reg) -> list[Reg]:

@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 from ka.ir import BOOL, I32, I64, U8, Const, Memory, Op, Scope, Type
 from ka_cpu.analysis.lanes import UNIFORM
-from ka_cpu.llvm.frame import Frame
+from ka_cpu.llvm.frame import VectorFrame
 from ka_cpu.llvm.masks import Mask
 from ka_cpu.llvm.writer import NONTEMPORAL, POINTER, Reg, Writer, constant, mangle, spell
 
 _STREAM_ALIGNMENT = 16  # all that NumPy promises
 
 
-class Place(NamedTuple):
+class LaneAddresses(NamedTuple):
     """Lane `n` is `offset + n * stride + spread[n]` elements from `row`."""
 
     type: Type
@@ -43,7 +43,7 @@ def from_stored(w: Writer, memory: Memory, value: Reg) -> Reg:
     return w.compare("ne", value, 0) if memory.type is BOOL else value
 
 
-def locate(frame: Frame, op: Op) -> Place:
+def locate(frame: VectorFrame, op: Op) -> LaneAddresses:
     """A place with a `spread` has no stride. Private arrays are laid out [vector][element][lane]."""
     w, lanes, memory = frame.w, frame.lanes, op.array
     is_private = memory.scope is Scope.PRIVATE
@@ -53,9 +53,9 @@ def locate(frame: Frame, op: Op) -> Place:
     spreads = []
     for index, step in zip(op.indices, memory.strides):
         if isinstance(step, Const):
-            terms, fixed = lanes.linear(index)
-            offset += fixed * step.value * scale
-            parts = [(term, constant(factor * step.value * scale)) for term, factor in terms.items()]
+            form = lanes.forms[index]
+            offset += form.constant * step.value * scale
+            parts = [(term, constant(factor * step.value * scale)) for term, factor in form.terms.items()]
         else:
             parts = [(index, frame.get(step))]
         for term, factor in parts:
@@ -63,7 +63,7 @@ def locate(frame: Frame, op: Op) -> Place:
                 spreads.append(w.mul(frame.get(term), w.splat(factor, frame.width)))
             else:
                 scalars += [w.mul(part, factor) for part in frame.addends(term)]
-                stride = w.add(stride, w.mul(frame.stride(lanes.stride(term)), factor))
+                stride = w.add(stride, w.mul(frame.stride(term), factor))
     type, row = stored_type(memory), frame.context.address(memory)
     for part in sorted(scalars, key=lambda reg: reg.depth):
         if part.number is None:
@@ -73,16 +73,16 @@ def locate(frame: Frame, op: Op) -> Place:
     if not spreads:
         if not is_private and lanes.access_stride(op) == UNIFORM:  # the strides of its terms may cancel
             stride = constant(0)
-        return Place(type, row, I64.wrap(offset), stride)
+        return LaneAddresses(type, row, I64.wrap(offset), stride)
     if stride.number != 0:
         spreads.append(frame.ramp(stride))
     spread = spreads[0]
     for other in spreads[1:]:
         spread = w.add(spread, other)
-    return Place(type, row, I64.wrap(offset), constant(0), spread.narrow or spread)
+    return LaneAddresses(type, row, I64.wrap(offset), constant(0), spread.narrow or spread)
 
 
-def load(frame: Frame, op: Op) -> Reg:
+def load(frame: VectorFrame, op: Op) -> Reg:
     w, place, width, mask = frame.w, locate(frame, op), frame.width, frame.mask
     step = place.stride.number
     if place.spread:
@@ -110,14 +110,14 @@ def load(frame: Frame, op: Op) -> Reg:
     return from_stored(w, op.array, value)
 
 
-def _unchanged_since(frame: Frame, memory: Memory, place: Place) -> Reg | None:
+def _unchanged_since(frame: VectorFrame, memory: Memory, place: LaneAddresses) -> Reg | None:
     """For a fixed part of a tile that no item is writing: the point from which it can stay in registers."""
     since = frame.context.unchanged.get(memory)
     is_fixed = since and place.row.text == frame.context.address(memory).text
     return since if is_fixed and 0 <= place.offset <= memory.size - frame.width else None
 
 
-def store(frame: Frame, op: Op) -> None:
+def store(frame: VectorFrame, op: Op) -> None:
     w, place, mask = frame.w, locate(frame, op), frame.mask
     if place.stride.number == 0 and not place.spread:
         (source,) = op.operands
@@ -132,7 +132,7 @@ def store(frame: Frame, op: Op) -> None:
         _scatter(frame, place, value)
     elif op.array.scope is Scope.PRIVATE and not mask.is_full:
         w.store(w.select(mask.flags, value, w.load(place.start(w), place.type, frame.width)), place.start(w))
-    elif frame.context.may_stream and op.array in frame.context.sharing.write_only:
+    elif frame.context.may_stream and op.array in frame.context.uses.write_only:
         start = place.start(w)
         w.branch(
             mask.all_on, lambda: _stream(frame, op.array, value, start), lambda: store_some(frame, start, value, mask)
@@ -141,7 +141,7 @@ def store(frame: Frame, op: Op) -> None:
         store_run(frame, place.start(w), value, mask)
 
 
-def _stream(frame: Frame, array: Memory, value: Reg, start: Reg) -> None:
+def _stream(frame: VectorFrame, array: Memory, value: Reg, start: Reg) -> None:
     """A store that skips the cache, so that the old contents need not be fetched."""
     w = frame.w
     if value.lanes * value.type.size % _STREAM_ALIGNMENT:
@@ -156,9 +156,9 @@ def _stream(frame: Frame, array: Memory, value: Reg, start: Reg) -> None:
 
 
 def _where_consecutive(
-    frame: Frame,
+    frame: VectorFrame,
     op: Op,
-    place: Place,
+    place: LaneAddresses,
     consecutive: Callable[[Reg], Sequence[Reg] | None],
     otherwise: Callable[[], Sequence[Reg] | None],
 ) -> Sequence[Reg]:
@@ -186,7 +186,7 @@ def masked_store(w: Writer, start: Reg, value: Reg, flags: Reg, name: str = "sto
     w.call(_masked_intrinsic(name, value, start), [value, start, constant(1, I32), flags])
 
 
-def _has_masked_moves(frame: Frame, type: Type) -> bool:
+def _has_masked_moves(frame: VectorFrame, type: Type) -> bool:
     target = frame.context.target
     return target.has_mask_registers or (target.has_masked_moves and type.size >= 4)
 
@@ -203,7 +203,7 @@ def _copy_lanes(w: Writer, to: Reg, source: Reg, type: Type, mask: Mask) -> None
     w.call(w.module.helper(f"copy.{mangle(type)}", [POINTER, POINTER, I64], body), [to, source, mask.bits])
 
 
-def load_some(frame: Frame, start: Reg, type: Type, mask: Mask) -> Reg:
+def load_some(frame: VectorFrame, start: Reg, type: Type, mask: Mask) -> Reg:
     w = frame.w
     if _has_masked_moves(frame, type):
         return masked_load(w, start, type, mask.flags)
@@ -211,14 +211,14 @@ def load_some(frame: Frame, start: Reg, type: Type, mask: Mask) -> Reg:
     return w.load(w.buffer(0), type, mask.lanes)
 
 
-def store_some(frame: Frame, start: Reg, value: Reg, mask: Mask) -> None:
+def store_some(frame: VectorFrame, start: Reg, value: Reg, mask: Mask) -> None:
     if _has_masked_moves(frame, value.type):
         masked_store(frame.w, start, value, mask.flags)
     else:
         _copy_lanes(frame.w, start, frame.w.spill(value, 0), value.type, mask)
 
 
-def load_run(frame: Frame, start: Reg, type: Type, mask: Mask) -> Reg:
+def load_run(frame: VectorFrame, start: Reg, type: Type, mask: Mask) -> Reg:
     w = frame.w
     if not mask.is_full and _has_masked_moves(frame, type):
         return load_some(frame, start, type, mask)
@@ -227,7 +227,7 @@ def load_run(frame: Frame, start: Reg, type: Type, mask: Mask) -> Reg:
     )[0]
 
 
-def store_run(frame: Frame, start: Reg, value: Reg, mask: Mask) -> None:
+def store_run(frame: VectorFrame, start: Reg, value: Reg, mask: Mask) -> None:
     """Without mask registers a masked store is slow, so full vectors avoid it."""
     w = frame.w
     if frame.context.target.has_mask_registers and not mask.is_full:
@@ -235,11 +235,11 @@ def store_run(frame: Frame, start: Reg, value: Reg, mask: Mask) -> None:
     w.branch(mask.all_on, lambda: w.store(value, start), lambda: store_some(frame, start, value, mask))
 
 
-def pointers(frame: Frame, place: Place) -> Reg:
+def pointers(frame: VectorFrame, place: LaneAddresses) -> Reg:
     return frame.w.offset(place.start(frame.w), place.spread or frame.ramp(place.stride), place.type)
 
 
-def safe_pointers(frame: Frame, place: Place) -> list[Reg]:
+def safe_pointers(frame: VectorFrame, place: LaneAddresses) -> list[Reg]:
     """One for each lane. Those of idle lanes point at the stack, so that no lane needs a branch."""
     w, mask = frame.w, frame.mask
     if mask.is_full and place.spread:  # loading a lane takes fewer micro-ops than extracting it
@@ -252,7 +252,7 @@ def safe_pointers(frame: Frame, place: Place) -> list[Reg]:
     return [w.extract(chosen, lane) for lane in range(frame.width)]
 
 
-def gather(frame: Frame, place: Place) -> Reg:
+def gather(frame: VectorFrame, place: LaneAddresses) -> Reg:
     w = frame.w
     if frame.context.target.has_mask_registers and place.type.size >= 4 and (place.spread or not frame.mask.is_full):
         return masked_load(w, pointers(frame, place), place.type, frame.mask.flags, "gather")
@@ -261,7 +261,7 @@ def gather(frame: Frame, place: Place) -> Reg:
     return w.pack([w.load(pointer, place.type) for pointer in safe_pointers(frame, place)])
 
 
-def _scatter(frame: Frame, place: Place, value: Reg) -> None:
+def _scatter(frame: VectorFrame, place: LaneAddresses, value: Reg) -> None:
     w = frame.w
     if frame.context.target.has_mask_registers and place.type.size >= 4 and not frame.mask.is_full:
         return masked_store(w, pointers(frame, place), value, frame.mask.flags, "scatter")

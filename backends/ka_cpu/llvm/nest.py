@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from enum import Enum
 
 from ka.ir import I32, I64, Block, Const, Op, Param, Scope
-from ka.ir.ops import IDS
+from ka.ir.ops import IDS, LOOPS
 from ka_cpu.analysis.lanes import UNIT, Lanes
-from ka_cpu.analysis.widths import Widths
 from ka_cpu.llvm import atomics, control, local_arrays, memory
-from ka_cpu.llvm.context import Context
-from ka_cpu.llvm.frame import Frame
+from ka_cpu.llvm.context import FunctionContext
+from ka_cpu.llvm.frame import VectorFrame
 from ka_cpu.llvm.masks import Mask
 from ka_cpu.llvm.writer import Reg, constant
-from ka_cpu.passes.interior import Limit
+from ka_cpu.passes.interior import InteriorLimit
+from ka_cpu.passes.pipeline import Granularity, Vectorised
 
 _CACHE_LINE = 64
 _STRIP_ITEMS, _STRIP_BYTES = 512, 32 << 10  # the second is of private arrays
@@ -25,50 +24,44 @@ _SHORT_ROW = 7  # items
 _LONG_ROW = 32  # vectors, over which aligning the stores repays a masked vector or two
 
 
-class Unit(Enum):
-    """For how many items the kernel's body runs at once. With more than a vector, the body has `items` ops."""
-
-    VECTOR = 0
-    STRIP = 1  # a piece of a row
-    GROUP = 2
-
-
-class Nest:
-    def __init__(self, context: Context, widths: Widths, sees_groups: bool, unit: Unit) -> None:
+class LoopNest:
+    def __init__(self, context: FunctionContext, form: Vectorised) -> None:
         self.context = context
         self.w = context.writer
-        self.widths = widths
-        self.sees_groups = sees_groups
-        self.unit = unit
+        widths = self.widths = form.widths
+        sees_groups = self.sees_groups = form.sees_groups
+        granularity = self.granularity = form.granularity
         self.order = -1 if context.axis == 0 and not sees_groups else 1  # of the axes, from the outermost loop in
         self.extents: list[Reg] = []  # of the current group, or of the box if the kernel cannot see groups
-        self.outside = Frame(context, Mask.full(self.w, 1))
+        self.outside = VectorFrame(context, Mask.full(self.w, 1))
         context.handlers = control.HANDLERS | {"fold": local_arrays.fold, "scan": local_arrays.scan}
         kernel, widest = context.kernel, max(widths.full, widths.masked)
         context.private_slots = self.pitch = widest  # the slots that a row's private arrays take
-        if unit is Unit.GROUP and kernel.workgroup:
+        if granularity is Granularity.GROUP and kernel.workgroup:
             row = kernel.workgroup[context.axis]
             self.pitch = row + -row % widths.masked
             context.private_slots = self.pitch * math.prod(kernel.workgroup) // row
-        elif unit is Unit.STRIP:
+        elif granularity is Granularity.STRIP:
             nbytes = sum(array.size * array.type.size for array in kernel.memories(Scope.PRIVATE))
             items = min(_STRIP_ITEMS, _STRIP_BYTES // max(nbytes, 1))
             context.private_slots = self.pitch = max(items // widest, 2) * widest
         self.body = self.interior = kernel.body
-        self.limits: list[Limit] = []
+        self.limits: tuple[InteriorLimit, ...] = ()
         if kernel.body.ops and (first := kernel.body.ops[0]).name == "versions":
             self.limits, (self.interior, self.body) = first.attr, first.blocks
-        self.anchor = self._find_anchor() if unit is Unit.VECTOR and widths.full > 1 and not sees_groups else None
+        self.anchor = (
+            self._find_anchor() if granularity is Granularity.VECTOR and widths.full > 1 and not sees_groups else None
+        )
         names = [op.name for op in self.interior.walk()]
         is_light = widths.cycles < _LIGHT_CYCLES and names.count("store") <= _MAX_STREAMS
-        context.may_stream = is_light and {"for", "loop", "items"}.isdisjoint(names)
+        context.may_stream = is_light and {*LOOPS, "items"}.isdisjoint(names)
 
     def _find_anchor(self) -> Op | None:
         """A store that every item makes, at a place known before the body runs. Rows are cut so that it is aligned."""
         lanes = self.context.lanes
         for op in self.interior.ops:
             if op.name == "store" and op.array.scope is Scope.GLOBAL and lanes.access_stride(op) == UNIT:
-                terms = [term for index in op.indices for term in lanes.linear(index).terms]
+                terms = [term for index in op.indices for term in lanes.forms[index].terms]
                 if all(isinstance(term, Param) or (term.op and term.op.name in IDS) for term in terms):
                     return op
         return None
@@ -83,7 +76,12 @@ class Nest:
             context.origin = starts
             self.extents = [w.sub(stop, start) for start, stop in zip(starts, stops)]
             widths = self.widths
-            if len(starts) > 1 and self.unit is Unit.VECTOR and widths.masked > 1 and widths.cycles < _LIGHT_CYCLES:
+            if (
+                len(starts) > 1
+                and self.granularity is Granularity.VECTOR
+                and widths.masked > 1
+                and widths.cycles < _LIGHT_CYCLES
+            ):
                 w.branch(w.compare("slt", self.extents[context.axis], _SHORT_ROW), self._one_by_one, self._body)
             else:
                 self._body()
@@ -114,9 +112,9 @@ class Nest:
 
     def _body(self) -> None:
         body, length = self.body, self.extents[self.context.axis]
-        if self.unit is Unit.VECTOR:
+        if self.granularity is Granularity.VECTOR:
             self._rows(lambda ids, _: self._row(body, ids, constant(0), length, None))
-        elif self.unit is Unit.GROUP:
+        elif self.granularity is Granularity.GROUP:
             self._split(self._whole_group)
         else:
             self._rows(lambda ids, _: self.w.count(constant(0), length, lambda x: self._strip(ids, x), self.pitch))
@@ -127,7 +125,7 @@ class Nest:
         lanes, context.lanes = context.lanes, Lanes(context.kernel, None, self.sees_groups)
 
         def item(*ids: Reg) -> None:
-            control.run(Frame(context, self.outside.mask, ids[:: self.order]), self.body)
+            control.run(VectorFrame(context, self.outside.mask, ids[:: self.order]), self.body)
 
         self._nested([constant(0)] * len(self.extents), self.extents[:: self.order], item)
         context.lanes = lanes
@@ -171,9 +169,9 @@ class Nest:
         context, w, axis = self.context, self.w, self.context.axis
         full, masked = self.widths.full, self.widths.masked
 
-        def frame(first: Reg, mask: Mask) -> Frame:
+        def frame(first: Reg, mask: Mask) -> VectorFrame:
             local_ids = [*ids[:axis], w.add(start, first), *ids[axis:]]
-            return Frame(context, mask, local_ids, w.add(slot, first) if slot else None)
+            return VectorFrame(context, mask, local_ids, w.add(slot, first) if slot else None)
 
         def run_full(begin: Reg, end: Reg) -> Reg:
             if end.number is not None and begin.number is not None:
@@ -213,7 +211,7 @@ class Nest:
 
         w.loop([constant(0), low], segment)
 
-    def _interior(self, first: Frame, length: Reg) -> tuple[Reg, Reg]:
+    def _interior(self, first: VectorFrame, length: Reg) -> tuple[Reg, Reg]:
         """Where it starts and stops, counted from the row's first item."""
         w, low, high = self.w, constant(0), length
         for moving, fixed, margin, is_upper in self.limits:

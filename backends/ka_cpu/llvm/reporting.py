@@ -8,13 +8,13 @@ from ka.abi.block import TAG_WORD
 from ka.abi.reports import FAULT_CLAIM, PRINT_RECORDS, PRINT_USED, PRINT_WORDS
 from ka.ir import BOOL, I32, I64, Op, Param, Value
 from ka_cpu.analysis.lanes import UNIT
-from ka_cpu.llvm.frame import Frame
+from ka_cpu.llvm.frame import VectorFrame
 from ka_cpu.llvm.writer import MAX_LANES, Reg, Writer, constant
 
 _SAFE_STRIDE = 1 << 48  # no vector's indices can wrap round and back into an array
 
 
-def check(frame: Frame, op: Op) -> None:
+def check(frame: VectorFrame, op: Op) -> None:
     """Indices with a stride are tested on the first and the last active lane alone."""
     w, mask = frame.w, frame.mask
     scalars, vectors, strided = _conditions(frame, op.args[0])
@@ -26,7 +26,7 @@ def check(frame: Frame, op: Op) -> None:
         if vectors:
             failing = w.binary("or", failing, w.bits(w.invert(w.all_of(vectors))))
         for index, extent in strided:
-            args = [frame.get(index), frame.stride(frame.lanes.stride(index)), frame.get(extent)]
+            args = [frame.get(index), frame.stride(index), frame.get(extent)]
             failing = w.binary("or", failing, w.call(w.module.helper("outside", [I64] * 3, _outside), args, failing))
         failing = w.binary("and", failing, mask.bits)
         if any(frame.lanes.stride(index) != UNIT for index, _ in strided):
@@ -38,7 +38,7 @@ def check(frame: Frame, op: Op) -> None:
     w.start(good)
 
 
-def surely_holds(frame: Frame, ok: Value) -> Reg:
+def surely_holds(frame: VectorFrame, ok: Value) -> Reg:
     """A scalar: true only if `ok` is in every active lane."""
     w = frame.w
     scalars, vectors, strided = _conditions(frame, ok)
@@ -47,7 +47,7 @@ def surely_holds(frame: Frame, ok: Value) -> Reg:
     return w.all_of([*scalars, *ends, *lanewise])
 
 
-def _conditions(frame: Frame, ok: Value) -> tuple[list[Reg], list[Reg], list[tuple[Value, Value]]]:
+def _conditions(frame: VectorFrame, ok: Value) -> tuple[list[Reg], list[Reg], list[tuple[Value, Value]]]:
     """The parts of a conjunction: scalars, vectors, and indices that have a stride with their extents."""
     parts: list[Reg] = []
     strided = []
@@ -59,7 +59,7 @@ def _conditions(frame: Frame, ok: Value) -> tuple[list[Reg], list[Reg], list[tup
             pending += op.args
         elif op and op.name == "bounds":
             for index, extent in zip(op.args[::2], op.args[1::2]):
-                if frame.lanes.stride(index) and frame.lanes.is_uniform(extent):
+                if frame.lanes.is_strided(index) and frame.lanes.is_uniform(extent):
                     strided.append((index, extent))
                 else:
                     parts.append(frame.inside(index, extent))
@@ -68,9 +68,9 @@ def _conditions(frame: Frame, ok: Value) -> tuple[list[Reg], list[Reg], list[tup
     return [part for part in parts if part.lanes == 1], [part for part in parts if part.lanes > 1], strided
 
 
-def _ends_inside(frame: Frame, index: Value, extent: Value) -> Reg:
+def _ends_inside(frame: VectorFrame, index: Value, extent: Value) -> Reg:
     w, mask, limit = frame.w, frame.mask, frame.get(extent)
-    stride = frame.stride(frame.lanes.stride(index))
+    stride = frame.stride(index)
     is_safe = stride.number is not None and abs(stride.number) < _SAFE_STRIDE
     if mask.is_full and is_safe and stride.number > 0:
         return w.compare("ult", frame.get(index), w.intrinsic("usub.sat", limit, w.mul(stride, frame.width - 1)))
@@ -89,7 +89,7 @@ def _outside(w: Writer, first: Reg, stride: Reg, extent: Reg) -> Reg:
     return w.count(constant(0), constant(MAX_LANES), one, initial=[constant(0)])[0]
 
 
-def _write_record(frame: Frame, record: Reg, site: int, payload: Sequence[Value], lane: Reg) -> None:
+def _write_record(frame: VectorFrame, record: Reg, site: int, payload: Sequence[Value], lane: Reg) -> None:
     w, context = frame.w, frame.context
 
     def reloaded(word: int) -> Reg:  # rather than held in a register all along
@@ -101,7 +101,7 @@ def _write_record(frame: Frame, record: Reg, site: int, payload: Sequence[Value]
         w.store(word, w.offset(record, slot))
 
 
-def print_(frame: Frame, op: Op) -> None:
+def print_(frame: VectorFrame, op: Op) -> None:
     w, reports, length = frame.w, frame.context.reports, 1 + len(op.args)
 
     def one(lane: Reg) -> None:
@@ -114,14 +114,14 @@ def print_(frame: Frame, op: Op) -> None:
     _each_lane(frame, one)
 
 
-def _each_lane(frame: Frame, body: Callable[[Reg], None]) -> None:
+def _each_lane(frame: VectorFrame, body: Callable[[Reg], None]) -> None:
     if frame.width == 1:
         body(constant(0))
     else:
         frame.w.each_bit(frame.mask.bits, body)
 
 
-def poll(frame: Frame) -> None:
+def poll(frame: VectorFrame) -> None:
     """Give up if another thread has faulted: this one may be waiting for it."""
     w = frame.w
     faulted = w.effect(I64, 1, f"load atomic i64, {w.offset(frame.context.reports, FAULT_CLAIM)} monotonic, align 8")

@@ -1,12 +1,7 @@
 """Splits a kernel at its collectives into loops over the group's items.
 
-The result's body runs once a group, on scalars. It holds the control flow round the collectives, and three new ops:
-
-    items()         one block, run for every item of the group
-    fold()          the elements of the local array `memory`, combined by `attr`
-    scan()          replaces `memory` by its running sum
-
-A value that a later `items` needs is computed again if that is cheap, and else kept in memory.
+The result's body runs once a group, on scalars. It holds the control flow round the collectives, and the ops `items`,
+`fold` and `scan`. A value that a later `items` needs is computed again if that is cheap, and else kept in memory.
 """
 
 from __future__ import annotations
@@ -15,10 +10,9 @@ import math
 from collections.abc import Callable, Sequence
 
 from ka.ir import BOOL, Block, Const, Kernel, Memory, Op, Param, Rewriter, Scope, Value, const
+from ka.ir.hints import LEAST, USUALLY
 from ka.ir.ops import COLLECTIVES, IDS, PURE
-from ka_cpu.analysis.lanes import USUALLY
 
-LEAST = "least"  # the `attr` of a `group_reduce` of int64s that works for any number of items
 TRUE = const(True, BOOL)
 _CHEAP = IDS | {"add", "sub", "mul", "neg", "shl", "shr", "and", "or", "not", "eq", "ne", "lt", "le", "bounds", "cast"}
 _MAX_RECOMPUTED = 40
@@ -28,7 +22,7 @@ def split_at_collectives(kernel: Kernel, is_uniform: Callable[[Value], bool]) ->
     return _Splitter(kernel, is_uniform).split()
 
 
-class _Region:
+class _ItemsBody:
     """The block of one `items`, and what the old values are called there."""
 
     def __init__(self) -> None:
@@ -41,11 +35,11 @@ class _Splitter(Rewriter):
     def __init__(self, source: Kernel, is_uniform: Callable[[Value], bool]) -> None:
         super().__init__(source)
         self._is_uniform = is_uniform
-        self.region = _Region()
+        self.region = _ItemsBody()
         self.after_barrier = False
         self.shared: dict[Value, Value] = {}  # defined outside every `items`
         self.cost: dict[Value, int] = {}  # of the values that are computed wherever they are needed
-        self.home: dict[Value, _Region] = {}
+        self.home: dict[Value, _ItemsBody] = {}
         self.kept: dict[Value, Memory] = {}
 
     def split(self) -> Kernel:
@@ -58,7 +52,7 @@ class _Splitter(Rewriter):
                 self.after_barrier = True
             elif op.name in COLLECTIVES:
                 self._group_op(op)
-            elif op.blocks and any(inner.name in COLLECTIVES for inner in op.walk()):
+            elif op.blocks and any(COLLECTIVES & inner.op_names() for inner in op.blocks):
                 self._control(op)
             elif op.name not in PURE or not self._defer(op):
                 self._add_to_region(op)
@@ -134,7 +128,7 @@ class _Splitter(Rewriter):
                 self.store(target, (), value)
         if moves or self.region.has_work:
             self.emit("items", blocks=[self.region.block])
-        self.region, self.after_barrier = _Region(), False
+        self.region, self.after_barrier = _ItemsBody(), False
         return [
             self.load(target, ()) if target else self.shared.get(value, value)
             for value, slot, target in zip(values, slots, targets)
@@ -160,7 +154,7 @@ class _Splitter(Rewriter):
 
     def _group_op(self, op: Op) -> None:
         if op.attr == "or" and op.result.type is BOOL:
-            return self._vote(op)
+            return self._any(op)
         if op.attr == LEAST:
             return self._least(op)
         assert self.kernel.workgroup
@@ -191,16 +185,16 @@ class _Splitter(Rewriter):
         self._close()
         self.shared[op.result] = self.load(least, ())
 
-    def _vote(self, op: Op) -> None:
-        raised = _cell(op.result, Scope.LOCAL)
-        self.store(raised, (), const(False, BOOL))
+    def _any(self, op: Op) -> None:
+        found = _cell(op.result, Scope.LOCAL)
+        self.store(found, (), const(False, BOOL))
         self.region.has_work = True
         with self.inside(self.region.block):
-            calm = self.op("not", self._fetch(op.args[0]))
-            alarm = self.build((), lambda: self.when(self.op("not", calm), lambda: self.store(raised, (), TRUE)))
-            self.emit("if", [calm], attr=USUALLY, blocks=[Block(), alarm])
+            is_clear = self.op("not", self._fetch(op.args[0]))
+            record = self.build((), lambda: self.when(self.op("not", is_clear), lambda: self.store(found, (), TRUE)))
+            self.emit("if", [is_clear], attr=USUALLY, blocks=[Block(), record])
         self._close()
-        self.shared[op.result] = self.load(raised, ())
+        self.shared[op.result] = self.load(found, ())
 
 
 def _cell(value: Value, scope: Scope) -> Memory:

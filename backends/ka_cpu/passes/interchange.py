@@ -9,9 +9,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from ka.ir import BOOL, I64, Block, Kernel, Op, Rewriter, Scope, Value, const
+from ka.ir.hints import LEAST, USUALLY
 from ka.ir.ops import PURE
-from ka_cpu.analysis.lanes import UNIT, USUALLY, Lanes, hot_blocks
-from ka_cpu.passes.groups import LEAST
+from ka_cpu.analysis.lanes import UNIT, Lanes, hot_blocks
 
 _FAR = 32  # elements from one trip to the next
 _CARRIED_PER_ACCESS = 4  # each carried value costs a load and a store a trip
@@ -46,7 +46,7 @@ def _marching_accesses(loop: Op, lanes: Lanes) -> int:
         elif op.memory and op.memory.scope is Scope.GLOBAL and op.indices and lanes.access_stride(op) == UNIT:
             is_transposed = op.memory.strides[0] is const(1)
             *outer, inner = op.indices[::-1] if is_transposed else op.indices
-            terms = lanes.linear(inner).terms
+            terms = lanes.forms[inner].terms
             jumps = any(term in moving and (term is not counter or abs(n) >= _FAR) for term, n in terms.items())
             count += jumps or not moving.isdisjoint(outer)
     return count

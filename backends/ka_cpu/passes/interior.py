@@ -9,19 +9,20 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from ka.compiler.analysis.affine import Form
+from ka.compiler.analysis.linear import ZERO
 from ka.compiler.passes.dead_code import remove_dead_code
 from ka.ir import BOOL, I64, Block, Kernel, Op, Param, Rewriter, Value, const
-from ka_cpu.analysis.lanes import UNIT, Lanes, Linear, small_values
+from ka_cpu.analysis.lanes import UNIT, Lanes, is_small, small_values
 
 _FAR = 100  # a constant from here on is taken for the far end of a row
-_ZERO = Linear({}, 0)
 
 
-class Limit(NamedTuple):
+class InteriorLimit(NamedTuple):
     """`moving + margin <= fixed` if it is an upper one, else `moving - margin >= fixed`."""
 
-    moving: Linear
-    fixed: Linear
+    moving: Form
+    fixed: Form
     margin: int
     is_upper: bool
 
@@ -33,7 +34,7 @@ def with_interior(kernel: Kernel, lanes: Lanes) -> Kernel:
         return kernel
     interior = remove_dead_code(specialiser.run())
     body = Block()
-    body.ops.append(Op("versions", (), attr=specialiser.limits, blocks=[interior.body, kernel.body]))
+    body.ops.append(Op("versions", (), attr=tuple(specialiser.limits), blocks=[interior.body, kernel.body]))
     return kernel.with_body(body)
 
 
@@ -42,7 +43,7 @@ class _Specialiser(Rewriter):
         super().__init__(source)
         self.lanes = lanes
         self.small = small_values(source)
-        self.limits: list[Limit] = []
+        self.limits: list[InteriorLimit] = []
 
     def rewrite(self, op: Op, args: list[Value]) -> Sequence[Value]:
         if op.name == "if" and args[0] in (const(True, BOOL), const(False, BOOL)):
@@ -53,13 +54,13 @@ class _Specialiser(Rewriter):
         self.limits += limits
         return [self.op("sub", *args) if outcome is None else self.new(outcome)]
 
-    def _known_ahead(self, value: Value) -> Linear | None:
+    def _known_ahead(self, value: Value) -> Form | None:
         """Its form, if it can be computed before the body runs."""
-        form = self.lanes.linear(value)
+        form = self.lanes.forms[value]
         is_simple = all(isinstance(term, Param) or (term.op and term in self.small) for term in form.terms)
         return form if is_simple else None
 
-    def guess(self, op: Op) -> tuple[list[Limit], Value | None] | None:
+    def guess(self, op: Op) -> tuple[list[InteriorLimit], Value | None] | None:
         """Limits within which the op has a simple outcome, and that; None stands for the operands' difference."""
         if op.name not in ("mod", "min", "max", "lt", "le", "eq", "ne") or op.args[0].type is not I64:
             return None
@@ -72,24 +73,24 @@ class _Specialiser(Rewriter):
             return None
         if op.name == "mod":
             return self._guess_remainder(value, moving, fixed)
-        if not moving.is_small(self.small):
+        if not is_small(moving, self.small):
             return None
         if op.name in ("min", "max"):
-            return [Limit(moving, fixed, 0, op.name == "min")], value
-        is_far = fixed.offset >= _FAR or any(factor > 0 for factor in fixed.terms.values())
+            return [InteriorLimit(moving, fixed, 0, op.name == "min")], value
+        is_far = fixed.constant >= _FAR or any(factor > 0 for factor in fixed.terms.values())
         if op.name in ("eq", "ne"):
-            return [Limit(moving, fixed, 1, is_far)], const(op.name == "ne", BOOL)
+            return [InteriorLimit(moving, fixed, 1, is_far)], const(op.name == "ne", BOOL)
         holds = is_far != swapped
-        return [Limit(moving, fixed, int(holds == (op.name == "lt")), is_far)], const(holds, BOOL)
+        return [InteriorLimit(moving, fixed, int(holds == (op.name == "lt")), is_far)], const(holds, BOOL)
 
-    def _guess_remainder(self, value: Value, moving: Linear, period: Linear) -> tuple[list[Limit], Value | None] | None:
-        limits: list[Limit] = []
+    def _guess_remainder(
+        self, value: Value, moving: Form, period: Form
+    ) -> tuple[list[InteriorLimit], Value | None] | None:
+        limits: list[InteriorLimit] = []
         outcome: Value | None = value
         if period.terms and period.terms.items() <= moving.terms.items():  # as in (i + n - 1) % n
-            terms = {term: factor for term, factor in moving.terms.items() if term not in period.terms}
-            moving, outcome = Linear(terms, moving.offset - period.offset), None
-            room = Linear({term: -factor for term, factor in period.terms.items()}, (1 << 63) - 1 - period.offset)
-            limits.append(Limit(moving, room, 0, True))
-        if not moving.is_small(self.small) or not (period.terms or period.offset >= _FAR):
+            moving, outcome = moving - period, None
+            limits.append(InteriorLimit(moving, -period + ((1 << 63) - 1), 0, True))
+        if not is_small(moving, self.small) or not (period.terms or period.constant >= _FAR):
             return None
-        return [*limits, Limit(moving, _ZERO, 0, False), Limit(moving, period, 1, True)], outcome
+        return [*limits, InteriorLimit(moving, ZERO, 0, False), InteriorLimit(moving, period, 1, True)], outcome

@@ -9,20 +9,20 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ka.ir import Kernel, Op, Rewriter, Value
+from ka.ir.hints import RESCAN, USUALLY, VERSIONED
 from ka.ir.ops import COLLECTIVES
-from ka_cpu.analysis.lanes import USUALLY
 
 _MAX_COPIED = 150  # ops
 
 
-def add_votes(kernel: Kernel) -> Kernel:
-    return _Voter(kernel).run() if any(_usual_outcome(op) is not None for op in kernel.body.walk()) else kernel
+def unmask_loops(kernel: Kernel) -> Kernel:
+    return _Unmasker(kernel).run() if any(_usual_outcome(op) is not None for op in kernel.body.walk()) else kernel
 
 
 def _usually_holds(test: Value, depth: int = 8) -> bool:
     op = test.op
-    if op and op.name in ("and", "or") and depth:
-        return (all if op.name == "and" else any)(_usually_holds(arg, depth - 1) for arg in op.args)
+    if op and op.name == "and" and depth:
+        return all(_usually_holds(arg, depth - 1) for arg in op.args)
     return bool(op and op.name in ("bounds", "in_range"))
 
 
@@ -30,15 +30,16 @@ def _usual_outcome(op: Op) -> bool | None:
     if op.name != "if":
         return None
     test = op.args[0]
-    negation = test.op if test.op and test.op.name == "not" else None
-    if not _usually_holds(negation.args[0] if negation else test):
+    negated = test.op.args[0] if test.op and test.op.name == "not" else None
+    if op.attr not in (VERSIONED, RESCAN) and not _usually_holds(negated or test):
         return None
-    names = {inner.name for inner in op.walk()}
-    is_short = sum(1 for _ in op.blocks[bool(negation)].walk()) <= _MAX_COPIED
-    return not negation if "for" in names and is_short and names.isdisjoint(COLLECTIVES) else None
+    outcome = op.attr == VERSIONED or not (op.attr == RESCAN or negated)
+    names = op.blocks[0].op_names() | op.blocks[1].op_names()
+    is_short = sum(1 for _ in op.blocks[not outcome].walk()) <= _MAX_COPIED
+    return outcome if "for" in names and is_short and names.isdisjoint(COLLECTIVES) else None
 
 
-class _Voter(Rewriter):
+class _Unmasker(Rewriter):
     def rewrite(self, op: Op, args: list[Value]) -> Sequence[Value]:
         outcome = _usual_outcome(op)
         if outcome is None:

@@ -9,8 +9,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ka.ir import BOOL, I64, Const, Kernel, Op, Param, Rewriter, Value, const
+from ka.ir.hints import FIRST_LANE, USUALLY
 from ka.ir.ops import PURE
-from ka_cpu.analysis.lanes import FIRST_LANE, UNIT, USUALLY, Lanes
+from ka_cpu.analysis.lanes import UNIT, Lanes
 
 _SHORTEST_ROW = 32
 _MAX_DIVISIONS = 8
@@ -18,7 +19,7 @@ _MAX_DIVISIONS = 8
 
 def unravel(kernel: Kernel, axis: int) -> Kernel:
     """Gives `kernel` itself if it splits no id. The result is valid only where the body runs a vector at a time."""
-    if not any(op.name == "floordiv" for op in kernel.body.walk()):
+    if "floordiv" not in kernel.body.op_names():
         return kernel
     return _Unraveller(kernel, axis).run()
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 from collections import deque
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,10 +25,15 @@ class HostBuffer(NamedTuple):
     nbytes: int
 
 
+@cache
+def _cache_lines(count: int) -> Any:
+    return ctypes.c_char * (64 * count)
+
+
 def address_of(array: np.ndarray[Any, Any]) -> int:
     """Of a contiguous array. `array.ctypes.data` takes several times as long."""
     try:
-        return ctypes.addressof(ctypes.c_char.from_buffer(array))
+        return ctypes.addressof(ctypes.c_char.from_buffer(array.data))
     except (TypeError, ValueError):  # it is read-only or empty
         return array.ctypes.data
 
@@ -61,9 +67,12 @@ class Allocator:
         self._largest = 0  # of the buffers so far, which bounds the spare ones' sum
 
     def allocate(self, nbytes: int) -> Allocation:
+        if nbytes <= _PAGE:  # ctypes gives the memory and its address in a fifth of NumPy's time
+            small = _cache_lines((nbytes + 126) // 64)()
+            return Allocation(ctypes.addressof(small) + 63 & -64, nbytes, small)
         if nbytes < _RECYCLED_FROM:
-            owner = np.empty(nbytes + 63, np.uint8)
-            return Allocation(address_of(owner) + 63 & -64, nbytes, owner)
+            owner, address, _ = new_buffer(nbytes)
+            return Allocation(address, nbytes, owner)
         size = nbytes + -nbytes % _PAGE
         buffer = self._reuse(size)
         if buffer is None:

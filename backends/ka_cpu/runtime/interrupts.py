@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import signal
 import threading
+from _signal import getsignal  # type: ignore[import-not-found]  # the public wrapper takes microseconds
 from collections.abc import Callable
 from functools import cache
 
@@ -26,7 +27,7 @@ def _handler() -> int:
 def _may_interrupt() -> bool:
     """A program with a handler of its own may go on, so its launches end."""
     is_main = threading.current_thread() is threading.main_thread()
-    return is_main and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    return is_main and getsignal(signal.SIGINT) is signal.default_int_handler
 
 
 def _raise_if_interrupted() -> None:

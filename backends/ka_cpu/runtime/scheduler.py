@@ -41,7 +41,7 @@ class NativeDriver:
         self.unlock = ctypes.PYFUNCTYPE(None, _WORD)(addresses["unlock"])
 
 
-class Scheduler:
+class LaunchScheduler:
     """Everything but `collect` needs the lock, which `with scheduler:` takes."""
 
     def __init__(self) -> None:
@@ -177,4 +177,4 @@ class Scheduler:
         return self._pending.pop(threading.get_ident(), None) if self._pending else None
 
 
-scheduler = Scheduler()
+scheduler = LaunchScheduler()

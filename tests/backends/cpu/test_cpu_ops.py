@@ -10,7 +10,6 @@ from cpu_support import run_ir
 from ka.ir import F16, F32, F64, Axis, Builder, Kernel, Memory, Type, const
 from ka.ir.ops import ELEMENTWISE
 from ka_cpu.analysis import widths
-from ka_cpu.llvm.arithmetic import INLINE_FLOAT_OPS
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 FLOATS = [
@@ -72,7 +71,7 @@ def evaluate(level, inputs, build):
 def test_binary_and_unary_ops(level, type):
     type = Type(type)
     names = [name for name, op in ELEMENTWISE.items() if type.kind in op.kinds and op.arity < 3]
-    names = [name for name in names if not type.is_float or name in INLINE_FLOAT_OPS - {"mul_zero"} | {"fmod"}]
+    names = [name for name in names if not type.is_float or name in widths.INLINE_FLOAT_OPS - {"mul_zero"} | {"fmod"}]
     a, b = (np.array(side) for side in zip(*itertools.product(edges(type), repeat=2)))
     by_constant = list(itertools.product(["floordiv", "mod"], [7, 8, type.wrap(-3)])) if type.is_integer else []
 

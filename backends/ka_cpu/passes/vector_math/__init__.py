@@ -20,7 +20,7 @@ def expand_math(kernel: Kernel, has_fma: bool) -> Kernel:
 
     The inline forms owe their accuracy to fused multiply-adds, so a CPU without them gets none.
     """
-    if not any(op.name in _FUNCTIONS for op in kernel.body.walk()):
+    if _FUNCTIONS.isdisjoint(kernel.body.op_names()):
         return kernel
     return _Expander(kernel, has_fma).run()
 
@@ -32,16 +32,16 @@ class _Expander(Rewriter):
 
     def rewrite(self, op: Op, args: list[Value]) -> Sequence[Value]:
         if op.name in _MODULES and self.has_fma:
-            from ka_cpu.passes.vector_math.number import Number
+            from ka_cpu.passes.vector_math.values import MathValue
 
             module = import_module(f"{__name__}.{_MODULES[op.name]}")
-            formula: Callable[..., Number] = getattr(module, "power" if op.name == "pow" else op.name)
-            return [formula(*(Number(self, arg) for arg in args)).value]
+            function: Callable[..., MathValue] = getattr(module, "power" if op.name == "pow" else op.name)
+            return [function(*(MathValue(self, arg) for arg in args)).value]
         if op.name in _FUNCTIONS and op.result.type is F32:  # some of libm's float32 forms are over 4 ULP
             return [self.cast(self.op(op.name, *(self.cast(arg, F64) for arg in args)), F32)]
         if op.name == "cbrt":
             from ka_cpu.passes.vector_math.logarithms import refined_cbrt
-            from ka_cpu.passes.vector_math.number import Number
+            from ka_cpu.passes.vector_math.values import MathValue
 
-            return [refined_cbrt(Number(self, args[0])).value]
+            return [refined_cbrt(MathValue(self, args[0])).value]
         return self.copy(op, args)

@@ -9,18 +9,18 @@ from typing import TypeAlias
 from ka.ir import F32, I32, I64, U32, U64, Builder, Type, Value, const
 from ka_cpu.passes.vector_math.coefficients import COEFFICIENTS
 
-Operand: TypeAlias = "Number | float"
+Operand: TypeAlias = "MathValue | float"
 _LONGEST_CHAIN = 9  # longer polynomials are split in two, to halve their latency
 
 
-def _operator(name: str, swapped: bool = False) -> Callable[[Number, Operand], Number]:
-    def apply(self: Number, other: Operand) -> Number:
+def _operator(name: str, swapped: bool = False) -> Callable[[MathValue, Operand], MathValue]:
+    def apply(self: MathValue, other: Operand) -> MathValue:
         return self.like(other).op(name, self) if swapped else self.op(name, other)
 
     return apply
 
 
-class Number:
+class MathValue:
     """Plain operands take the type of the other one. The backend may fuse `a * b + c`; `fma` always does."""
 
     __slots__ = ("builder", "value")
@@ -38,36 +38,36 @@ class Number:
     __lshift__, __rshift__ = _operator("shl"), _operator("shr")
     equals, differs = _operator("eq"), _operator("ne")
 
-    def __neg__(self) -> Number:
+    def __neg__(self) -> MathValue:
         return self.op("neg")
 
-    def __abs__(self) -> Number:
+    def __abs__(self) -> MathValue:
         return self.op("abs")
 
-    def like(self, other: Operand) -> Number:
-        return other if isinstance(other, Number) else Number(self.builder, const(other, self.value.type))
+    def like(self, other: Operand) -> MathValue:
+        return other if isinstance(other, MathValue) else MathValue(self.builder, const(other, self.value.type))
 
-    def op(self, name: str, *others: Operand) -> Number:
-        return Number(self.builder, self.builder.op(name, self.value, *(self.like(other).value for other in others)))
+    def op(self, name: str, *others: Operand) -> MathValue:
+        return MathValue(self.builder, self.builder.op(name, self.value, *(self.like(other).value for other in others)))
 
-    def fma(self, factor: Operand, addend: Operand) -> Number:
+    def fma(self, factor: Operand, addend: Operand) -> MathValue:
         return self.op("fma", factor, addend)
 
-    def cast(self, to: Type) -> Number:
-        return Number(self.builder, self.builder.cast(self.value, to))
+    def cast(self, to: Type) -> MathValue:
+        return MathValue(self.builder, self.builder.cast(self.value, to))
 
-    def bitcast(self, to: Type) -> Number:
-        return Number(self.builder, self.builder.bitcast(self.value, to))
+    def bitcast(self, to: Type) -> MathValue:
+        return MathValue(self.builder, self.builder.bitcast(self.value, to))
 
-    def unless(self, condition: Number, other: Operand) -> Number:
+    def unless(self, condition: MathValue, other: Operand) -> MathValue:
         """`other` where the condition holds."""
-        return Number(self.builder, self.builder.select(condition.value, self.like(other).value, self.value))
+        return MathValue(self.builder, self.builder.select(condition.value, self.like(other).value, self.value))
 
     # The IR's own min and max cost several instructions on x86. These cost one, and keep a NaN too.
-    def at_most(self, limit: Operand) -> Number:
+    def at_most(self, limit: Operand) -> MathValue:
         return self.unless(self > limit, limit)
 
-    def at_least(self, limit: Operand) -> Number:
+    def at_least(self, limit: Operand) -> MathValue:
         return self.unless(self < limit, limit)
 
     def pick(self, narrow: float, wide: float) -> float:
@@ -87,27 +87,27 @@ class Number:
         """Adding this rounds to an integer, and leaves that in the sum's low bits."""
         return 1.5 * 2.0**self.fraction_bits
 
-    def bits(self) -> Number:
+    def bits(self) -> MathValue:
         return self.bitcast(U32 if self.value.type is F32 else U64)
 
-    def signed_bits(self) -> Number:
+    def signed_bits(self) -> MathValue:
         return self.bitcast(I32 if self.value.type is F32 else I64)
 
-    def from_bits(self, bits: Number) -> Number:
+    def from_bits(self, bits: MathValue) -> MathValue:
         return bits.bitcast(self.value.type)
 
-    def power_of_two(self, biased: Number) -> Number:
+    def power_of_two(self, biased: MathValue) -> MathValue:
         """From an integer whose low bits are the biased exponent."""
         return self.from_bits(biased << self.fraction_bits)
 
-    def negated_by(self, bits: Number) -> Number:
+    def negated_by(self, bits: MathValue) -> MathValue:
         """Negated where the top bit of `bits` is set."""
         return self.from_bits(self.bits() ^ (bits & 1 << self.value.type.bits - 1))
 
-    def signed_as(self, other: Number) -> Number:
+    def signed_as(self, other: MathValue) -> MathValue:
         return self.op("copysign", other)
 
-    def is_infinite(self) -> Number:
+    def is_infinite(self) -> MathValue:
         return abs(self).equals(math.inf)
 
     def split(self, high: float, low: float) -> tuple[float, float, float]:
@@ -116,16 +116,16 @@ class Number:
         second = const(high - first + low, self.value.type).value
         return first, second, high - first - second + low
 
-    def exact_product(self, other: Operand) -> tuple[Number, Number]:
+    def exact_product(self, other: Operand) -> tuple[MathValue, MathValue]:
         """The rounded product and its error. Written as an fma, the product cannot be fused into a later sum."""
         product = self.fma(other, 0.0)
         return product, self.fma(other, -product)
 
-    def exact_sum(self, smaller: Operand) -> tuple[Number, Number]:
+    def exact_sum(self, smaller: Operand) -> tuple[MathValue, MathValue]:
         total = self + smaller
         return total, (self - total) + smaller
 
-    def polynomial(self, name: str, bits: int | None = None) -> Number:
+    def polynomial(self, name: str, bits: int | None = None) -> MathValue:
         """The fitted polynomial of that name, with the accuracy of this type or of a narrower one."""
         terms = COEFFICIENTS[name, bits or self.value.type.bits]
         if len(terms) <= _LONGEST_CHAIN:
@@ -134,12 +134,12 @@ class Number:
         rest = square._horner(terms[3::2]).fma(self, square._horner(terms[2::2]))
         return rest.fma(self, terms[1]).fma(self, terms[0])
 
-    def _horner(self, terms: tuple[float, ...]) -> Number:
+    def _horner(self, terms: tuple[float, ...]) -> MathValue:
         total = self.like(terms[-1])
         for term in terms[-2::-1]:
             total = total.fma(self, term)
         return total
 
-    def odd_polynomial(self, name: str) -> Number:
+    def odd_polynomial(self, name: str) -> MathValue:
         square = self * self
         return (square * self).fma(square.polynomial(name), self)

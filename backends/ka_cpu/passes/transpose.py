@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from ka.ir import Block, Const, Kernel, Memory, Rewriter, Scope, Value, const
 from ka_cpu.analysis.lanes import UNIFORM, UNIT, Lanes, hot_blocks
-from ka_cpu.llvm.context import used_values
 
 _TRIPS = 8  # what a loop multiplies its accesses by
 
@@ -17,7 +16,7 @@ class Transposed(NamedTuple):
     unit_strides: list[Value]  # of the original kernel, which this one takes to be 1
 
 
-def transposed(kernel: Kernel) -> Transposed | None:
+def transpose(kernel: Kernel) -> Transposed | None:
     """None unless that at least halves the accesses that go lane by lane."""
     arrays = kernel.memories(Scope.GLOBAL)
     if all(array.ndim < 2 for array in arrays):
@@ -25,7 +24,7 @@ def transposed(kernel: Kernel) -> Transposed | None:
     before = _scattered(kernel.body, Lanes(kernel, len(kernel.axes) - 1, False))
     if not before:
         return None
-    used = used_values(kernel)
+    used = kernel.body.used_values()
     turned = {
         array: _in_fortran_order(array)
         for array in arrays
