@@ -138,8 +138,8 @@ class Watchlist:
         if allocation not in self._allocations:
             allocation.watchers += 1
             self._allocations.add(allocation)
-            if allocation.shared and (recorder := self._recorder()) and recorder in watching:
-                enrol(recorder, watching_shared, True)
+        if allocation.shared and (recorder := self._recorder()) and recorder in watching:
+            enrol(recorder, watching_shared, True)
 
     def clear(self) -> None:
         while self._allocations:

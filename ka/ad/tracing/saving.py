@@ -39,7 +39,7 @@ def compact_copy(array: Array) -> Array:
     return view_of(copy, 0, array.shape, tuple(new if old else 0 for new, old in zip(copy.strides, array.strides)))
 
 
-def _replace(array: Array, users: list[Callable[[Array], None]]) -> None:
+def _give_copy(array: Array, users: list[Callable[[Array], None]]) -> None:
     copy = compact_copy(array)
     for replace in users:
         replace(copy)
@@ -90,13 +90,13 @@ class Saver:
             return
         views = watched.views
         if (key := view_key(written)) in views:  # as in most time loops
-            _replace(*views[key])
+            _give_copy(*views[key])
             del views[key]
         if views:
             low, high = span_of(written)
             if low < watched.high and watched.low < high:
                 for key in [key for key, (array, _) in views.items() if overlap.shares(array, written)]:
-                    _replace(*views[key])
+                    _give_copy(*views[key])
                     del views[key]
         if not views:
             del self._watched[allocation_of(written)]
@@ -108,7 +108,7 @@ class Saver:
     def save_allocation(self, allocation: Allocation) -> None:
         if watched := self._watched.get(allocation):
             for array, users in list(watched.views.values()):
-                _replace(array, users)
+                _give_copy(array, users)
             self._watched.pop(allocation, None)
 
     def save_all(self) -> None:

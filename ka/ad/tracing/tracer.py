@@ -1,7 +1,7 @@
 """What forward and reverse tracers share: finding what a launch differentiates, and passing it on to the next one out.
 
-Note: nesting. A tracer turns a launch into launches of derivative stages, which it runs under the tracer that was
-open before it. That one differentiates them in turn, so second derivatives need no code of their own.
+Note: nesting. A tracer turns a launch into launches of its derivatives, and submits them to the recorder below.
+If that is a tracer it differentiates them in turn, so second derivatives need no code of their own.
 """
 
 from __future__ import annotations
