@@ -23,7 +23,7 @@ from ka_debug.arithmetic import WEAK, Fault, convert, promote, strong
 from ka_debug.hooks import Hooks
 from ka_debug.items import Grid, Item
 from ka_debug.races import Races, granule_of
-from ka_debug.scheduler import Abandoned, Scheduler
+from ka_debug.scheduler import Abandoned, GroupScheduler
 from ka_debug.views import Array, CheckedArray, WatchedMemory, number
 
 Stack = tuple[tuple[CodeType, int], ...]  # the user's running calls and their instructions, innermost first
@@ -37,7 +37,7 @@ class _GroupRequest(NamedTuple):
 
 class PythonLaunch:
     running: RunningItem
-    scheduler: Scheduler[RunningItem]
+    scheduler: GroupScheduler[RunningItem]
 
     def __init__(self, function: Callable[..., Any], arguments: PythonArguments, grid: Grid) -> None:
         self.grid = grid
@@ -63,7 +63,7 @@ class PythonLaunch:
         for items in self.grid.items_by_group(with_padding):
             self.phase += 1
             self.local_arrays = {}
-            self.scheduler = Scheduler([RunningItem(self, item) for item in items], self._run_item, self._meet)
+            self.scheduler = GroupScheduler([RunningItem(self, item) for item in items], self._run_item, self._meet)
             self.scheduler.run()
 
     def _run_item(self, member: RunningItem) -> None:

@@ -29,7 +29,7 @@ class _Turn(Generic[_Member]):
         self.go = threading.Semaphore(0)
 
 
-class Scheduler(Generic[_Member]):
+class GroupScheduler(Generic[_Member]):
     """`run_item(member)` runs one item. `meet(members, requests)` gives the answers, once all that are left wait."""
 
     def __init__(
