@@ -37,7 +37,7 @@ def interpreter():
 def gathering_interpreter(interpreter):
     """One that passes for a GPU, so that it runs the adjoints that GPUs get, and finds their races."""
     device = type(interpreter.device)()
-    device.is_host = False
+    device.is_host, device.is_gpu = False, True
     return type(interpreter)("gathering interpreter", device)
 
 
