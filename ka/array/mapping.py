@@ -122,9 +122,10 @@ def _plan(rule: Rule, out: Any, *described: Any) -> _MapPlan:
         views[n + 1] = arrays[n][:2], (geometry.picked(extents, varying), geometry.picked(own, varying))
     converters |= {n: _viewer(*taken) for n, (own_layout, taken) in views.items() if taken != own_layout}
     types = tuple([None if to is None else to.type for to in loop.types])
-    tile = _CROSSING_TILE[backend.device.is_gpu] if is_crossed else None
+    tile = _CROSSING_TILE[backend.device.is_gpu]
+    is_crossed = is_crossed and math.prod(tile) <= backend.limits.workgroup_items
     made = _kernel(types, tuple(axes), result, loop.function is None, is_crossed and backend.device.is_host)
-    bound = made.bind(None, tile, extents[outer:])
+    bound = made.bind(None, tile if is_crossed else None, extents[outer:])
     launch = _nothing if 0 in shape else _repeated(bound, extents[:outer]) if outer else bound
     return _MapPlan(blank(backend, shape, result), launch, loop.function, tuple(converters.items()))
 

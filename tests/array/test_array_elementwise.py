@@ -174,3 +174,9 @@ def test_the_functions_of_ka_array_work_in_a_kernel(name):
 def test_out_may_be_in_a_tuple():
     x = xp.zeros(3, device="cpu")
     assert xp.add(x, 1, out=(x,)) is x and x.tolist() == [1, 1, 1]
+
+
+def test_crossed_operands_on_a_device_with_small_workgroups():
+    values = np.arange(17.0 * 17).reshape(17, 17)
+    x = ka.backend("debug").asarray(values)
+    np.testing.assert_array_equal((x + x.T).numpy(), values + values.T)
