@@ -272,6 +272,24 @@ def test_a_warm_start_loads_no_compiler(tmp_path):
     assert runs == [["True", "True", "True"], ["True", "False", "False"]]
 
 
+def test_a_warm_start_loads_the_driver_and_the_signal_handler_without_llvm(tmp_path):
+    script = """
+        import signal
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+        @ka.kernel
+        def halve(x):
+            while x[ka.global_id()] > 1:
+                x[ka.global_id()] /= 2
+
+        for _ in range(6):
+            halve(x := np.full(1, 12.0), ndrange=1)
+        print(x[0], 'llvmlite.binding' in sys.modules)
+    """
+    runs = [run_script(tmp_path, script, KA_CACHE_DIR=str(tmp_path / "cache")) for _ in range(2)]
+    assert runs == [["0.75", "True"], ["0.75", "False"]]
+
+
 def test_ctrl_c_stops_a_launch_that_would_never_end(tmp_path):
     script = """
         import signal, time
