@@ -25,7 +25,7 @@ def merge_checks(kernel: Kernel) -> None:
 def _merge_block(builder: Builder, block: Block) -> bool:
     """Returns whether a check may not move past the block."""
     ops, block.ops = block.ops, []
-    run, blocks_checks = _Run(builder, block), False
+    run, blocks_checks = _CheckRun(builder, block), False
     for position, op in enumerate(ops):
         observable = any([_merge_block(builder, inner) for inner in op.blocks]) or op.name in OBSERVABLE  # noqa: C419
         blocks_checks |= observable
@@ -47,7 +47,7 @@ def _near(value: Value) -> tuple[Value | None, int]:
     return (base, offset) if base is None or abs(offset) < NEAR else (value, 0)
 
 
-class _Run:
+class _CheckRun:
     """Checks being gathered at the end of `block`. The `later` ops, with their positions, will follow them."""
 
     def __init__(self, builder: Builder, block: Block) -> None:
@@ -98,7 +98,7 @@ class _Run:
             base, offset = _near(index)
             self.offsets.setdefault(base, {}).setdefault(extent, set()).add(offset)
 
-    def finish(self) -> _Run:
+    def finish(self) -> _CheckRun:
         """Emit the check, and return an empty run."""
         if self.accesses:
             builder = self.builder
@@ -110,7 +110,7 @@ class _Run:
                     extents.append(extent)
             builder.emit("check", (builder.bounds(indices, extents), *self.payload), attr=IndexSite((*self.accesses,)))
             self.block.ops += self.later
-        return _Run(self.builder, self.block)
+        return _CheckRun(self.builder, self.block)
 
 
 def _extremes(by_extent: dict[Value, set[int]], constant: bool) -> Iterable[tuple[int, Value]]:
