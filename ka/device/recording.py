@@ -74,6 +74,7 @@ class Recorder:
 
 class _RecorderStack(local):
     recorder: Recorder | None = None  # the innermost
+    watching = 0  # how many of those that are `watching` are this thread's own
 
 
 thread = _RecorderStack()
@@ -175,7 +176,7 @@ def is_watched(allocation: Allocation) -> bool:
 
 
 def check_use(arrays: Sequence[Any], scalars: Sequence[Any], written: Sequence[Any]) -> None:
-    """Before a launch. Worth calling only if anything is `watching`."""
+    """Before a launch. Worth calling only if `len(watching) > thread.watching`."""
     for recorder in watching[:]:
         recorder.used_elsewhere(arrays, scalars, written)
 

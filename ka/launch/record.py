@@ -46,7 +46,7 @@ class Launch(NamedTuple):
 
 def submit(launch: Launch) -> None:
     """Hand a launch to this thread's recorder, or else queue it. Its arrays must be on its backend."""
-    if recording.watching:
+    if recording.watching and len(recording.watching) > recording.thread.watching:
         check_use(launch)
     recorder = recording.thread.recorder
     if recorder is None or not recorder.launch(launch):

@@ -45,18 +45,29 @@ def _give_copy(array: Array, users: list[Callable[[Array], None]]) -> None:
         replace(copy)
 
 
-class _Watched:
-    """The needed views of one allocation, and the range that holds them all."""
+class _NeededViews:
+    """Those of one allocation."""
 
-    def __init__(self, low: int, high: int) -> None:
-        self.low, self.high = low, high
+    __slots__ = ("_high", "_low", "unmeasured", "views")
+
+    def __init__(self) -> None:
         self.views: dict[Hashable, tuple[Array, list[Callable[[Array], None]]]] = {}
+        self.unmeasured: list[Array] = []
+        self._low, self._high = math.inf, -math.inf
+
+    def may_meet(self, written: Array) -> bool:
+        """By the range that holds them all, so that filling a history row by row takes linear time."""
+        while self.unmeasured:
+            low, high = span_of(self.unmeasured.pop())
+            self._low, self._high = min(self._low, low), max(self._high, high)
+        low, high = span_of(written)
+        return low < self._high and self._low < high
 
 
 class Saver:
     def __init__(self, watchlist: Watchlist) -> None:
         self._watchlist = watchlist
-        self._watched: dict[Allocation, _Watched] = {}
+        self._watched: dict[Allocation, _NeededViews] = {}
         self._last_copies: dict[Hashable, Array] = {}
 
     def keep(self, array: Array, replace: Callable[[Array], None]) -> None:
@@ -68,14 +79,12 @@ class Saver:
         watched, key = self._watched.get(allocation), view_key(array)
         if watched is None:
             self._watchlist.add(allocation)
-            watched = self._watched[allocation] = _Watched(*span_of(array))
-        elif key in watched.views:
+            watched = self._watched[allocation] = _NeededViews()
+        if key in watched.views:
             watched.views[key][1].append(replace)
-            return
         else:
-            low, high = span_of(array)
-            watched.low, watched.high = min(watched.low, low), max(watched.high, high)
-        watched.views[key] = array, [replace]
+            watched.views[key] = array, [replace]
+            watched.unmeasured.append(array)
 
     def _copy_of_shared(self, array: Array) -> Array:
         """NumPy can change this unseen, so it is copied now. A field that stays the same is copied once."""
@@ -92,12 +101,10 @@ class Saver:
         if (key := view_key(written)) in views:  # as in most time loops
             _give_copy(*views[key])
             del views[key]
-        if views:
-            low, high = span_of(written)
-            if low < watched.high and watched.low < high:
-                for key in [key for key, (array, _) in views.items() if overlap.shares(array, written)]:
-                    _give_copy(*views[key])
-                    del views[key]
+        if views and watched.may_meet(written):
+            for key in [key for key, (array, _) in views.items() if overlap.shares(array, written)]:
+                _give_copy(*views[key])
+                del views[key]
         if not views:
             del self._watched[allocation_of(written)]
 

@@ -102,7 +102,9 @@ class Tracer(Recorder, ABC):
 
         self.owner, recording.thread.recorder, thread.assigning = owner, innermost, assigning
         recording.enrol(self, recording.opened, is_listed)
+        recording.thread.watching = 0  # too few is safe, should Ctrl-C come now
         recording.enrol(self, recording.watching, is_listed)
+        recording.thread.watching = len(list(chain()))
         if is_listed:
             self.regions.watch()
         else:
