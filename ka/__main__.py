@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 import ka
 from ka import cache
 from ka.device import registry
+from ka.launch.native import sites
 
 
 def _size(nbytes: float) -> str:
@@ -53,6 +54,8 @@ def _report() -> Iterator[str]:
         yield f"\ndefault backend: {ka.backend().name}"
     except ka.BackendError as error:
         yield _unavailable("\ndefault backend", error)
+    problem = sites.why_off()
+    yield f"warm launches: {'on' if problem is None else f'off, as {problem}'}"
     sizes = [size for _, size, _ in cache.entries()]
     yield f"cache: {cache.folder()}, {len(sizes)} entries, {_size(sum(sizes))} of {_size(cache.size_limit())}"
 

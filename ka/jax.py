@@ -17,7 +17,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.experimental.buffer_callback import buffer_callback
 
 from ka.ad.annotations import leaves_of
-from ka.ad.launches import blaming_the_caller
+from ka.ad.launches import raising_for_user
 from ka.ad.tracing import operations, reruns
 from ka.ad.tracing.operations import Operation
 from ka.errors import LaunchError
@@ -59,7 +59,7 @@ def function(f: Callable[..., Any], out_shapes: Any, *, copy: bool = True) -> Ca
         return _differentiable(operation, shapes, _Rerun(reruns.verifying(operation, place), False))
 
     @functools.wraps(f, updated=())
-    @blaming_the_caller
+    @raising_for_user
     def call(*args: Any, **kwargs: Any) -> Any:
         leaves, structure = jax.tree.flatten((args, kwargs))
         others = tuple(None if isinstance(leaf, jax.Array | np.ndarray) else _Plain(leaf) for leaf in leaves)

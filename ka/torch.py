@@ -22,7 +22,7 @@ from torch.autograd import forward_ad
 
 from ka import trees
 from ka.ad.annotations import leaves_of
-from ka.ad.launches import blaming_the_caller
+from ka.ad.launches import raising_for_user
 from ka.ad.tracing import operations, reruns
 from ka.ad.tracing.operations import Operation
 from ka.errors import DifferentiationError, LaunchError
@@ -74,7 +74,7 @@ class _TorchOperation(FunctionWrapper):
         return f"<ka.torch.function {self.__name__}>"
 
 
-@blaming_the_caller
+@raising_for_user
 def _call(f: Callable[..., Any], copy: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     tensors = [leaf for leaf in leaves_of((args, kwargs)) if isinstance(leaf, torch.Tensor)]
     arguments = trees.map_leaves(lambda leaf: _HOLE if isinstance(leaf, torch.Tensor) else leaf, (args, kwargs))

@@ -9,6 +9,7 @@ import numpy as np
 
 from ka import trees
 from ka.errors import DifferentiationError
+from ka.launch.arguments import AnnotationBase
 from ka.memory import overlap
 from ka.memory.arrays import Array
 from ka.memory.interop.tensors import mark_written
@@ -18,11 +19,16 @@ from ka.tracebacks import calling_line
 from ka.tracked import concrete
 
 
-class Annotation:
+class Annotation(AnnotationBase):
     __slots__ = ("value",)
 
     def __init__(self, value: Any) -> None:
         self.value = value
+
+    def inspect_launch(self, kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any], stage: str) -> str:
+        from ka.ad.launches import inspect_in_mode
+
+        return inspect_in_mode(kernel, args, kwargs, "reverse", stage)
 
     def __repr__(self) -> str:
         return f"ad.{type(self).__name__}({self.value!r})"

@@ -15,7 +15,7 @@ from ka.ad.annotations import Active, Annotation, BatchDuplicated, Const, Duplic
 from ka.ad.members import Members, mismatch
 from ka.errors import DifferentiationError, LaunchError
 from ka.launch.arguments import leaf_names
-from ka.launch.dispatch import Kernel
+from ka.launch.dispatch import Kernel, bind_arguments, resolve_call
 from ka.launch.parameters import LAUNCH_OPTIONS
 from ka.memory import overlap
 from ka.memory.arrays import DTYPES, Array
@@ -35,7 +35,7 @@ class _Given(NamedTuple):
     argument: Any
 
 
-class _Source(NamedTuple):
+class _Origin(NamedTuple):
     """Where a value comes from."""
 
     argument: Any  # with its annotation
@@ -59,29 +59,31 @@ class Annotated:
                 "ad.grad or ad.jvp for a function that launches kernels."
             )
         values = [given.value for given in (*args, *kwargs.values()) if isinstance(given, Annotation)]
-        stored = {id(leaf): leaf for value in values for leaf in _leaves_of(value)}
-        self.call = kernel._resolve(tuple(map(_bare, args)), {name: _bare(value) for name, value in kwargs.items()})
+        leaves_before = [leaf for value in values for leaf in _leaves_of(value)]  # kept, so that no id is used again
+        stored = set(map(id, leaves_before))
+        self.call = resolve_call(
+            kernel, tuple(map(_bare, args)), {name: _bare(value) for name, value in kwargs.items()}
+        )
         self.array_names = leaf_names(self.call.trace.all_specs)[0]
         self.shadows: dict[int, list[Array]] = {}
         self.shadow_tensors: dict[tuple[int, int], Any] = {}  # those of torch, by position and direction
         self.tangents: dict[int, list[Any]] = {}  # by scalar position; empty for an `Active`
         self.constant: set[int] = set()
-        self._returned: list[Members | None] = []
-        self._numbers: list[tuple[Members, int, bool]] = []  # each one's argument, leaf, and whether it is complex
-        self._objects: dict[int, _Source] = {}
+        self._objects: dict[int, _Origin] = {}
         self._arrays = self._scalars = 0
 
         marked = {name: value if name in LAUNCH_OPTIONS else _Given(value) for name, value in kwargs.items()}
-        bound, _ = kernel._bind_arguments(tuple(map(_Given, args)), marked)
+        bound, _ = bind_arguments(kernel, tuple(map(_Given, args)), marked)
         given = [entry for name, spec in self.call.trace.specs.items() for entry in _entries(name, spec, bound[name])]
-        self.width, self.batched = _width([(name, argument) for name, _, argument, _ in given], mode)
+        self.width, batched = _width([(name, argument) for name, _, argument, _ in given], mode)
+        self.gradients = Gradients(self.width, batched, [], [])
         for name, spec, argument, explicit in given:
             members = _members_of(name, spec, argument, stored)
             if members and members.referred_to:
                 self._check_captures(name, members)
-            self._visit(name, spec, _bare(argument), _Source(argument, members, partial(getattr, members, "probe")))
+            self._visit(name, spec, _bare(argument), _Origin(argument, members, partial(getattr, members, "probe")))
             if explicit:
-                self._returned.append(members if members and members.has_floats() else None)
+                self.gradients.returned.append(members if members and members.has_floats() else None)
         leaves, specs = self.call.leaves, self.call.trace.all_specs[len(bound) :]
         for read, answer, (name, spec) in zip(leaves.reads, leaves.answers, specs):
             holder = self._objects[read.holder]
@@ -106,7 +108,7 @@ class Annotated:
                     "plain reference."
                 )
 
-    def _visit(self, name: str, spec: Spec, value: Any, source: _Source) -> None:
+    def _visit(self, name: str, spec: Spec, value: Any, source: _Origin) -> None:
         if isinstance(spec, RecordSpec):
             for n, (member, inner) in enumerate(zip(spec.members, (trees.members(value) or ((), ()))[1])):
                 again = partial(_member_again, n, source.again)
@@ -127,12 +129,12 @@ class Annotated:
                     _check_tangent(name, spec, shadow)
                 for n, part in enumerate(parts):
                     self.tangents[self._scalars + n] = [_part(shadow, part) for shadow in shadows]
-                self._numbers.append((source.members, leaf, len(parts) == 2))
+                self.gradients.numbers.append((source.members, leaf, len(parts) == 2))
             self._scalars += len(parts)
         elif source.members and any(map(_varies, references.referents(value))) and source.again() is not value:
             _leaf(name, value, source)  # Python may have made this function around the floats
 
-    def _visit_array(self, name: str, spec: ArraySpec, value: Any, source: _Source) -> None:
+    def _visit_array(self, name: str, spec: ArraySpec, value: Any, source: _Origin) -> None:
         if isinstance(source.argument, Const):
             self.constant.add(self._arrays)
         if isinstance(source.argument, Active) and source.members and _differentiable(spec):
@@ -145,7 +147,7 @@ class Annotated:
             shadows = source.members.shadows_at(leaf)
         else:
             return
-        array = self.call.arrays[self._arrays]
+        array = self.call.launch.arrays[self._arrays]
         self.shadows[self._arrays] = [_checked_shadow(name, value, array, shadow) for shadow in shadows]
         for direction, shadow in enumerate(map(without_origin, shadows)):
             if is_tensor(shadow):
@@ -160,10 +162,10 @@ class Annotated:
             )
 
     def _check_overlaps(self) -> None:
-        arrays, names = self.call.arrays, self.array_names
+        arrays, names = self.call.launch.arrays, self.array_names
         owners = [(n, direction) for n, shadows in self.shadows.items() for direction in range(len(shadows))]
         everything = [*arrays, *(self.shadows[n][direction] for n, direction in owners)]
-        written = self.call.overload.writes
+        written = self.call.launch.overload.writes
         for members in overlap.find(everything, range(len(everything))):
             for a, b in combinations(members, 2):
                 if not overlap.shares(everything[a], everything[b]):
@@ -186,7 +188,7 @@ class Annotated:
 
     def _check_pair(self, a: int, b: int, written: bool) -> None:
         """Two arguments overlap."""
-        first, second = self.call.arrays[a], self.call.arrays[b]
+        first, second = self.call.launch.arrays[a], self.call.launch.arrays[b]
         shadowed = (a in self.shadows) + (b in self.shadows)
         if shadowed == 0 or (shadowed == 1 and not written):
             return
@@ -201,19 +203,28 @@ class Annotated:
                 "shadow, or call ad.make_zero on both together."
             )
 
-    def gradients(self, totals: Sequence[Sequence[Any]]) -> tuple[Any, ...]:
+
+class Gradients(NamedTuple):
+    """How a reverse pass's results are given back. It keeps only the arguments that have floats."""
+
+    width: int
+    batched: bool
+    returned: list[Members | None]  # for each argument
+    numbers: list[tuple[Members, int, bool]]  # each one's argument, leaf, and whether it is complex
+
+    def of(self, totals: Sequence[Sequence[Any]]) -> tuple[Any, ...]:
         """One entry an argument, from the gradient of each differentiated scalar in each direction."""
         by_direction = []
         for direction in range(self.width):
             numbers = iter([row[direction] for row in totals])
             found: defaultdict[Members, dict[int, Any]] = defaultdict(dict)
-            for members, leaf, is_complex in self._numbers:
+            for members, leaf, is_complex in self.numbers:
                 share = complex(next(numbers), -next(numbers)) if is_complex else next(numbers)  # JAX's convention
                 found[members][leaf] = found[members][leaf] + share if leaf in found[members] else share
-            by_direction.append([entry and entry.gradient(found[entry]) for entry in self._returned])
+            by_direction.append([entry and entry.gradient(found[entry]) for entry in self.returned])
         if not self.batched:
             return tuple(by_direction[0])
-        return tuple(column if entry else None for entry, column in zip(self._returned, zip(*by_direction)))
+        return tuple(column if entry else None for entry, column in zip(self.returned, zip(*by_direction)))
 
 
 def _bare(argument: Any) -> Any:
@@ -288,7 +299,7 @@ def _member_again(position: int, holder: Callable[[], Any]) -> Any:
     return (trees.members(holder()) or ((), ()))[1][position]
 
 
-def _leaf(name: str, value: Any, source: _Source) -> int | None:
+def _leaf(name: str, value: Any, source: _Origin) -> int | None:
     """Which of its argument's leaves a value is, or None for a constant of a class."""
     assert source.members
     position = source.members.find(name, value, source.again)

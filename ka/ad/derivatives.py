@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ka import cache
 from ka.abi.contract import Device
-from ka.ad.shares import Reads, ShareCounter, sum_dtype
-from ka.compiler.autodiff.interface import Extra, Interface, Request, Slot
+from ka.ad.shares import ShareCounter, sum_dtype
+from ka.compiler.autodiff.interface import Extra, Interface, LoadSummary, Request, Slot
 from ka.launch.loading import CompiledKernel, LoadedKernel, compile_kernel
 from ka.launch.overloads import Overload
 from ka.memory.overlap import Overlaps
@@ -80,12 +80,12 @@ def shards(device: Device) -> int:
 
 
 def share_counter(overload: Overload, overlaps: Overlaps) -> ShareCounter:
-    def find() -> Reads:
+    def find() -> LoadSummary:
         from ka.compiler.autodiff.reads import find_reads, narrow_loads
         from ka.compiler.autodiff.reverse import normalised
 
         source = _source(overload, overlaps)
-        return find_reads(normalised(source)) if narrow_loads(source) else Reads((), {}, ())
+        return find_reads(normalised(source)) if narrow_loads(source) else LoadSummary((), {}, ())
 
     def make() -> ShareCounter:
         return ShareCounter(cache.fetch_uncounted(_digest(overload, "reads", overlaps), find)[0])

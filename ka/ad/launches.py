@@ -4,27 +4,28 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
+from time import perf_counter
 from typing import Any, ParamSpec, TypeVar
 
 from ka.ad.arguments import Annotated
 from ka.ad.derivatives import DerivedOverload, tangent
 from ka.ad.modes import Recording, ReversePlan, Shadows, make_request, run_tangent, written_extras
+from ka.ad.results import read_totals, refuse_captured_scalars, run_backward
 from ka.compiler.autodiff.interface import Extra
-from ka.device import recording as recorders
-from ka.device.queues import refuse_in_capture
 from ka.errors import Error, LaunchError
 from ka.launch.calls import announce_writes, stand_ins
-from ka.launch.dispatch import Kernel
+from ka.launch.dispatch import Kernel, sites_of
+from ka.launch.native import sites
+from ka.launch.native.sites import CallSite
 from ka.memory.interop.tensors import mark_written
 from ka.memory.staging import Staged
-from ka.memory.views import peek
 from ka.tracebacks import for_user
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
 
 
-def blaming_the_caller(function: Callable[_P, _T]) -> Callable[_P, _T]:
+def raising_for_user(function: Callable[_P, _T]) -> Callable[_P, _T]:
     @functools.wraps(function)
     def wrapper(*args: _P.args, **kwargs: _P.kwargs) -> _T:
         try:
@@ -44,7 +45,7 @@ class _StagedShadows:
         self._tensors = annotated.shadow_tensors
         call = annotated.call
         originals = [annotated.shadows[n][direction] for n, direction in owners]
-        self._staged = Staged(originals, call.backend, call.stream)
+        self._staged = Staged(originals, call.launch.backend, call.launch.queue)
         staged = stand_ins(self._staged, originals)
         self.arrays: Shadows = {n: staged[self._index[n, 0] :][: annotated.width] for n in annotated.shadows}
 
@@ -60,14 +61,15 @@ class _Prepared:
 
     def __init__(self, kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any], mode: str) -> None:
         self.annotated = annotated = Annotated(kernel, args, kwargs, mode)
+        self._given = kernel, args, kwargs, mode
         call = annotated.call
-        self.stage = call.overload
-        self.staged = Staged(call.arrays, call.backend, call.stream)
+        self.overload = call.launch.overload
+        self.staged = Staged(call.launch.arrays, call.launch.backend, call.launch.queue)
         self.shadows = _StagedShadows(annotated)
-        self.launch = call.launch._replace(arrays=stand_ins(self.staged, call.arrays))
-        read = set(self.stage.reads)
-        read.update(*[members for members in call.overload.kernel.overlaps if read.intersection(members)])
-        write_only = sorted(set(call.overload.writes) - read - annotated.shadows.keys() - annotated.constant)
+        self.launch = call.launch._replace(arrays=stand_ins(self.staged, call.launch.arrays))
+        read = set(self.overload.reads)
+        read.update(*[members for members in call.launch.overload.kernel.overlaps if read.intersection(members)])
+        write_only = sorted(set(call.launch.overload.writes) - read - annotated.shadows.keys() - annotated.constant)
         self.request = make_request(
             self.launch,
             self.shadows.arrays,
@@ -78,24 +80,34 @@ class _Prepared:
             in_program=False,
         )
 
-    def shadows_to_write(self, stages: Sequence[DerivedOverload]) -> list[Extra]:
-        written = [extra for stage in stages for extra in written_extras(stage, "shadow")]
-        written += [extra._replace(kind="shadow") for stage in stages for extra in written_extras(stage, "sums")]
+    def shadows_to_write(self, derivatives: Sequence[DerivedOverload]) -> list[Extra]:
+        written = [extra for each in derivatives for extra in written_extras(each, "shadow")]
+        written += [extra._replace(kind="shadow") for each in derivatives for extra in written_extras(each, "sums")]
         own = [extra for extra in written if extra.number in self.annotated.shadows]
         for extra in own:
-            stored = extra.number in self.stage.writes
+            stored = extra.number in self.overload.writes
             self.annotated.check_writable(extra.number, extra.direction, may_fold=not stored)
         return own
 
     def finish(self) -> None:
         self.launch.queue.settle()
-        self.staged.write_back(self.stage.writes)
+        self.staged.write_back(self.overload.writes)
+
+    def consider(self, site: CallSite, began: float, written: Sequence[Extra]) -> None:
+        """Plan for calls like this one, if they are frequent."""
+
+        def plan() -> Any:
+            from ka.ad.plans import AnnotatedPlanner
+
+            return AnnotatedPlanner(self.annotated, self.request, written, *self._given).plan()
+
+        if sites.is_due(site, began) and not self.launch.backend.device.runs_python:
+            sites.add_plans(site, plan)
 
 
-def _refuse_captured_scalars(annotated: Annotated) -> None:
-    if annotated.tangents:
-        remedy = "Pass the number in an array, with ad.Duplicated, and read its shadow after graph.launch()."
-        refuse_in_capture(annotated.call.backend, "an Active gradient, which is returned to the host,", remedy)
+def _site(kernel: Kernel, mode: str) -> CallSite:
+    known = sites_of(kernel) if isinstance(kernel, Kernel) else {}  # anything else is about to be refused
+    return known.get(mode) or known.setdefault(mode, CallSite())
 
 
 class Tape:
@@ -116,55 +128,49 @@ class Tape:
         prepared.launch.queue.settle()
         kept = plan.needed if overwritten and all(prepared.launch.shape) else []
         for n in kept:
-            if recording.arrays[n] is prepared.annotated.call.arrays[n]:  # a stand-in is a copy already
+            if recording.arrays[n] is prepared.annotated.call.launch.arrays[n]:  # a stand-in is a copy already
                 with prepared.launch.queue.current():
                     recording.arrays[n] = recording.arrays[n].copy()
         self.groups = prepared.launch._replace(workgroup=plan.workgroup).groups
         self.nbytes = sum(array.nbytes for array in (*recording.tables.values(), *(recording.arrays[n] for n in kept)))
 
-    @blaming_the_caller
+    @raising_for_user
     def reverse(self) -> tuple[Any, ...]:
         """Run the reverse pass on the shadows as they are now, and return one entry an argument.
 
         An entry is the gradient of an `Active`, the gradients of a `Duplicated` structure's floats, or None.
         """
-        _refuse_captured_scalars(self._annotated)
+        refuse_captured_scalars(self._recording.launch, self._recording.plan.request)
         return self._reverse(_StagedShadows(self._annotated))
 
     def _reverse(self, shadows: _StagedShadows) -> tuple[Any, ...]:
-        recording = self._recording
-        totals = recording.new_totals() if recording.plan.request.scalars else None
         shadows.announce_writes(self._written)
-        recording.backward(shadows.arrays, totals)
-        recording.launch.queue.settle()
+        totals = run_backward(self._recording, shadows.arrays)
         shadows.write_back(self._written)
-        if totals is None:
-            return self._annotated.gradients(())
-        with recording.launch.queue.current():
-            is_recorded = recorders.is_differentiating()
-            if is_recorded:
-                from ka.ad.tracing.tracer import numbers
-            shares = numbers(totals) if is_recorded else peek(totals)
-        return self._annotated.gradients(shares.sum(axis=0).tolist())
+        return self._annotated.gradients.of(read_totals(self._recording, totals))
 
     def __repr__(self) -> str:
         return f"<tape of {self.nbytes} bytes for {self.groups} workgroups>"
 
 
-@blaming_the_caller
+@raising_for_user
 def forward(kernel: Kernel, /, *args: Any, **kwargs: Any) -> None:
     """Run the kernel, and update the tangents of what it writes."""
-    prepared = _Prepared(kernel, args, kwargs, "forward")
-    written = prepared.shadows_to_write([tangent(prepared.stage, prepared.request)])
+    site = _site(kernel, "forward")
+    if site(*args, **kwargs) is not NotImplemented:
+        return
+    began, prepared = perf_counter(), _Prepared(kernel, args, kwargs, "forward")
+    written = prepared.shadows_to_write([tangent(prepared.overload, prepared.request)])
     tangents = [number for row in prepared.annotated.tangents.values() for number in row]
     announce_writes(prepared.annotated.call)
     prepared.shadows.announce_writes(written)
     run_tangent(prepared.launch, prepared.request, prepared.shadows.arrays, tangents)
     prepared.finish()
     prepared.shadows.write_back(written)
+    prepared.consider(site, began, written)
 
 
-@blaming_the_caller
+@raising_for_user
 def augmented_forward(kernel: Kernel, /, *args: Any, overwritten: bool = True, **kwargs: Any) -> Tape:
     """Run the kernel and return its tape. `overwritten=False` promises that the arguments will not be changed."""
     prepared = _Prepared(kernel, args, kwargs, "augmented_forward")
@@ -173,14 +179,20 @@ def augmented_forward(kernel: Kernel, /, *args: Any, overwritten: bool = True, *
     return tape
 
 
-@blaming_the_caller
+@raising_for_user
 def reverse(kernel: Kernel, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
     """Both passes. The arguments end as after a plain launch, and the result is that of `Tape.reverse`."""
     kwargs.pop("overwritten", None)  # nothing can come between the passes
-    prepared = _Prepared(kernel, args, kwargs, "reverse")
-    _refuse_captured_scalars(prepared.annotated)
-    gradients = Tape(prepared, overwritten=False, fuse=True)._reverse(prepared.shadows)
+    site = _site(kernel, "reverse")
+    gradients: tuple[Any, ...] = site(*args, **kwargs)
+    if gradients is not NotImplemented:
+        return gradients
+    began, prepared = perf_counter(), _Prepared(kernel, args, kwargs, "reverse")
+    refuse_captured_scalars(prepared.launch, prepared.request)
+    tape = Tape(prepared, overwritten=False, fuse=True)
+    gradients = tape._reverse(prepared.shadows)
     prepared.finish()
+    prepared.consider(site, began, tape._written)
     return gradients
 
 
@@ -193,7 +205,7 @@ def inspect(kernel: Kernel, /, *args: Any, mode: str = "reverse", stage: str = "
     return inspect_in_mode(kernel, args, kwargs, mode, stage)
 
 
-@blaming_the_caller
+@raising_for_user
 def inspect_in_mode(kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any], mode: str, stage: str) -> str:
     from ka.ad.inspection import MODES, STAGES, describe
 
@@ -201,4 +213,4 @@ def inspect_in_mode(kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any
         if value not in allowed:
             raise LaunchError(f"{option} must be one of {', '.join(map(repr, allowed))}, not {value!r}.")
     prepared = _Prepared(kernel, args, kwargs, mode)
-    return describe(prepared.stage, prepared.request, mode, stage)
+    return describe(prepared.overload, prepared.request, mode, stage)

@@ -14,7 +14,7 @@ from ka.ad.derivatives import DerivedOverload, adjoint, shards, share_counter, t
 from ka.ad.scratch import zeros
 from ka.ad.shares import sum_dtype
 from ka.ad.wide_shadows import SparseShadow, WideShadows, layout_of, real_type
-from ka.compiler.autodiff.interface import LOCKS, Extra, Layout, Request
+from ka.compiler.autodiff.interface import LOCKS, Extra, Request, ShadowLayout
 from ka.device.queues import Queue, refuse_in_capture
 from ka.errors import DifferentiationError
 from ka.launch.record import Launch, submit
@@ -51,7 +51,7 @@ def make_request(
     return Request(shadowed, tuple(scalars), tuple(write_only), width, overlaps, widening)
 
 
-def _layout(array: Array, shadows: Sequence[Array]) -> Layout:
+def _layout(array: Array, shadows: Sequence[Array]) -> ShadowLayout:
     if is_contiguous(array) and all(is_contiguous(shadow) for shadow in shadows):
         return "same"  # also the strides of a snapshot, should one replace the array
     return "unit" if all(shadow.strides[-1] == shadow.itemsize for shadow in shadows) else "strided"

@@ -6,11 +6,11 @@ from typing import Any
 
 from ka.device.queues import Queue
 from ka.memory.arrays import Array
-from ka.memory.views import address_of, allocation_of
+from ka.memory.views import address_of, allocation_of, backend_of
 
 
 def zeros(queue: Queue, shape: tuple[int, ...], dtype: Any) -> Array:
-    array = queue.backend.empty(shape, dtype)
+    array = backend_of(queue).empty(shape, dtype)
     if array.size:
         queue.clear(allocation_of(array), address_of(array), array.nbytes)
     return array

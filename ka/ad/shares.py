@@ -12,55 +12,24 @@ import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cache, lru_cache
 from itertools import chain
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 
 from ka.abi.contract import Limits
 from ka.ad.tape_storage import SOURCES
-from ka.compiler.autodiff.interface import Step, Widening
+from ka.compiler.autodiff.interface import FEW, FormulaStep, LoadPattern, LoadSummary, Widening
 from ka.launch.record import Launch
 from ka.memory import overlap
 from ka.memory.arrays import Array
 from ka.memory.overlap import Overlaps
 from ka.memory.views import view_of
 
-FEW = 64  # shares that float32 adds in turn to within a millionth
 TOLERABLE = 512  # to within 1e-5, where widening has a price: in a convolution's image, or between launches
 _LARGE = 1 << 15
 _SPARSE = 64  # elements for each share, past which hashing the shares costs less than clearing and rounding them all
 _ENDLESS = 1 << 36  # stands for the trips of a loop that nothing bounds
 _ROOM = 7 / 8  # of local and private memory; backends need some for group operations
-
-
-class Clue(NamedTuple):
-    step: int
-    most: int | None  # its greatest value; None if all the loads of one cell agree on it
-
-
-class Read(NamedTuple):
-    """It has no variables if it is known never to repeat a cell."""
-
-    variables: tuple[int, ...]
-    clues: tuple[Clue, ...]
-
-
-Part: TypeAlias = tuple[tuple[Read, int], ...]  # the loads of cells that no others reach, and how many are alike
-
-
-class Scratch(NamedTuple):
-    number: int
-    is_local: bool
-    size: int
-    dtype: str
-
-
-class Reads(NamedTuple):
-    """Arrays are numbered by position, and local and private ones follow. It pickles."""
-
-    steps: tuple[Step, ...]
-    by_array: dict[int, tuple[Part, ...]]
-    scratch: tuple[Scratch, ...]
 
 
 class Shares(NamedTuple):
@@ -78,13 +47,13 @@ def sum_dtype(limits: Limits) -> str:
 class ShareCounter:
     """For one kernel, with one pattern of overlap."""
 
-    def __init__(self, reads: Reads) -> None:
+    def __init__(self, reads: LoadSummary) -> None:
         self._reads = reads
         self._sources = [(SOURCES[step.name], step.operands) for step in reads.steps if step.name in SOURCES]
         self._count = lru_cache(maxsize=256)(self._count_afresh)
 
     def _count_afresh(self, *arguments: int) -> dict[int, Shares]:
-        values = _Values(self._reads.steps, arguments)
+        values = _StepValues(self._reads.steps, arguments)
         most = cache(values.most_on_one_cell)
         return {
             number: Shares(
@@ -162,7 +131,7 @@ def distinct(array: Array) -> Array:
     return view_of(array, 0, shape, array.strides)
 
 
-class _Value(NamedTuple):
+class _BoundedSum(NamedTuple):
     """A sum of multiples of variables, each of which counts from zero, plus anything from `low` to `high`."""
 
     terms: dict[int, int]
@@ -174,7 +143,7 @@ class _Value(NamedTuple):
         return self.low if self.low == self.high and not self.terms else None
 
 
-def _sum(*parts: tuple[_Value, int]) -> _Value:
+def _sum(*parts: tuple[_BoundedSum, int]) -> _BoundedSum:
     terms: dict[int, int] = {}
     low = high = 0
     for value, scale in parts:
@@ -182,39 +151,39 @@ def _sum(*parts: tuple[_Value, int]) -> _Value:
             terms[variable] = terms.get(variable, 0) + scale * factor
         ends = scale * value.low, scale * value.high
         low, high = low + min(ends), high + max(ends)
-    return _Value({variable: factor for variable, factor in terms.items() if factor}, low, high)
+    return _BoundedSum({variable: factor for variable, factor in terms.items() if factor}, low, high)
 
 
-def _anything(dtype: str) -> _Value:
+def _anything(dtype: str) -> _BoundedSum:
     limits = np.iinfo(dtype)
-    return _Value({}, limits.min, limits.max)
+    return _BoundedSum({}, limits.min, limits.max)
 
 
-class _Values:
+class _StepValues:
     """The steps in one launch. Quotients and remainders are variables of their own."""
 
-    def __init__(self, steps: Sequence[Step], arguments: Sequence[int]) -> None:
+    def __init__(self, steps: Sequence[FormulaStep], arguments: Sequence[int]) -> None:
         self.extents: dict[int, int] = {}
-        self.values: list[_Value] = []
-        self.zeros: list[tuple[set[int], _Value]] = []  # each quotient and remainder, and the sum that ties them
-        self._divisions: dict[tuple[int, int], tuple[_Value, _Value]] = {}
+        self.values: list[_BoundedSum] = []
+        self.zeros: list[tuple[set[int], _BoundedSum]] = []  # each quotient and remainder, and the sum that ties them
+        self._divisions: dict[tuple[int, int], tuple[_BoundedSum, _BoundedSum]] = {}
         given = iter(arguments)
         for step in steps:
-            value = _Value({}, (number := next(given)), number) if step.name in SOURCES else self._compute(step)
+            value = _BoundedSum({}, (number := next(given)), number) if step.name in SOURCES else self._compute(step)
             if step.dtype:
                 (low, high), whole = self._ends(value), _anything(step.dtype)
                 value = value if whole.low <= low and high <= whole.high else whole  # it may have wrapped
             self.values.append(value)
 
-    def _ends(self, value: _Value) -> tuple[int, int]:
+    def _ends(self, value: _BoundedSum) -> tuple[int, int]:
         reaches = [factor * (self.extents[variable] - 1) for variable, factor in value.terms.items()]
         return value.low + sum(min(n, 0) for n in reaches), value.high + sum(max(n, 0) for n in reaches)
 
-    def _variable(self, number: int, extent: int, first: int = 0) -> _Value:
+    def _variable(self, number: int, extent: int, first: int = 0) -> _BoundedSum:
         self.extents[number] = extent
-        return _Value({number: 1} if extent > 1 else {}, first, first)
+        return _BoundedSum({number: 1} if extent > 1 else {}, first, first)
 
-    def _compute(self, step: Step) -> _Value:
+    def _compute(self, step: FormulaStep) -> _BoundedSum:
         name, dtype, operands = step
         if name == "variable":
             count, multiple = self._ends(self.values[operands[0]])[1], operands[1]
@@ -235,7 +204,7 @@ class _Values:
                 if factor is not None:
                     return _sum((value, factor))
             products = [x * y for x in self._ends(a) for y in self._ends(b)]
-            return _Value({}, min(products), max(products))
+            return _BoundedSum({}, min(products), max(products))
         number = b.constant
         if number is not None and name in ("shl", "shr") and 0 <= number < 64:
             if name == "shl":
@@ -247,7 +216,7 @@ class _Values:
             return _anything(dtype)
         return self._divided(operands[0], number)[name == "mod"]
 
-    def _divided(self, step: int, divisor: int) -> tuple[_Value, _Value]:
+    def _divided(self, step: int, divisor: int) -> tuple[_BoundedSum, _BoundedSum]:
         if (step, divisor) not in self._divisions:
             whole, here = self.values[step], len(self.values)
             low, high = (end // divisor for end in self._ends(whole))
@@ -259,21 +228,21 @@ class _Values:
             self._divisions[step, divisor] = quotient, remainder
         return self._divisions[step, divisor]
 
-    def _either(self, name: str, a: _Value, b: _Value) -> _Value:
+    def _either(self, name: str, a: _BoundedSum, b: _BoundedSum) -> _BoundedSum:
         """One of the two, as whichever has more terms plus how far from that it can be."""
         if name == "select" and a.terms == b.terms:
-            return _Value(a.terms, min(a.low, b.low), max(a.high, b.high))
+            return _BoundedSum(a.terms, min(a.low, b.low), max(a.high, b.high))
         if name == "select" or not (a.terms or b.terms):
             lows, highs = zip(self._ends(a), self._ends(b))
-            return _Value({}, (max if name == "max" else min)(lows), (min if name == "min" else max)(highs))
+            return _BoundedSum({}, (max if name == "max" else min)(lows), (min if name == "min" else max)(highs))
         a, b = (a, b) if len(a.terms) >= len(b.terms) else (b, a)
         low, high = map(min if name == "min" else max, self._ends(_sum((b, 1), (a, -1))), (0, 0))
-        return _Value(a.terms, a.low + low, a.high + high)
+        return _BoundedSum(a.terms, a.low + low, a.high + high)
 
-    def runs(self, read: Read) -> int:
+    def runs(self, read: LoadPattern) -> int:
         return math.prod(self.extents[variable] for variable in read.variables)
 
-    def most_on_one_cell(self, read: Read) -> int:
+    def most_on_one_cell(self, read: LoadPattern) -> int:
         """Takes the clues one at a time, the most telling first. Any order would give a true bound."""
         clues = []  # each is a sum of terms, and the width of a range that holds it
         for step, most in read.clues:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from ka.compiler.autodiff.interface import Extra, Slot, Step
+from ka.compiler.autodiff.interface import Extra, FormulaStep, Slot
 from ka.errors import BackendError, DifferentiationError
 from ka.launch.record import Launch
 from ka.tracked import concrete
@@ -69,7 +69,7 @@ def place_records(needs: Counts) -> tuple[Counts, Counts, Counts, int]:
     return base, base + needs * stride[:, None], stride, int(sizes.sum())
 
 
-def _evaluate(formula: tuple[Step, ...], launch: Launch) -> int:
+def _evaluate(formula: tuple[FormulaStep, ...], launch: Launch) -> int:
     from ka.ir import Const, Type, const, folding
 
     values: list[Const] = []

@@ -9,15 +9,16 @@ from typing import Any
 
 import numpy as np
 
+from ka.ad.elementwise import copy_kernel, launch_elementwise
 from ka.ad.scratch import zeros
 from ka.ad.shares import distinct
 from ka.device.queues import Queue
 from ka.language import global_id
 from ka.launch.dispatch import Kernel, kernel
-from ka.memory import overlap, transfers
+from ka.memory import overlap
 from ka.memory.arrays import Array
 from ka.memory.geometry import Ints
-from ka.memory.views import address_of, span_of, view_of
+from ka.memory.views import address_of, backend_of, span_of, view_of
 
 
 @kernel(boundscheck=False)
@@ -65,8 +66,7 @@ class WideShadows:
     """For shadows of one real type that overlap each other: `totals` overlap alike, and start as zeros."""
 
     def __init__(self, queue: Queue, shadows: Sequence[Array], dtype: str, compensated: bool) -> None:
-        queue = getattr(queue, "queue", queue)  # ALIAS
-        self._backend, self._shadows = queue.backend, shadows
+        self._backend, self._shadows = backend_of(queue), shadows
         first, wide = shadows[0], np.dtype(dtype)
         narrow = real_type(first)
         cells = distinct(first)
@@ -98,7 +98,7 @@ class WideShadows:
 
     def _launch(self, elementwise: Kernel, arrays: list[Array], *first: Any) -> None:
         if self._cells.size:
-            transfers.launch_elementwise(partial(elementwise, *first, backend=self._backend), arrays)
+            launch_elementwise(partial(elementwise, *first, backend=self._backend), arrays)
 
     def add_back(self) -> None:
         self._launch(round_gradient, [self._cells, *self._sums], True)
@@ -108,7 +108,7 @@ class WideShadows:
         self._launch(drain_gradient, [self._cells, self._sums[0]])
 
     def copy_in(self) -> None:
-        self._launch(transfers.copy_kernel, [self._sums[0], self._cells])
+        self._launch(copy_kernel, [self._sums[0], self._cells])
 
     def copy_back(self) -> None:
         """One shadow at a time, as what lies between them may have changed since `copy_in`."""
@@ -122,7 +122,7 @@ class SparseShadow:
     """A hash table with room for twice as many cells as there are `shares`, so that every search ends soon."""
 
     def __init__(self, queue: Queue, shadow: Array, shares: int) -> None:
-        self._backend, self._shadow = queue.backend, _halves(shadow)
+        self._backend, self._shadow = backend_of(queue), _halves(shadow)
         self.keys, self.sums = (zeros(queue, (2 << shares.bit_length(),), dtype) for dtype in (np.int64, np.float64))
 
     def add_back(self) -> None:

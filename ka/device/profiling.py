@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict, deque
-from contextlib import ExitStack
 from typing import NamedTuple, Self, TypeAlias
 
 from ka import stopwatch
 from ka.abi.contract import Device, Marker
 from ka.device import devices
 from ka.device.queues import open_profiles
-from ka.launch.native import switch
 from ka.locks import Lock
 
 _Key: TypeAlias = tuple[str, str]  # a kernel's name and its backend's
@@ -35,10 +33,8 @@ class Profile:
         self._device_seconds: dict[_Key, float] = defaultdict(float)
         self._compile_seconds: dict[_Key, float] = defaultdict(float)
         self._pending: deque[tuple[_Key, Marker, Marker]] = deque()
-        self._scope = ExitStack()
 
     def __enter__(self) -> Self:
-        self._scope.enter_context(switch.bypassed())
         with _lock:
             open_profiles.append(self)
             stopwatch.listener = _add_compile
@@ -49,7 +45,6 @@ class Profile:
             open_profiles.remove(self)
             if not open_profiles:
                 stopwatch.listener = None
-        self._scope.close()
 
     def _add_launch(self, key: _Key, start: Marker, end: Marker) -> None:
         with _lock:

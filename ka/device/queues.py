@@ -20,7 +20,6 @@ from ka.abi.contract import Allocation, Device, Launch, Marker, Stream
 from ka.device import recording
 from ka.device.commands import Clear, Command, Copy, Download, HostArray, HostCall, Run, Upload
 from ka.errors import LaunchError
-from ka.launch.native import switch
 from ka.locks import Lock
 
 if TYPE_CHECKING:
@@ -29,6 +28,7 @@ if TYPE_CHECKING:
 
 _COMMANDS_AHEAD = 4  # the host may always be this far ahead of the device, however much memory that holds
 _HELD_SHARE = 8  # past that, a queue holds at most an eighth of the device's memory
+_MAX_KEPT, _MAX_KEPT_BYTES = 64, 16 << 20  # that native launches have used, before a marker is worth its time
 _NO_CHANGE = nullcontext()
 _is_shared = attrgetter("shared")
 
@@ -88,6 +88,8 @@ class Queue(Stream):
         self._collected = self._joined = 0  # serials that the host, and the default queue, have waited for
         self._held: dict[Hashable, _Held] = {}  # the oldest first
         self._held_bytes = 0
+        self._kept: set[int] = set()  # the `id` of each orphan from `keep`
+        self._kept_bytes = 0
         self._lock = Lock()
 
     @property
@@ -193,16 +195,39 @@ class Queue(Stream):
             self._release(key)
 
     def _take_orphans(self) -> list[tuple[int, int, Any]]:
+        self._kept, self._kept_bytes = set(), 0
         return [self.orphans.popleft() for _ in range(len(self.orphans))]
 
     def drain(self) -> None:
         """Wait, and free what was held. Any reports stay where they are."""
         with self._lock:
+            if self.orphans:
+                self._tidy()
             if not self.inner.is_idle():  # a marker would put an idle side queue behind the default one's work
                 self.inner.mark().wait()
             for held in self._held.values():
                 held.until.wait()
             self._tidy()
+
+    def keep(self, things: Sequence[Any], nbytes: Callable[[Any], int]) -> None:
+        """Hold what a native launch has just used. It waits among the orphans, as a marker costs more than a launch."""
+        self.serial += 1
+        if self._kept.issuperset(map(id, things)):
+            return
+        with self._lock:
+            for thing in things:
+                if id(thing) not in self._kept:
+                    if isinstance(thing, Allocation) and self not in thing.queues:
+                        thing.queues += (self,)
+                    self.orphans.append((id(thing), size := nbytes(thing), thing))
+                    self._kept.add(id(thing))
+                    self._kept_bytes += size
+            if len(self._kept) > _MAX_KEPT or self._kept_bytes > _MAX_KEPT_BYTES:
+                self._tidy()
+
+    def has_no_foreign_streams(self) -> bool:
+        """Whether a native launch on this, the default queue, may use tensors without waiting for their stream."""
+        return not self._device.foreign_streams((), self.inner)
 
     def may_skip(self, allocation: Allocation) -> bool:
         """Whether a native launch on this, the default queue, may use shared memory."""
@@ -286,8 +311,7 @@ class Queue(Stream):
         outer = queues.get(self.owner)
         queues[self.owner] = self
         try:
-            with switch.bypassed():  # a native launch goes to the default stream
-                yield
+            yield
         finally:
             if outer:
                 queues[self.owner] = outer

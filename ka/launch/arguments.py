@@ -44,6 +44,16 @@ def flatten(value: Any, name: str) -> Flat:
     return Flat(spec, leaves.arrays, array_names, leaves.scalars, scalar_names)
 
 
+class AnnotationBase:
+    """The base of `ka.ad`'s wrappers of arguments."""
+
+    __slots__ = ()
+
+    def inspect_launch(self, kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any], stage: str) -> str:
+        """What `Kernel.inspect` shows for a launch that has this among its arguments."""
+        raise NotImplementedError
+
+
 class _Refusal(Exception):
     """The message completes "argument x ..."."""
 
@@ -200,7 +210,7 @@ class Leaves:
             self._add_object(value, False)
         elif (array := as_array(value)) is not None:
             self._add_foreign(value, array, False)
-        elif cls.__module__ == "ka.ad.annotations":
+        elif isinstance(value, AnnotationBase):
             raise _Refusal(
                 f"is a {cls.__name__}, which a kernel cannot take. Annotations go on whole arguments of ad.forward "
                 "or ad.reverse, not on members or in a plain launch."

@@ -13,14 +13,14 @@ from ka.errors import LaunchError
 from ka.launch import options
 from ka.launch.arguments import Leaves
 from ka.launch.loading import check_limits
-from ka.launch.overloads import Dispatcher, Target, Trace
+from ka.launch.overloads import Dispatcher, TracedKernel, TraceTarget
 from ka.launch.record import Launch, check_use, submit
 from ka.launch.specialization import FixedTypes
 from ka.memory import overlap
 from ka.memory.arrays import Array
-from ka.memory.interop.foreign import Borrowed, Irregular
+from ka.memory.interop.foreign import Irregular
 from ka.memory.interop.tensors import mark_written
-from ka.memory.views import address_of, allocation_of, is_writable, reaches
+from ka.memory.views import address_of, allocation_of, borrowed_at, is_writable, reaches
 
 if TYPE_CHECKING:
     from ka.memory.staging import Staged
@@ -31,16 +31,9 @@ class Call(NamedTuple):
 
     launch: Launch
     dispatcher: Dispatcher
-    trace: Trace
+    trace: TracedKernel
     arguments: dict[str, Any]  # as the user gave them
     leaves: Leaves
-
-    backend = property(lambda call: call.launch.backend)  # ALIAS
-    stream = property(lambda call: call.launch.queue)  # ALIAS
-    ranges = property(lambda call: call.launch.ranges)  # ALIAS
-    overload = property(lambda call: call.launch.overload)  # ALIAS
-    arrays = property(lambda call: call.launch.arrays)  # ALIAS
-    scalars = property(lambda call: call.launch.scalars)  # ALIAS
 
 
 def resolve(dispatcher: Dispatcher, arguments: dict[str, Any], given: dict[str, Any], fixed: FixedTypes | None) -> Call:
@@ -48,11 +41,11 @@ def resolve(dispatcher: Dispatcher, arguments: dict[str, Any], given: dict[str, 
     leaves = Leaves(arguments.items())
     if fixed:
         fixed.check(leaves)
-    unit_steps = all(span.step == 1 for span in ranges)
+    unit_steps = all(ids.step == 1 for ids in ranges)
 
-    def place(arrays: Sequence[Array]) -> tuple[Target, Queue]:
+    def place(arrays: Sequence[Array]) -> tuple[TraceTarget, Queue]:
         backend, stream = options.place(given.get("backend"), given.get("stream"), arrays, leaves.array_names)
-        return Target(backend, len(ranges), unit_steps, workgroup), stream
+        return TraceTarget(backend, len(ranges), unit_steps, workgroup), stream
 
     if leaves.objects:
         trace, target, stream = _trace_with_reads(dispatcher, leaves, place, "backend" in given or "stream" in given)
@@ -74,8 +67,11 @@ def resolve(dispatcher: Dispatcher, arguments: dict[str, Any], given: dict[str, 
 
 
 def _trace_with_reads(
-    dispatcher: Dispatcher, leaves: Leaves, place: Callable[[Sequence[Array]], tuple[Target, Queue]], is_placed: bool
-) -> tuple[Trace, Target, Queue]:
+    dispatcher: Dispatcher,
+    leaves: Leaves,
+    place: Callable[[Sequence[Array]], tuple[TraceTarget, Queue]],
+    is_placed: bool,
+) -> tuple[TracedKernel, TraceTarget, Queue]:
     """The arrays that a kernel reads decide where it runs, and only a trace for some backend tells which they are."""
     start = leaves.mark()
     for reading in dispatcher.readings(leaves):
@@ -97,7 +93,7 @@ def _trace_with_reads(
     raise LaunchError("this kernel reads arrays on one backend only when it runs on another. Pass backend=...")
 
 
-def _cannot_write(trace: Trace, position: int, name: str, array: Array) -> LaunchError:
+def _cannot_write(trace: TracedKernel, position: int, name: str, array: Array) -> LaunchError:
     memory = trace.kernel.arrays[position]
     write = next(op for op in trace.kernel.body.walk() if op.memory is memory and op.name != "load")
     problem = "has elements that overlap each other, as after broadcasting" if is_writable(array) else "is read-only"
@@ -105,7 +101,7 @@ def _cannot_write(trace: Trace, position: int, name: str, array: Array) -> Launc
     return LaunchError(f"kernel {trace.kernel.name} writes {name}, which {problem}. {remedy}", write.location)
 
 
-def _check_whole_groups(trace: Trace, ranges: Sequence[range]) -> None:
+def _check_whole_groups(trace: TracedKernel, ranges: Sequence[range]) -> None:
     shape, workgroup = tuple(map(len, ranges)), trace.space.workgroup
     if all(shape) and any(extent % width for extent, width in zip(shape, workgroup)):
         raise LaunchError(
@@ -125,7 +121,7 @@ def announce_writes(call: Call) -> None:
 def make_ready(call: Call) -> None:
     """Compile or load, unless the device runs the user's own function."""
     overload = call.launch.overload
-    if not hasattr(overload.backend.device, "run_function"):
+    if not overload.backend.device.runs_python:
         overload.loaded()
     elif overload.kernel.overlaps not in call.trace.listed:
         check_limits(overload.prepared(), overload.backend.device)
@@ -139,10 +135,9 @@ def run(call: Call) -> None:
     if not all(launch.ranges):
         return
     backend = launch.backend
-    for array in launch.arrays:
-        if type(array) is Irregular or not (array.backend is backend or reaches(backend, array)):
-            break
-    else:
+    if not any(
+        type(array) is Irregular or not (array.backend is backend or reaches(backend, array)) for array in launch.arrays
+    ):
         return _run_in_place(call, launch)
     from ka.memory.staging import Staged
 
@@ -150,22 +145,22 @@ def run(call: Call) -> None:
     staged = Staged(launch.arrays, backend, launch.queue)
     _run_in_place(call, launch._replace(arrays=stand_ins(staged, launch.arrays)))
     staged.write_back(launch.overload.writes)
-    if recording.is_differentiating():
+    if recorder := recording.thread.recorder:
         copied = [launch.arrays[n] for n in launch.overload.writes if staged.arrays[n] is not launch.arrays[n]]
-        recording.thread.recorder.copied_back(copied)
+        recorder.copied_back(copied)
 
 
 def stand_ins(staged: Staged, originals: Sequence[Array]) -> list[Array]:
     """The staged arrays, marked so that recorders know those whose results go back to another library."""
     return [
-        a if a is original else Borrowed._at(a.backend, allocation_of(a), address_of(a), a.shape, a.strides, a.dtype)
+        a if a is original else borrowed_at(a.backend, allocation_of(a), address_of(a), a.shape, a.strides, a.dtype)
         for a, original in zip(staged.arrays, originals)
     ]
 
 
 def _run_in_place(call: Call, launch: Launch) -> None:
     device = launch.backend.device
-    if hasattr(device, "run_function") and not recording.is_differentiating():
+    if device.runs_python and not recording.is_differentiating():
         from ka.launch.interpreted import Inputs
 
         check_use(launch)

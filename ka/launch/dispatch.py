@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 from contextlib import suppress
+from operator import attrgetter
 from time import perf_counter
 from types import FunctionType, MethodType
 from typing import TYPE_CHECKING, Any, SupportsIndex, overload
@@ -13,9 +14,11 @@ from ka.abi.contract import Resources
 from ka.bases import KernelBase
 from ka.errors import CompileError, Error, LaunchError
 from ka.launch import calls, options, reloading
+from ka.launch.arguments import AnnotationBase
 from ka.launch.calls import Call
 from ka.launch.loading import local_bytes
-from ka.launch.native import switch
+from ka.launch.native import sites
+from ka.launch.native.sites import CallSite
 from ka.launch.overloads import Dispatcher, Overload, Signature
 from ka.launch.parameters import LAUNCH_OPTIONS, Parameters
 from ka.launch.pickling import FunctionWrapper
@@ -32,10 +35,10 @@ def _of_function(name: str) -> property:
     return property(lambda kernel: getattr(kernel.function, name), lambda kernel, v: setattr(kernel.function, name, v))
 
 
-class Kernel(FunctionWrapper, KernelBase):
+class Kernel(FunctionWrapper, KernelBase, CallSite):
     """A function that runs once for each index of a range: `kernel(*args, ndrange, workgroup, backend, stream)`."""
 
-    __slots__ = ("__dict__", "__weakref__", "_plans")
+    __slots__ = ("__dict__",)
 
     __name__: str
     __wrapped__: FunctionType
@@ -43,13 +46,12 @@ class Kernel(FunctionWrapper, KernelBase):
     def __init__(
         self, dispatcher: Dispatcher, fixed: dict[str, Any], types: FixedTypes | None, parent: Kernel | None
     ) -> None:
+        CallSite.__init__(self)
         functools.update_wrapper(self, dispatcher.function, updated=())
         self._dispatcher = dispatcher
         self._fixed = fixed  # launch options
         self._types = types
-        self._plans: tuple[Any, ...] = ()  # for the native launcher
-        self._countdown = switch.PATIENCE  # launches before the next plan
-        self._attempts = 0
+        self._sites: dict[str, CallSite] = {}  # for other ways of launching it
         self._forms: dict[Any, Kernel] = {}  # so that `kernel.forall(n)(...)` in a loop warms up too
         self._root: Kernel | None = parent and (parent._root or parent)
 
@@ -84,18 +86,14 @@ class Kernel(FunctionWrapper, KernelBase):
             call = self._resolve(args, kwargs)
             calls.announce_writes(call)
             calls.run(call)
-            self._countdown -= perf_counter() - began < switch.BRIEF_SECONDS
-            if self._countdown <= 0:
-                switch.consider(self, args, kwargs, call)
+            if sites.is_due(self, began) and not call.launch.backend.device.runs_python:
+                sites.add_plans(self, functools.partial(_plan, call, self._fixed, args, kwargs))
         except Error as error:
             raise for_user(error) from error.__cause__
 
     if TYPE_CHECKING:
 
         def __call__(self, /, *args: Any, **kwargs: Any) -> None: ...
-
-    else:
-        __call__ = _launch
 
     def _bind_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         """The value of each parameter, and the launch options that are given or fixed."""
@@ -114,7 +112,7 @@ class Kernel(FunctionWrapper, KernelBase):
         return self._parameters.bind(args, own), given
 
     def _resolve(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
-        """Trace, and make every check that precedes a launch."""
+        """TracedKernel, and make every check that precedes a launch."""
         return calls.resolve(self._dispatcher, *self._bind_arguments(args, kwargs), self._types)
 
     def bind(self, backend: Any = None, workgroup: Any = None, ndrange: Any = None) -> Kernel:
@@ -149,9 +147,9 @@ class Kernel(FunctionWrapper, KernelBase):
         try:
             call = self._resolve(args, self._with_some_range(kwargs))
             calls.make_ready(call)
-            given = {name: kwargs.get(name) for name in LAUNCH_OPTIONS} | {"backend": call.backend}
+            given = {name: kwargs.get(name) for name in LAUNCH_OPTIONS} | {"backend": call.launch.backend}
             types = FixedTypes(dict(call.trace.all_specs))
-            types.example = call.overload, tuple(map(len, call.ranges))
+            types.example = call.launch.overload, call.launch.shape
             return self._with(_normalized(given), types)
         except Error as error:
             raise for_user(error) from error.__cause__
@@ -162,9 +160,9 @@ class Kernel(FunctionWrapper, KernelBase):
             example = None if args or kwargs else self._types and self._types.example
             if not example:
                 call = self._resolve(args, kwargs)
-                example = call.overload, tuple(map(len, call.ranges))
-            routine = example[0].loaded()
-            found = routine.executable.resources(routine.workgroup_for(example[1]))
+                example = call.launch.overload, call.launch.shape
+            loaded = example[0].loaded()
+            found = loaded.executable.resources(loaded.workgroup_for(example[1]))
             if found.local_bytes is None:
                 found = found._replace(local_bytes=local_bytes(example[0].prepared()))
             return found
@@ -179,16 +177,15 @@ class Kernel(FunctionWrapper, KernelBase):
         from ka.compiler.passes.pipeline import lower
         from ka.ir.printer import show
 
-        if any(type(value).__module__ == "ka.ad.annotations" for value in (*args, *kwargs.values())):
-            from ka.ad.launches import inspect_in_mode
-
-            return inspect_in_mode(self, args, kwargs, "reverse", stage)
+        for value in (*args, *kwargs.values()):
+            if isinstance(value, AnnotationBase):
+                return value.inspect_launch(self, args, kwargs, stage)
         try:
             if stage not in _STAGES:
                 raise LaunchError(f"stage must be one of {', '.join(map(repr, _STAGES))}, not {stage!r}.")
             call = self._resolve(args, kwargs)
-            prepared = call.overload.prepared()
-            return show(prepared) if stage == "ir" else call.backend.device.render(lower(prepared)[0], stage)
+            prepared = call.launch.overload.prepared()
+            return show(prepared) if stage == "ir" else call.launch.backend.device.render(lower(prepared)[0], stage)
         except Error as error:
             raise for_user(error) from error.__cause__
 
@@ -213,6 +210,19 @@ class Kernel(FunctionWrapper, KernelBase):
         return f"<{'specialised ' * bool(self._types)}ka.kernel {self.__name__}{fixed}>"
 
 
+# What the layers above may ask of a kernel, and users may not.
+resolve_call, bind_arguments = Kernel._resolve, Kernel._bind_arguments
+parameters_of: Callable[[Kernel], Parameters] = attrgetter("_parameters")
+fixed_options: Callable[[Kernel], dict[str, Any]] = attrgetter("_fixed")
+sites_of: Callable[[Kernel], dict[str, CallSite]] = attrgetter("_sites")
+
+
+def _plan(*given: Any) -> Any:
+    from ka.launch.native.plans import CallPlanner
+
+    return CallPlanner(*given).plan()
+
+
 def _normalized(given: dict[str, Any]) -> dict[str, Any]:
     return {name: options.normalized(name, value) for name, value in given.items() if value is not None}
 
@@ -230,7 +240,7 @@ def _redefine(old: Kernel, new: Kernel) -> None:
         with suppress(ValueError):  # its closure has changed
             setattr(old.__wrapped__, name, getattr(new.function, name))
     old._dispatcher.redefine(new._dispatcher.function, new.options)
-    switch.forget_plans()
+    sites.forget_plans()
 
 
 def _define(function: Any, given: Options) -> Kernel:

@@ -1,25 +1,32 @@
-"""A compiled IR kernel, launched on flat lists of arrays and scalars. Plain and derivative launches both end here."""
+"""Compiles and loads an overload's IR, and launches the result on flat lists of arrays and scalars."""
 
 from __future__ import annotations
 
 import functools
 import math
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from time import perf_counter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ka import stopwatch
 from ka.abi import reports
-from ka.abi.contract import Device, Stream
+from ka.abi.block import BlockFormat
+from ka.abi.contract import Device
+from ka.device import recording
+from ka.device.commands import Run
+from ka.device.queues import Queue
 from ka.errors import LaunchError
+from ka.launch.native import sites
 from ka.memory.views import address_of, allocation_of
 from ka.tracked import concrete
 
 if TYPE_CHECKING:
     from ka.ir import Kernel
+    from ka.launch.native.nodes import CallPlan
     from ka.memory.arrays import Array
 
-_SCALAR_FORMATS = {"bool": "q", "uint64": "Q", "float16": "e6x", "float32": "f4x", "float64": "d"}
+_PATIENCE = 8  # launches before its records get plans; a plain call has its own by then
 
 
 class CompiledKernel(NamedTuple):
@@ -28,23 +35,18 @@ class CompiledKernel(NamedTuple):
     code: Any
     sites: reports.SiteTable
     workgroup: tuple[int, ...] | None
-    block_format: str
-    element_sizes: tuple[int, ...]  # of each array's `Memory.type`
+    block: BlockFormat
 
 
 def compile_kernel(kernel: Kernel, device: Device) -> CompiledKernel:
     """Compile the result of `ka.compiler.passes.pipeline.prepare`, or a derivative of it."""
     from ka.compiler.passes.pipeline import lower
 
-    lowered, sites = lower(kernel)
+    lowered, table = lower(kernel)
     check_limits(lowered, device)
-    arrays = "".join(f"Q{2 * array.ndim}q" for array in kernel.arrays)
-    scalars = "".join(_SCALAR_FORMATS.get(scalar.type.value, "q") for scalar in kernel.scalars)
-    block_format = f"<q{5 * len(kernel.axes)}q{arrays}{scalars}"
-    sizes = tuple(array.type.size for array in kernel.arrays)
     code = device.compile(lowered)
     stopwatch.charge(kernel.name, device)
-    return CompiledKernel(code, sites, kernel.workgroup, block_format, sizes)
+    return CompiledKernel(code, table, kernel.workgroup, BlockFormat.of(kernel))
 
 
 def check_workgroup(workgroup: tuple[int, ...], device: Device) -> None:
@@ -86,32 +88,54 @@ class LoadedKernel:
         self.executable = device.load(compiled.code)
         stopwatch.charge(self.name, device)
         self.tag = reports.register(compiled.sites)
-        self._pack = struct.Struct(compiled.block_format).pack
+        self._site = sites.CallSite(_PATIENCE)
+        self._pack_scalars: Callable[..., bytes] | None = None  # once it has plans
+        self._takes_streams = False
         choose = self.executable.choose_workgroup
         self.choose_workgroup = functools.lru_cache(maxsize=256)(lambda shape: tuple(map(int, choose(shape))))
 
     def workgroup_for(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         return self.compiled.workgroup or self.choose_workgroup(tuple([n or 1 for n in shape]))
 
+    def native_entry(self) -> tuple[int, int] | None:
+        entry = self.executable.stream_entry
+        self._takes_streams = entry is not None and self.device.orders_streams
+        return entry or self.executable.native_entry
+
     def launch(
         self,
-        ranges: Sequence[range],
+        ranges: tuple[range, ...],
         workgroup: tuple[int, ...],
         arrays: Sequence[Array],
         scalars: Sequence[Any],
-        stream: Stream,
+        queue: Queue,
     ) -> None:
-        """Queue a launch. It never waits and never raises a fault: `stream.synchronize()` does both."""
-        words: list[Any] = [self.tag]
-        groups = []
-        workgroup = workgroup or self.workgroup_for(tuple(map(len, ranges)))
-        for axis, width in zip(ranges, workgroup):
-            size = len(axis)
-            if not size:
-                return
-            groups.append(-(-size // width))
-            words += (size, axis.start, axis.step, width, groups[-1])
-        for array, size in zip(arrays, self.compiled.element_sizes):
-            words += (address_of(array), *array.shape, *[stride // size for stride in array.strides])
-        allocations = [allocation_of(array) for array in arrays]
-        stream.run(self, (self._pack(*words, *map(concrete, scalars)), tuple(groups), workgroup), allocations)
+        if self._pack_scalars:
+            # While anything is differentiated, `Queue.submit` orders a side queue with the others.
+            word = queue.is_side and self._takes_streams and not recording.watching and queue.inner.entry_word
+            if word or not queue.is_side:
+                numbers = self._pack_scalars(*map(concrete, scalars))
+                if self._site(workgroup, ranges, tuple(arrays), numbers, word or 0) is None:
+                    if word:
+                        queue.keep([self.executable, *map(allocation_of, arrays)], _device_bytes)
+                    return
+        if not all(ranges):
+            return
+        began, workgroup = perf_counter(), workgroup or self.workgroup_for(tuple(map(len, ranges)))
+        packed = self.compiled.block.pack(
+            self.tag, ranges, workgroup, map(address_of, arrays), arrays, map(concrete, scalars)
+        )
+        queue.submit(Run(self.name, self.executable, *packed, workgroup, list(map(allocation_of, arrays))))
+        if not sites.has_plans(self._site) and sites.is_due(self._site, began):
+            sites.add_plans(self._site, lambda: self._plan(len(ranges), [array.ndim for array in arrays], len(scalars)))
+
+    def _plan(self, rank: int, ndims: list[int], scalars: int) -> Sequence[CallPlan]:
+        from ka.launch.native.records import plan_records
+
+        plans = plan_records(self, rank, ndims, scalars)
+        self._pack_scalars = struct.Struct(self.compiled.block.scalar_format).pack if plans else None
+        return plans
+
+
+def _device_bytes(thing: Any) -> int:
+    return getattr(thing, "nbytes", 0)

@@ -11,7 +11,7 @@ from ka.memory import backends
 from ka.memory.arrays import Array
 from ka.memory.backends import Backend
 from ka.memory.interop.foreign import Borrowed
-from ka.memory.views import current_queue, reaches
+from ka.memory.views import backend_of, current_queue, queue_behind, reaches
 from ndrange import NDRange, as_ranges, as_workgroup
 
 
@@ -49,7 +49,7 @@ def place(
     chosen = None if named is None else backends.backend(named)
     queue = None if stream is None else queue_of(stream, chosen)
     if queue:
-        chosen = queue.backend
+        chosen = backend_of(queue)
     if chosen is None:
         chosen = _where(arrays, array_names) if arrays else backends.backend()
     else:
@@ -79,11 +79,12 @@ def _where(arrays: Sequence[Array], array_names: Callable[[], Sequence[str]]) ->
 
 
 def queue_of(stream: Any, backend: Backend | None) -> Queue:
-    queue = getattr(stream, "_queue", None)
-    if not isinstance(queue, Queue) or isinstance(stream, Backend):
+    from ka.memory.streams import Stream
+
+    if not isinstance(stream, Stream):
         raise LaunchError(f"stream must be a ka.Stream, such as backend.stream() gives, not {stream!r}.")
-    if backend not in (None, queue.backend):
+    if backend not in (None, stream.backend):
         raise LaunchError(
-            f"the stream belongs to {queue.backend.name}, not to {backend}. Use a stream of that backend."
+            f"the stream belongs to {stream.backend.name}, not to {backend}. Use a stream of that backend."
         )
-    return queue
+    return queue_behind(stream)

@@ -37,7 +37,7 @@ class Signature(NamedTuple):
     overlaps: Overlaps
 
 
-class Target(NamedTuple):
+class TraceTarget(NamedTuple):
     """What a trace depends on, beside the arguments."""
 
     backend: Backend
@@ -113,26 +113,11 @@ class Overload:
                     self._loaded = LoadedKernel(compiled, device)
         return self._loaded
 
-    routine = loaded  # ALIAS
-
-    def outline(self) -> ir.Kernel:  # ALIAS
-        return self.kernel
-
-    @property
-    def written(self) -> tuple[int, ...]:  # ALIAS
-        return self.writes
-
-    @property
-    def interface(self) -> Any:  # ALIAS
-        from types import SimpleNamespace
-
-        return SimpleNamespace(read=self.reads, written=self.writes)
-
     def __repr__(self) -> str:
         return f"<overload of {self.name} on {self.backend.name}>"
 
 
-class Trace:
+class TracedKernel:
     """The front end's result for some types, layouts and space. It stands while its guards hold."""
 
     def __init__(self, dispatcher: Dispatcher, leaves: Leaves, space: Space) -> None:
@@ -155,7 +140,7 @@ class Dispatcher:
         self.function = function
         self.options = options
         self.overloads: dict[Signature, Overload] = {}
-        self._traces: dict[Hashable, dict[tuple[bool, ...], Trace]] = {}
+        self._traces: dict[Hashable, dict[tuple[bool, ...], TracedKernel]] = {}
         self._readings: dict[Hashable, dict[tuple[Read, ...], Reading]] = {}
         self._parameters = Parameters(function)
         self._by_digest: dict[tuple[Backend, str], Overload] = {}
@@ -178,7 +163,7 @@ class Dispatcher:
         """What traces have read from arguments of these types, the latest first."""
         return list(self._readings.get(tuple(leaves.types), {}).values())[::-1]
 
-    def known(self, leaves: Leaves, reading: Reading | None, target: Target) -> Trace | None:
+    def known(self, leaves: Leaves, reading: Reading | None, target: TraceTarget) -> TracedKernel | None:
         """A trace that serves, once `leaves` has followed `reading`."""
         by_layout = self._traces.get((target, reading, *leaves.types), {})
         if (found := by_layout.get(tuple(leaves.layouts))) and found.guards.hold():
@@ -188,7 +173,7 @@ class Dispatcher:
                 return found
         return None
 
-    def trace(self, leaves: Leaves, target: Target) -> Trace:
+    def trace(self, leaves: Leaves, target: TraceTarget) -> TracedKernel:
         """A new trace, which adds its reads to `leaves`."""
         with self._lock:
             if found := self.known(leaves, None, target):  # by another thread
@@ -199,7 +184,7 @@ class Dispatcher:
             sizes = workgroup or device.default_workgroup(rank)
             space = Space(rank, unit_steps, sizes, workgroup is not None, device.limits.has_float64)
             stopwatch.start()
-            found = Trace(self, leaves, space)
+            found = TracedKernel(self, leaves, space)
             stopwatch.charge(found.kernel.name, device)
             reading = None
             if leaves.objects:
@@ -211,7 +196,9 @@ class Dispatcher:
             _keep(self._traces, key, self._traces.get(key, {}) | {tuple(leaves.layouts): found}, _MAX_SIGNATURES)
             return found
 
-    def overload(self, trace: Trace, backend: Backend, overlaps: Overlaps, atomic: frozenset[ir.Memory]) -> Overload:
+    def overload(
+        self, trace: TracedKernel, backend: Backend, overlaps: Overlaps, atomic: frozenset[ir.Memory]
+    ) -> Overload:
         """Traces that print alike share an overload, so a global that changes back compiles nothing."""
         if found := trace.overloads.get((overlaps, atomic)):
             return found
@@ -225,7 +212,7 @@ class Dispatcher:
             _keep(self._by_digest, (backend, digest), found, len(self.overloads) + _MAX_RETIRED)
             return trace.overloads.setdefault((overlaps, atomic), found)
 
-    def publish(self, trace: Trace, overload: Overload) -> None:
+    def publish(self, trace: TracedKernel, overload: Overload) -> None:
         """List an overload that is ready to run, in place of one that older globals gave."""
         overlaps = overload.kernel.overlaps
         if overlaps not in trace.listed:

@@ -26,7 +26,7 @@ class Launch(NamedTuple):
 
     @property
     def backend(self) -> Backend:
-        return self.overload.backend if self.overload else self.queue.backend  # ALIAS
+        return self.overload.backend
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -35,13 +35,6 @@ class Launch(NamedTuple):
     @property
     def groups(self) -> tuple[int, ...]:
         return tuple(-(-extent // width) for extent, width in zip(self.shape, self.workgroup))
-
-    @property
-    def stream(self) -> Queue:  # ALIAS
-        return self.queue
-
-    def settle(self) -> None:  # ALIAS
-        self.queue.settle()
 
 
 def submit(launch: Launch) -> None:

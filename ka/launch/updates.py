@@ -12,7 +12,7 @@ from ka.tracked import concrete
 if TYPE_CHECKING:
     from ka.compiler.passes.updates import Verdict
     from ka.ir import Kernel, Memory, Value
-    from ka.launch.calls import Call
+    from ka.launch.record import Launch
     from ka.memory.arrays import Array
 
 _MAX_VERDICTS = 1024
@@ -44,8 +44,8 @@ class Case:
     def kernel_with(self, atomic: frozenset[Memory]) -> Kernel:
         return self._kernel
 
-    def guard(self, call: Call) -> tuple[list[int], Callable[[tuple[int, ...]], bool] | None]:
-        """Words of the argument block, and a test of them that says whether the code of `call` suits a launch."""
+    def guard(self, launch: Launch) -> tuple[list[int], Callable[[tuple[int, ...]], bool] | None]:
+        """Words of the argument block, and a test of them that says whether the code of `launch` suits a launch."""
         return [], None
 
 
@@ -77,8 +77,8 @@ class _Updating(Case):
         if not (self._words and all(ranges)):
             return self._analysis.may_be_atomic
         block: list[Any] = [None]
-        for span in ranges:
-            block += (len(span), span.start, span.step, None, None)
+        for ids in ranges:
+            block += (len(ids), ids.start, ids.step, None, None)
         for array in arrays:
             block += (None, *array.shape, *array.strides)
         block += scalars
@@ -90,8 +90,8 @@ class _Updating(Case):
     def kernel_with(self, atomic: frozenset[Memory]) -> Kernel:
         return self._analysis.with_atomics(atomic) if atomic else self._kernel
 
-    def guard(self, call: Call) -> tuple[list[int], Callable[[tuple[int, ...]], bool] | None]:
-        atomic = self.settle(call.ranges, call.arrays, call.scalars)
+    def guard(self, launch: Launch) -> tuple[list[int], Callable[[tuple[int, ...]], bool] | None]:
+        atomic = self.settle(launch.ranges, launch.arrays, launch.scalars)
         if atomic == self._analysis.may_be_atomic and not self._analysis.collisions:
             return [], None
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ka import trees
-from ka.ad.launches import blaming_the_caller
+from ka.ad.launches import raising_for_user
 from ka.device import registry
 from ka.errors import BackendError, LaunchError
 from ka.launch import options
@@ -53,7 +53,7 @@ class Decomposition:
     origin: tuple[int, ...]
     """The global index of the first element of that block."""
 
-    @blaming_the_caller
+    @raising_for_user
     def __init__(
         self,
         ndrange: Any,
@@ -118,21 +118,21 @@ class Decomposition:
     def _within(self, box: blocks.Box) -> tuple[Any, ...]:
         return ..., *[slice(span.start, span.stop) for span in box]
 
-    @blaming_the_caller
+    @raising_for_user
     def zeros(self, dtype: Any = np.float64, leading: int | Sequence[int] = ()) -> Offset:
         """A field: this rank's block with its halos, which kernels index globally. `leading` axes are not cut."""
         self._check_has_fields()
         leading = tuple(leading) if isinstance(leading, Sequence) else (leading,)
         return Offset(self.backend.zeros((*leading, *self.shape), dtype), (0,) * len(leading) + self.origin)
 
-    @blaming_the_caller
+    @raising_for_user
     def owned(self, field: Any) -> Any:
         """A view of the field without its halos."""
         self._array_of(field)
         box = tuple(range(width, extent - width) for extent, width in zip(self.shape, self.halo))
         return without_origin(field)[self._within(box)]
 
-    @blaming_the_caller
+    @raising_for_user
     def scatter(self, whole: Any) -> Offset:
         """A field with this rank's cells of an array that covers the whole range. Its halos are zero."""
         array, ndim = as_array(whole), len(self.shape)
@@ -143,7 +143,7 @@ class Decomposition:
         self.owned(field)[...] = array[self._within(self._owned)]
         return field
 
-    @blaming_the_caller
+    @raising_for_user
     def gather(self, field: Any) -> Array:
         """The whole field without halos, on every rank."""
         array = self._array_of(field)
@@ -153,7 +153,7 @@ class Decomposition:
         gathered: Array = reductions.summed(self._channel, whole)
         return gathered.astype(array.dtype, copy=False)
 
-    @blaming_the_caller
+    @raising_for_user
     def start_exchange(self, *fields: Any) -> Exchange:
         """Begin `exchange`. Until it is finished, stencils on these fields may run over `interior` only."""
         arrays: list[Array] = []

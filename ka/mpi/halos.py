@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from ka.ad.launches import blaming_the_caller
+from ka.ad.launches import raising_for_user
 from ka.ad.tracing import external
 from ka.ad.tracing.tracer import innermost
 from ka.device.recording import untraced
@@ -134,7 +134,7 @@ class Exchange:
         self._cells, self._tracer = cells, innermost()
         self._pending: list[tuple[Array, external.Finish]] | None = pending
 
-    @blaming_the_caller
+    @raising_for_user
     def finish(self) -> None:
         """Wait for the neighbours, and fill the halos with the values that their cells had at the start."""
         if self._pending is None:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from mpi4py import MPI
 
-from ka.ad.launches import blaming_the_caller
+from ka.ad.launches import raising_for_user
 from ka.ad.tracing import external
 from ka.ad.tracing.tracer import is_differentiated, numbers
 from ka.errors import LaunchError
@@ -61,7 +61,7 @@ def summed(channel: Channel, value: Any) -> Any:
     return _in_form_of(value, external.start(_Sum(channel), counted)().array)
 
 
-@blaming_the_caller
+@raising_for_user
 def all_reduce(value: Any, op: str = "sum", comm: Any = None) -> Any:
     """The "sum", "min" or "max" over the ranks of a number, or of each element of an array.
 

@@ -10,7 +10,6 @@ from ka.device.commands import Clear, Command, Copy
 from ka.device.queues import Queue, open_profiles
 from ka.errors import DifferentiationError, Error, LaunchError
 from ka.launch import options
-from ka.launch.native import switch
 from ka.launch.record import Launch
 from ka.memory.backends import Backend
 from ka.memory.views import allocation_of, current_queue
@@ -95,13 +94,11 @@ class Graph:
         if self._state != "new":
             raise for_user(LaunchError("a graph captures only once. Call backend.capture() for another."))
         self._state = "capturing"
-        switch.bypass(self, True)
         recording.put_at_bottom(self._capture)
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *exception: object) -> None:
         self._state = "failed"
-        switch.bypass(self, False)
         recording.remove(self._capture)
         if kind:
             self._capture = Capture(self.backend)

@@ -10,7 +10,7 @@ import numpy as np
 from ka import ad, trees
 from ka.ad.annotations import is_inexact, zeros_like_all
 from ka.ad.tracing.argument_copies import array_or_none
-from ka.launch.dispatch import Kernel
+from ka.launch.dispatch import Kernel, parameters_of, resolve_call
 from ka.launch.parameters import LAUNCH_OPTIONS
 from ka.memory.arrays import HostArray
 from ka.memory.backends import backend
@@ -61,13 +61,13 @@ def check_gradients(kernel: Kernel, /, *args: Any, **kwargs: Any) -> None:
 
 class _Checker:
     def __init__(self, kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        call = kernel._resolve(args, kwargs)
+        call = resolve_call(kernel, args, kwargs)
         self.kernel = kernel
-        self.options = {name: kwargs.get(name) for name in LAUNCH_OPTIONS} | {"backend": call.backend}
+        self.options = {name: kwargs.get(name) for name in LAUNCH_OPTIONS} | {"backend": call.launch.backend}
         own = {name: value for name, value in kwargs.items() if name not in LAUNCH_OPTIONS}
         self.arguments = args, own
         self.random = np.random.default_rng(0)
-        names = [*kernel._parameters.positional, *[kernel._parameters.rest] * len(args)]
+        names = [*parameters_of(kernel).positional, *[parameters_of(kernel).rest] * len(args)]
         prefixes = {f"[0][{n}]": str(name) for n, name in enumerate(names[: len(args)])}
         prefixes |= {f"[1][{name!r}]": name for name in own}
         found = [
@@ -117,7 +117,7 @@ class _Checker:
         shadows = _copies(self.seeds)
         entries = self.launch(ad.reverse, self.values(), shadows)
         args, own = self.arguments
-        order = [name for name in self.kernel._parameters.names if name in own]
+        order = [name for name in parameters_of(self.kernel).names if name in own]
         order += [name for name in own if name not in order]
         by_name = dict(zip(order, entries[len(args) :]))
         named_args, named_own = self.filled(map(_Position, range(len(self.leaves))))

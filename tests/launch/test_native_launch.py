@@ -3,6 +3,7 @@
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from types import SimpleNamespace
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from numpy.testing import assert_array_equal
 import ka
 from ka.device import recording
 from ka.launch import calls
+from ka.launch.native import plans
 
 SHIFT = 0.0
 
@@ -25,12 +27,11 @@ def backend(ka_backend):
 
 @pytest.fixture
 def warm(monkeypatch):
-    """Repeats a launch until it is native. `warm.seen` counts the launches that took the Python path."""
-    run = calls.run
+    """Repeats a launch until it is native. `warm.seen` counts the launches that ran any Python."""
 
-    def counted(*args):
+    def counted(function, *args):
         repeat.seen += 1
-        run(*args)
+        function(*args)
 
     def repeat(launch):
         for _ in range(50):
@@ -41,7 +42,8 @@ def warm(monkeypatch):
         pytest.fail("the launch never became native")
 
     repeat.seen = 0
-    monkeypatch.setattr(calls, "run", counted)
+    monkeypatch.setattr(calls, "run", partial(counted, calls.run))
+    monkeypatch.setattr(plans, "submit", partial(counted, plans.submit))
     return repeat
 
 

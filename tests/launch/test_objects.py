@@ -15,6 +15,7 @@ import pytest
 
 import ka
 from ka.launch import calls
+from ka.launch.native import plans
 
 attrs = pytest.importorskip("attrs")
 
@@ -24,6 +25,8 @@ def agree(ka_backend, monkeypatch):
     """`agree(f, *args)` launches `f` until it is warm, and gives a check to call after each change."""
     run, in_python = calls.run, []
     monkeypatch.setattr(calls, "run", lambda call: in_python.append(run(call)))
+    submit = plans.submit
+    monkeypatch.setattr(plans, "submit", lambda launch: in_python.append(submit(launch)))
     out = ka_backend.zeros(1)
     has_native_entry = ka_backend.name.startswith(("cpu", "cuda"))
 

@@ -27,7 +27,6 @@ from ka.device import recording
 from ka.device.queues import Queue
 from ka.device.recording import Recorder, Watchlist, beneath_tracers, under, untraced
 from ka.errors import DifferentiationError, Error
-from ka.launch.native import switch
 from ka.launch.overloads import Overload
 from ka.launch.record import Launch, submit
 from ka.location import Location
@@ -111,7 +110,6 @@ class Tracer(Recorder, ABC):
             recording.enrol(self, recording.watching_shared, False)
             self.watchlist.clear()
         with _lock:
-            switch.bypass(self, is_listed)
             custom_rules.divert_calls(host_rules.call if recording.watching else None)
 
     def pause_for(self, work: Callable[[], None]) -> None:

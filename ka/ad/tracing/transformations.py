@@ -11,7 +11,7 @@ import numpy as np
 
 from ka import references, trees
 from ka.ad.annotations import is_inexact, leaves_of
-from ka.ad.launches import blaming_the_caller
+from ka.ad.launches import raising_for_user
 from ka.ad.tracing import replicas
 from ka.ad.tracing.argument_copies import array_or_none
 from ka.ad.tracing.entries import Reversible, run_backward
@@ -217,7 +217,7 @@ class _Pullback:
         # The caller may change the objects that it is given, before it calls the pullback.
         self._layout = trees.map_leaves(lambda leaf: 0.0 if _varies(leaf) else _HOLE, self.output)
 
-    @blaming_the_caller
+    @raising_for_user
     def __call__(self, cotangent: Any) -> tuple[Any, ...]:
         return self.gradients(cotangent, list(self.tracer.entries or ()))
 
@@ -243,7 +243,7 @@ class _Pullback:
         return self.arguments.filled(map(_in_form_of, self.arguments.leaves, totals))
 
 
-@blaming_the_caller
+@raising_for_user
 def vjp(f: Callable[..., Any], *args: Any, has_aux: bool = False) -> tuple[Any, ...]:
     """`f(*args)`, and a function from a cotangent of that result to a tuple with the gradient of each argument."""
     pullback = _Pullback(f, args, {}, range(len(args)), has_aux)
@@ -257,7 +257,7 @@ def value_and_grad(
     """A function that returns the scalar `f(*args)` and its gradient in the arguments at `argnums`."""
 
     @functools.wraps(f, updated=())
-    @blaming_the_caller
+    @raising_for_user
     def both(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
         pullback = _Pullback(f, args, kwargs, _positions(argnums, len(args)), has_aux)
         _check_scalar(pullback.output)
@@ -305,7 +305,7 @@ def _check_scalar(output: Any) -> None:
         )
 
 
-@blaming_the_caller
+@raising_for_user
 def jvp(f: Callable[..., Any], args: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
     """`f(*args)`, and its derivative in the direction of `tangents`, which has one entry for each argument."""
     if not isinstance(args, tuple | list) or not isinstance(tangents, tuple | list):
@@ -341,7 +341,7 @@ def jvp(f: Callable[..., Any], args: Sequence[Any], tangents: Sequence[Any]) -> 
     return _untracked(tracer, output), trees.map_leaves(tangent_of, output)
 
 
-@blaming_the_caller
+@raising_for_user
 def hvp(f: Callable[..., Any], args: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, ...]:
     """The Hessian of the scalar `f` times `tangents`: one product for each argument, None where it has no floats."""
     if not isinstance(args, tuple | list):

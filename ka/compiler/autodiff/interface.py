@@ -105,7 +105,3 @@ class LoadSummary(NamedTuple):
     steps: tuple[FormulaStep, ...]
     by_array: dict[int, tuple[Part, ...]]
     scratch: tuple[ScratchArray, ...]
-
-
-Step = FormulaStep
-Layout = ShadowLayout

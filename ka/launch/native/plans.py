@@ -1,169 +1,189 @@
-"""Writes down, for the launcher, what a call must be like to run as one that has just run. `layouts` has the format."""
+"""Writes down, for the launcher, what a call of a kernel must be like to run as one that has just run."""
 
 from __future__ import annotations
 
-import functools
 import itertools
-from array import array as packed
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from enum import Enum
-from types import FunctionType, ModuleType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from functools import partial
+from types import FunctionType
+from typing import Any
 
 import numpy as np
 
 from ka import reads
+from ka.abi import block
+from ka.abi.contract import Device
 from ka.compiler.frontend import static_key
-from ka.compiler.frontend.guards import MISSING, Guards, Watch, same_constant
+from ka.device import queues, recording
 from ka.launch.calls import Call
-from ka.launch.native import layouts as at
+from ka.launch.native import handover, offsets
+from ka.launch.native import tables as at
+from ka.launch.native.nodes import CallPlan, PlanWriter, Unplannable
 from ka.launch.parameters import LAUNCH_OPTIONS
+from ka.launch.record import Launch, submit
 from ka.memory.arrays import Array
-from ka.memory.interop.foreign import Irregular
-from ka.memory.views import address_of, span_of
-from ka.signature import ArraySpec, ObjectSpec, RecordSpec, RefusedSpec, ScalarSpec, Spec, StaticSpec
+from ka.memory.interop.foreign import Irregular, as_array
+from ka.memory.interop.tensors import tensor_describer
+from ka.memory.views import address_of, default_queue, span_of
+from ka.reads import MISSING
+from ka.signature import ObjectSpec, RecordSpec, RefusedSpec, ScalarSpec, Spec, StaticSpec
+from ka.tracked import Tracked
 from ka.wrappers import Offset, Static
 from ndrange import NDRange
 
-if TYPE_CHECKING:
-    from ka.launch.dispatch import Kernel
 
-_AXIS_WORDS = 5
-_MAX_WORDS = 4096  # the block goes on the stack
-
-
-class Plan(NamedTuple):
-    address: int
-    kept: list[Any]  # all that the words point at; never an argument's array
-
-
-class _Unplannable(Exception):
-    """The launcher cannot check such a call, or another thread has changed its arguments since it was made."""
-
-
-class _Slot:
+class _Position:
     """Stands for a value in the launcher's vector of arguments."""
 
-    def __init__(self, position: int) -> None:
-        self.position = position
+    def __init__(self, number: int) -> None:
+        self.number = number
 
 
-def make_plan(kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any], call: Call) -> Plan | None:
-    try:
-        return _Planner(kernel, call, [*args, *kwargs.values()]).plan(len(args), tuple(kwargs))
-    except _Unplannable:
-        return None
+class CallPlanner(PlanWriter):
+    """`fixed` holds the launch options that the kernel's form fixes."""
 
-
-class _Planner:
-    def __init__(self, kernel: Kernel, call: Call, values: list[Any]) -> None:
-        self.kernel = kernel
-        self.call = call
-        self.values = values
-        self.routine = call.overload.loaded()
-        self.kept: list[Any] = []
-        self.arguments = [0] * len(values)  # their nodes
-        self.constants: list[int] = []
-        self.reads: list[int] = []
-        self.objects = len(call.leaves.objects)
-        self.held = 0
-        sizes = [1 + _AXIS_WORDS * len(call.ranges), *[1 + 2 * array.ndim for array in call.arrays]]
-        *self.array_words, first_scalar = itertools.accumulate(sizes)
+    def __init__(self, call: Call, fixed: dict[str, Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.call, self.launch, self.fixed = call, call.launch, fixed
+        self.values, self.keywords = [*args, *kwargs.values()], tuple(kwargs)
+        self.backend = call.launch.backend
+        self.arrays = list(call.launch.arrays)
+        rank = len(call.launch.ranges)
+        *self.array_words, self.first_scalar = block.array_words(rank, [array.ndim for array in self.arrays])
+        super().__init__(rank, self.first_scalar + len(call.launch.scalars))
+        self.header[at.OBJECTS] = len(call.leaves.objects)
+        self.written: Collection[int] = call.launch.overload.writes
+        self.element_sizes: Sequence[int] = ()  # for a direct launch; strides are in bytes otherwise
         self.next_array = itertools.count()
-        self.next_scalar = itertools.count(first_scalar)
-        self.block_words = first_scalar + len(call.scalars)
+        self.array_places: dict[int, int] = {}
+        self.scalar_places: list[int] = []
+        self.tensors: dict[int, int] = {}  # the place of each one's description
+        self.array_conversions: list[tuple[int, Callable[[Any], Any]]] = []
+        self.scalar_conversions: list[tuple[int, Callable[[Any], Any]]] = []
+        self.integer_words: list[int] = []  # of the scalars
+        self.lists[at.KEY] = [
+            block.axis_word(axis, field) for axis in range(rank) for field in (block.SIZE, block.START, block.STEP)
+        ]
 
-    def plan(self, positional: int, keywords: tuple[str, ...]) -> Plan:
-        call, workgroup = self.call, self.routine.compiled.workgroup
-        slots = [_Slot(position) for position in range(len(self.values))]
-        by_keyword = dict(zip(keywords, slots[positional:]))
-        given = {name: by_keyword.pop(name) for name in LAUNCH_OPTIONS if name in by_keyword}
-        parameters = self.kernel._parameters
-        bound = parameters.bind(tuple(slots[:positional]), by_keyword)
+    def plan(self) -> list[CallPlan]:
+        overload = self.launch.overload
+        is_ready = overload.kernel.overlaps in self.call.trace.listed  # else only its derivatives have been needed
+        has_tracked = any(isinstance(scalar, Tracked) for scalar in self.launch.scalars)
+        if is_ready and not has_tracked and (entry := overload.loaded().native_entry()):
+            self.launch_by(overload.loaded(), entry, chooses_workgroup=True)
+            self.element_sizes = overload.loaded().compiled.block.element_sizes
+            self.header[at.DELIVER] = self.pin(self.backend.synchronize)
+        self.match()
+        self.keep_overlap(self.written, exactly=False)
+        return [self.finish_with(_run if is_ready else _run_if_differentiated)]
+
+    def match(self) -> None:
+        call, trace, positional = self.call, self.call.trace, len(self.values) - len(self.keywords)
+        self.header[at.POSITIONAL] = positional
+        self.header[at.KEYWORDS] = self.equal(self.keywords) if self.keywords else 0
+        self.lists[at.ARGUMENTS] = [0] * len(self.values)
+        positions = list(map(_Position, range(len(self.values))))
+        by_keyword = dict(zip(self.keywords, positions[positional:]))
+        options = {name: by_keyword.pop(name).number for name in LAUNCH_OPTIONS if name in by_keyword}
+        parameters = call.dispatcher.parameters
+        bound = parameters.bind(tuple(positions[:positional]), by_keyword)
         for name, value in bound.items():
-            if name not in parameters.variadic and not isinstance(value, _Slot):
+            if name not in parameters.variadic and not isinstance(value, _Position):
                 self.default(name, value)
-            self.parameter(value, call.trace.specs[name], name in parameters.variadic)
-        for read, answer, (_, spec) in zip(call.leaves.reads, call.leaves.answers, call.trace.all_specs[len(bound) :]):
+            self.parameter(value, trace.specs[name], name in parameters.variadic)
+        for read, answer, (_, spec) in zip(call.leaves.reads, call.leaves.answers, trace.all_specs[len(bound) :]):
             self.read(read, answer, spec)
-        for name, slot in given.items():
-            value = self.values[slot.position]
-            is_free = name == "ndrange" and name not in self.kernel._fixed
-            self.arguments[slot.position] = self.ndrange(value) if is_free else self.equal(value)
-        self.guards(call.trace.guards.watched)
-        named = self.kernel._fixed.get("backend") or ("backend" in given and self.values[given["backend"].position])
-        if self.block_words > _MAX_WORDS or not (call.arrays or named):  # else $KA_BACKEND decides
-            raise _Unplannable
+        self.options(options)
+        self.guards(trace.guards.watched)
+        self.lists[at.TESTED], approve = trace.updates[self.launch.overload.kernel.overlaps].guard(self.launch)
+        self.header[at.APPROVE] = self.pin(approve) if approve else 0
 
-        template = [self.routine.tag]
-        for axis, span in enumerate(call.ranges):
-            start, step = (span.start, span.step) if "ndrange" in self.kernel._fixed else (0, 1)
-            template += [len(span), start, step, workgroup[axis] if workgroup else 0, 0]
-        disjoint, distances = self.overlap()
-        address, context = self.routine.executable.native_entry or (0, 0)
-        watched, approve = call.trace.updates[call.overload.kernel.overlaps].guard(call)
-        header = {
-            at.POSITIONAL: positional,
-            at.KEYWORDS: self.equal(keywords) if keywords else 0,
-            at.ARGUMENTS: self.rows(self.arguments, 1),
-            at.OBJECTS: self.objects,
-            at.READS: self.rows(self.reads, at.READ_WORDS),
-            at.CONSTANTS: self.rows(self.constants, 2),
-            at.TEMPLATE: self.rows(template + [0] * (self.block_words - len(template)), 1),
-            at.ARRAYS: len(call.arrays),
-            at.HELD: self.held,
-            at.DISJOINT: self.rows(disjoint, 2),
-            at.DISTANCES: self.rows(distances, 3),
-            at.RANK: len(call.ranges),
-            at.CHOOSE: 0 if workgroup else self.pin(self.routine.choose_workgroup),
-            at.WHOLE_GROUPS: call.trace.kernel.whole_groups,
-            at.ENTRY_ADDRESS: address,
-            at.ENTRY_CONTEXT: context,
-            at.DELIVER: self.pin(call.backend.synchronize),
-            at.WATCHED: self.rows(watched, 1),
-            at.APPROVE: self.pin(approve) if approve else 0,
-        }
-        self.pin(self.routine)
-        return Plan(self.words(*[header[field] for field in range(len(header))]), self.kept)
+    def finish_with(self, run: Callable[[handover.Key, Launch], Any]) -> CallPlan:
+        """`run` takes the calls that are handed over."""
+        self.lists[at.ARRAY_PLACES] = [self.array_places[n] for n in range(len(self.arrays))]
+        self.lists[at.SCALAR_PLACES], self.lists[at.DESCRIPTIONS] = self.scalar_places, list(self.tensors.values())
+        conversions, written = (self.array_conversions, self.scalar_conversions), self.tensors.keys() & self.written
+        finish = handover.make_handover(self.launch.overload, self.header[at.RANK], *conversions, list(written), run)
+        self.header[at.HANDOVER] = self.pin(finish)
+        if self.tensors:
+            queue = None if self.backend.device.is_host else default_queue(self.backend)
+            among = [k for k, n in enumerate(self.tensors) if n in written]
+            self.header[at.AFTER] = self.pin(handover.after_tensors(among, queue))
+            if queue:
+                self.direct_if(self.node(at.SAME, None, 0, self.pin(queues.Queue.has_no_foreign_streams)), queue)
+        return self.finish()
 
-    def pin(self, value: Any) -> int:
-        self.kept.append(value)
-        return id(value)
+    def direct_if(self, node: int, value: Any) -> None:
+        if self.header[at.ENTRY_ADDRESS]:
+            self.require(self.node(at.DIRECT_IF, None, node), value)
 
-    def words(self, *words: int) -> int:
-        self.kept.append(packed("q", words))
-        return int(self.kept[-1].buffer_info()[0])
+    def options(self, numbers: dict[str, int]) -> None:
+        given = {name: self.values[n] for name, n in numbers.items() if self.values[n] is not None}
+        if not (self.arrays or {"backend", "stream"} & {*given, *self.fixed}):  # $KA_BACKEND decides
+            raise Unplannable
+        self.header[at.QUEUE_PLACE] = -1
+        for name, number in numbers.items():
+            node = self.equal
+            if name in given and name not in self.fixed:
+                node = {"ndrange": self.ndrange, "stream": self.stream}.get(name, node)
+            self.lists[at.ARGUMENTS][number] = node(self.values[number])
+        if "stream" not in given and _has_side_streams(self.backend.device):
+            default = default_queue(self.backend)
+            is_default = self.entry(default.owner, self.same(default), may_be_absent=True, cls=dict)
+            self.direct_if(self.attributes(None, {"queues": is_default}), queues.thread)
+        self.header[at.WHOLE_GROUPS] = self.call.trace.kernel.whole_groups
+        for axis, (ids, width) in enumerate(zip(self.launch.ranges, self.call.trace.space.workgroup)):
+            words = (len(ids), ids.start, ids.step) if "ndrange" in self.fixed else (0, 0, 1)
+            for field, word in zip((block.SIZE, block.START, block.STEP), words):
+                self.template[block.axis_word(axis, field)] = word
+            if self.call.trace.kernel.whole_groups:
+                self.template[block.axis_word(axis, block.WORKGROUP)] = width
 
-    def rows(self, words: Sequence[int], width: int) -> int:
-        return self.words(len(words) // width, *words)
+    def stream(self, value: Any) -> int:
+        """Any stream of the backend. The plan keeps none, as its queue could then pass to no other."""
+        place = self.header[at.QUEUE_PLACE] = self.new_place()
+        if _has_side_streams(self.backend.device):
+            self.row(at.ITSELF, place, self.node(at.DIRECT_IF, None, self.same(self.backend.default_stream)))
+        return self.node(at.OBJECT, type(value), place, self.attributes(None, {"backend": self.same(self.backend)}))
 
-    def node(self, kind: int, cls: type | None, *words: int) -> int:
-        return self.words(kind, self.pin(cls) if cls else 0, *words)
+    def ndrange(self, value: Any) -> int:
+        if type(value) is NDRange:
+            nodes = {"_ranges": self.ndrange(value.ranges), "_workgroup": self.equal(value.workgroup)}
+            return self.attributes(NDRange, nodes)
+        if type(value) is tuple:
+            return self.members(list(itertools.starmap(self.axis, enumerate(value))))
+        return self.axis(0, value)
 
-    def attributes(self, cls: type | None, nodes: dict[str, int]) -> int:
-        self.held += len(nodes)
-        return self.node(at.FIELDS, cls, len(nodes), *_chain((self.pin(name), node) for name, node in nodes.items()))
+    def axis(self, number: int, value: Any) -> int:
+        if type(value) is range:
+            return self.node(at.RANGE, range, block.axis_word(number), value.step == 1)
+        if type(value) is int or isinstance(value, np.integer):
+            return self.node(at.INTEGER, type(value), block.axis_word(number))
+        raise Unplannable
 
     def parameter(self, value: Any, spec: Spec, is_variadic: bool) -> None:
         if is_variadic:
             assert isinstance(spec, RecordSpec)
-            for slot, member in zip(value.values() if isinstance(value, dict) else value, spec.members):
-                self.parameter(slot, member, False)
-        elif isinstance(value, _Slot):
-            self.arguments[value.position] = self.argument(self.values[value.position], spec)
+            for position, member in zip(value.values() if isinstance(value, dict) else value, spec.members):
+                self.parameter(position, member, False)
+        elif isinstance(value, _Position):
+            self.lists[at.ARGUMENTS][value.number] = self.whole_argument(self.values[value.number], spec)
         else:
-            self.constants += [self.argument(value, spec), self.pin(value)]
+            self.require(self.argument(value, spec), value)
+
+    def whole_argument(self, value: Any, spec: Spec) -> int:
+        return self.argument(value, spec)
 
     def default(self, name: str, value: Any) -> None:
         """It must remain the parameter's default."""
-        function = self.kernel.function
+        function = self.call.dispatcher.function
         if value is not self.call.arguments[name]:
-            raise _Unplannable
-        if name in self.kernel._parameters.positional:
+            raise Unplannable
+        if name in self.call.dispatcher.parameters.positional:
             nodes = {"__defaults__": self.same(function.__defaults__)}
         else:
-            nodes = {"__kwdefaults__": self.node(at.ENTRY, dict, self.pin(name), self.same(value))}
-        self.constants += [self.attributes(None, nodes), self.pin(function)]
+            nodes = {"__kwdefaults__": self.entry(name, self.same(value), cls=dict)}
+        self.require(self.attributes(None, nodes), function)
 
     def read(self, read: reads.Read, answer: Any, spec: Spec) -> None:
         if read.function is getattr and answer is not MISSING:
@@ -178,16 +198,9 @@ class _Planner:
 
     def row(self, how: int, holder: int, node: int, args: Sequence[Any] = (), other: int | None = None) -> None:
         first, second = [*map(self.pin, args), 0, 0][:2]
-        self.reads += [
-            how,
-            holder,
-            node,
-            -1 if other is None else other,
-            len(args) + (other is not None),
-            first,
-            second,
-        ]
-        self.held += 2
+        count = len(args) + (other is not None)
+        self.lists[at.READS] += [how, holder, node, -1 if other is None else other, count, first, second]
+        self.header[at.HELD] += 2
 
     def constant(self, value: Any, spec: Spec) -> int:
         assert isinstance(spec, StaticSpec)
@@ -210,63 +223,93 @@ class _Planner:
             return self.node(at.SAME, type(value), 0, self.pin(_anything))
         if spec.has_origin:
             if type(value) is not Offset or len(value.origin) != spec.ndim:
-                raise _Unplannable
-            array = self.array(value.array, spec)
+                raise Unplannable
+            array = self.array(value.array, next(self.next_array), spec.unit_stride)
             origin = [self.scalar(start, np.dtype(np.int64), True) for start in value.origin]
-            return self.attributes(Offset, {"array": array, "origin": self.node(at.TUPLE, tuple, len(origin), *origin)})
-        return self.array(value, spec)
+            return self.attributes(Offset, {"array": array, "origin": self.members(origin)})
+        return self.array(value, next(self.next_array), spec.unit_stride)
 
     def record(self, value: Any, spec: RecordSpec) -> int:
-        members = tuple(tuple.__iter__(value))
-        nodes = [self.argument(member, member_spec) for member, member_spec in zip(members, spec.members)]
-        node = self.node(at.TUPLE, spec.cls, len(nodes), *nodes)
+        node = self.members(list(map(self.argument, tuple.__iter__(value), spec.members)), spec.cls)
         if not spec.cls.__dictoffset__:
             return node
-        self.objects += 1  # it must gain no attributes
-        self.row(self.pin(vars), self.objects - 1, self.node(at.EQUAL, dict, self.pin({})))
-        return self.node(at.OBJECT, spec.cls, self.objects - 1, node)
+        place = self.new_place()  # it must gain no attributes
+        self.row(self.pin(vars), place, self.node(at.EQUAL, dict, self.pin({})))
+        return self.node(at.OBJECT, spec.cls, place, node)
 
-    def array(self, value: Any, spec: ArraySpec) -> int:
-        position = next(self.next_array)
-        wrapped = self.call.arrays[position]
-        is_numpy = type(value) is np.ndarray
-        if type(wrapped) is Irregular or not (self.call.backend.device.is_host if is_numpy else type(value) is Array):
-            raise _Unplannable
-        if value.dtype != spec.dtype:
-            raise _Unplannable
-        layout = {
-            at.DTYPE: self.pin(value.dtype),
-            at.NDIM: spec.ndim,
-            at.ITEMSIZE: spec.dtype.itemsize,
-            at.STRIDE_SHIFT: self.routine.compiled.element_sizes[position].bit_length() - 1,
-            at.UNIT_STRIDE: spec.unit_stride,
-            at.WRITTEN: position in self.call.overload.writes,
-            at.DESTINATION: self.array_words[position],
-            at.SPAN: position,
+    def array(self, value: Any, number: int, unit_stride: int) -> int:
+        wrapped, is_host = self.arrays[number], self.backend.device.is_host
+        if type(wrapped) is Irregular or not (
+            wrapped.backend.device.is_host if is_host else wrapped.backend is self.backend
+        ):
+            raise Unplannable  # it is copied
+        fields = {
+            at.NDIM: wrapped.ndim,
+            at.STRIDE_SHIFT: self.element_size(number).bit_length() - 1,
+            at.DESTINATION: self.array_words[number],
+            at.UNIT_STRIDE: unit_stride,
+            at.NUMBER: number,
+            at.ITEMSIZE: wrapped.itemsize,
+            at.WRITTEN: number in self.written,
             at.BACKEND: self.pin(wrapped.backend),
-            at.MAY_SHARE: 0 if self.call.backend.device.is_host else self.pin(self.call.stream.may_skip),
         }
-        return self.node(at.NUMPY if is_numpy else at.DEVICE, type(value), *[layout[field] for field in sorted(layout)])
+        if type(value) in (Array, np.ndarray) and value.dtype == wrapped.dtype:
+            kind, fields[at.DTYPE] = at.DEVICE if type(value) is Array else at.NUMPY, self.pin(value.dtype)
+            if self.header[at.ENTRY_ADDRESS] and not is_host:
+                fields[at.MAY_SHARE] = self.pin(default_queue(self.backend).may_skip)
+        elif describe := tensor_describer(value, wrapped.dtype):
+            kind, fields[at.DESCRIBE] = at.TENSOR, self.pin(describe)
+            fields[at.DESCRIPTION] = self.tensors[number] = self.new_place()
+            self.header[at.HELD] += 1
+        else:
+            raise Unplannable
+        if kind != at.DEVICE:
+            self.array_conversions.append((number, as_array))
+        self.array_places[number] = self.new_place()
+        return self.node(at.OBJECT, None, self.array_places[number], self.array_node(kind, type(value), fields))
+
+    def add_arrays(self, arrays: Sequence[Array]) -> range:
+        """Numbers for arrays that are checked and handed over beside the launch's own. Their words follow its block."""
+        for array in arrays:
+            word = len(self.template) - 1
+            self.array_words.append(word)
+            self.template += [0] * (block.stride_word(word, array.ndim, array.ndim) - word)
+        self.arrays += arrays
+        return range(len(self.arrays) - len(arrays), len(self.arrays))
+
+    def element_size(self, number: int) -> int:
+        return self.element_sizes[number] if self.element_sizes else 1
 
     def scalar(self, value: Any, dtype: np.dtype[Any], weak: bool, subclass: type | None = None) -> int:
+        """A complex number is two scalars. A tracked one is checked by its value, and handed over whole."""
         base = type(dtype.type().item()) if weak else dtype.type
-        cls = subclass or base
-        if type(value) is not cls or not issubclass(cls, base):
-            raise _Unplannable
+        cls, is_tracked = subclass or base, isinstance(value, Tracked)
+        count, first = 2 if dtype.kind == "c" else 1, len(self.scalar_places)
+        if type(value.concrete if is_tracked else value) is not cls or not issubclass(cls, base):
+            raise Unplannable
+        if is_tracked and (subclass or count > 1):
+            raise Unplannable
+        word, bits = self.first_scalar + first, 8 * dtype.itemsize // count
         if base in (int, bool):
-            return self.node(at.INTEGER, cls, next(self.next_scalar))
-        count = 2 if dtype.kind == "c" else 1
-        bits = 8 * dtype.itemsize // count
-        mask = -1 if dtype.kind == "i" or bits == 64 else (1 << bits) - 1
-        parts = [
-            (next(self.next_scalar), at.PAYLOAD + start // 64, 64 - bits - start % 64, 64 - bits, mask)
-            for start in range(0, count * bits, bits)
-        ]
-        return self.node(at.BITS, cls, count, *_chain(parts))
+            node = self.node(at.INTEGER, cls, word)
+        else:
+            mask, contents = -1 if dtype.kind == "i" or bits == 64 else (1 << bits) - 1, offsets.of_contents(base)
+            parts = [(n, *divmod(n * bits, 64)) for n in range(count)]
+            node = self.bits(
+                cls, [(word + n, contents + 8 * w, 64 - bits - low, 64 - bits, mask) for n, w, low in parts]
+            )
+        if dtype.kind not in "fc":
+            self.integer_words.append(word)
+        if is_tracked:
+            node = self.attributes(type(value), {"concrete": node})
+        elif cls not in (bool, int, float):
+            self.scalar_conversions += [(first + n, partial(_part, base, n)) for n in range(count)]
+        self.scalar_places += [self.new_place()] * count
+        return self.node(at.OBJECT, None, self.scalar_places[-1], node)
 
     def static(self, value: Any, spec: StaticSpec) -> int:
         if static_key(value) != spec.key:
-            raise _Unplannable
+            raise Unplannable
         if type(value) in (int, str, bool, type(None)):
             return self.equal(value)
         if value is MISSING:
@@ -276,87 +319,54 @@ class _Planner:
         )
         never_changes = is_plain_function or isinstance(value, float | type | np.dtype | np.generic | np.ufunc | Enum)
         if is_plain_function:  # a reloader may give it new code
-            self.constants += [self.attributes(None, {"__code__": self.same(value.__code__)}), self.pin(value)]
+            self.require(self.attributes(None, {"__code__": self.same(value.__code__)}), value)
         key = spec.key
         has_key = self.pin(lambda other: bool(static_key(other) == key))
         return self.node(at.SAME, type(value), self.pin(value) if never_changes else 0, has_key)
 
-    def same(self, value: Any) -> int:
-        return self.node(at.SAME, None, self.pin(value), 0)
+    def layout_words(self, number: int) -> range:
+        """Those of an array's extents and strides."""
+        first = block.extent_word(self.array_words[number])
+        return range(first, first + 2 * self.arrays[number].ndim)
 
-    def equal(self, value: Any) -> int:
-        """For options and names."""
-        if type(value) is tuple:
-            return self.node(at.TUPLE, tuple, len(value), *map(self.equal, value))
-        if isinstance(value, list | np.ndarray | Array):  # these can change in place
-            raise _Unplannable
-        return self.node(at.EQUAL, type(value), self.pin(value))
-
-    def ndrange(self, value: Any) -> int:
-        if type(value) is NDRange:
-            return self.attributes(
-                NDRange, {"_ranges": self.ndrange(value.ranges), "_workgroup": self.equal(value.workgroup)}
-            )
-        if type(value) is tuple:
-            return self.node(at.TUPLE, tuple, len(value), *itertools.starmap(self.axis, enumerate(value)))
-        return self.axis(0, value)
-
-    def axis(self, number: int, value: Any) -> int:
-        first_word = 1 + _AXIS_WORDS * number
-        if type(value) is range:
-            return self.node(at.RANGE, range, first_word, value.step == 1)
-        if type(value) is int or isinstance(value, np.integer):
-            return self.node(at.INTEGER, type(value), first_word)
-        raise _Unplannable
-
-    def guards(self, watched: Iterable[Watch]) -> None:
-        others = Guards()  # those that only Python can check
-        for watch in watched:
-            holder, key, value, kind = watch
-            if kind == "attribute" and type(holder) in (ModuleType, FunctionType) and not hasattr(type(holder), key):
-                if key in vars(holder) or type(holder) is FunctionType:
-                    holder, kind = vars(holder), "item"  # the same answer, several times as fast
-            unchanged = self.node(at.SAME, None, self.pin(value), self.pin(functools.partial(same_constant, value)))
-            if kind == "item" and type(holder) is dict:
-                node = self.node(at.ENTRY, None, self.pin(key), 0 if value is MISSING else unchanged)
-            elif kind == "class":
-                node = self.node(at.IN_CLASS, None, self.pin(key), 0 if value is MISSING else self.pin(value))
-            elif kind == "cell" and value is not MISSING:
-                node = self.node(at.CELL, None, unchanged)
-            elif kind == "attribute" and value is not MISSING:
-                node = self.attributes(None, {key: unchanged})
-            else:
-                others.watched.append(watch)
-                continue
-            self.constants += [node, self.pin(holder)]
-        if others.watched:
-            self.constants += [self.node(at.SAME, None, 0, self.pin(Guards.hold)), self.pin(others)]
-
-    def overlap(self) -> tuple[list[int], list[int]]:
-        """Arrays whose spans are apart must stay so. Those whose spans meet must keep their relative places."""
-        arrays, overload = self.call.arrays, self.call.overload
-        spans = [span_of(array) for array in arrays]
-        sets = {position: members for members in overload.kernel.overlaps for position in members}
-        disjoint: list[int] = []
-        distances: list[int] = []
+    def keep_overlap(self, concerned: Collection[int], exactly: bool) -> None:
+        """Arrays that lie apart from those `concerned` must stay so. The others must keep their relative places."""
+        arrays, words, distances = self.arrays, self.array_words, self.lists[at.DISTANCES]
+        bounds = [span_of(array) for array in arrays]
+        sets = {} if exactly else {n: members for members in self.launch.overload.kernel.overlaps for n in members}
         interleaved = set()
-        for a, b in sorted({(min(w, n), max(w, n)) for w in overload.writes for n in range(len(arrays)) if n != w}):
-            if max(spans[a][0], spans[b][0]) >= min(spans[a][1], spans[b][1]):
-                disjoint += [a, b]
+        for a, b in sorted({(min(w, n), max(w, n)) for w in concerned for n in range(len(arrays)) if n != w}):
+            if max(bounds[a][0], bounds[b][0]) >= min(bounds[a][1], bounds[b][1]):
+                self.lists[at.DISJOINT] += [a, b]
             else:
-                distances += [self.array_words[a], self.array_words[b], address_of(arrays[a]) - address_of(arrays[b])]
+                distances += [words[a], words[b], address_of(arrays[a]) - address_of(arrays[b])]
                 interleaved |= set() if b in sets.get(a, ()) else {a, b}
-        for position in sorted(interleaved):  # they share no byte only with these very shapes and strides
-            array, size = arrays[position], self.routine.compiled.element_sizes[position]
-            numbers = (*array.shape, *[stride // size for stride in array.strides])
-            for word, number in enumerate(numbers, self.array_words[position] + 1):
-                distances += [word, 0, number - self.routine.tag]
-        return disjoint, distances
+        for n in sorted(interleaved):  # what they share is known only for these very shapes and strides
+            numbers = (*arrays[n].shape, *[stride // self.element_size(n) for stride in arrays[n].strides])
+            for word, number in zip(self.layout_words(n), numbers):
+                distances += [word, block.TAG_WORD, number - self.template[block.TAG_WORD]]
+
+
+def _run(key: handover.Key, launch: Launch) -> None:
+    submit(launch)
+    launch.queue.settle()
+
+
+def _run_if_differentiated(key: handover.Key, launch: Launch) -> Any:
+    return _run(key, launch) if recording.is_differentiating() else NotImplemented
+
+
+def _has_side_streams(device: Device) -> bool:
+    return type(device).new_stream is not Device.new_stream
+
+
+def _part(base: Any, which: int, value: Any) -> Any:
+    """As `Leaves` takes a number apart."""
+    number = value.item() if isinstance(value, np.generic) else value
+    if isinstance(number, complex):
+        return (number.real, number.imag)[which]
+    return float.__float__(number) if base is float else int.__int__(number) if base is int else number
 
 
 def _anything(value: Any) -> bool:
     return True
-
-
-def _chain(rows: Iterable[Iterable[int]]) -> Iterable[int]:
-    return itertools.chain.from_iterable(rows)

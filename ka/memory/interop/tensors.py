@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 from ka.errors import LaunchError
 from ka.tracebacks import calling_line
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+# The address, the shape, the strides in elements, the storage, and the tensor itself.
+TensorDescription: TypeAlias = tuple[int, tuple[int, ...], tuple[int, ...], Any, Any]
 _uncompiled: dict[Callable[..., Any], Any] = {}
 
 
@@ -108,6 +110,39 @@ def without_autograd(tensor: Any) -> Any:
         f"the tensor {problem}, and torch cannot follow its derivative through a plain launch. Make it an argument "
         "of a function wrapped in ka.torch.function, or pass its .detach() if no derivative is needed."
     )
+
+
+def tensor_describer(example: Any, dtype: Any) -> Callable[[Any], TensorDescription | None] | None:
+    """For warm launches, a function that describes a tensor of this one's class, dtype and device.
+
+    It gives None for any other, and wherever `without_autograd` might refuse, which is then left to decide.
+    """
+    torch = sys.modules.get("torch")
+    if torch is None or type(example) not in (torch.Tensor, torch.nn.Parameter):
+        return None
+    own_dtype, device, strided, alignment = example.dtype, example.device, torch.strided, dtype.alignment
+    if str(own_dtype) != f"torch.{dtype.name}" or not isinstance(example.shape, tuple):
+        return None
+    try:
+        dispatch_modes, function_modes = torch._C._len_torch_dispatch_stack, torch._C._is_torch_function_mode_enabled
+        is_tracing, is_wrapped = torch._C._is_tracing, torch._C._functorch.is_functorch_wrapped_tensor
+        forward_ad, is_grad_enabled = torch.autograd.forward_ad, torch.is_grad_enabled
+    except AttributeError:  # another version of torch
+        return None
+
+    def describe(tensor: Any) -> TensorDescription | None:
+        if dispatch_modes() or function_modes() or is_tracing() or forward_ad._current_level >= 0 or is_wrapped(tensor):
+            return None
+        if (tensor.requires_grad and is_grad_enabled()) or tensor.is_neg() or tensor.is_conj():
+            return None
+        if tensor.dtype is not own_dtype or tensor.device != device or tensor.layout is not strided or tensor.is_nested:
+            return None
+        storage, address = tensor.untyped_storage(), tensor.data_ptr()  # `.data = ...` may swap the storage
+        return (
+            (address, tensor.shape, tensor.stride(), storage, tensor) if address and not address % alignment else None
+        )
+
+    return describe
 
 
 def is_dense_cuda_tensor(value: Any) -> bool:

@@ -11,8 +11,9 @@ import pytest
 
 import ka
 from ka.errors import BackendError
-from ka.launch.routine import LoadedKernel, compile_kernel
+from ka.launch.loading import LoadedKernel, compile_kernel
 from ka.memory.backends import Backend
+from ka.memory.views import default_queue
 from ka_cpu import target
 from ka_cpu.device import CpuDevice
 
@@ -46,7 +47,7 @@ def run_ir(kernel, arrays, ndrange, level=""):
     device = backend_for(level).device
     routine = LoadedKernel(compile_kernel(kernel, device), device)
     wrapped = [ka.backend("cpu").asarray(array) for array in arrays]
-    routine.launch([range(ndrange)], routine.workgroup_for((ndrange,)), wrapped, [], device.default_stream)
+    routine.launch((range(ndrange),), routine.workgroup_for((ndrange,)), wrapped, [], default_queue(backend_for(level)))
     device.default_stream.synchronize()
 
 

@@ -6,7 +6,8 @@ from ka import ir
 from ka.compiler.frontend import trace
 from ka.compiler.passes.pipeline import lower, prepare
 from ka.launch.arguments import flatten
-from ka.launch.routine import LoadedKernel, compile_kernel
+from ka.launch.loading import LoadedKernel, compile_kernel
+from ka.memory.views import default_queue
 from ka.signature import Options, Space
 
 
@@ -22,7 +23,7 @@ def run(backend, kernel, arrays, shape, workgroup=None):
     routine = LoadedKernel(compile_kernel(kernel, backend.device), backend.device)
     staged = [backend.asarray(array) for array in arrays]
     ranges = [range(n) for n in shape]
-    routine.launch(ranges, workgroup or routine.workgroup_for(shape), staged, [], backend.device.default_stream)
+    routine.launch(ranges, workgroup or routine.workgroup_for(shape), staged, [], default_queue(backend))
     backend.synchronize()
     return [array.numpy() for array in staged]
 

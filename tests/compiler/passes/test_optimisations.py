@@ -17,7 +17,7 @@ f64 = np.zeros
 
 def prepared(function, *args, ndrange=16, workgroup=None, **options):
     launch = {"ndrange": ndrange, "workgroup": workgroup, "backend": "cpu"}
-    return ka.kernel(**options)(function)._resolve(args, launch).overload.prepared()
+    return ka.kernel(**options)(function)._resolve(args, launch).launch.overload.prepared()
 
 
 def lowered(*args, **options):
