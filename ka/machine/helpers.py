@@ -5,8 +5,6 @@ from __future__ import annotations
 import ctypes
 import platform
 import sys
-import sysconfig
-from collections.abc import Callable
 from types import ModuleType
 from typing import TypeVar
 
@@ -16,7 +14,6 @@ from ka.machine.image import Image, LoadedImage, c_function
 
 _T = TypeVar("_T")
 
-_addresses: dict[tuple[str, str], int] = {}
 _loaded: dict[ModuleType, dict[str, int]] = {}
 _lock = Lock()
 
@@ -36,7 +33,7 @@ def load_helper(source: ModuleType, *exports: str, **symbols: int) -> dict[str, 
     def build() -> tuple[Image, list[str]]:
         from ka.machine import toolchain, translate
 
-        text, imports = translate.translate_module(source, exports)
+        text, imports = translate.translate(source, exports)
         return toolchain.build(text, exports), imports
 
     with _lock:
@@ -46,22 +43,3 @@ def load_helper(source: ModuleType, *exports: str, **symbols: int) -> dict[str, 
             found = {name: symbols[name] if name in symbols else c_function(name) for name in imports}
             _loaded[source] = keep_for_good(LoadedImage(image, found)).addresses
         return _loaded[source]
-
-
-def load(text: str | Callable[[], str], name: str, symbols: dict[str, int] | None = None) -> int:
-    """The address of the function `name`, which lasts for good. `symbols` are the addresses of what it imports.
-
-    `text` may be a function of ka's own source alone, which is then not called if the cache has its result.
-    """
-
-    def build() -> Image:
-        from ka.machine import toolchain
-
-        return toolchain.build(text if isinstance(text, str) else text(), [name])
-
-    key = (text if isinstance(text, str) else "", name)
-    with _lock:
-        if key not in _addresses:
-            image, _ = cache.fetch_uncounted("\n".join([*key, sysconfig.get_platform()]), build)
-            _addresses[key] = keep_for_good(LoadedImage(image, symbols)).addresses[name]
-        return _addresses[key]

@@ -8,8 +8,6 @@ import itertools
 from collections.abc import Collection
 from types import ModuleType
 
-from ka.machine.words import API
-
 _OPERATORS: dict[type, str] = {
     ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.FloorDiv: "sdiv", ast.Mod: "srem",
     ast.LShift: "shl", ast.RShift: "ashr", ast.BitAnd: "and", ast.BitOr: "or", ast.BitXor: "xor",
@@ -26,11 +24,7 @@ _ACCESSES = {  # of a pointer and the remaining arguments
 _RESULTS = {"c": "i64", "call": "i64", "c_int": "i32", "call_int": "i32"}
 
 
-def translate(module: ModuleType, exports: Collection[str]) -> str:
-    return translate_module(module, exports)[0]
-
-
-def translate_module(module: ModuleType, exports: Collection[str]) -> tuple[str, list[str]]:
+def translate(module: ModuleType, exports: Collection[str]) -> tuple[str, list[str]]:
     """The text, and the symbols that it imports."""
     nodes = [node for node in ast.parse(inspect.getsource(module)).body if isinstance(node, ast.FunctionDef)]
     imports: dict[str, str] = {}
@@ -126,8 +120,6 @@ class _FunctionWriter:
                 return str(int(number))
             case ast.Name(name) if name in self.variables:
                 return self.emit(f"load i64, ptr %{name}")
-            case ast.Name("shared"):
-                return self.value(ast.Attribute(ast.Name("symbols"), "ka_launcher_shared"))
             case ast.Name(name) if inspect.isfunction(self.globals.get(name)):
                 return self.emit(f"ptrtoint ptr @{name} to i64")
             case ast.Attribute(ast.Name("symbols"), name):
@@ -154,11 +146,6 @@ class _FunctionWriter:
                 for test in reversed(operands):
                     rest = ast.IfExp(test, rest, ast.Constant(0)) if is_and else ast.IfExp(test, ast.Constant(1), rest)
                 return self.value(rest)
-            case ast.Call(ast.Attribute(ast.Name("api"), name), args, []):
-                form = "c_int" if API[name][0] == "i32" else "c"
-                return self.value(ast.Call(ast.Attribute(ast.Name(form), name), args, []))
-            case ast.Call(ast.Name("call_entry"), args, []):
-                return self.value(ast.Call(ast.Name("call_int"), args, []))
             case ast.Call(ast.Attribute(ast.Name("c" | "c_int" as form), name), args, []):
                 self.imports[name] = f"declare {_RESULTS[form]} @{name}({', '.join(['i64'] * len(args))})"
                 return self.call(_RESULTS[form], f"@{name}", [self.value(arg) for arg in args])
