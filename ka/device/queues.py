@@ -16,9 +16,9 @@ from operator import attrgetter
 from threading import local
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from ka.abi.contract import Allocation, Device, Launch, Marker, Stream
+from ka.abi.contract import Allocation, Device, Marker, Stream
 from ka.device import recording
-from ka.device.commands import Clear, Command, Copy, Download, HostArray, HostCall, Run, Upload
+from ka.device.commands import Clear, Command, Copy, Download, HostArray, HostCall, Upload
 from ka.errors import LaunchError
 from ka.locks import Lock
 
@@ -91,10 +91,6 @@ class Queue(Stream):
         self._kept: set[int] = set()  # the `id` of each orphan from `keep`
         self._kept_bytes = 0
         self._lock = Lock()
-
-    @property
-    def backend(self) -> Any:
-        return self.owner.face
 
     @property
     def is_busy(self) -> bool:
@@ -270,9 +266,9 @@ class Queue(Stream):
             self.synchronize()
 
     def mark(self, timed: bool = False) -> Marker:
-        marks: list[Marker] = []
-        self.submit(HostCall(lambda stream: marks.append(stream.mark(timed))))
-        return marks[0]
+        markers: list[Marker] = []
+        self.submit(HostCall(lambda stream: markers.append(stream.mark(timed))))
+        return markers[0]
 
     def follow(self, mark: Marker) -> None:
         self.submit(HostCall(lambda stream: stream.follow(mark)))
@@ -280,9 +276,6 @@ class Queue(Stream):
     def after(self, other: Queue) -> None:
         if self.is_side and other.is_side and other is not self and not recording.deferred_on():
             self.follow(other.mark())
-
-    def run(self, kernel: Any, launch: Launch, allocations: Sequence[Allocation]) -> None:
-        self.submit(Run(kernel.name, kernel.executable, *launch, allocations))
 
     def upload(self, target: Allocation, address: int, source: HostArray) -> None:
         if not recording.deferred_on():

@@ -165,11 +165,3 @@ def _as_bits(array: Array) -> Array:
     if array.dtype.kind == "c":  # aligned only as its halves are
         return array._view(0, (*array.shape, 2), (*array.strides, size // 2), np.dtype(f"u{size // 2}"))
     return array._view(0, array.shape, array.strides, np.dtype(f"u{size}"))
-
-
-def __getattr__(name: str) -> Any:  # ALIAS
-    if name not in ("copy_kernel", "fill_kernel", "launch_elementwise"):
-        raise AttributeError(name)
-    from ka.ad import elementwise
-
-    return getattr(elementwise, name)

@@ -41,7 +41,7 @@ class _Difference(NamedTuple):
     excess: HostArray  # of its distance from the derivative, over what rounding explains
 
 
-class _Position(int):
+class _LeafNumber(int):
     """Of a leaf, in whose place it stands."""
 
 
@@ -120,12 +120,12 @@ class _Checker:
         order = [name for name in parameters_of(self.kernel).names if name in own]
         order += [name for name in own if name not in order]
         by_name = dict(zip(order, entries[len(args) :]))
-        named_args, named_own = self.filled(map(_Position, range(len(self.leaves))))
+        named_args, named_own = self.filled(map(_LeafNumber, range(len(self.leaves))))
         totals = [shadow if leaf.is_array else 0.0 for leaf, shadow in zip(self.leaves, shadows)]
         for numbers, entry in (*zip(named_args, entries), *[(named_own[name], by_name[name]) for name in own]):
             gradients = dict(trees.named_leaves("", entry))
             for path, number in trees.named_leaves("", numbers):
-                if isinstance(number, _Position) and not self.leaves[number].is_array:
+                if isinstance(number, _LeafNumber) and not self.leaves[number].is_array:
                     totals[number] += gradients.get(path) or 0.0
         return totals
 
