@@ -10,7 +10,7 @@ import numpy as np
 from ka.abi import reports
 from ka.abi.block import BlockFormat
 from ka.compiler.passes.number_sites import number_sites
-from ka.ir import Kernel
+from ka.ir import Kernel, Rewriter
 from ka_debug import interpreter
 from ka_debug.flat_kernel import flatten
 from ka_debug.races import address_of
@@ -27,7 +27,8 @@ def interpret(
 ) -> None:
     """Run a kernel from any stage, print what it prints and raise its fault. A lowered one needs its `sites`."""
     if sites is None:
-        kernel, sites = number_sites(kernel)
+        kernel = Rewriter(kernel).run()
+        sites = number_sites(kernel)
     axes = [ndrange] if isinstance(ndrange, int) else ndrange
     ranges = [range(axis) if isinstance(axis, int) else axis for axis in axes]
     widths = kernel.workgroup or workgroup or [1] * len(kernel.axes)

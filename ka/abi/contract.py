@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from itertools import count
 from time import perf_counter
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -97,13 +97,6 @@ class Timeline(ABC):
         self.follow(other.mark())
 
 
-class Launchable(Protocol):
-    """A loaded kernel, as a stream sees it."""
-
-    name: str
-    executable: Executable
-
-
 class Stream(Timeline):
     """Runs what it is given in order. Every method may be called from any thread."""
 
@@ -133,9 +126,6 @@ class Stream(Timeline):
         """Wait for all work so far, write what it printed, and raise its first fault."""
         if reports := self.collect():
             reports.deliver()
-
-    def run(self, kernel: Launchable, launch: Launch, allocations: Sequence[Allocation]) -> None:
-        kernel.executable.launch(*launch, allocations, self)
 
     # The rest is optional. As it stands, it is right for any device, and makes the host wait.
 
@@ -261,18 +251,16 @@ class Device(ABC):
 
     # The rest is optional.
 
-    if TYPE_CHECKING:  # until nothing tests for it with hasattr
-
-        def run_function(
-            self,
-            function: Callable[..., Any],
-            arguments: PythonArguments,
-            ranges: Sequence[range],
-            workgroup: tuple[int, ...],
-            options: Options,
-        ) -> None:
-            """Call the user's own function for each item. A device with `runs_python` must provide this."""
-            raise NotImplementedError
+    def run_function(
+        self,
+        function: Callable[..., Any],
+        arguments: PythonArguments,
+        ranges: Sequence[range],
+        workgroup: tuple[int, ...],
+        options: Options,
+    ) -> None:
+        """Call the user's own function for each item. A device with `runs_python` must provide this."""
+        raise NotImplementedError
 
     def new_stream(self) -> Stream | None:
         """A stream that can run beside the others. A device with native entries needs `orders_streams` too."""

@@ -82,6 +82,7 @@ OPS: dict[str, Declaration] = {
     **{name: _arithmetic(op) for name, op in ELEMENTWISE.items()},
     # Integers wrap; a float truncates and saturates, NaN giving 0; bool is `x != 0`.
     "cast": Declaration("X -> T", ("pure",), (None, hints.SHARE)),
+    # The same bits as another type.
     "bitcast": Declaration("X -> T", ("pure",), rule=lambda op: op.args[0].type.size == op.result.type.size),
     "select": Declaration("bool T T -> T", ("pure",)),
     # (i0, n0, i1, n1, ..): whether `0 <= i < n` for every pair. No `n` is negative.
@@ -114,8 +115,9 @@ OPS: dict[str, Declaration] = {
     "check": Declaration("bool ... ->", ("reports", "stops"), _SITE),
     # Report that fault and go on. Only `retire_on_fault` makes these.
     "report": Declaration("... ->", ("reports",), _SITE, stages=("lowered", "cpu", "gpu")),
-    "print": Declaration("... ->", ("reports",), _SITE),
-    "retire": Declaration("->", ("stops",), stages=("traced",)),  # the kernel's `return`
+    "print": Declaration("... ->", ("reports",), _SITE),  # `attr` describes the text
+    "retire": Declaration("->", ("stops",), stages=("traced",)),  # the kernel's `return`: the item is then inactive
+    # Gives what the block that it takes yields. The two loops give the last `carried`.
     "if": Declaration("bool -> Ts", (), (None, hints.RESCAN, hints.VERSIONED, hints.USUALLY), ("-> Ts", "-> Ts")),
     # (count, *initial): its block maps `(i, *carried)` to the next `carried`, for each `0 <= i < count`.
     "for": Declaration("i64 Ts -> Ts", (), (None, hints.ROLLED), ("i64 Ts -> Ts",)),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ka.compiler.analysis.slices import Slice as Slice
+from ka.compiler.analysis.slices import Slice
 from ka.ir import Block, Kernel, Memory, Op, Rewriter, Scope, Value
 from ka.ir.ops import EFFECTS
 

@@ -4,15 +4,11 @@ from __future__ import annotations
 
 from ka.abi.reports import MAX_PAYLOAD, LoweredSite, SiteTable
 from ka.errors import CompileError
-from ka.ir import I64, Block, Builder, Kernel, Rewriter, Type, Value
+from ka.ir import I64, Block, Builder, Kernel, Type, Value
 
 
-def number_sites(kernel: Kernel) -> tuple[Kernel, SiteTable]:
-    kernel = Rewriter(kernel).run()
-    return kernel, number_in_place(kernel)
-
-
-def number_in_place(kernel: Kernel) -> SiteTable:
+def number_sites(kernel: Kernel) -> SiteTable:
+    """In place."""
     builder = Builder(kernel)
     sites: dict[LoweredSite, int] = {}
     with builder.inside(Block()) as start:

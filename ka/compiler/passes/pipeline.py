@@ -11,7 +11,7 @@ from ka.compiler.passes.hoist_invariants import hoist_invariants
 from ka.compiler.passes.lower_ops import lower_ops
 from ka.compiler.passes.lower_retire import lower_retire
 from ka.compiler.passes.merge_checks import merge_checks
-from ka.compiler.passes.number_sites import number_in_place
+from ka.compiler.passes.number_sites import number_sites
 from ka.compiler.passes.periodic_indices import flatten_periodic_indices
 from ka.compiler.passes.promote_private import promote_private
 from ka.compiler.passes.share_values import share_values
@@ -59,6 +59,6 @@ def lower(kernel: Kernel) -> tuple[Kernel, SiteTable]:
     passes.run(carry_stores)
     passes.run(sink_adds)
     passes.run(prune)
-    sites = passes.run(number_in_place)
+    sites = passes.run(number_sites)
     passes.run(share_values)
     return passes.verified(), sites

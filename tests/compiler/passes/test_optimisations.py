@@ -191,7 +191,7 @@ def test_markers_last_until_lowering_and_float16_is_widened():
     assert narrow <= {"load", "store", "cast", "select", "if"}
 
 
-def test_a_tiled_loop_gets_no_vote_and_no_check_on_a_gpu():
+def test_a_tiled_loop_gets_no_group_reduction_and_no_check_on_a_gpu():
     def tiled(out, a):
         me, tile, total = ka.local_id(), ka.local_array(16, np.float64), 0.0
         for base in range(0, len(a), 16):
@@ -314,3 +314,17 @@ def test_a_product_of_a_counter_and_a_scalar_is_checked_exactly(ka_backend, n, m
     else:
         flat_rows(out, np.arange(64.0), n, m, ndrange=1, backend=ka_backend)
         assert out[0] == sum(range(n * m))
+
+
+def test_the_passes_of_every_stage_go_through_the_pipeline(ka_backend, monkeypatch, capsys):
+    if ka_backend.device.runs_python:
+        pytest.skip("it has no passes of its own")
+
+    @ka.kernel
+    def total(out, x):
+        out[0] += ka.group_sum(x[ka.global_id()])
+
+    monkeypatch.setenv("KA_DUMP_IR", "total")
+    total.inspect(f64(1), f64(64), ndrange=64, workgroup=32, backend=ka_backend)
+    stages = {line.split()[1] for line in capsys.readouterr().err.splitlines() if line.startswith("# ")}
+    assert stages == {"traced", "prepared", "lowered", "cpu" if ka_backend.device.is_host else "gpu"}
