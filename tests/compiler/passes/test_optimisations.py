@@ -325,6 +325,6 @@ def test_the_passes_of_every_stage_go_through_the_pipeline(ka_backend, monkeypat
         out[0] += ka.group_sum(x[ka.global_id()])
 
     monkeypatch.setenv("KA_DUMP_IR", "total")
-    total.inspect(f64(1), f64(64), ndrange=64, workgroup=32, backend=ka_backend)
+    total.inspect(f64(1), f64(64), ndrange=64, workgroup=32, backend=ka_backend, stage="source")
     stages = {line.split()[1] for line in capsys.readouterr().err.splitlines() if line.startswith("# ")}
     assert stages == {"traced", "prepared", "lowered", "cpu" if ka_backend.device.is_host else "gpu"}
