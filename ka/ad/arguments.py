@@ -35,7 +35,7 @@ class _Given(NamedTuple):
     argument: Any
 
 
-class _Origin(NamedTuple):
+class _ValueSource(NamedTuple):
     """Where a value comes from."""
 
     argument: Any  # with its annotation
@@ -69,7 +69,7 @@ class Annotated:
         self.shadow_tensors: dict[tuple[int, int], Any] = {}  # those of torch, by position and direction
         self.tangents: dict[int, list[Any]] = {}  # by scalar position; empty for an `Active`
         self.constant: set[int] = set()
-        self._objects: dict[int, _Origin] = {}
+        self._objects: dict[int, _ValueSource] = {}
         self._arrays = self._scalars = 0
 
         marked = {name: value if name in LAUNCH_OPTIONS else _Given(value) for name, value in kwargs.items()}
@@ -81,7 +81,9 @@ class Annotated:
             members = _members_of(name, spec, argument, stored)
             if members and members.referred_to:
                 self._check_captures(name, members)
-            self._visit(name, spec, _bare(argument), _Origin(argument, members, partial(getattr, members, "probe")))
+            self._visit(
+                name, spec, _bare(argument), _ValueSource(argument, members, partial(getattr, members, "probe"))
+            )
             if explicit:
                 self.gradients.returned.append(members if members and members.has_floats() else None)
         leaves, specs = self.call.leaves, self.call.trace.all_specs[len(bound) :]
@@ -108,7 +110,7 @@ class Annotated:
                     "plain reference."
                 )
 
-    def _visit(self, name: str, spec: Spec, value: Any, source: _Origin) -> None:
+    def _visit(self, name: str, spec: Spec, value: Any, source: _ValueSource) -> None:
         if isinstance(spec, RecordSpec):
             for n, (member, inner) in enumerate(zip(spec.members, (trees.members(value) or ((), ()))[1])):
                 again = partial(_member_again, n, source.again)
@@ -134,7 +136,7 @@ class Annotated:
         elif source.members and any(map(_varies, references.referents(value))) and source.again() is not value:
             _leaf(name, value, source)  # Python may have made this function around the floats
 
-    def _visit_array(self, name: str, spec: ArraySpec, value: Any, source: _Origin) -> None:
+    def _visit_array(self, name: str, spec: ArraySpec, value: Any, source: _ValueSource) -> None:
         if isinstance(source.argument, Const):
             self.constant.add(self._arrays)
         if isinstance(source.argument, Active) and source.members and _differentiable(spec):
@@ -299,7 +301,7 @@ def _member_again(position: int, holder: Callable[[], Any]) -> Any:
     return (trees.members(holder()) or ((), ()))[1][position]
 
 
-def _leaf(name: str, value: Any, source: _Origin) -> int | None:
+def _leaf(name: str, value: Any, source: _ValueSource) -> int | None:
     """Which of its argument's leaves a value is, or None for a constant of a class."""
     assert source.members
     position = source.members.find(name, value, source.again)

@@ -8,13 +8,15 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
+from functools import partial
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from ka.ad.annotations import Active, Annotation, BatchDuplicated, Const, Duplicated
 from ka.ad.arguments import Annotated, Gradients
-from ka.ad.modes import Recording, ReversePlan, make_request, run_tangent
+from ka.ad.derivatives import DerivedOverload, tangent
+from ka.ad.modes import Recording, ReversePlan, Shadows, make_request, run_tangent
 from ka.ad.results import read_totals, refuse_captured_scalars, run_backward
 from ka.compiler.autodiff.interface import Extra, Request
 from ka.launch.dispatch import Kernel, fixed_options
@@ -22,9 +24,10 @@ from ka.launch.native import tables as at
 from ka.launch.native.handover import Key
 from ka.launch.native.nodes import CallPlan, Unplannable
 from ka.launch.native.plans import CallPlanner
-from ka.launch.record import Launch
+from ka.launch.record import Launch, submit
 from ka.signature import ArraySpec, ScalarSpec, Spec
 
+Places: TypeAlias = dict[int, range]  # for each shadowed array, where its shadows are among those handed over
 _MAX_KEYS = 64
 
 
@@ -94,33 +97,61 @@ def _is_real(value: Any) -> bool:
 
 
 def _runner(
-    example: Request, places: dict[int, range], arrays: int, scalars: int, gradients: Gradients | None
+    example: Request, places: Places, arrays: int, scalars: int, gradients: Gradients | None
 ) -> Callable[[Key, Launch], Any]:
-    """Forward mode if there are no `gradients` to return."""
-    decided: dict[Key, Any] = {}
-    parts = [(n, slice(numbers.start, numbers.stop)) for n, numbers in places.items()]
-    nothing = gradients and not example.scalars and gradients.of(())
+    """Forward mode if there are no `gradients` to return. The launch's own `arrays` and `scalars` come first."""
+    decided: dict[Key, Callable[[Launch], Any]] = {}
+
+    def split(whole: Launch) -> tuple[Launch, Shadows]:
+        overload, queue, ranges, every, numbers, _ = whole
+        shadows = {n: every[where.start : where.stop] for n, where in places.items()}
+        return Launch(overload, queue, ranges, every[:arrays], numbers[:scalars]), shadows
+
+    def forward(request: Request, whole: Launch) -> None:
+        launch, shadows = split(whole)
+        run_tangent(launch, request, shadows, whole.scalars[scalars:])
+        launch.queue.settle()
+
+    def reverse(plan: ReversePlan, gradients: Gradients, whole: Launch) -> tuple[Any, ...]:
+        launch, shadows = split(whole)
+        refuse_captured_scalars(launch, plan.request)
+        recording = Recording(launch, plan)
+        recording.forward()
+        launch.queue.settle()
+        return gradients.of(read_totals(recording, run_backward(recording, shadows)))
+
+    def decide(launch: Launch, shadows: Shadows) -> Callable[[Launch], Any]:
+        asked = example.scalars, example.write_only, example.width
+        request = make_request(launch, shadows, *asked, accumulates=gradients is not None, in_program=False)
+        if gradients is None:
+            return _single(tangent(launch.overload, request), places, arrays, None) or partial(forward, request)
+        plan = ReversePlan(launch, request, fuse=True)
+        passes, general = plan.passes, partial(reverse, plan, gradients)
+        if passes.forward or passes.backward[1:] or passes.waits or request.widening.types or request.scalars:
+            return general
+        return _single(passes.backward[0], places, arrays, gradients.of(())) or general
 
     def run(key: Key, whole: Launch) -> Any:
-        overload, queue, ranges, all_arrays, all_scalars, _ = whole
-        launch = Launch(overload, queue, ranges, all_arrays[:arrays], all_scalars[:scalars])
-        shadows = {n: all_arrays[part] for n, part in parts}
         found = decided.get(key)
         if found is None:
-            asked = example.scalars, example.write_only, example.width
-            request = make_request(launch, shadows, *asked, accumulates=gradients is not None, in_program=False)
             if len(decided) >= _MAX_KEYS:
                 decided.clear()
-            found = decided[key] = request if gradients is None else ReversePlan(launch, request, fuse=True)
-        if gradients is None:
-            run_tangent(launch, found, shadows, all_scalars[scalars:])
-            return queue.settle()
-        refuse_captured_scalars(launch, example)
-        recording = Recording(launch, found)
-        if found.passes.forward:
-            recording.forward()
-            queue.settle()
-        totals = run_backward(recording, shadows)
-        return nothing or gradients.of(read_totals(recording, totals))
+            found = decided[key] = decide(*split(whole))
+        return found(whole)
+
+    return run
+
+
+def _single(derived: DerivedOverload, places: Places, arrays: int, result: Any) -> Callable[[Launch], Any] | None:
+    """For a derivative that is one launch on the user's own arrays and shadows, as most are."""
+    if not all(extra.kind == "shadow" and extra.number in places for extra in derived.extras):
+        return None
+    order = [*range(arrays), *[places[extra.number][extra.direction] for extra in derived.extras]]
+
+    def run(whole: Launch) -> Any:
+        _, queue, ranges, every, scalars, _ = whole
+        submit(Launch(derived, queue, ranges, [every[n] for n in order], scalars))
+        queue.settle()
+        return result
 
     return run

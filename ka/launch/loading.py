@@ -90,7 +90,7 @@ class LoadedKernel:
         self.tag = reports.register(compiled.sites)
         self._site = sites.CallSite(_PATIENCE)
         self._pack_scalars: Callable[..., bytes] | None = None  # once it has plans
-        self._takes_streams = False
+        self.takes_streams = False  # its native entry can launch on a side queue
         choose = self.executable.choose_workgroup
         self.choose_workgroup = functools.lru_cache(maxsize=256)(lambda shape: tuple(map(int, choose(shape))))
 
@@ -99,7 +99,7 @@ class LoadedKernel:
 
     def native_entry(self) -> tuple[int, int] | None:
         entry = self.executable.stream_entry
-        self._takes_streams = entry is not None and self.device.orders_streams
+        self.takes_streams = entry is not None and self.device.orders_streams
         return entry or self.executable.native_entry
 
     def launch(
@@ -112,12 +112,12 @@ class LoadedKernel:
     ) -> None:
         if self._pack_scalars:
             # While anything is differentiated, `Queue.submit` orders a side queue with the others.
-            word = queue.is_side and self._takes_streams and not recording.watching and queue.inner.entry_word
+            word = queue.is_side and self.takes_streams and not recording.watching and queue.inner.entry_word
             if word or not queue.is_side:
                 numbers = self._pack_scalars(*map(concrete, scalars))
                 if self._site(workgroup, ranges, tuple(arrays), numbers, word or 0) is None:
                     if word:
-                        queue.keep([self.executable, *map(allocation_of, arrays)], _device_bytes)
+                        self.keep(queue, arrays)
                     return
         if not all(ranges):
             return
@@ -128,6 +128,10 @@ class LoadedKernel:
         queue.submit(Run(self.name, self.executable, *packed, workgroup, list(map(allocation_of, arrays))))
         if not sites.has_plans(self._site) and sites.is_due(self._site, began):
             sites.add_plans(self._site, lambda: self._plan(len(ranges), [array.ndim for array in arrays], len(scalars)))
+
+    def keep(self, queue: Queue, arrays: Sequence[Array]) -> None:
+        """After a native launch on a side queue. See Note [Order and lifetime]."""
+        queue.keep([self.executable, *map(allocation_of, arrays)], _device_bytes)
 
     def _plan(self, rank: int, ndims: list[int], scalars: int) -> Sequence[CallPlan]:
         from ka.launch.native.records import plan_records

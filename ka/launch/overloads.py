@@ -49,7 +49,7 @@ class TraceTarget(NamedTuple):
 class Overload:
     """One kernel's IR for one backend, and what has been made of it: a user's kernel, or one derived from it."""
 
-    function: FunctionType | None = None  # that it was traced from
+    function: Callable[..., Any] | None = None  # that it was traced from
 
     def __init__(
         self,

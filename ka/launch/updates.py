@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
+from ka.abi import block
 from ka.memory.overlap import Overlaps
 from ka.tracked import concrete
 
@@ -55,14 +56,9 @@ class _Updating(Case):
 
         super().__init__(kernel)
         self._analysis = analysis = UpdateAnalysis(kernel)
-        block: list[Value | None] = [None]  # with None where the word is no parameter, or follows from the others
-        for axis in kernel.axes:
-            block += (axis.size, axis.start, axis.step, None, None)
-        for array in kernel.arrays:
-            block += (None, *array.shape[: array.ndim], *[None] * array.ndim)
-        block += kernel.scalars
-        watched = {word: value for word, value in enumerate(block) if value in analysis.parameters}
-        self._words = list(watched)
+        known: list[Value] = [value for axis in kernel.axes for value in (axis.size, axis.start, axis.step)]
+        known += [*[extent for array in kernel.arrays for extent in array.shape[: array.ndim]], *kernel.scalars]
+        watched = self._watched = {n: value for n, value in enumerate(known) if value in analysis.parameters}
 
         @functools.lru_cache(_MAX_VERDICTS)
         def verdict(numbers: tuple[int, ...]) -> Verdict:
@@ -74,15 +70,11 @@ class _Updating(Case):
         self._verdict = verdict
 
     def settle(self, ranges: Sequence[range], arrays: Sequence[Array], scalars: Sequence[Any]) -> frozenset[Memory]:
-        if not (self._words and all(ranges)):
+        if not (self._watched and all(ranges)):
             return self._analysis.may_be_atomic
-        block: list[Any] = [None]
-        for ids in ranges:
-            block += (len(ids), ids.start, ids.step, None, None)
-        for array in arrays:
-            block += (None, *array.shape, *array.strides)
-        block += scalars
-        atomic, collision = self._verdict(tuple([int(concrete(block[word])) for word in self._words]))
+        known = [number for ids in ranges for number in (len(ids), ids.start, ids.step)]
+        known += [*[extent for array in arrays for extent in array.shape], *scalars]
+        atomic, collision = self._verdict(tuple([int(concrete(known[n])) for n in self._watched]))
         if collision:
             raise self._analysis.refusal(collision)
         return atomic
@@ -100,4 +92,5 @@ class _Updating(Case):
             verdict = self._verdict(numbers)
             return verdict.atomic <= atomic and not verdict.collision
 
-        return self._words, suits
+        words = block.layout(self._kernel).params
+        return [words[value] for value in self._watched.values()], suits

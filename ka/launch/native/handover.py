@@ -12,7 +12,6 @@ from ka.errors import Error
 from ka.launch.overloads import Overload
 from ka.launch.record import Launch
 from ka.memory.interop.tensors import TensorDescription, mark_written
-from ka.memory.views import default_queue, queue_behind
 from ka.tracebacks import for_user
 
 Key: TypeAlias = tuple[int, ...]  # the size, start and step of each axis, then any other words that the plan lists
@@ -28,16 +27,15 @@ def make_handover(
     of_scalars: Conversions,
     written_tensors: Sequence[int],
     run: Callable[[Key, Launch], Any],
-) -> Callable[[Key, Any, list[Any], list[Any]], Any]:
+) -> Callable[[Key, Queue, list[Any], list[Any]], Any]:
     """From the objects that the launcher found to a launch record, for `run`."""
-    owner = default_queue(overload.backend).owner
 
     @lru_cache(_MAX_RANGES)
     def ranges_of(key: Key) -> tuple[range, ...]:
         axes = [key[3 * axis : 3 * axis + 3] for axis in range(rank)]
         return tuple([range(start, start + size * step, step) for size, start, step in axes])
 
-    def hand_over(key: Key, stream: Any, arrays: list[Any], scalars: list[Any]) -> Any:
+    def hand_over(key: Key, queue: Queue, arrays: list[Any], scalars: list[Any]) -> Any:
         try:
             written = written_tensors and [arrays[n] for n in written_tensors]
             for n, convert in of_arrays:
@@ -46,7 +44,6 @@ def make_handover(
                 scalars[n] = convert(scalars[n])
             if written:
                 mark_written(written)
-            queue = owner.current if stream is None else queue_behind(stream)
             return run(key, Launch(overload, queue, ranges_of(key), arrays, scalars))
         except Error as error:
             raise for_user(error) from error.__cause__
@@ -54,11 +51,11 @@ def make_handover(
     return hand_over
 
 
-def after_tensors(written: Sequence[int], queue: Queue | None) -> Callable[[list[TensorDescription]], None]:
-    """What a direct launch owes torch. `queue` is None on the host, where the work has ended."""
+def after_tensors(written: Sequence[int], is_host: bool) -> Callable[[Queue, list[TensorDescription]], None]:
+    """What a direct launch owes torch."""
 
-    def after(descriptions: list[TensorDescription]) -> None:
-        if queue:
+    def after(queue: Queue, descriptions: list[TensorDescription]) -> None:
+        if not is_host:  # where the work has ended
             queue.keep([description[3] for description in descriptions], _storage_bytes)
         mark_written([descriptions[n][4] for n in written])
 

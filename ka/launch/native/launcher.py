@@ -74,6 +74,7 @@ def attempt(plan: int, args: int, count: int, names: int) -> int:
     set_word(work, at.REFERENCES, stack(word(plan, at.HELD)))
     set_word(work, at.REFERENCE_COUNT, 0)
     set_word(work, at.PLACES, stack(word(plan, at.OBJECTS)))
+    set_word(word(work, at.PLACES), word(plan, at.QUEUE_PLACE), word(plan, at.DEFAULT_QUEUE))
     set_word(work, at.IS_INDIRECT, not word(plan, at.ENTRY_ADDRESS))
     if c.plan_fits(plan, args, names, work):
         result = launch_directly(plan, work) if may_be_direct(plan, work) else MISSED
@@ -86,12 +87,25 @@ def attempt(plan: int, args: int, count: int, names: int) -> int:
     return result
 
 
+def queue_of(plan: int, work: int) -> int:
+    return word(word(work, at.PLACES), word(plan, at.QUEUE_PLACE))
+
+
+def entry_word(plan: int, work: int) -> int:
+    return word(word(work, at.BLOCK), word(word(plan, at.TEMPLATE), 0) - 1)
+
+
 def may_be_direct(plan: int, work: int) -> int:
     """See Note [Watched memory]. A plan without a handover is for launch records, which `submit` has checked."""
     if word(work, at.IS_INDIRECT) or length(word(symbols.shared, at.OPEN_PROFILES)):
         return 0
     if word(plan, at.HANDOVER) and length(word(symbols.shared, at.WATCHING_SHARED)):
         return 0
+    if queue_of(plan, work) != word(plan, at.DEFAULT_QUEUE):
+        if not word(plan, at.KEEP) or not entry_word(plan, work) or frames_are_intercepted():
+            return 0
+        if length(word(symbols.shared, at.WATCHING)):  # `Queue.submit` then orders it with the other queues
+            return 0
     recorder: int = c.PyObject_GetAttr(word(symbols.shared, at.THREAD), word(symbols.shared, at.RECORDER_NAME))
     if not recorder:
         c.PyErr_Clear()
@@ -106,24 +120,32 @@ def launch_directly(plan: int, work: int) -> int:
     for n in range(word(plan, at.RANK)):
         axis = block + FIRST_AXIS + WORD_BYTES * AXIS_WORDS * n
         set_word(axis, GROUPS, (word(axis, SIZE) - 1) // word(axis, WORKGROUP) + 1)
-    entry_word = word(block, word(word(plan, at.TEMPLATE), 0) - 1)
     thread = c.PyEval_SaveThread()
-    outcome = call_int(word(plan, at.ENTRY_ADDRESS), word(plan, at.ENTRY_CONTEXT), block, entry_word)
+    outcome = call_int(word(plan, at.ENTRY_ADDRESS), word(plan, at.ENTRY_CONTEXT), block, entry_word(plan, work))
     c.PyEval_RestoreThread(thread)
     if outcome == contract.DECLINED:
         return MISSED
-    if word(plan, at.AFTER):
-        descriptions = objects_at(word(plan, at.DESCRIPTIONS), work)
-        result: int = c.PyObject_CallOneArg(word(plan, at.AFTER), descriptions) if descriptions else 0
-        c.Py_DecRef(descriptions)
-        c.Py_DecRef(result)
-        if not result:
-            return 0
+    queue = queue_of(plan, work)
+    if queue != word(plan, at.DEFAULT_QUEUE) and not tell(
+        word(plan, at.KEEP), queue, word(plan, at.ARRAY_PLACES), work
+    ):
+        return 0
+    if word(plan, at.AFTER) and not tell(word(plan, at.AFTER), queue, word(plan, at.DESCRIPTIONS), work):
+        return 0
     if outcome == contract.REPORTED and word(plan, at.DELIVER):
-        result = c.PyObject_CallNoArgs(word(plan, at.DELIVER))
-        return result
+        delivered: int = c.PyObject_CallNoArgs(word(plan, at.DELIVER))
+        return delivered
     c.Py_IncRef(word(symbols.shared, at.NONE))
     return word(symbols.shared, at.NONE)
+
+
+def tell(function: int, queue: int, places: int, work: int) -> int:
+    """Call it with the queue and a list of objects. Gives 0 if it raises."""
+    objects = objects_at(places, work)
+    result: int = c.PyObject_Vectorcall(function, array(queue, objects), 2, 0) if objects else 0
+    c.Py_DecRef(objects)
+    c.Py_DecRef(result)
+    return result != 0
 
 
 def choose_workgroup(plan: int, axes: int) -> int:
@@ -153,9 +175,7 @@ def hand_over(plan: int, work: int) -> int:
     key = c.numbers_of(word(plan, at.KEY), word(work, at.BLOCK))
     arrays = objects_at(word(plan, at.ARRAY_PLACES), work) if key else 0
     scalars = objects_at(word(plan, at.SCALAR_PLACES), work) if arrays else 0
-    place = word(plan, at.QUEUE_PLACE)
-    queue = word(symbols.shared, at.NONE) if place < 0 else word(word(work, at.PLACES), place)
-    args = array(key, queue, arrays, scalars)
+    args = array(key, queue_of(plan, work), arrays, scalars)
     result: int = c.PyObject_Vectorcall(word(plan, at.HANDOVER), args, 4, 0) if scalars else 0
     c.Py_DecRef(key)
     c.Py_DecRef(arrays)

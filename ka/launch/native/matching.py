@@ -58,8 +58,6 @@ def call_fits(plan: int, args: int, names: int, work: int) -> int:
 def read_fits(row: int, work: int) -> int:
     how = word(row, at.HOW)
     holder = word(word(work, at.PLACES), word(row, at.HOLDER))
-    if how == at.ITSELF:
-        return fits(word(row, at.ANSWER), holder, work)
     if how == at.ATTRIBUTE:
         answer = c.PyObject_GetAttr(holder, word(row, at.FIRST))
     elif how == at.STORED or how == at.ITEM:
@@ -115,7 +113,8 @@ def fits(node: int, value: int, work: int) -> int:
         set_word(word(work, at.PLACES), word(node, 2), value)
         return not word(node, 3) or fits(word(node, 3), value, work)
     if kind == at.IN_CLASS:
-        return c._PyType_Lookup(value, word(node, 2)) == word(node, 3)
+        inherited: int = c._PyType_Lookup(value, word(node, 2))
+        return inherited == word(node, 3)
     if kind == at.CELL:
         return fits(word(node, 2), field(value, at.CELL_CONTENTS), work)
     if kind == at.DIRECT_IF:
@@ -125,7 +124,7 @@ def fits(node: int, value: int, work: int) -> int:
 
 def satisfies(predicate: int, value: int) -> int:
     c.Py_IncRef(value)
-    answer = c.PyObject_CallOneArg(predicate, value)
+    answer: int = c.PyObject_CallOneArg(predicate, value)
     c.Py_DecRef(answer)
     c.Py_DecRef(value)
     return answer == word(symbols.shared, at.TRUE)
@@ -309,7 +308,7 @@ def is_approved(plan: int, block: int) -> int:
 
 def numbers_of(rows: int, words: int) -> int:
     """A new tuple of the words that `rows` lists, or 0."""
-    numbers = c.PyTuple_New(word(rows, 0))
+    numbers: int = c.PyTuple_New(word(rows, 0))
     if numbers:
         for n in range(word(rows, 0)):
             number = c.PyLong_FromLongLong(word(words, word(rows, 1 + n)))

@@ -33,11 +33,13 @@ class Unplannable(Exception):
 
 
 class PlanWriter:
-    def __init__(self, rank: int, block_words: int) -> None:
+    def __init__(self, rank: int, block_words: int, objects: int = 0) -> None:
+        """The first places are for that many `objects`."""
         self.kept: list[Any] = []
         self.template = [0] * (block_words + 1)
         self.header = [0] * at.PLAN_WORDS
         self.header[at.RANK] = rank
+        self.header[at.QUEUE_PLACE], self.header[at.OBJECTS] = objects, objects + 1
         self.lists: dict[int, list[int]] = {field: [] for field in _LISTS}
 
     def finish(self) -> CallPlan:

@@ -25,7 +25,7 @@ from ka.launch.record import Launch, submit
 from ka.memory.arrays import Array
 from ka.memory.interop.foreign import Irregular, as_array
 from ka.memory.interop.tensors import tensor_describer
-from ka.memory.views import address_of, default_queue, span_of
+from ka.memory.views import address_of, default_queue, queue_behind, span_of
 from ka.reads import MISSING
 from ka.signature import ObjectSpec, RecordSpec, RefusedSpec, ScalarSpec, Spec, StaticSpec
 from ka.tracked import Tracked
@@ -33,7 +33,7 @@ from ka.wrappers import Offset, Static
 from ndrange import NDRange
 
 
-class _Position:
+class _ArgumentNumber:
     """Stands for a value in the launcher's vector of arguments."""
 
     def __init__(self, number: int) -> None:
@@ -50,8 +50,7 @@ class CallPlanner(PlanWriter):
         self.arrays = list(call.launch.arrays)
         rank = len(call.launch.ranges)
         *self.array_words, self.first_scalar = block.array_words(rank, [array.ndim for array in self.arrays])
-        super().__init__(rank, self.first_scalar + len(call.launch.scalars))
-        self.header[at.OBJECTS] = len(call.leaves.objects)
+        super().__init__(rank, self.first_scalar + len(call.launch.scalars), len(call.leaves.objects))
         self.written: Collection[int] = call.launch.overload.writes
         self.element_sizes: Sequence[int] = ()  # for a direct launch; strides are in bytes otherwise
         self.next_array = itertools.count()
@@ -72,6 +71,7 @@ class CallPlanner(PlanWriter):
         if is_ready and not has_tracked and (entry := overload.loaded().native_entry()):
             self.launch_by(overload.loaded(), entry, chooses_workgroup=True)
             self.element_sizes = overload.loaded().compiled.block.element_sizes
+            self.header[at.KEEP] = self.pin(overload.loaded().keep) if overload.loaded().takes_streams else 0
             self.header[at.DELIVER] = self.pin(self.backend.synchronize)
         self.match()
         self.keep_overlap(self.written, exactly=False)
@@ -82,13 +82,13 @@ class CallPlanner(PlanWriter):
         self.header[at.POSITIONAL] = positional
         self.header[at.KEYWORDS] = self.equal(self.keywords) if self.keywords else 0
         self.lists[at.ARGUMENTS] = [0] * len(self.values)
-        positions = list(map(_Position, range(len(self.values))))
+        positions = list(map(_ArgumentNumber, range(len(self.values))))
         by_keyword = dict(zip(self.keywords, positions[positional:]))
         options = {name: by_keyword.pop(name).number for name in LAUNCH_OPTIONS if name in by_keyword}
         parameters = call.dispatcher.parameters
         bound = parameters.bind(tuple(positions[:positional]), by_keyword)
         for name, value in bound.items():
-            if name not in parameters.variadic and not isinstance(value, _Position):
+            if name not in parameters.variadic and not isinstance(value, _ArgumentNumber):
                 self.default(name, value)
             self.parameter(value, trace.specs[name], name in parameters.variadic)
         for read, answer, (_, spec) in zip(call.leaves.reads, call.leaves.answers, trace.all_specs[len(bound) :]):
@@ -106,31 +106,26 @@ class CallPlanner(PlanWriter):
         finish = handover.make_handover(self.launch.overload, self.header[at.RANK], *conversions, list(written), run)
         self.header[at.HANDOVER] = self.pin(finish)
         if self.tensors:
-            queue = None if self.backend.device.is_host else default_queue(self.backend)
-            among = [k for k, n in enumerate(self.tensors) if n in written]
-            self.header[at.AFTER] = self.pin(handover.after_tensors(among, queue))
-            if queue:
-                self.direct_if(self.node(at.SAME, None, 0, self.pin(queues.Queue.has_no_foreign_streams)), queue)
+            among, is_host = [k for k, n in enumerate(self.tensors) if n in written], self.backend.device.is_host
+            self.header[at.AFTER], self.header[at.KEEP] = self.pin(handover.after_tensors(among, is_host)), 0
+            if self.header[at.ENTRY_ADDRESS] and not is_host:
+                is_ordered = self.node(at.SAME, None, 0, self.pin(queues.Queue.has_no_foreign_streams))
+                self.require(self.node(at.DIRECT_IF, None, is_ordered), default_queue(self.backend))
         return self.finish()
-
-    def direct_if(self, node: int, value: Any) -> None:
-        if self.header[at.ENTRY_ADDRESS]:
-            self.require(self.node(at.DIRECT_IF, None, node), value)
 
     def options(self, numbers: dict[str, int]) -> None:
         given = {name: self.values[n] for name, n in numbers.items() if self.values[n] is not None}
         if not (self.arrays or {"backend", "stream"} & {*given, *self.fixed}):  # $KA_BACKEND decides
             raise Unplannable
-        self.header[at.QUEUE_PLACE] = -1
+        self.header[at.DEFAULT_QUEUE] = self.pin(default_queue(self.backend))
         for name, number in numbers.items():
             node = self.equal
             if name in given and name not in self.fixed:
                 node = {"ndrange": self.ndrange, "stream": self.stream}.get(name, node)
             self.lists[at.ARGUMENTS][number] = node(self.values[number])
         if "stream" not in given and _has_side_streams(self.backend.device):
-            default = default_queue(self.backend)
-            is_default = self.entry(default.owner, self.same(default), may_be_absent=True, cls=dict)
-            self.direct_if(self.attributes(None, {"queues": is_default}), queues.thread)
+            current = self.entry(default_queue(self.backend).owner, self.queue(), may_be_absent=True, cls=dict)
+            self.require(self.attributes(None, {"queues": current}), queues.thread)
         self.header[at.WHOLE_GROUPS] = self.call.trace.kernel.whole_groups
         for axis, (ids, width) in enumerate(zip(self.launch.ranges, self.call.trace.space.workgroup)):
             words = (len(ids), ids.start, ids.step) if "ndrange" in self.fixed else (0, 0, 1)
@@ -141,10 +136,14 @@ class CallPlanner(PlanWriter):
 
     def stream(self, value: Any) -> int:
         """Any stream of the backend. The plan keeps none, as its queue could then pass to no other."""
-        place = self.header[at.QUEUE_PLACE] = self.new_place()
-        if _has_side_streams(self.backend.device):
-            self.row(at.ITSELF, place, self.node(at.DIRECT_IF, None, self.same(self.backend.default_stream)))
-        return self.node(at.OBJECT, type(value), place, self.attributes(None, {"backend": self.same(self.backend)}))
+        place = self.new_place()
+        self.row(self.pin(queue_behind), place, self.queue())
+        return self.node(at.OBJECT, type(value), place, 0)
+
+    def queue(self) -> int:
+        inner = self.attributes(None, {"entry_word": self.node(at.INTEGER, int, len(self.template) - 1)})
+        nodes = {"owner": self.same(default_queue(self.backend).owner), "inner": inner}
+        return self.node(at.OBJECT, None, self.header[at.QUEUE_PLACE], self.attributes(None, nodes))
 
     def ndrange(self, value: Any) -> int:
         if type(value) is NDRange:
@@ -166,7 +165,7 @@ class CallPlanner(PlanWriter):
             assert isinstance(spec, RecordSpec)
             for position, member in zip(value.values() if isinstance(value, dict) else value, spec.members):
                 self.parameter(position, member, False)
-        elif isinstance(value, _Position):
+        elif isinstance(value, _ArgumentNumber):
             self.lists[at.ARGUMENTS][value.number] = self.whole_argument(self.values[value.number], spec)
         else:
             self.require(self.argument(value, spec), value)
@@ -282,7 +281,7 @@ class CallPlanner(PlanWriter):
 
     def scalar(self, value: Any, dtype: np.dtype[Any], weak: bool, subclass: type | None = None) -> int:
         """A complex number is two scalars. A tracked one is checked by its value, and handed over whole."""
-        base = type(dtype.type().item()) if weak else dtype.type
+        base: Any = type(dtype.type().item()) if weak else dtype.type
         cls, is_tracked = subclass or base, isinstance(value, Tracked)
         count, first = 2 if dtype.kind == "c" else 1, len(self.scalar_places)
         if type(value.concrete if is_tracked else value) is not cls or not issubclass(cls, base):

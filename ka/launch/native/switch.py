@@ -60,6 +60,7 @@ def _load(cls: Any) -> Any:
         at.FALLBACK_NAME: sys.intern("_launch"),
         at.THREAD: recording.thread,
         at.RECORDER_NAME: sys.intern("recorder"),
+        at.WATCHING: recording.watching,
         at.WATCHING_SHARED: recording.watching_shared,
         at.OPEN_PROFILES: queues.open_profiles,
     }

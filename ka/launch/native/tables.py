@@ -15,10 +15,10 @@ NUMPY_ALIGNED, NUMPY_WRITABLE = 0x100, 0x400
 (
     NONE, TRUE, ZERO, NOT_IMPLEMENTED, EXCEPTION,
     FALLBACK_NAME,  # of the method that is the Python path
-    THREAD, RECORDER_NAME, WATCHING_SHARED,  # from `ka.device.recording`
+    THREAD, RECORDER_NAME, WATCHING, WATCHING_SHARED,  # from `ka.device.recording`
     OPEN_PROFILES,
     DEFAULT_EVALUATOR,  # the address of CPython's own function for running a frame
-) = range(11)  # fmt: skip
+) = range(12)  # fmt: skip
 
 # A node checks one object. It starts with its kind, then the object's exact type, or 0 for any. What follows:
 (
@@ -73,6 +73,8 @@ EITHER = -1
     WHOLE_GROUPS,
     TESTED,  # a list: the words of the block that `APPROVE` takes
     APPROVE,  # a predicate on a tuple of those words, or 0
+    DEFAULT_QUEUE,
+    QUEUE_PLACE,  # it holds that queue, unless a node finds another
     # For a direct launch:
     ENTRY_ADDRESS,  # or 0 if every call is handed over
     ENTRY_CONTEXT,
@@ -80,19 +82,19 @@ EITHER = -1
     LAST_CHOICE,  # the address of each axis's size and workgroup when that was last called
     DELIVER,  # the function that raises faults and writes prints, or 0 to leave them
     DESCRIPTIONS,  # a list: the places of the tensors' descriptions
-    AFTER,  # the function that takes those once the launch is made, or 0 if there are none
+    AFTER,  # the function that takes the queue and those once the launch is made, or 0 if there are none
+    KEEP,  # the function that takes a side queue and the arrays once the launch is made, or 0 if none may be used
     # For any other:
     HANDOVER,  # a function of the key, the queue, the arrays and the scalars, or 0 for the Python path
     KEY,  # a list: words of the block
-    QUEUE_PLACE,  # or -1 if the call names no stream
     ARRAY_PLACES,  # a list
     SCALAR_PLACES,  # a list
     PLAN_WORDS,
-) = range(28)
+) = range(30)
 
 # A read takes a member from an object, and checks it.
 (
-    HOW,  # one of the four below, or the function to call
+    HOW,  # one of the three below, or the function to call
     HOLDER,  # a place among the objects
     ANSWER,  # its node, or 0 if a `STORED` or `ITEM` must be absent
     OTHER,  # the place of an object that is the first argument, or -1
@@ -101,7 +103,7 @@ EITHER = -1
     SECOND,
     READ_WORDS,
 ) = range(8)
-ATTRIBUTE, STORED, ITEM, ITSELF = range(4)  # by Python's lookup; in the instance's dict; in a dict; no member
+ATTRIBUTE, STORED, ITEM = range(3)  # by Python's lookup; in the instance's dict; in a dict
 
 # The state of one attempt to match a call.
 (
