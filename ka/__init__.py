@@ -109,7 +109,10 @@ def _load(name: str) -> Any:
             if error.name != f"ka.{name}":
                 raise
     elif name in _LAZY_NAMES:
-        return globals().setdefault(name, getattr(import_module(_LAZY_NAMES[name]), name))
+        from ka.collector import paused
+
+        with paused():
+            return globals().setdefault(name, getattr(import_module(_LAZY_NAMES[name]), name))
     raise AttributeError(f"module 'ka' has no attribute {name!r}")
 
 

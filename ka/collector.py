@@ -1,4 +1,4 @@
-"""A compile makes many linked objects and frees few, so the cyclic collector would only walk them over and over."""
+"""Compiles and imports make many linked objects and free few, which the cyclic collector would walk over and over."""
 
 from __future__ import annotations
 
