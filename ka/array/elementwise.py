@@ -76,8 +76,7 @@ def _unary(ufunc: np.ufunc) -> Unary:
 
 
 def _binary(ufunc: np.ufunc) -> Binary:
-    rule = _rule(ufunc)
-    function: Binary = _named(lambda x1, x2, /, *, out=None: apply(rule, (x1, x2), out), ufunc)
+    function: Binary = _named(mapping.binary(_rule(ufunc)), ufunc)
     return function
 
 

@@ -222,6 +222,19 @@ def apply(rule: Rule, operands: Sequence[Any], out: Any = None, function: Any = 
     return out
 
 
+def binary(rule: Rule) -> Callable[..., Any]:
+    """`apply` for two operands, with a short way for the commonest call: two arrays and a new result."""
+
+    def function(x1: Any, x2: Any, /, *, out: Any = None) -> Any:
+        if out is not None or type(x1) is not Array or type(x2) is not Array:
+            return apply(rule, (x1, x2), out)
+        plan = _plan(rule, None, layout_of(x1), layout_of(x2))
+        plan.run(None, [out := plan.allocate(), x1, x2])
+        return out
+
+    return function
+
+
 def store(target: Array, source: Any) -> None:
     """`target[...] = source` with no checks. The source is a NumPy scalar, or an array that is not in the way."""
     described: Any = layout_of(source) if isinstance(source, Array) else type(source)
