@@ -82,7 +82,7 @@ class Row(NamedTuple):
     expected: Any
     result: Any = None  # the array that is checked, if `run` does not return it
     launches: int = 1
-    during: AbstractContextManager[None] = nullcontext()
+    during: Callable[[], AbstractContextManager[None]] = nullcontext
 
 
 def rows(backend: ka.Backend) -> tuple[dict[str, Row], Callable[[], None]]:
@@ -102,7 +102,7 @@ def rows(backend: ka.Backend) -> tuple[dict[str, Row], Callable[[], None]]:
         "plain": Row(plain, 0, VALUES, y),
         "on torch tensors": Row(lambda: scale(ty, tx, FACTOR, ndrange=ITEMS), 5, VALUES, ty),
         "on a side stream": Row(lambda: scale(y, x, FACTOR, ndrange=ITEMS, stream=side), 1, VALUES, y),
-        "beside a thread in ad.grad": Row(plain, 0, VALUES, y, during=idle_in_grad(backend)),
+        "beside a thread in ad.grad": Row(plain, 0, VALUES, y, during=lambda: idle_in_grad(backend)),
         "ad.forward": Row(lambda: ad.forward(scale, *annotated, ndrange=ITEMS), 5, SLOPES, dy),
         "ad.reverse": Row(lambda: ad.reverse(scale, *annotated, ndrange=ITEMS), 5, 1 + 3 * SLOPES, dx),
         "x + y": Row(lambda: x + y, 2, START + 2),
@@ -142,20 +142,21 @@ def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser("python -m benchmarks.overheads", description=__doc__)
     parser.add_argument("backend", nargs="?", default="cpu", help="cpu or cuda")
     parser.add_argument("--calls", type=int, default=200, help="in each batch")
+    parser.add_argument("--rounds", type=int, default=9, help="the rows take turns, as a machine's speed drifts")
     options = parser.parse_args(argv)
     backend, small = ka.backend(options.backend), torch.ones(ITEMS)
     table, reset = rows(backend)
-    times, wrong = {}, set()
-    for name, row in table.items():
-        with row.during:
+    times, unit, wrong = dict.fromkeys(table, math.inf), math.inf, set()
+    for name, row in [*table.items()] * options.rounds:
+        unit = min(unit, microseconds(lambda: small + small, backend.synchronize, options.calls))
+        with row.during():
             reset()
             calls = max(options.calls // row.launches, 1)
-            times[name] = microseconds(row.run, backend.synchronize, calls) / row.launches
+            times[name] = min(times[name], microseconds(row.run, backend.synchronize, calls) / row.launches)
             reset()  # the check is of a warm call, which takes the path that was timed
             returned = row.run()
             if not agrees(returned if row.result is None else row.result, row.expected):
                 wrong.add(name)
-    unit = microseconds(lambda: small + small, backend.synchronize, options.calls)
     limits = {name: 2 * times["plain"] + row.units * unit for name, row in table.items()}
     missed = {name for name in table if times[name] > limits[name]}
     print(f"{backend.limits.device}; the unit is {unit:.2f} us\n{'':30}{'us':>8}{'limit':>8}")

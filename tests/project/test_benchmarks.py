@@ -36,11 +36,11 @@ def test_every_way_in_gives_the_right_result(capsys, monkeypatch):
     pytest.importorskip("torch")
     from benchmarks import overheads
 
-    overheads.main(["--calls", "2"])  # too few for its verdicts on time to mean anything
+    overheads.main(["--calls", "2", "--rounds", "1"])  # too few for its verdicts on time to mean anything
     printed = capsys.readouterr().out
     assert len(printed.splitlines()) == 11 and "WRONG" not in printed
     monkeypatch.setattr(overheads, "FACTOR", 0.8)
-    assert overheads.main(["--calls", "2"])
+    assert overheads.main(["--calls", "2", "--rounds", "1"])
     assert capsys.readouterr().out.count("WRONG") == 7  # not x + y or the chain
 
 
