@@ -21,7 +21,7 @@ from ka.launch.record import Launch, submit
 from ka.memory import overlap
 from ka.memory.arrays import Array
 from ka.memory.staging import mirror
-from ka.memory.views import current_queue, is_contiguous
+from ka.memory.views import is_contiguous
 
 Shadows: TypeAlias = Mapping[int, Sequence[Array]]  # by position, one a direction
 Postpone: TypeAlias = Callable[[int, Hashable, Callable[[], WideShadows]], WideShadows]  # position, layouts, maker
@@ -118,6 +118,11 @@ class ReversePlan:
         self.needed = sorted({n for derived in passes.backward for n in derived.reads if n < len(launch.arrays)})
         self.loops = {slot.loop for slot in passes.slots.values() if slot.loop is not None}
         self.levels = [extra for extra in passes.backward[0].extras if extra.kind == "level"]
+        # Most reverse passes are one launch that takes nothing more than the given shadows at these positions.
+        extras, shadowed = passes.backward[0].extras, dict(request.shadowed)
+        is_plain = len(passes.backward) == request.width == 1 and not (passes.waits or request.widening.types)
+        is_plain = is_plain and all(extra.kind == "shadow" and extra.number in shadowed for extra in extras)
+        self.only_shadows = [extra.number for extra in extras] if is_plain else None
 
     def suits_scalars(self, launch: Launch) -> bool:
         """Integers may decide how many shares a cell gets, and so the request."""
@@ -139,7 +144,7 @@ class Recording:
 
     def move_to_current_queue(self) -> Queue:
         """A program's launches may have had several queues, whose order its backward pass does not know."""
-        current = current_queue(self.launch.overload.backend)
+        current = self.launch.queue.owner.current
         if current is not self.launch.queue:
             current.after(self.launch.queue)
             self.launch = self.launch._replace(queue=current)
@@ -219,6 +224,11 @@ class Recording:
         dtype = sum_dtype(device.limits)
         rows = shards(device) * (1 if dtype == "float64" else 2)  # the second half holds residues
         return zeros(self.launch.queue, (rows, len(self.plan.request.scalars), self.plan.request.width), dtype)
+
+    def backward_on(self, shadows: Sequence[Array]) -> None:
+        """`backward`, for a plan that takes `only_shadows`."""
+        _, queue, ranges, arrays, scalars, workgroup = self.launch
+        submit(Launch(self.plan.passes.backward[0], queue, ranges, [*arrays, *shadows], scalars, workgroup))
 
     def backward(self, shadows: Shadows, totals: Array | None, postpone: Postpone | None = None) -> None:
         """`postpone` takes over the wide shadows of arrays that were only read, to add them back when it must."""

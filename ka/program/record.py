@@ -9,6 +9,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 from weakref import WeakKeyDictionary
 
@@ -36,7 +37,7 @@ class ProgramBuffer:
 
     def view(self, array: Array) -> BufferView:
         shape, strides, dtype, _ = layout_of(array)
-        return BufferView(self, address_of(array) - self.address, shape, strides, dtype)
+        return _new_view((self, address_of(array) - self.address, shape, strides, dtype))
 
     def bytes_at(self, address: int, nbytes: int) -> BufferView:
         return BufferView(self, address - self.address, (nbytes,), (1,), _BYTE)
@@ -57,6 +58,9 @@ class BufferView(NamedTuple):
 
     def bound(self, bindings: Bindings) -> Array:
         return array_at(self.buffer.backend, *self.place(bindings), self.shape, self.strides, self.dtype)
+
+
+_new_view = partial(tuple.__new__, BufferView)  # spares a Python call for each array of each launch
 
 
 class Buffers:

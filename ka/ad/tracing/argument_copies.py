@@ -49,7 +49,6 @@ class ArgumentCopies:
     def __init__(self) -> None:
         self._by_copy: dict[Allocation, _ArgumentCopy] = {}
         self._by_original: dict[Allocation, list[_ArgumentCopy]] = {}
-        self._known: set[Allocation] = set()  # the keys of both
         self._shared: list[_ArgumentCopy] = []
         self._others: Sequence[Any] = ()
 
@@ -57,7 +56,6 @@ class ArgumentCopies:
         if is_writable(original):  # else only a copy could be updated, and was meant
             self._by_copy[allocation_of(copy)] = entry = _ArgumentCopy(original, copy, name)
             self._by_original.setdefault(allocation_of(original), []).append(entry)
-            self._known.update((allocation_of(copy), allocation_of(original)))
             if allocation_of(original).shared:
                 self._shared.append(entry)
 
@@ -70,7 +68,7 @@ class ArgumentCopies:
                     entry.contents = borrow(np.array(peek(entry.original)))
 
     def forget(self) -> None:
-        self._by_copy, self._by_original, self._known, self._shared, self._others = {}, {}, set(), [], ()
+        self._by_copy, self._by_original, self._shared, self._others = {}, {}, [], ()
 
     @cached_property
     def _passed_too(self) -> list[_ArgumentCopy]:
@@ -84,26 +82,24 @@ class ArgumentCopies:
         return [entry for entry in entries if overlap.shares(entry.original, array)] if entries else []
 
     def accessed(self, read: Sequence[Array], written: Sequence[Array]) -> None:
-        known = self._known
+        by_copy, by_original = self._by_copy, self._by_original
         for array in read:
-            if not allocation_of(array).shared and allocation_of(array) not in known:
-                continue
-            if entry := self._by_copy.get(allocation_of(array)):
+            allocation = allocation_of(array)
+            if entry := by_copy.get(allocation):
                 if entry.is_stale or (entry.contents is not None and not same_bits(entry.original, entry.contents)):
                     raise _refusal(entry, "this reads the argument after its memory was changed under another name")
-            for entry in self._originals_in(array):
+            for entry in self._originals_in(array) if allocation.shared or allocation in by_original else ():
                 if entry.is_written:
                     raise _refusal(entry, "this reads its memory under another name, after the argument was updated")
         for array in written:
-            if not allocation_of(array).shared and allocation_of(array) not in known:
-                continue
-            if (entry := self._by_copy.get(allocation_of(array))) and not entry.is_written:
+            allocation = allocation_of(array)
+            if (entry := by_copy.get(allocation)) and not entry.is_written:
                 if entry in self._passed_too:
                     raise _refusal(entry, "this updates it, and another argument has the same memory")
                 entry.is_written = True
                 for twin in self._originals_in(entry.original):
                     twin.is_stale |= twin is not entry
-            for entry in self._originals_in(array):
+            for entry in self._originals_in(array) if allocation.shared or allocation in by_original else ():
                 entry.is_stale = True
 
 

@@ -12,7 +12,6 @@ from ka.ad.tracing.floats import Float
 from ka.ad.tracing.regions import ActiveRegion
 from ka.ad.tracing.sweep import Sweep, add_into
 from ka.ad.tracing.tracer import move
-from ka.device.queues import Queue
 from ka.program.record import BufferView, CopyEntry, Entry, LaunchEntry
 
 
@@ -31,23 +30,19 @@ def run_backward(entries: list[Reversible], sweep: Sweep) -> None:
 @dataclass(eq=False)
 class TapedLaunch(LaunchEntry, Reversible):
     recording: Recording  # holds the tape, and the contents that the reverse pass reads
-    floats: list[Float]  # the differentiated scalars
-    born: list[ActiveRegion]  # had no derivative before, so their adjoints end here
+    floats: Sequence[Float]  # the differentiated scalars
+    born: Sequence[ActiveRegion]  # had no derivative before, so their adjoints end here
     outcome: Outcome
 
     def reverse(self, sweep: Sweep) -> None:
         if self.outcome.fault:
-            seeds = [sweep.shadows.view(view) for view in self.writes if isinstance(view.buffer, ActiveRegion)]
-            self.outcome.undo(seeds, lambda: self._undo(sweep))
+            written = [n for n, _ in self.recording.plan.request.shadowed if n in self.overload.writes]
+            seeds = [sweep.shadows.view(self.views[n]) for n in written]
+            self.outcome.undo(seeds, lambda: sweep.undo(self.recording, self.views, self.floats))
         else:
-            self._undo(sweep)
+            sweep.undo(self.recording, self.views, self.floats)
         for region in self.born:
             sweep.shadows.buffers.pop(region, None)
-
-    def _undo(self, sweep: Sweep) -> Queue:
-        queue = self.recording.move_to_current_queue()
-        sweep.undo(self.recording, self.views, self.floats)
-        return queue
 
 
 class Move(CopyEntry, Reversible):

@@ -20,9 +20,9 @@ class ForwardTracer(Tracer):
         self.tangents = ShadowBuffers()
 
     def differentiate(self, launch: Launch, part: Differentiated) -> None:
-        shadows = {n: [self.tangents.of(region, launch.arrays[n])] for n, region in part.regions.items()}
-        request = make_request(launch, shadows, part.floats, (), 1, accumulates=False)
-        run_tangent(launch, request, shadows, [number.derivative for number in part.floats.values()])
+        shadows = {n: [self.tangents.of(region, launch.arrays[n])] for n, region in part.by_position().items()}
+        request = make_request(launch, shadows, part.activity.floats, (), 1, accumulates=False)
+        run_tangent(launch, request, shadows, [number.derivative for number in part.floats])
 
     def derive(self, value: Any, slopes: Sequence[tuple[Float, Any]]) -> Float:
         return Float(self, value, sum(times(operand.derivative, slope) for operand, slope in slopes))

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
-from weakref import WeakKeyDictionary
+from functools import partial
+from weakref import WeakKeyDictionary, ref
 
 import numpy as np
 
@@ -25,10 +26,11 @@ _MAX_WAITING = 8  # bytes of wide shadows for each byte of a region
 class ActiveRegion(ProgramBuffer):
     """A buffer with a derivative. Regions and floats are numbered together."""
 
-    __slots__ = ()
+    __slots__ = ("allocation",)
 
-    def __init__(self, array: Array) -> None:
+    def __init__(self, array: Array, on_free: Callable[[object], object]) -> None:
         super().__init__(next(serials), array.backend, allocation_of(array))
+        self.allocation = ref(allocation_of(array), on_free)
 
 
 class Regions:
@@ -36,12 +38,12 @@ class Regions:
 
     def __init__(self, watchlist: Watchlist) -> None:
         self._watchlist = watchlist
-        self._by_allocation: WeakKeyDictionary[Allocation, ActiveRegion] = WeakKeyDictionary()
+        self.by_stamp: dict[int, ActiveRegion] = {}  # of its allocation; a weak dictionary would be slower
         self._shared: dict[Allocation, ActiveRegion] = {}  # kept alive: the bytes may outlast their wrapper
 
     def find(self, array: Array) -> ActiveRegion | None:
         allocation = allocation_of(array)
-        region = self._by_allocation.get(allocation)
+        region = self.by_stamp.get(allocation.stamp)
         if region or not allocation.shared:
             return region
         # Another library's memory gets a new wrapper each time it is passed.
@@ -58,7 +60,8 @@ class Regions:
         return None
 
     def add(self, array: Array) -> ActiveRegion:
-        region = self._by_allocation[allocation_of(array)] = ActiveRegion(array)
+        stamp = allocation_of(array).stamp
+        region = self.by_stamp[stamp] = ActiveRegion(array, partial(_forget, ref(self), stamp))
         if allocation_of(array).shared:
             self._shared[allocation_of(array)] = region
         self._watchlist.add(allocation_of(array))
@@ -66,8 +69,14 @@ class Regions:
 
     def watch(self) -> None:
         """For a tracer that opens again."""
-        for allocation in list(self._by_allocation):
-            self._watchlist.add(allocation)
+        for region in list(self.by_stamp.values()):
+            if allocation := region.allocation():
+                self._watchlist.add(allocation)
+
+
+def _forget(regions: ref[Regions], stamp: int, _: object) -> None:
+    if alive := regions():
+        alive.by_stamp.pop(stamp, None)
 
 
 def _zeros(region: ProgramBuffer, scale: int) -> Array:

@@ -10,7 +10,6 @@ from ka.ad.modes import Recording
 from ka.ad.tracing.entries import Lift, Move, Reversible, TapedLaunch
 from ka.ad.tracing.floats import Float
 from ka.ad.tracing.regions import ActiveRegion
-from ka.ad.tracing.reverse_plans import plan_for
 from ka.ad.tracing.saving import Saver
 from ka.ad.tracing.tracer import Differentiated, Tracer
 from ka.errors import Error
@@ -41,10 +40,10 @@ class ReverseTracer(Tracer):
     def before_launch(self, launch: Launch, part: Differentiated) -> None:
         for log in self.logs:
             log.launched(launch)
-            log.drew_on([*part.regions.values(), *part.floats.values()])
+            log.drew_on([*part.by_position().values(), *part.floats])
 
     def before_access(self, read: Sequence[Array], written: Sequence[Array]) -> None:
-        super().before_access(read, written)
+        Tracer.before_access(self, read, written)
         for log in self.logs:
             log.accessed(read, written)
         for array in written:
@@ -61,17 +60,17 @@ class ReverseTracer(Tracer):
 
     def differentiate(self, launch: Launch, part: Differentiated) -> None:
         overload, queue, ranges, arrays, scalars, workgroup = launch
-        regions, floats, born = part
         if self.logs:
-            self.note_writes([regions[n] for n in overload.writes if n in regions], born)
+            regions = part.by_position()
+            self.note_writes([regions[n] for n in part.activity.written], part.born)
         if self.entries is None:
             submit(launch)
             return
-        plan, outlines = plan_for(launch, tuple(regions), tuple(floats))
+        plan, outlines = part.activity.reverse_plan(launch, part.may_overlap)
         recording = Recording(launch, plan)
-        views = [regions[n].view(a) if n in regions else self.constants.view(a) for n, a in enumerate(arrays)]
+        views = [(region or self.constants).view(array) for region, array in zip(part.regions, arrays)]
         outcome = self.outcomes.expect(queue, overload)
-        entry = TapedLaunch(overload, ranges, views, scalars, workgroup, recording, [*floats.values()], born, outcome)
+        entry = TapedLaunch(overload, ranges, views, scalars, workgroup, recording, part.floats, part.born, outcome)
         try:
             recording.forward()
         except Error as fault:
@@ -80,11 +79,11 @@ class ReverseTracer(Tracer):
         finally:
             self.entries.append(entry)
         kept = recording.arrays
-        for n, array in enumerate(arrays):
-            if n in plan.needed:
-                self.saver.keep(array, partial(kept.__setitem__, n))
+        for n, outline in enumerate(outlines):
+            if outline is None:
+                self.saver.keep(arrays[n], partial(kept.__setitem__, n))
             else:
-                kept[n] = outlines[n]
+                kept[n] = outline
 
     def derive(self, value: Any, slopes: Sequence[tuple[Float, Any]]) -> Float:
         return Float(self, value, slopes)

@@ -14,6 +14,7 @@ from ka.ad.tracing.floats import Float, times
 from ka.ad.tracing.regions import AdjointBuffers
 from ka.ad.tracing.tracer import numbers
 from ka.ad.wide_shadows import WideShadows, layout_of
+from ka.device.queues import Queue
 from ka.language import global_id
 from ka.launch.dispatch import kernel
 from ka.memory import overlap
@@ -45,7 +46,7 @@ class Sweep:
     def __init__(self) -> None:
         self.shadows = AdjointBuffers()
         self._adjoints: dict[int, tuple[Float, Any]] = {}  # by serial
-        self._totals: dict[tuple[Any, ...], tuple[list[Float], Array]] = {}
+        self._totals: dict[tuple[Any, ...], tuple[Sequence[Float], Array]] = {}
 
     def add(self, number: Float, share: Any) -> None:
         self._adjoints[number.serial] = number, self.adjoint(number) + share
@@ -54,19 +55,28 @@ class Sweep:
         """Complete once `propagate` has passed it."""
         return self._adjoints.get(number.serial, (number, 0.0))[1]
 
-    def undo(self, recording: Recording, views: Sequence[BufferView], floats: list[Float]) -> None:
-        """Run one launch's reverse pass. `views` are its arrays."""
+    def undo(self, recording: Recording, views: Sequence[BufferView], floats: Sequence[Float]) -> Queue:
+        """Run one launch's reverse pass on the current queue, and return that. `views` are its arrays."""
+        queue, plan, adjoints = recording.move_to_current_queue(), recording.plan, self.shadows
+        written = recording.launch.overload.writes
+        if plan.only_shadows is not None:
+            recording.backward_on([adjoints.view(views[n], n in written) for n in plan.only_shadows])
+        else:
+            shadows = {n: [adjoints.view(views[n], n in written)] for n, _ in plan.request.shadowed}
+            totals = self.totals_for(recording, floats) if floats else None
+            recording.backward(shadows, totals, lambda n, layouts, make: adjoints.wide(views[n].buffer, layouts, make))
+        if plan.shares:
+            self._count_shares(recording, views)
+        return queue
+
+    def _count_shares(self, recording: Recording, views: Sequence[BufferView]) -> None:
+        """A few shares in each of many launches are many too."""
         plan, written, adjoints = recording.plan, recording.launch.overload.writes, self.shadows
-        shadows = {n: [adjoints.view(views[n], n in written)] for n, _ in plan.request.shadowed}
-        totals = self.totals_for(recording, floats) if floats else None
-        recording.backward(shadows, totals, lambda n, layouts, make: adjoints.wide(views[n].buffer, layouts, make))
-        if not plan.shares:
-            return
-        # A few shares in each of many launches are many too.
         types, compensated, _ = plan.request.widening
         crowded = {*compensated, *[n for n, dtype in types if dtype == "float64"]}
-        for n, (shadow,) in shadows.items():
+        for n, _ in plan.request.shadowed:
             if n in plan.shares and n not in written and n not in crowded:
+                shadow = adjoints.view(views[n], complete=False)
                 shares = plan.shares[n].of_a_cell * (repeats([shadow]) if plan.request.overlaps else 1)
                 if adjoints.has_filled(views[n].buffer, shadow, shares):
                     dtype = sum_dtype(shadow.backend.limits)
@@ -77,7 +87,7 @@ class Sweep:
         """A finished adjoint, in the view's dtype."""
         return self.shadows.view(view).astype(view.dtype, copy=False)
 
-    def totals_for(self, recording: Recording, floats: list[Float]) -> Array:
+    def totals_for(self, recording: Recording, floats: Sequence[Float]) -> Array:
         """Launches that take the same floats add to one array, which the host reads only at the end."""
         key = recording.launch.queue, *[number.serial for number in floats]
         if key not in self._totals:

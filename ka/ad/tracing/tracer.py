@@ -11,12 +11,14 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
 from ka import custom_rules, language, trees
 from ka.ad.elementwise import copy_kernel, fill_kernel, launch_elementwise
+from ka.ad.tracing.activity import LaunchActivity, inexact_positions
 from ka.ad.tracing.aliases import SharedMemory
 from ka.ad.tracing.argument_copies import ArgumentCopies, array_or_none
 from ka.ad.tracing.faults import Outcomes
@@ -34,7 +36,7 @@ from ka.memory import geometry, overlap
 from ka.memory.arrays import Array, HostArray
 from ka.memory.backends import Backend
 from ka.memory.interop.foreign import Borrowed, as_array
-from ka.memory.views import allocation_of, current_queue, peek, reaches, view_of
+from ka.memory.views import allocation_of, peek, reaches, view_of
 from ka.tracebacks import calling_line
 from ka.tracked import concrete
 
@@ -44,6 +46,7 @@ if TYPE_CHECKING:
 
 _T = TypeVar("_T")
 
+_stamp_of, _is_shared = attrgetter("stamp"), attrgetter("shared")
 _levels = itertools.count()
 _lock = threading.Lock()
 
@@ -56,12 +59,19 @@ class _TracingState(threading.local):
 thread = _TracingState()
 
 
-class Differentiated(NamedTuple):
-    """The part of a launch that one tracer differentiates, by position."""
+class Differentiated:
+    """The part of a launch that one tracer differentiates."""
 
-    regions: dict[int, ActiveRegion]
-    floats: dict[int, Float]
-    born: list[ActiveRegion]  # had no derivative before
+    __slots__ = ("activity", "born", "floats", "may_overlap", "regions")
+
+    activity: LaunchActivity
+    regions: list[ActiveRegion | None]  # by position. Only those that `activity` lists take part
+    floats: Sequence[Float]
+    born: Sequence[ActiveRegion]  # had no derivative before
+    may_overlap: bool
+
+    def by_position(self) -> dict[int, ActiveRegion]:
+        return {n: region for n in self.activity.arrays if (region := self.regions[n])}
 
 
 class Tracer(Recorder, ABC):
@@ -211,60 +221,68 @@ class Tracer(Recorder, ABC):
             return provenance.during(partial(self.launch, launch), is_watching=False)
         if overload.function:
             warn_if_ruled(overload.function)
-        floats: dict[int, Float] = {}
+        part = Differentiated()
+        part.floats = part.born = ()
+        positions: tuple[int, ...] = ()
         if Float in map(type, scalars):
             scalars = [settled(scalar) for scalar in scalars]
-            floats = {n: scalar for n, scalar in enumerate(scalars) if self.owns(scalar)}
-            scalars = [floats[n].value if n in floats else scalar for n, scalar in enumerate(scalars)]
+            positions = tuple([n for n, scalar in enumerate(scalars) if self.owns(scalar)])
+            part.floats = [scalars[n] for n in positions]
+            scalars = [scalar.value if n in positions else scalar for n, scalar in enumerate(scalars)]
             launch = Launch(overload, queue, ranges, arrays, scalars, workgroup)
-        part = self._differentiated(overload, arrays, floats)
+        is_shared = self._find_activity(overload, arrays, positions, part)
         stack = recording.thread
         outer = stack.recorder
         try:
             stack.recorder = self.below  # as `under` does, at less cost
-            if current_queue(overload.backend) is queue:
-                self._run(launch, part)
+            if queue.owner.current is queue:
+                self._run(launch, part, is_shared)
             else:
                 with queue.current():
-                    self._run(launch, part)
+                    self._run(launch, part, is_shared)
         finally:
             stack.recorder = outer
         return True
 
-    def _run(self, launch: Launch, part: Differentiated) -> None:
-        overload, arrays = launch.overload, launch.arrays
+    def _find_activity(
+        self, overload: Overload, arrays: Sequence[Array], floats: tuple[int, ...], part: Differentiated
+    ) -> bool:
+        """Fills in `part`, with a new region for each array that gains a derivative. True if any memory is shared."""
+        allocations = list(map(allocation_of, arrays))
+        regions = part.regions = list(map(self.regions.by_stamp.get, map(_stamp_of, allocations)))
+        if is_shared := True in map(_is_shared, allocations):
+            for n in inexact_positions(overload, arrays):
+                regions[n] = self.regions.find(arrays[n])
+        part.may_overlap = is_shared or len(set(allocations)) < len(allocations)
+        key = floats, *map(bool, regions)
+        activity = overload.derived.get(key)
+        if activity is None:
+            given = [n for n in inexact_positions(overload, arrays) if regions[n]]
+            activity = overload.remembered(key, partial(LaunchActivity, overload, given, floats))
+        part.activity = activity
+        self.uses += activity.is_use
+        if activity.gaining:
+            part.born = born = []
+            for n, location in activity.gaining.items():
+                region = self.regions.find(arrays[n])  # another view of it may just have got one
+                if region is None:
+                    _check_can_carry(arrays[n], overload, n, location)
+                    born.append(region := self.regions.add(arrays[n]))
+                regions[n] = region
+        return is_shared
+
+    def _run(self, launch: Launch, part: Differentiated, is_shared: bool) -> None:
+        overload, array_at = launch.overload, launch.arrays.__getitem__
         self.before_launch(launch, part)
-        self.before_access([arrays[n] for n in overload.reads], [arrays[n] for n in overload.writes])
-        if part.regions.keys().isdisjoint(overload.writes):
+        self.before_access(list(map(array_at, overload.reads)), list(map(array_at, overload.writes)))
+        if not part.activity.written:
             submit(launch)
             return
         try:
             self.differentiate(launch, part)
         finally:
-            for n in overload.writes:
-                if allocation_of(arrays[n]).shared and n in part.regions:
-                    self.shared.note(arrays[n])
-
-    def _differentiated(self, overload: Overload, arrays: Sequence[Array], floats: dict[int, Float]) -> Differentiated:
-        """Gives a region to each array that is about to get its first derivative."""
-        find, born = self.regions.find, []
-        inexact = overload.derived.get("inexact") or overload.remembered(
-            "inexact", lambda: [n for n in sorted({*overload.reads, *overload.writes}) if arrays[n].dtype.kind in "fc"]
-        )
-        regions = {n: region for n in inexact if (region := find(arrays[n]))}
-        activity = "varied", tuple(regions), tuple(floats)
-        varied = overload.derived.get(activity)
-        if varied is None:
-            varied = overload.remembered(activity, partial(_varied_outputs, overload, *activity[1:]))
-        for n, location in varied.items():
-            if n not in regions:
-                region = find(arrays[n])
-                if region is None:
-                    _check_can_carry(arrays[n], overload, n, location)
-                    born.append(region := self.regions.add(arrays[n]))
-                regions[n] = region
-        self.uses += bool(floats or not regions.keys().isdisjoint(overload.reads))
-        return Differentiated(regions, floats, born)
+            for n in part.activity.written if is_shared else ():
+                self.shared.note(array_at(n))
 
     def before_launch(self, launch: Launch, part: Differentiated) -> None:
         """Called under `below`, on the launch's queue, before `before_access`."""
@@ -361,20 +379,6 @@ def move(source: Array, backend: Backend) -> Array:
         if region := tracer.regions.find(source):
             tracer.after_move(target, source, region)
     return target
-
-
-def _varied_outputs(
-    overload: Overload, arrays: tuple[int, ...], scalars: tuple[int, ...]
-) -> dict[int, Location | None]:
-    """The arrays into which these inputs' derivatives flow, each with a line that stores one."""
-    if not (arrays or scalars):
-        return {}
-    from ka.compiler.autodiff.activity import find_varied
-
-    kernel = overload.kernel
-    varied = find_varied(kernel, arrays, scalars)
-    writes = {op.memory: op.location for op in kernel.body.walk() if op.memory and varied.intersection(op.operands)}
-    return {n: writes.get(array) for n, array in enumerate(kernel.arrays) if array in writes}
 
 
 def _check_can_carry(array: Array, overload: Overload, position: int, location: Location | None) -> None:
