@@ -152,11 +152,9 @@ class Recording:
 
     def forward(self) -> None:
         plan, launch, taping = self.plan, self.launch, self.plan.passes.forward
-        if taping is None:
+        if taping is None or not all(launch.ranges):
             return
-        if not all(launch.ranges):
-            pass
-        elif not plan.passes.records:
+        if not plan.passes.records:
             submit(launch)
         elif plan.loops:
             self._record_dynamic(cast("DerivedOverload", taping), plan.loops)

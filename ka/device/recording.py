@@ -29,11 +29,7 @@ class Recorder:
 
     below: Recorder | None = None
     differentiates = False
-
-    @property
-    def deferred_on(self) -> Any:
-        """The backend whose work is being kept instead of run, or None."""
-        return self.below and self.below.deferred_on
+    deferred_on: Any = None  # the backend whose work it keeps instead of running
 
     def launch(self, launch: Any) -> bool:
         """Deal with a launch record and return True, or leave it to the runtime."""
@@ -168,6 +164,8 @@ def is_differentiating() -> bool:
 def deferred_on() -> Any:
     """The backend whose work this thread is capturing, or None."""
     recorder = thread.recorder
+    while recorder and recorder.deferred_on is None:
+        recorder = recorder.below
     return recorder and recorder.deferred_on
 
 

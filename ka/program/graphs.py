@@ -31,12 +31,8 @@ class Capture(recording.Recorder):
     def __init__(self, backend: Backend) -> None:
         self.entries: list[Entry] = []
         self.bindings: dict[ProgramBuffer, Allocation] = {}
-        self._backend = backend
+        self.deferred_on = backend
         self._buffers = Buffers()
-
-    @property
-    def deferred_on(self) -> Backend:
-        return self._backend
 
     def launch(self, launch: Launch) -> bool:
         overload, queue, ranges, arrays, scalars, workgroup = launch
@@ -60,13 +56,13 @@ class Capture(recording.Recorder):
         return True
 
     def _buffer(self, allocation: Allocation) -> ProgramBuffer:
-        buffer = self._buffers.of(self._backend, allocation)
+        buffer = self._buffers.of(self.deferred_on, allocation)
         self.bindings[buffer] = allocation
         return buffer
 
     def _check_backend(self, queue: Queue, kernel: str | None) -> None:
-        if queue.owner.device is not self._backend.device:
-            what, name = f"kernel {kernel}" if kernel else "a copy or fill", self._backend.name
+        if queue.owner.device is not self.deferred_on.device:
+            what, name = f"kernel {kernel}" if kernel else "a copy or fill", self.deferred_on.name
             raise LaunchError(
                 f"{what} on {queue.owner.name} cannot be captured in a graph of {name}. Move its arrays there first, "
                 f"with ka.adapt({name!r}, ...)."
@@ -120,7 +116,7 @@ class Graph:
                     "followed. Launch its kernels directly."
                 )
             queue = current_queue(self.backend) if stream is None else options.queue_of(stream, self.backend)
-            if recorder and recorder.deferred_on:
+            if recorder and recording.deferred_on():
                 replay.submit_all(self._capture.entries, self._capture.bindings, queue)
             elif open_profiles:  # one at a time, so that each kernel has its own time
                 for command in self._commands:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ka.ad.modes import Recording
 from ka.ad.tracing.entries import Lift, Move, Reversible, TapedLaunch
@@ -18,9 +18,6 @@ from ka.memory.arrays import Array, HostArray
 from ka.memory.views import allocation_of
 from ka.program.record import Buffers, BufferView
 
-if TYPE_CHECKING:
-    from ka.ad.tracing.step_log import StepLog
-
 
 class ReverseTracer(Tracer):
     def __init__(self) -> None:
@@ -28,7 +25,6 @@ class ReverseTracer(Tracer):
         self.entries: list[Reversible] | None = []  # None while `ad.checkpointed` runs steps that it will record later
         self.constants = Buffers()  # those without a derivative; the others are regions
         self.saver = Saver(self.watchlist)
-        self.logs: list[StepLog] = []
 
     def needs(self, array: Array) -> bool:
         return self.saver.needs(array)
@@ -36,11 +32,6 @@ class ReverseTracer(Tracer):
     def view(self, array: Array) -> BufferView:
         region = self.regions.find(array)
         return region.view(array) if region else self.constants.view(array)
-
-    def before_launch(self, launch: Launch, part: Differentiated) -> None:
-        for log in self.logs:
-            log.launched(launch)
-            log.drew_on([*part.by_position().values(), *part.floats])
 
     def before_access(self, read: Sequence[Array], written: Sequence[Array]) -> None:
         Tracer.before_access(self, read, written)

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache
+from typing import Any
+
+import numpy as np
 
 from ka.abi.contract import Allocation
 from ka.ad.tracing.aliases import same_bits
@@ -13,27 +17,39 @@ from ka.device import recording
 from ka.device.recording import Watchlist
 from ka.memory import geometry, overlap
 from ka.memory.arrays import Array, blank
+from ka.memory.backends import Backend
+from ka.memory.geometry import Ints
 from ka.memory.views import address_of, allocation_of, current_queue, layout_of, span_of, view_of
 
-
-def view_key(array: Array) -> Hashable:
-    return address_of(array), layout_of(array)
+_SMALL_BYTES = 1 << 12  # on the host, a queue would take longer than the copy
 
 
 @lru_cache(maxsize=512)
-def _row_bytes(shape: geometry.Ints, strides: geometry.Ints, itemsize: int) -> int:
-    """The size of an array that has exactly a new one's strides, else 0."""
-    return math.prod(shape) * itemsize if strides == geometry.c_strides(shape, itemsize) else 0
+def _dense_copier(
+    shape: Ints, strides: Ints, dtype: np.dtype[Any], backend: Backend
+) -> Callable[[Array], Array] | None:
+    """For arrays that have exactly a new one's strides."""
+    nbytes = math.prod(shape) * dtype.itemsize
+    if not nbytes or strides != geometry.c_strides(shape, dtype.itemsize):
+        return None
+    make, is_direct = blank(backend, shape, dtype), backend.device.is_host and nbytes <= _SMALL_BYTES
+
+    def copy(array: Array) -> Array:
+        new = make()
+        to, at = address_of(new), address_of(array)
+        if is_direct:
+            ctypes.memmove(to, at, nbytes)
+        else:
+            current_queue(backend).copy(allocation_of(new), to, allocation_of(array), at, nbytes)
+        return new
+
+    return copy
 
 
 def compact_copy(array: Array) -> Array:
     """A copy that stays broadcast where `array` is."""
-    shape, strides, dtype, backend = layout_of(array)
-    if recording.thread.recorder is None and (nbytes := _row_bytes(shape, strides, dtype.itemsize)):
-        copy = blank(backend, shape, dtype)()
-        source = allocation_of(array), address_of(array)
-        current_queue(backend).copy(allocation_of(copy), address_of(copy), *source, nbytes)
-        return copy
+    if recording.thread.recorder is None and (copier := _dense_copier(*layout_of(array))):
+        return copier(array)
     distinct = tuple(extent if stride else min(extent, 1) for extent, stride in zip(array.shape, array.strides))
     copy = Array.copy(view_of(array, 0, distinct, array.strides))
     return view_of(copy, 0, array.shape, tuple(new if old else 0 for new, old in zip(copy.strides, array.strides)))
@@ -45,84 +61,74 @@ def _give_copy(array: Array, users: list[Callable[[Array], None]]) -> None:
         replace(copy)
 
 
-class _NeededViews:
-    """Those of one allocation."""
-
-    __slots__ = ("_high", "_low", "unmeasured", "views")
-
-    def __init__(self) -> None:
-        self.views: dict[Hashable, tuple[Array, list[Callable[[Array], None]]]] = {}
-        self.unmeasured: list[Array] = []
-        self._low, self._high = math.inf, -math.inf
-
-    def may_meet(self, written: Array) -> bool:
-        """By the range that holds them all, so that filling a history row by row takes linear time."""
-        while self.unmeasured:
-            low, high = span_of(self.unmeasured.pop())
-            self._low, self._high = min(self._low, low), max(self._high, high)
-        low, high = span_of(written)
-        return low < self._high and self._low < high
-
-
 class Saver:
     def __init__(self, watchlist: Watchlist) -> None:
         self._watchlist = watchlist
-        self._watched: dict[Allocation, _NeededViews] = {}
+        self._needed: dict[Allocation, dict[Hashable, tuple[Array, list[Callable[[Array], None]]]]] = {}
+        # The range that holds all the needed views, once it is wanted, so that filling a history takes linear time.
+        self._bounds: dict[Allocation, tuple[int, int]] = {}
         self._last_copies: dict[Hashable, Array] = {}
 
     def keep(self, array: Array, replace: Callable[[Array], None]) -> None:
         """Call `replace` with a copy of `array` before its contents change."""
-        allocation = allocation_of(array)
+        allocation, key = allocation_of(array), (address_of(array), layout_of(array))
         if allocation.shared:
-            replace(self._copy_of_shared(array) if array.backend.device.is_host else compact_copy(array))
-            return
-        watched, key = self._watched.get(allocation), view_key(array)
-        if watched is None:
+            replace(self._copy_of_shared(array, key) if array.backend.device.is_host else compact_copy(array))
+        elif (views := self._needed.get(allocation)) is None:
             self._watchlist.add(allocation)
-            watched = self._watched[allocation] = _NeededViews()
-        if key in watched.views:
-            watched.views[key][1].append(replace)
+            self._needed[allocation] = {key: (array, [replace])}
+        elif key in views:
+            views[key][1].append(replace)
         else:
-            watched.views[key] = array, [replace]
-            watched.unmeasured.append(array)
+            views[key] = array, [replace]
+            if bounds := self._bounds.get(allocation):
+                self._bounds[allocation] = _joined([bounds, span_of(array)])
 
-    def _copy_of_shared(self, array: Array) -> Array:
+    def _copy_of_shared(self, array: Array, key: Hashable) -> Array:
         """NumPy can change this unseen, so it is copied now. A field that stays the same is copied once."""
-        last = self._last_copies.get(view_key(array))
+        last = self._last_copies.get(key)
         if last is None or is_differentiated(array) or not same_bits(last, array):
-            last = self._last_copies[view_key(array)] = compact_copy(array)
+            last = self._last_copies[key] = compact_copy(array)
         return last
 
     def before_write(self, written: Array) -> None:
-        watched = self._watched.get(allocation_of(written))
-        if watched is None:
+        allocation = allocation_of(written)
+        views = self._needed.get(allocation)
+        if views is None:
             return
-        views = watched.views
-        if (key := view_key(written)) in views:  # as in most time loops
+        if (key := (address_of(written), layout_of(written))) in views:  # as in most time loops
             _give_copy(*views[key])
             del views[key]
-        if views and watched.may_meet(written):
-            for key in [key for key, (array, _) in views.items() if overlap.shares(array, written)]:
-                _give_copy(*views[key])
-                del views[key]
+        if views:
+            if allocation not in self._bounds:
+                self._bounds[allocation] = _joined([span_of(array) for array, _ in views.values()])
+            (low, high), (start, end) = self._bounds[allocation], span_of(written)
+            for other, (array, users) in list(views.items()) if start < high and low < end else ():
+                if overlap.shares(array, written):
+                    _give_copy(array, users)
+                    del views[other]
         if not views:
-            del self._watched[allocation_of(written)]
+            del self._needed[allocation]
+            self._bounds.pop(allocation, None)
 
     def needs(self, array: Array) -> bool:
-        watched = self._watched.get(allocation_of(array))
-        return watched is not None and any(overlap.shares(view, array) for view, _ in list(watched.views.values()))
+        views = self._needed.get(allocation_of(array), {})
+        return any(overlap.shares(view, array) for view, _ in list(views.values()))
 
     def save_allocation(self, allocation: Allocation) -> None:
-        if watched := self._watched.get(allocation):
-            for array, users in list(watched.views.values()):
-                _give_copy(array, users)
-            self._watched.pop(allocation, None)
+        for array, users in list(self._needed.get(allocation, {}).values()):
+            _give_copy(array, users)
+        self._needed.pop(allocation, None)
+        self._bounds.pop(allocation, None)
 
     def save_all(self) -> None:
-        for allocation in list(self._watched):
+        for allocation in list(self._needed):
             self.save_allocation(allocation)
 
     def forget(self) -> None:
         """Nothing more will be written, so each array may go with its last user."""
-        self._watched.clear()
-        self._last_copies.clear()
+        self._needed, self._bounds, self._last_copies = {}, {}, {}
+
+
+def _joined(ranges: Sequence[tuple[int, int]]) -> tuple[int, int]:
+    return min(low for low, _ in ranges), max(high for _, high in ranges)

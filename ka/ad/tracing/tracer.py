@@ -43,6 +43,7 @@ from ka.tracked import concrete
 if TYPE_CHECKING:
     from ka.ad.tracing.external import Peers
     from ka.ad.tracing.provenance import Provenance
+    from ka.ad.tracing.step_log import StepLog
 
 _T = TypeVar("_T")
 
@@ -86,6 +87,7 @@ class Tracer(Recorder, ABC):
         self.arguments = ArgumentCopies()
         self.shared = SharedMemory()
         self.outcomes = Outcomes()
+        self.logs: list[StepLog] = []  # of the checkpointed loops whose steps are running
         self.uses = 0  # counts the launches and comparisons that took its data
 
     @property
@@ -273,7 +275,9 @@ class Tracer(Recorder, ABC):
 
     def _run(self, launch: Launch, part: Differentiated, is_shared: bool) -> None:
         overload, array_at = launch.overload, launch.arrays.__getitem__
-        self.before_launch(launch, part)
+        for log in self.logs:
+            log.launched(launch)
+            log.drew_on([*part.by_position().values(), *part.floats])
         self.before_access(list(map(array_at, overload.reads)), list(map(array_at, overload.writes)))
         if not part.activity.written:
             submit(launch)
@@ -283,9 +287,6 @@ class Tracer(Recorder, ABC):
         finally:
             for n in part.activity.written if is_shared else ():
                 self.shared.note(array_at(n))
-
-    def before_launch(self, launch: Launch, part: Differentiated) -> None:
-        """Called under `below`, on the launch's queue, before `before_access`."""
 
     def before_access(self, read: Sequence[Array], written: Sequence[Array]) -> None:
         """Called under `below`, whether or not the arrays are differentiated."""
