@@ -286,6 +286,8 @@ def _nodes(tree: Any, opened: Callable[[Any], Any] = _opened) -> list[_Node]:
 
 def leaves(tree: Any) -> list[Any]:
     """In the order that `map_leaves` takes them."""
+    if _opened(tree) is None:
+        return [tree]
     return [node.value for node in _nodes(tree) if node.children is None]
 
 
@@ -325,6 +327,8 @@ def map_leaves(
     A closure or weak reference that `function` keeps, and that refers to such a structure, gets its copy.
     With `rekey`, so does a dict that has one as a key. A shadow must keep the keys of its original.
     """
+    if is_leaf is None and _opened(tree) is None:
+        return function(tree)
     nodes = _nodes(tree, (lambda value: None if is_leaf(value) else _opened(value)) if is_leaf else _opened)
     results = [function(node.value) if node.children is None else node.value for node in nodes]
     structures = {n: node.children for n, node in enumerate(nodes) if node.children is not None}
