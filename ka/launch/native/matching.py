@@ -65,9 +65,9 @@ def read_fits(row: int, work: int) -> int:
             holder = hold(c.PyObject_GenericGetDict(holder, 0), work)
             if not holder:
                 return 0
-        answer = c.PyDict_GetItem(holder, word(row, at.FIRST))
+        answer = c.PyDict_GetItemWithError(holder, word(row, at.FIRST))
         if not word(row, at.ANSWER):
-            return not answer
+            return not answer and not c.PyErr_Occurred()
         c.Py_IncRef(answer)
     else:
         args = stack(3)
@@ -81,13 +81,25 @@ def read_fits(row: int, work: int) -> int:
 
 
 def fits(node: int, value: int, work: int) -> int:
+    """The commonest kinds are checked here, which is small enough to be inlined."""
+    while value and (not word(node, 1) or word(node, 1) == field(value, at.TYPE)):
+        kind = word(node, 0)
+        if kind != at.OBJECT:
+            return (kind <= at.EQUAL and value == word(node, 2)) or contents_fit(node, value, work)
+        set_word(word(work, at.PLACES), word(node, 2), value)
+        node = word(node, 3)
+        if not node:
+            return 1
+    return 0
+
+
+def contents_fit(node: int, value: int, work: int) -> int:
     kind = word(node, 0)
-    if not value or (word(node, 1) and word(node, 1) != field(value, at.TYPE)):
-        return 0
     if kind == at.SAME:
-        return value == word(node, 2) or (word(node, 3) and satisfies(word(node, 3), value))
+        return word(node, 3) and satisfies(word(node, 3), value)
     if kind == at.EQUAL:
-        return value == word(node, 2) or c_int.PyObject_RichCompareBool(value, word(node, 2), PY_EQ) == 1
+        verdict: int = c_int.PyObject_RichCompareBool(value, word(node, 2), PY_EQ)
+        return verdict == 1
     if kind == at.NUMPY:
         return numpy_fits(node, value, work)
     if kind == at.DEVICE:
@@ -105,13 +117,10 @@ def fits(node: int, value: int, work: int) -> int:
     if kind == at.RANGE:
         return range_fits(value, word(work, at.BLOCK) + 8 * word(node, 2), word(node, 3))
     if kind == at.ENTRY:
-        found = c.PyDict_GetItem(value, word(node, 2))
+        found = c.PyDict_GetItemWithError(value, word(node, 2))
         if not found:
-            return word(node, 4)
+            return word(node, 4) and not c.PyErr_Occurred()
         return word(node, 3) and fits(word(node, 3), found, work)
-    if kind == at.OBJECT:
-        set_word(word(work, at.PLACES), word(node, 2), value)
-        return not word(node, 3) or fits(word(node, 3), value, work)
     if kind == at.IN_CLASS:
         inherited: int = c._PyType_Lookup(value, word(node, 2))
         return inherited == word(node, 3)
