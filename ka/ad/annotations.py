@@ -25,7 +25,7 @@ class Annotation(AnnotationBase):
     def __init__(self, value: Any) -> None:
         self.value = value
 
-    def inspect_launch(self, kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any], stage: str) -> str:
+    def _inspect_launch(self, kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any], stage: str) -> str:
         from ka.ad.launches import inspect_in_mode
 
         return inspect_in_mode(kernel, args, kwargs, "reverse", stage)

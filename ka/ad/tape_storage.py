@@ -83,9 +83,9 @@ def _evaluate(formula: tuple[FormulaStep, ...], launch: Launch) -> int:
 
 
 def _axis(launch: Launch, axis: int, field: int) -> int:
-    span = launch.ranges[axis]
+    ids = launch.ranges[axis]
     if field < 3:  # the workgroup may not be chosen yet
-        return (len(span), span.start, span.step)[field]
+        return (len(ids), ids.start, ids.step)[field]
     return (launch.workgroup, launch.groups)[field - 3][axis]
 
 

@@ -49,7 +49,7 @@ class AnnotationBase:
 
     __slots__ = ()
 
-    def inspect_launch(self, kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any], stage: str) -> str:
+    def _inspect_launch(self, kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any], stage: str) -> str:
         """What `Kernel.inspect` shows for a launch that has this among its arguments."""
         raise NotImplementedError
 

@@ -179,7 +179,7 @@ class Kernel(FunctionWrapper, KernelBase, CallSite):
 
         for value in (*args, *kwargs.values()):
             if isinstance(value, AnnotationBase):
-                return value.inspect_launch(self, args, kwargs, stage)
+                return value._inspect_launch(self, args, kwargs, stage)
         try:
             if stage not in _STAGES:
                 raise LaunchError(f"stage must be one of {', '.join(map(repr, _STAGES))}, not {stage!r}.")

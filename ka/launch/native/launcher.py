@@ -106,11 +106,25 @@ def may_be_direct(plan: int, work: int) -> int:
             return 0
         if length(word(symbols.shared, at.WATCHING)):  # `Queue.submit` then orders it with the other queues
             return 0
-    recorder: int = c.PyObject_GetAttr(word(symbols.shared, at.THREAD), word(symbols.shared, at.RECORDER_NAME))
-    if not recorder:
-        c.PyErr_Clear()
-    c.Py_DecRef(recorder)
-    return recorder == word(symbols.shared, at.NONE)
+    return has_no_recorder()
+
+
+def has_no_recorder() -> int:
+    """Finding a thread's own attributes takes a twentieth of a launch, so those of the last thread are kept."""
+    thread, earlier = c.PyThreadState_GetID(c.PyThreadState_Get()), 0
+    if thread != word(symbols.shared, at.LAST_THREAD):
+        own = c.PyObject_GetAttr(word(symbols.shared, at.THREAD), word(symbols.shared, at.DICT_NAME))
+        if not own:
+            c.PyErr_Clear()
+            return 0
+        earlier = word(symbols.shared, at.LAST_ATTRIBUTES)
+        set_word(symbols.shared, at.LAST_ATTRIBUTES, own)
+        set_word(symbols.shared, at.LAST_THREAD, thread if word(symbols.shared, at.HAS_REAL_THREADS) else -1)
+    attributes = word(symbols.shared, at.LAST_ATTRIBUTES)
+    recorder: int = c.PyDict_GetItemWithError(attributes, word(symbols.shared, at.RECORDER_NAME))
+    if earlier:
+        c.Py_DecRef(earlier)  # last, as it may let another thread run
+    return not recorder or recorder == word(symbols.shared, at.NONE)
 
 
 def launch_directly(plan: int, work: int) -> int:

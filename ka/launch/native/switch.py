@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _thread
 import ctypes
 import os
 import sys
@@ -60,12 +61,15 @@ def _load(cls: Any) -> Any:
         at.FALLBACK_NAME: sys.intern("_launch"),
         at.THREAD: recording.thread,
         at.RECORDER_NAME: sys.intern("recorder"),
+        at.DICT_NAME: sys.intern("__dict__"),
         at.WATCHING: recording.watching,
         at.WATCHING_SHARED: recording.watching_shared,
         at.OPEN_PROFILES: queues.open_profiles,
     }
     shared = {n: id(keep_for_good(value)) for n, value in objects.items()}
     shared[at.DEFAULT_EVALUATOR] = c_function("_PyEval_EvalFrameDefault")
+    shared[at.LAST_THREAD], shared[at.LAST_ATTRIBUTES] = -1, 0
+    shared[at.HAS_REAL_THREADS] = isinstance(recording.thread, _thread._local)
     symbols = {"offsets": _words(*found), "shared": _words(*[shared[n] for n in range(len(shared))])}
     checks = load_helper(matching, "plan_fits", "numbers_of", **symbols)
     address = load_helper(launcher, "launch", **symbols, **checks)["launch"]

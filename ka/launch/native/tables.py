@@ -18,7 +18,9 @@ NUMPY_ALIGNED, NUMPY_WRITABLE = 0x100, 0x400
     THREAD, RECORDER_NAME, WATCHING, WATCHING_SHARED,  # from `ka.device.recording`
     OPEN_PROFILES,
     DEFAULT_EVALUATOR,  # the address of CPython's own function for running a frame
-) = range(12)  # fmt: skip
+    DICT_NAME, LAST_THREAD, LAST_ATTRIBUTES,  # the id of the thread that last launched, and its `vars(THREAD)`
+    HAS_REAL_THREADS,  # else, as under gevent, one thread has several sets of attributes
+) = range(16)  # fmt: skip
 
 # A node checks one object. It starts with its kind, then the object's exact type, or 0 for any. What follows:
 (
