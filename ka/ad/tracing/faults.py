@@ -14,12 +14,11 @@ from ka.memory.views import peek
 class Outcome:
     """How one recorded launch ended."""
 
-    __slots__ = ("fault", "is_certain", "overload")
+    fault: Error | None = None
+    is_certain = True
 
     def __init__(self, overload: Overload) -> None:
         self.overload = overload
-        self.fault: Error | None = None
-        self.is_certain = True
 
     def undo(self, seeds: Iterable[Array], backward: Callable[[], Queue]) -> None:
         """The reverse pass of a launch that has a fault. It is not needed if nothing used what the launch wrote."""

@@ -221,7 +221,7 @@ class Tracer(Recorder, ABC):
         if (provenance := thread.provenance) and provenance.tracer is self:
             provenance.launched(launch)
             return provenance.during(partial(self.launch, launch), is_watching=False)
-        if overload.function:
+        if overload.function and vars(overload.function):  # where a rule would be
             warn_if_ruled(overload.function)
         part = Differentiated()
         part.floats = part.born = ()
@@ -250,8 +250,8 @@ class Tracer(Recorder, ABC):
         self, overload: Overload, arrays: Sequence[Array], floats: tuple[int, ...], part: Differentiated
     ) -> bool:
         """Fills in `part`, with a new region for each array that gains a derivative. True if any memory is shared."""
-        allocations = list(map(allocation_of, arrays))
-        regions = part.regions = list(map(self.regions.by_stamp.get, map(_stamp_of, allocations)))
+        allocations = [*map(allocation_of, arrays)]
+        regions = part.regions = [*map(self.regions.by_stamp.get, map(_stamp_of, allocations))]
         if is_shared := True in map(_is_shared, allocations):
             for n in inexact_positions(overload, arrays):
                 regions[n] = self.regions.find(arrays[n])
@@ -278,7 +278,7 @@ class Tracer(Recorder, ABC):
         for log in self.logs:
             log.launched(launch)
             log.drew_on([*part.by_position().values(), *part.floats])
-        self.before_access(list(map(array_at, overload.reads)), list(map(array_at, overload.writes)))
+        self.before_access([*map(array_at, overload.reads)], [*map(array_at, overload.writes)])
         if not part.activity.written:
             submit(launch)
             return
