@@ -25,6 +25,8 @@ layout_of: Callable[[Array], tuple[Ints, Ints, np.dtype[Any], Backend]]
 layout_of = attrgetter("_shape", "_strides", "_dtype", "_backend")
 backend_of: Callable[[Queue], Backend] = attrgetter("owner.face")
 queue_behind: Callable[[Stream], Queue] = attrgetter("_queue")
+place_of: Callable[[Array], tuple[Any, ...]]  # equal for the same view of the same memory, which it does not hold
+place_of = attrgetter("_allocation.stamp", "_allocation.shared", "_address", "_shape", "_strides")
 default_queue: Callable[[Backend], Queue] = attrgetter("_default")
 current_queue: Callable[[Backend], Queue] = attrgetter("_queue")
 

@@ -118,7 +118,8 @@ def test_a_plan_is_not_reused_when_an_integer_crowds_a_cell():
 
     def f(x, period):
         y = cpu.empty(n, np.float32)
-        gather(y, x, period, ndrange=n)
+        for each in (n, n, period):
+            gather(y, x, each, ndrange=n)
         return ka.array.sum(y)
 
     for period in (n, 1, n):
@@ -144,3 +145,17 @@ def test_a_plan_is_not_reused_when_arrays_come_to_overlap(backend):
         expected[:64] += values[shift : shift + 64]
         expected[shift : shift + 64] += values[:64]
         np.testing.assert_allclose(ad.grad(f)(backend.asarray(values, copy=True), shift).numpy(), expected)
+
+
+def test_a_repeated_launch_notices_that_a_constant_has_gained_a_derivative(backend):
+    def f(x):
+        y, b = backend.zeros(4), backend.ones(4)
+        for _ in range(3):
+            product(y, x, b, ndrange=4)
+        sine(b, x, ndrange=4)
+        product(y, x, b, ndrange=4)
+        return ka.array.sum(y)
+
+    values = np.arange(4.0)
+    gradient = ad.grad(f)(backend.asarray(values, copy=True)).numpy()
+    np.testing.assert_allclose(gradient, np.sin(values) + values * np.cos(values))

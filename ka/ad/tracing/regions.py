@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
+from typing import Any
 from weakref import WeakKeyDictionary, ref
 
 import numpy as np
@@ -20,6 +21,7 @@ from ka.memory.views import allocation_of, current_queue, reaches, span_of, view
 from ka.program.record import BufferView, ProgramBuffer
 
 _ALIGNMENT = 16  # a shadow lies as far past a multiple of this as its region does
+_MAX_REPEATS = 1024
 _MAX_WAITING = 8  # bytes of wide shadows for each byte of a region
 
 
@@ -39,6 +41,9 @@ class Regions:
     def __init__(self, watchlist: Watchlist) -> None:
         self._watchlist = watchlist
         self.by_stamp: dict[int, ActiveRegion] = {}  # of its allocation; a weak dictionary would be slower
+        # A time loop repeats its launches on the same views, so what was found out about each is kept.
+        self.repeats: dict[Hashable, Any] = {}
+        self._newest = -1  # the latest stamp of any memory in `repeats`
         self._shared: dict[Allocation, ActiveRegion] = {}  # kept alive: the bytes may outlast their wrapper
 
     def find(self, array: Array) -> ActiveRegion | None:
@@ -61,11 +66,19 @@ class Regions:
 
     def add(self, array: Array) -> ActiveRegion:
         stamp = allocation_of(array).stamp
+        if stamp <= self._newest:  # they may take it for a constant
+            self.repeats.clear()
         region = self.by_stamp[stamp] = ActiveRegion(array, partial(_forget, ref(self), stamp))
         if allocation_of(array).shared:
             self._shared[allocation_of(array)] = region
         self._watchlist.add(allocation_of(array))
         return region
+
+    def remember(self, key: Hashable, found: Any, arrays: Sequence[Array]) -> None:
+        if len(self.repeats) >= _MAX_REPEATS:
+            self.repeats.clear()
+        self._newest = max(self._newest, *[allocation_of(array).stamp for array in arrays])
+        self.repeats[key] = found
 
     def watch(self) -> None:
         """For a tracer that opens again."""

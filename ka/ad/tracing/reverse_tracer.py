@@ -57,9 +57,14 @@ class ReverseTracer(Tracer):
         if self.entries is None:
             submit(launch)
             return
-        plan, outlines = part.activity.reverse_plan(launch, part.may_overlap)
+        if part.prepared is None or (part.prepared[0].shares and not part.prepared[0].suits_scalars(launch)):
+            views = [(region or self.constants).view(array) for region, array in zip(part.regions, arrays)]
+            part.prepared = *part.activity.reverse_plan(launch, part.may_overlap), views
+            # A checkpointed loop drops its entries, and counts on their regions going too.
+            if part.key and not (part.born or part.is_shared or self.logs):
+                self.regions.remember(part.key, part, arrays)
+        plan, outlines, views = part.prepared
         recording = Recording(launch, plan)
-        views = [(region or self.constants).view(array) for region, array in zip(part.regions, arrays)]
         outcome = self.outcomes.expect(queue, overload)
         entry = TapedLaunch(overload, ranges, views, scalars, workgroup, recording, part.floats, part.born, outcome)
         try:

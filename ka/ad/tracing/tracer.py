@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import partial
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -36,7 +36,7 @@ from ka.memory import geometry, overlap
 from ka.memory.arrays import Array, HostArray
 from ka.memory.backends import Backend
 from ka.memory.interop.foreign import Borrowed, as_array
-from ka.memory.views import allocation_of, peek, reaches, view_of
+from ka.memory.views import allocation_of, peek, place_of, reaches, view_of
 from ka.tracebacks import calling_line
 from ka.tracked import concrete
 
@@ -63,13 +63,14 @@ thread = _TracingState()
 class Differentiated:
     """The part of a launch that one tracer differentiates."""
 
-    __slots__ = ("activity", "born", "floats", "may_overlap", "regions")
-
     activity: LaunchActivity
     regions: list[ActiveRegion | None]  # by position. Only those that `activity` lists take part
-    floats: Sequence[Float]
-    born: Sequence[ActiveRegion]  # had no derivative before
     may_overlap: bool
+    is_shared: bool
+    floats: Sequence[Float] = ()
+    born: Sequence[ActiveRegion] = ()  # had no derivative before
+    key: Hashable = None  # by which `Regions.repeats` would know this launch again
+    prepared: Any = None  # what the tracer worked out for it the first time
 
     def by_position(self) -> dict[int, ActiveRegion]:
         return {n: region for n in self.activity.arrays if (region := self.regions[n])}
@@ -121,6 +122,7 @@ class Tracer(Recorder, ABC):
         else:
             recording.enrol(self, recording.watching_shared, False)
             self.watchlist.clear()
+            self.regions.repeats.clear()
         with _lock:
             custom_rules.divert_calls(host_rules.call if recording.watching else None)
 
@@ -223,46 +225,48 @@ class Tracer(Recorder, ABC):
             return provenance.during(partial(self.launch, launch), is_watching=False)
         if overload.function and vars(overload.function):  # where a rule would be
             warn_if_ruled(overload.function)
-        part = Differentiated()
-        part.floats = part.born = ()
-        positions: tuple[int, ...] = ()
         if Float in map(type, scalars):
             scalars = [settled(scalar) for scalar in scalars]
             positions = tuple([n for n, scalar in enumerate(scalars) if self.owns(scalar)])
+            part = self._differentiated(overload, arrays, positions)
             part.floats = [scalars[n] for n in positions]
             scalars = [scalar.value if n in positions else scalar for n, scalar in enumerate(scalars)]
             launch = Launch(overload, queue, ranges, arrays, scalars, workgroup)
-        is_shared = self._find_activity(overload, arrays, positions, part)
+        elif repeat := self.regions.repeats.get(key := (overload, ranges, workgroup, *map(place_of, arrays))):
+            part = repeat
+        else:
+            part = self._differentiated(overload, arrays, ())
+            part.key = key
+        self.uses += part.activity.is_use
         stack = recording.thread
         outer = stack.recorder
         try:
             stack.recorder = self.below  # as `under` does, at less cost
             if queue.owner.current is queue:
-                self._run(launch, part, is_shared)
+                self._run(launch, part)
             else:
                 with queue.current():
-                    self._run(launch, part, is_shared)
+                    self._run(launch, part)
         finally:
             stack.recorder = outer
         return True
 
-    def _find_activity(
-        self, overload: Overload, arrays: Sequence[Array], floats: tuple[int, ...], part: Differentiated
-    ) -> bool:
-        """Fills in `part`, with a new region for each array that gains a derivative. True if any memory is shared."""
+    def _differentiated(self, overload: Overload, arrays: Sequence[Array], floats: tuple[int, ...]) -> Differentiated:
+        """Gives a region to each array that is about to get its first derivative."""
+        part = Differentiated()
         allocations = [*map(allocation_of, arrays)]
         regions = part.regions = [*map(self.regions.by_stamp.get, map(_stamp_of, allocations))]
-        if is_shared := True in map(_is_shared, allocations):
+        part.is_shared = True in map(_is_shared, allocations)
+        if part.is_shared:
             for n in inexact_positions(overload, arrays):
                 regions[n] = self.regions.find(arrays[n])
-        part.may_overlap = is_shared or len(set(allocations)) < len(allocations)
+        part.may_overlap = part.is_shared or len(set(allocations)) < len(allocations)
         key = floats, *map(bool, regions)
         activity = overload.derived.get(key)
         if activity is None:
             given = [n for n in inexact_positions(overload, arrays) if regions[n]]
             activity = overload.remembered(key, partial(LaunchActivity, overload, given, floats))
         part.activity = activity
-        self.uses += activity.is_use
         if activity.gaining:
             part.born = born = []
             for n, location in activity.gaining.items():
@@ -271,9 +275,9 @@ class Tracer(Recorder, ABC):
                     _check_can_carry(arrays[n], overload, n, location)
                     born.append(region := self.regions.add(arrays[n]))
                 regions[n] = region
-        return is_shared
+        return part
 
-    def _run(self, launch: Launch, part: Differentiated, is_shared: bool) -> None:
+    def _run(self, launch: Launch, part: Differentiated) -> None:
         overload, array_at = launch.overload, launch.arrays.__getitem__
         for log in self.logs:
             log.launched(launch)
@@ -285,7 +289,7 @@ class Tracer(Recorder, ABC):
         try:
             self.differentiate(launch, part)
         finally:
-            for n in part.activity.written if is_shared else ():
+            for n in part.activity.written if part.is_shared else ():
                 self.shared.note(array_at(n))
 
     def before_access(self, read: Sequence[Array], written: Sequence[Array]) -> None:
