@@ -150,3 +150,23 @@ class HostEntry(Entry):
         return self.views
 
     writes = reads
+
+
+class Parameter(NamedTuple):
+    """Among a launch's scalars: the number at this position of those that each replay is given."""
+
+    position: int
+
+
+@dataclass(eq=False)
+class Record:
+    """One backend's work, with no Python between its entries.
+
+    Inputs share no bytes with each other, and their contents are seen before and after. Outputs are allocated anew by
+    each replay, and seen after it. Any other buffer is a temporary, which starts without contents and is never seen.
+    """
+
+    backend: Backend
+    entries: list[Entry]
+    inputs: list[ProgramBuffer]
+    outputs: list[ProgramBuffer]
