@@ -1,0 +1,1 @@
+"""Passes over a program record, one a file. `pipeline` orders them."""
