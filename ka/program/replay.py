@@ -5,31 +5,97 @@ from __future__ import annotations
 import ctypes
 import itertools
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
-from ka.abi.contract import DECLINED, Device, Stream
+from ka.abi.contract import DECLINED, Allocation, Device, Stream
 from ka.device import recording
 from ka.device.commands import Command, HostCall, Run
 from ka.device.queues import Queue
+from ka.errors import Error
 from ka.launch.native import switch
 from ka.launch.record import Launch, submit
-from ka.program.record import Bindings, CopyEntry, Entry, FillEntry, HostEntry, LaunchEntry
+from ka.program.record import (
+    Bindings,
+    BufferView,
+    CopyEntry,
+    Entry,
+    FillEntry,
+    HostEntry,
+    LaunchEntry,
+    Parameter,
+    ProgramBuffer,
+    Record,
+)
 
 _NATIVE_ENTRY = ctypes.CFUNCTYPE(ctypes.c_int32)  # declaring its parameters would slow each call
 
 
-def submit_all(entries: Iterable[Entry], bindings: Bindings, queue: Queue) -> None:
+class Stop(NamedTuple):
+    """Where a host backend's replay met a fault, and its outputs as they then were."""
+
+    entry: Entry
+    outputs: list[Allocation]
+
+
+def stop_of(error: BaseException) -> Stop | None:
+    return vars(error).get("_stop")
+
+
+class Replay:
+    """Runs one record again and again, on any thread and any queue of its backend."""
+
+    def __init__(self, record: Record) -> None:
+        self.record = record
+
+    def run(
+        self, inputs: Sequence[Allocation], parameters: Sequence[Any], queue: Queue, addresses: Sequence[int] = ()
+    ) -> list[Allocation]:
+        """Returns the outputs. Views' offsets count from `addresses`, or else from each input's own address.
+
+        A host backend raises its first fault here: see `stop_of`. A recorder of this thread sees each entry.
+        """
+        record = self.record
+        bindings = dict(zip(record.inputs, inputs))
+        shifts = {buffer: at - bindings[buffer].address for buffer, at in zip(record.inputs, addresses)}
+        outputs = [queue.owner.allocate(buffer.nbytes) for buffer in record.outputs]
+        bindings.update(zip(record.outputs, outputs))
+        for entry in record.entries:
+            for view in entry.views if isinstance(entry, LaunchEntry) else (*entry.reads, *entry.writes):
+                if view.buffer not in bindings:
+                    bindings[view.buffer] = queue.owner.allocate(view.buffer.nbytes)
+            try:
+                submit_all([entry], bindings, queue, parameters, shifts)
+                queue.settle()
+            except Error as error:
+                vars(error)["_stop"] = Stop(entry, outputs)
+                raise
+        return outputs
+
+
+def submit_all(
+    entries: Iterable[Entry],
+    bindings: Bindings,
+    queue: Queue,
+    parameters: Sequence[Any] = (),
+    shifts: Mapping[ProgramBuffer, int] | None = None,
+) -> None:
     """Give the work afresh, so that this thread's recorders see it."""
+
+    def moved(view: BufferView) -> BufferView:
+        return view._replace(offset=view.offset + shifts[view.buffer]) if shifts and view.buffer in shifts else view
+
     for entry in entries:
         match entry:
             case LaunchEntry(overload, ranges, views, scalars, workgroup):
-                submit(Launch(overload, queue, ranges, [view.bound(bindings) for view in views], scalars, workgroup))
+                numbers = [parameters[each.position] if type(each) is Parameter else each for each in scalars]
+                arrays = [moved(view).bound(bindings) for view in views]
+                submit(Launch(overload, queue, ranges, arrays, numbers, workgroup))
             case CopyEntry(target, source):
-                queue.copy(*target.place(bindings), *source.place(bindings), *target.shape)
+                queue.copy(*moved(target).place(bindings), *moved(source).place(bindings), *target.shape)
             case FillEntry(target):
-                queue.clear(*target.place(bindings), *target.shape)
+                queue.clear(*moved(target).place(bindings), *target.shape)
             case HostEntry(command):
                 queue.submit(command)
             case _:
