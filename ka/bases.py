@@ -21,4 +21,4 @@ class ArrayBase:
 
 def includes_arrays(classes: Any) -> bool:
     """`isinstance(a, classes)` in a kernel, where every array counts as both NumPy's and ka's."""
-    return any(issubclass(cls, classes) for cls in (np.ndarray, *ArrayBase.__subclasses__()))
+    return issubclass(np.ndarray, classes) or any(issubclass(cls, classes) for cls in ArrayBase.__subclasses__())

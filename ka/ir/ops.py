@@ -63,7 +63,19 @@ class Declaration(NamedTuple):
 
 def _arithmetic(op: Elementwise) -> Declaration:
     signature = "X " * op.arity + ("-> bool" if op.gives_bool else "-> X")
-    return Declaration(signature, ("pure",), (None, hints.FAST), rule=lambda use: use.args[0].type.kind in op.kinds)
+
+    def takes_kind(use: Op) -> bool:
+        return use.args[0].type.kind in op.kinds
+
+    return Declaration(signature, ("pure",), (None, hints.FAST), rule=takes_kind)
+
+
+def _keeps_size(op: Op) -> bool:
+    return op.args[0].type.size == op.result.type.size
+
+
+def _gives_elements(op: Op) -> bool:
+    return {result.type for result in op.results} == {op.array.type}
 
 
 def _are_pairs(op: Op) -> bool:
@@ -83,7 +95,7 @@ OPS: dict[str, Declaration] = {
     # Integers wrap; a float truncates and saturates, NaN giving 0; bool is `x != 0`.
     "cast": Declaration("X -> T", ("pure",), (None, hints.SHARE)),
     # The same bits as another type.
-    "bitcast": Declaration("X -> T", ("pure",), rule=lambda op: op.args[0].type.size == op.result.type.size),
+    "bitcast": Declaration("X -> T", ("pure",), rule=_keeps_size),
     "select": Declaration("bool T T -> T", ("pure",)),
     # (i0, n0, i1, n1, ..): whether `0 <= i < n` for every pair. No `n` is negative.
     "bounds": Declaration("i64 ... -> bool", ("pure",), rule=_are_pairs),
@@ -130,9 +142,7 @@ OPS: dict[str, Declaration] = {
     "fold": Declaration("-> element", ("reads",), _REDUCTIONS, stages=("cpu",)),  # of all of a local array
     "scan": Declaration("->", ("reads", "writes"), stages=("cpu",)),  # replaces a local array by its running sum
     "aligned": Declaration("indices -> bool", stages=("gpu",)),  # whether a vector may start at that element
-    "load_vector": Declaration(
-        "indices -> Ts", ("reads",), stages=("gpu",), rule=lambda op: {r.type for r in op.results} == {op.array.type}
-    ),
+    "load_vector": Declaration("indices -> Ts", ("reads",), stages=("gpu",), rule=_gives_elements),
     "repeats": Declaration("-> i64", stages=("gpu",)),  # how many times each thread goes on to further groups
     "is_leader": Declaration("-> bool", stages=("gpu",)),  # true in the group's first thread
 }
