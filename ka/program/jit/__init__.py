@@ -1,0 +1,1 @@
+"""`ka.jit`: matching a call to a recording, and making its results and effects again."""
