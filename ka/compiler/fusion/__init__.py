@@ -1,0 +1,1 @@
+"""Makes one kernel from several whose ranges and layouts are known."""
