@@ -17,7 +17,7 @@ from ka.memory.interop.foreign import as_array, borrow
 from ka.memory.interop.tensors import is_tensor
 from ka.reads import MISSING, Read, Reading, in_class, stored
 from ka.signature import ArraySpec, ObjectSpec, RecordSpec, RefusedSpec, ScalarSpec, Spec, StaticSpec
-from ka.tracked import Tracked
+from ka.tracked import RuntimeNumber, Tracked
 from ka.wrappers import Offset, Static
 
 _ALWAYS_STATIC = frozenset({type(None), type, FunctionType, np.ufunc, type(MISSING)})
@@ -193,8 +193,10 @@ class Leaves:
             self._add_container(value, depth)
         elif issubclass(cls, np.number | np.bool_ | int | float | complex):
             self._add_number(value)
+        elif isinstance(value, RuntimeNumber):
+            self._add_runtime_number(value)
         elif isinstance(value, Tracked):
-            self._add(value.concrete, depth)
+            self._add(value.example, depth)
             self.scalars[-1] = value
         elif isinstance(value, Static):
             self._add_static(value.value)
@@ -259,6 +261,15 @@ class Leaves:
             self._add_object(value, True)
         (self._add_strong if is_strong else self._add_weak)(value)
 
+    def _add_runtime_number(self, value: Any) -> None:
+        cls = type(value.example)
+        if cls is int and not _fits_int64(value):  # its value decides its type
+            return self._add(value.concrete, 0)
+        count = len(self.scalars)
+        self._add(value.example, 0)
+        number = value if cls in _WEAK else value.item()
+        self.scalars[count:] = (number.real, number.imag) if len(self.scalars) == count + 2 else (number,)
+
     def _add_strong(self, value: Any) -> None:
         dtype = DTYPES[value.dtype]
         number = value.item()
@@ -302,6 +313,10 @@ class Leaves:
             members = [value.array] if type(value) is Offset else (trees.members(value) or ((), ()))[1]
             pending += members[: _MAX_SEARCHED - len(pending)]
         return None
+
+
+def _fits_int64(number: Any) -> bool:
+    return bool(-_INT64_END <= number < _INT64_END)
 
 
 def _spec(node: Any, types: Iterator[Any], unit_strides: Iterator[bool], statics: Iterator[Any]) -> Spec:

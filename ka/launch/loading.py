@@ -19,7 +19,7 @@ from ka.device.queues import Queue
 from ka.errors import LaunchError
 from ka.launch.native import sites
 from ka.memory.views import address_of, allocation_of
-from ka.tracked import concrete
+from ka.tracked import example
 
 if TYPE_CHECKING:
     from ka.ir import Kernel
@@ -114,7 +114,7 @@ class LoadedKernel:
             # While anything is differentiated, `Queue.submit` orders a side queue with the others.
             word = queue.is_side and self.takes_streams and not recording.watching and queue.inner.entry_word
             if word or not queue.is_side:
-                numbers = self._pack_scalars(*map(concrete, scalars))
+                numbers = self._pack_scalars(*map(example, scalars))
                 if self._site(workgroup, ranges, tuple(arrays), numbers, word or 0) is None:
                     if word:
                         self.keep(queue, arrays)
@@ -123,7 +123,7 @@ class LoadedKernel:
             return
         began, workgroup = perf_counter(), workgroup or self.workgroup_for(tuple(map(len, ranges)))
         packed = self.compiled.block.pack(
-            self.tag, ranges, workgroup, map(address_of, arrays), arrays, map(concrete, scalars)
+            self.tag, ranges, workgroup, map(address_of, arrays), arrays, map(example, scalars)
         )
         queue.submit(Run(self.name, self.executable, *packed, workgroup, list(map(allocation_of, arrays))))
         if not sites.has_plans(self._site) and sites.is_due(self._site, began):

@@ -12,7 +12,7 @@ import numpy as np
 
 from ka.errors import DifferentiationError
 from ka.tracebacks import calling_line
-from ka.tracked import Tracked, concrete
+from ka.tracked import Tracked, at_run_time, concrete, example, primal
 
 if TYPE_CHECKING:
     from ka.ad.tracing.tracer import Tracer
@@ -31,8 +31,15 @@ def times(a: Any, b: Any) -> Any:
     """A chain-rule product, as in kernels."""
     if isinstance(settled(a), Float) or isinstance(settled(b), Float):
         return _apply("times", times, a, b)
-    a, b = concrete(a), concrete(b)
+    return at_run_time(_product, primal(a), primal(b))
+
+
+def _product(a: Any, b: Any) -> Any:
     return a * b if a and b else 0.0
+
+
+def _sign(x: Any) -> float:
+    return float(np.sign(x))
 
 
 def _share(wins: Any, a: Any, b: Any) -> tuple[float, float]:
@@ -51,11 +58,11 @@ _SLOPES: dict[str, Callable[..., Sequence[Any]]] = {
     "times": lambda y, a, b: (b, a),
     "divide": lambda y, a, b: (_over(1.0, b), -_over(y, b)),
     "floor_divide": lambda y, a, b: (0.0, 0.0),
-    "remainder": lambda y, a, b: (1.0, -(concrete(a) // concrete(b))),
+    "remainder": lambda y, a, b: (1.0, -(primal(a) // primal(b))),
     "power": lambda y, a, b: (times(b, np.power(a, b - 1.0)), times(y, np.log(a))),
     "negative": lambda y, x: (-1.0,),
     "positive": lambda y, x: (1.0,),
-    "absolute": lambda y, x: (float(np.sign(concrete(x))),),
+    "absolute": lambda y, x: (at_run_time(_sign, primal(x)),),
     "square": lambda y, x: (2 * x,),
     "reciprocal": lambda y, x: (-y * y,),
     "sqrt": lambda y, x: (_over(0.5, y),),
@@ -132,7 +139,7 @@ def _comparison(compare: Callable[[Any, Any], Any]) -> Any:
         for number in (self, other):
             if isinstance(number, Float):
                 number.tracer.uses += 1
-        return compare(self.concrete, concrete(other))
+        return compare(self.primal, primal(other))
 
     return method
 
@@ -154,6 +161,14 @@ class Float(Tracked):
     @property
     def concrete(self) -> Any:
         return concrete(self.value)
+
+    @property
+    def example(self) -> Any:
+        return example(self.value)
+
+    @property
+    def primal(self) -> Any:
+        return primal(self.value)
 
     __add__, __radd__ = _arithmetic("add", operator.add), _arithmetic("add", operator.add, True)
     __sub__, __rsub__ = _arithmetic("subtract", operator.sub), _arithmetic("subtract", operator.sub, True)
@@ -185,19 +200,19 @@ class Float(Tracked):
         return _apply("absolute", abs, self)
 
     def __bool__(self) -> bool:
-        return bool(self.concrete)
+        return bool(self.primal)
 
     def __int__(self) -> int:
-        return int(self.concrete)
+        return int(self.primal)
 
-    def __floor__(self) -> int:
-        return int(math.floor(self.concrete))
+    def __floor__(self) -> Any:
+        return math.floor(self.primal)
 
-    def __ceil__(self) -> int:
-        return int(math.ceil(self.concrete))
+    def __ceil__(self) -> Any:
+        return math.ceil(self.primal)
 
     def __round__(self, digits: int | None = None) -> Any:
-        return round(self.concrete, digits)
+        return round(self.primal, digits)
 
     def __float__(self) -> float:
         if isinstance(settled(self), Float):
@@ -213,7 +228,7 @@ class Float(Tracked):
         operands = tuple(x[()] if isinstance(x, np.ndarray) and not x.ndim else settled(x) for x in operands)
         name = ufunc.__name__
         if name in _PIECEWISE_CONSTANT or not any(isinstance(operand, Float) for operand in operands):
-            return getattr(ufunc, method)(*map(concrete, operands), **options)
+            return getattr(ufunc, method)(*map(primal, operands), **options)
         if method == "__call__" and not options:
             if all(map(_is_real, operands)):
                 if name in _SLOPES:

@@ -35,7 +35,7 @@ from ka.compiler.frontend.values import Abstract, Choice, List, Number, Poison, 
 from ka.errors import DifferentiationError
 from ka.ir import BOOL, Const, Value
 from ka.reads import MISSING
-from ka.tracked import Tracked
+from ka.tracked import Tracked, tied
 
 _PLAIN = frozenset({Number, View, int, float, tuple, ModuleType, FunctionType})
 
@@ -66,6 +66,7 @@ def _admitted(t: Trace, value: Any, node: ast.expr) -> Any:
     if type(value) is Refused:
         t.at(node)
         value.report(t.location)
+    value = tied(value)
     if type(value) in _PLAIN or isinstance(value, Abstract | type | np.generic):
         return value
     require_bare(t, value, node)

@@ -10,6 +10,7 @@ import numpy as np
 
 from ka.reads import MISSING as MISSING
 from ka.reads import in_class
+from ka.tracked import tied
 from ka.trees import IMMUTABLE_TYPE
 
 _COMPARED_BY_VALUE = (int, str, bytes, range, MethodType, np.dtype)
@@ -77,7 +78,7 @@ class Guards:
     def _watch(self, holder: Any, key: Any, kind: str) -> Any:
         place = (id(holder), key, kind)
         if place not in self._values:
-            self._values[place] = value = _read(holder, key, kind)
+            self._values[place] = value = tied(_read(holder, key, kind))
             self.watched.append(Watch(holder, key, value, kind))
         return self._values[place]
 
@@ -105,6 +106,7 @@ def same_constant(a: Any, b: Any) -> bool:
     """Whether two values compile alike: NaN is like itself, but 1 is not like 1.0, nor 0.0 like -0.0."""
     if a is b:
         return True
+    a, b = tied(a), tied(b)
     if type(a) is not type(b):
         return False
     if isinstance(a, np.generic):

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from ka.reads import Pinned
+from ka.tracked import tied
 
 _BY_VALUE = frozenset({type(None), bool, int, str, bytes})
 
@@ -21,6 +22,7 @@ def static_key(value: Any) -> Hashable:
 
 
 def _key(value: Any, enclosing: tuple[int, ...]) -> Any:
+    value = tied(value)
     cls = type(value)
     if cls in _BY_VALUE or isinstance(value, np.dtype):
         return cls, value

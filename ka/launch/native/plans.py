@@ -28,7 +28,7 @@ from ka.memory.interop.tensors import tensor_describer
 from ka.memory.views import address_of, default_queue, queue_behind, span_of
 from ka.reads import MISSING
 from ka.signature import ObjectSpec, RecordSpec, RefusedSpec, ScalarSpec, Spec, StaticSpec
-from ka.tracked import Tracked
+from ka.tracked import RuntimeNumber, Tracked
 from ka.wrappers import Offset, Static
 from ndrange import NDRange
 
@@ -284,9 +284,9 @@ class CallPlanner(PlanWriter):
         base: Any = type(dtype.type().item()) if weak else dtype.type
         cls, is_tracked = subclass or base, isinstance(value, Tracked)
         count, first = 2 if dtype.kind == "c" else 1, len(self.scalar_places)
-        if type(value.concrete if is_tracked else value) is not cls or not issubclass(cls, base):
+        if type(value.example if is_tracked else value) is not cls or not issubclass(cls, base):
             raise Unplannable
-        if is_tracked and (subclass or count > 1):
+        if is_tracked and (subclass or count > 1 or isinstance(value, RuntimeNumber)):
             raise Unplannable
         word, bits = self.first_scalar + first, 8 * dtype.itemsize // count
         if base in (int, bool):
@@ -300,7 +300,7 @@ class CallPlanner(PlanWriter):
         if dtype.kind not in "fc":
             self.integer_words.append(word)
         if is_tracked:
-            node = self.attributes(type(value), {"concrete": node})
+            node = self.attributes(type(value), {"example": node})
         elif cls not in (bool, int, float):
             self.scalar_conversions += [(first + n, partial(_part, base, n)) for n in range(count)]
         self.scalar_places += [self.new_place()] * count
