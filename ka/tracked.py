@@ -57,6 +57,15 @@ def tied(value: Any) -> Any:
     return value.concrete if issubclass(type(value), RuntimeNumber) else value
 
 
+def tied_within(value: Any) -> Any:
+    """As `tied`, and for the members of a tuple too."""
+    if not issubclass(type(value), tuple):
+        return tied(value)
+    members = [tied_within(member) for member in tuple.__iter__(value)]
+    is_same = all(new is old for new, old in zip(members, tuple.__iter__(value)))
+    return value if is_same else tuple.__new__(type(value), members)
+
+
 def at_run_time(function: Callable[..., Any], *operands: Any) -> Any:
     """A pure function from plain numbers to a number, which each replay calls if an operand is a run-time number."""
     for operand in operands:

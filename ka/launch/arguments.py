@@ -17,7 +17,7 @@ from ka.memory.interop.foreign import as_array, borrow
 from ka.memory.interop.tensors import is_tensor
 from ka.reads import MISSING, Read, Reading, in_class, stored
 from ka.signature import ArraySpec, ObjectSpec, RecordSpec, RefusedSpec, ScalarSpec, Spec, StaticSpec
-from ka.tracked import RuntimeNumber, Tracked
+from ka.tracked import RuntimeNumber, Tracked, tied_within
 from ka.wrappers import Offset, Static
 
 _ALWAYS_STATIC = frozenset({type(None), type, FunctionType, np.ufunc, type(MISSING)})
@@ -327,7 +327,7 @@ def _spec(node: Any, types: Iterator[Any], unit_strides: Iterator[bool], statics
     if node[0] is ScalarSpec:
         return ScalarSpec(node[1], False)
     if node[0] is StaticSpec:
-        return StaticSpec(node[1], next(statics))
+        return StaticSpec(node[1], tied_within(next(statics)))
     if node[0] is RefusedSpec:
         return RefusedSpec(node[1])
     if node[0] is ObjectSpec:

@@ -10,7 +10,7 @@ import numpy as np
 
 from ka.reads import MISSING as MISSING
 from ka.reads import in_class
-from ka.tracked import tied
+from ka.tracked import tied, tied_within
 from ka.trees import IMMUTABLE_TYPE
 
 _COMPARED_BY_VALUE = (int, str, bytes, range, MethodType, np.dtype)
@@ -78,7 +78,7 @@ class Guards:
     def _watch(self, holder: Any, key: Any, kind: str) -> Any:
         place = (id(holder), key, kind)
         if place not in self._values:
-            self._values[place] = value = tied(_read(holder, key, kind))
+            self._values[place] = value = tied_within(_read(holder, key, kind))
             self.watched.append(Watch(holder, key, value, kind))
         return self._values[place]
 
