@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from ka.abi import block
 from ka.memory.overlap import Overlaps
-from ka.tracked import concrete
+from ka.tracked import at_run_time, example, primal, tied
 
 if TYPE_CHECKING:
     from ka.compiler.passes.updates import Verdict
@@ -74,10 +74,18 @@ class _Updating(Case):
             return self._analysis.may_be_atomic
         known = [number for ids in ranges for number in (len(ids), ids.start, ids.step)]
         known += [*[extent for array in arrays for extent in array.shape], *scalars]
-        atomic, collision = self._verdict(tuple([int(concrete(known[n])) for n in self._watched]))
+        numbers = [known[n] for n in self._watched]
+        atomic, collision = self._verdict(tuple([int(example(number)) for number in numbers]))
+        if any(type(number) is not int for number in numbers):  # a replay needs the same verdict, not the same numbers
+            tied(at_run_time(self._atomic_mask, *map(primal, numbers)))
         if collision:
             raise self._analysis.refusal(collision)
         return atomic
+
+    def _atomic_mask(self, *numbers: Any) -> int:
+        """A bit for each array whose adds must be atomic, or -1 for a race."""
+        atomic, collision = self._verdict(tuple(map(int, numbers)))
+        return -1 if collision else sum(1 << n for n, array in enumerate(self._kernel.arrays) if array in atomic)
 
     def kernel_with(self, atomic: frozenset[Memory]) -> Kernel:
         return self._analysis.with_atomics(atomic) if atomic else self._kernel
