@@ -12,6 +12,7 @@ from ka.array import formulas, mapping
 from ka.array.mapping import Formula, TypedLoop, apply
 from ka.array.operands import BOOL, array_of, home, placed, promotable
 from ka.memory.arrays import Array
+from ka.tracked import example
 
 _FOR_INTEGERS: dict[np.ufunc, Any] = {
     np.floor_divide: formulas.integer_quotient,
@@ -87,7 +88,7 @@ def _comparison(ufunc: np.ufunc) -> Binary:
         try:
             return apply(rule, (x1, x2), out)
         except OverflowError:  # a Python int beyond the other operand's type, which is beyond every element
-            far = [np.float32(math.inf if x > 0 else -math.inf) if type(x) is int else x for x in (x1, x2)]
+            far = [np.float32(math.inf if x > 0 else -math.inf) if type(example(x)) is int else x for x in (x1, x2)]
             return apply(rule, far, out)
 
     function: Binary = _named(compare, ufunc)
@@ -252,8 +253,8 @@ def clip(x: Any, /, min: Any = None, max: Any = None, *, out: Any = None) -> Any
         x = placed(x, home((x, min, max)))
     if x.dtype.kind in "iu":  # a Python int that no element can pass is no limit
         limits = np.iinfo(x.dtype)
-        min = None if type(min) is int and min <= limits.min else min
-        max = None if type(max) is int and max >= limits.max else max
+        min = None if type(example(min)) is int and min <= limits.min else min
+        max = None if type(example(max)) is int and max >= limits.max else max
     if min is None:
         return mapping.copy(x, out) if max is None else minimum(x, max, out=out)
     return maximum(x, min, out=out) if max is None else apply(_clamping, (x, min, max), out)

@@ -25,6 +25,7 @@ from ka.array.scanning import scan_to
 from ka.memory.arrays import Array, as_dtype
 from ka.memory.backends import Backend
 from ka.memory.views import assign_to
+from ka.tracked import RuntimeNumber, at_run_time
 
 # An `op` that turns out to be one of these ops of the IR shares the kernels of the built-in reductions.
 _UFUNCS: dict[str | None, np.ufunc] = {
@@ -139,8 +140,8 @@ def mapreduce(
             raise ValueError(f"an axis that is reduced in {shape} has no elements. Give the result for that as init=.")
         value = np.array(kind.ufunc.identity).astype(kind.dtype) if init is None and kind.ufunc else init
         return deliver(backend.full(reduced_shape(shape, axes_of(axis, len(shape)), keepdims), value, kind.dtype), out)
-    if type(init) in (int, float):
-        init = kind.dtype.type(init)
+    if type(init) in (int, float) or (isinstance(init, RuntimeNumber) and type(init.example) in (int, float)):
+        init = at_run_time(kind.dtype.type, init)
     tags = None if f is mapping.same else tag_of(f), None if kind.ufunc else tag_of(op)
     how = _reduction(kind, *tags, init is not None, backend)
     if len(sources) < len(operands):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Hashable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -19,7 +19,7 @@ from ka.memory.backends import Backend
 from ka.memory.geometry import Ints
 from ka.memory.transfers import check_writable
 from ka.memory.views import address_of, allocation_of, is_contiguous, layout_of, view_of
-from ka.tracked import Tracked
+from ka.tracked import RuntimeNumber, Tracked, at_run_time, example
 from ndrange import MAX_RANK
 
 _PYTHON_NUMBERS = frozenset({bool, int, float, complex})
@@ -90,7 +90,10 @@ def _as_type(described: Any) -> Any:
 
 @planned
 def _plan(rule: Rule, out: Any, *described: Any) -> _MapPlan:
-    """An array is described as by `_Described`, a number by its class, and a tracked one by its class in a tuple."""
+    """An array is described as by `_Described`, and a number by its class.
+
+    A tracked number is described by its class and whether the host may convert it, which would lose a derivative.
+    """
     arrays = {n: _Described(*each) for n, each in enumerate(described) if type(each) is tuple and len(each) == 4}
     target = out and _Described(*out)
     everything = [*arrays.values(), *[target] * bool(target)]
@@ -114,6 +117,8 @@ def _plan(rule: Rule, out: Any, *described: Any) -> _MapPlan:
     for n, (each, to) in enumerate(zip(described, loop.types)):
         if to is not None and type(each) is not tuple:
             converters[n + 1] = to.type
+        elif to is not None and n not in arrays and each[1]:
+            converters[n + 1] = partial(at_run_time, to.type)
     views = {0: ((shape, strides), (extents, out_steps))}  # the layout of each array, and the one that the kernel takes
     outer = max(len(extents) - MAX_RANK, 0)
     for n, own in zip(arrays, steps):
@@ -192,10 +197,10 @@ def apply(rule: Rule, operands: Sequence[Any], out: Any = None, function: Any = 
         if cls is Array:
             first = operand
             described.append(layout_of(operand))
-        elif cls in _PYTHON_NUMBERS or isinstance(operand, np.generic):
+        elif cls in _PYTHON_NUMBERS or issubclass(cls, np.generic):
             described.append(cls)
         elif isinstance(operand, Tracked):
-            described.append((type(operand.concrete),))
+            described.append((type(operand.example), isinstance(operand, RuntimeNumber)))
         else:
             first = None
             break
@@ -237,7 +242,7 @@ def binary(rule: Rule) -> Callable[..., Any]:
 
 def store(target: Array, source: Any) -> None:
     """`target[...] = source` with no checks. The source is a NumPy scalar, or an array that is not in the way."""
-    described: Any = layout_of(source) if isinstance(source, Array) else type(source)
+    described: Any = layout_of(source) if isinstance(source, Array) else type(example(source))
     _plan(_casting(target.dtype), layout_of(target), described).run(None, [target, source])
 
 

@@ -20,7 +20,7 @@ from ka.memory.geometry import Ints
 from ka.memory.interop.foreign import Borrowed, as_array
 from ka.memory.interop.tensors import mark_written
 from ka.memory.views import assign_to, view_of
-from ka.tracked import Tracked, concrete
+from ka.tracked import Tracked, example
 
 DType: TypeAlias = "np.dtype[Any]"
 Layout: TypeAlias = tuple[Ints, Ints]  # a shape and its strides
@@ -80,7 +80,7 @@ def arrays_of(*values: Any) -> list[Array]:
 
 def promotable(value: Any) -> Any:
     """What stands for an operand in `np.result_type`."""
-    return value.dtype if isinstance(value, Array) else concrete(value)
+    return value.dtype if isinstance(value, Array) else example(value)
 
 
 def axis_of(axis: Any, ndim: int) -> int:

@@ -20,7 +20,7 @@ from ka.memory.backends import Backend
 from ka.memory.transfers import check_writable
 from ka.memory.views import is_contiguous, view_of
 from ka.random import philox
-from ka.tracked import concrete
+from ka.tracked import example
 
 __all__ = ["Generator", "default_rng"]
 
@@ -229,7 +229,7 @@ def _span(low: int, high: int, dtype: DType, endpoint: bool) -> int:
 
 
 def _size_for(size: Any, *parameters: Any) -> Any:
-    return np.broadcast_shapes(*[np.shape(concrete(each)) for each in parameters]) if size is None else size
+    return np.broadcast_shapes(*[np.shape(example(each)) for each in parameters]) if size is None else size
 
 
 def default_rng(seed: Any = None, backend: Any = None) -> Generator:

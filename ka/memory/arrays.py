@@ -26,7 +26,7 @@ from ka.memory.geometry import Ints
 from ka.memory.interop.conversion import require_plain
 from ka.memory.operations import operations
 from ka.memory.operators import Operators, is_advanced
-from ka.tracked import concrete
+from ka.tracked import RuntimeNumber, concrete, example, primal
 
 if TYPE_CHECKING:
     from ka.abi.contract import Allocation
@@ -153,6 +153,8 @@ class Array(Operators, ArrayBase):
             require_plain(value)
         if recording.assign(self, value):
             return
+        if isinstance(primal(value), RuntimeNumber):
+            return transfers.fill_at_run_time(self, primal(value))
         source = value = concrete(value)
         if type(value) in (int, float):
             source = None
@@ -259,7 +261,7 @@ class Array(Operators, ArrayBase):
 
     def fill(self, value: Any) -> None:
         """Set every element."""
-        if np.ndim(contents(concrete(value))):
+        if np.ndim(contents(example(value))):
             raise ValueError("fill takes one number. To broadcast an array, write a[...] = value.")
         self._assign(value)
 

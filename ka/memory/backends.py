@@ -15,7 +15,7 @@ from ka.locks import Lock
 from ka.memory import geometry
 from ka.memory.arrays import DTYPES, Array, as_dtype, blank
 from ka.memory.interop.conversion import require_plain
-from ka.tracked import Tracked, concrete
+from ka.tracked import Tracked, example
 
 if TYPE_CHECKING:
     from ka.abi.contract import Device, Limits
@@ -97,7 +97,7 @@ class Backend:
         """An array filled with `value`, whose dtype it takes if none is given."""
         if dtype is None:
             require_plain(value)
-            dtype = value.dtype if isinstance(value, Array) else np.asarray(concrete(value)).dtype
+            dtype = value.dtype if isinstance(value, Array) else np.asarray(example(value)).dtype
         array = self.empty(shape, dtype)
         array._assign(value)
         return array

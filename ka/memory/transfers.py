@@ -13,6 +13,7 @@ from ka.device.commands import HostArray, HostCall
 from ka.device.queues import refuse_in_capture
 from ka.errors import LaunchError
 from ka.memory import copies, geometry, overlap
+from ka.tracked import at_run_time
 
 if TYPE_CHECKING:
     from ka.memory.arrays import Array
@@ -88,6 +89,19 @@ def assign(target: Array, value: Any, source: Array | None) -> None:
             given = np.empty(np.shape(value), target.dtype)
             given[...] = value
         _upload(target, np.asarray(given, target.dtype, order="C"))
+
+
+def fill_at_run_time(target: Array, number: Any) -> None:
+    """By a kernel, which can take another number at each replay."""
+    converted = at_run_time(_as_element, number, target.dtype)
+    if target.size:
+        copies.store(target, converted)
+
+
+def _as_element(number: Any, dtype: np.dtype[Any]) -> Any:
+    element = np.empty((), dtype)
+    element[...] = number
+    return element[()]
 
 
 def _is_zero(value: Any) -> bool:
