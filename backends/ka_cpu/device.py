@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import os
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from ka_cpu.runtime.executable import CpuExecutable
 from ka_cpu.runtime.scheduler import scheduler
 
 if TYPE_CHECKING:
+    from ka.abi.packed import PackedCommand
     from ka.ir import Kernel
 
 _BULK_BYTES = 2 << 20
@@ -91,6 +93,11 @@ class CpuDevice(Device):
             f"cannot allocate {nbytes} bytes on the CPU, which has {self.limits.memory_bytes} in all. "
             "Use smaller arrays, or free some."
         )
+
+    def make_replay(self, commands: Sequence[PackedCommand], stream: Stream) -> Callable[[bytes, int], int] | None:
+        from ka_cpu.runtime.replay import CpuReplay
+
+        return CpuReplay(commands).run if os.name == "posix" else None
 
     def default_workgroup(self, rank: int) -> tuple[int, ...]:
         return (256,) if rank == 1 else (*[1] * (rank - 2), 16, 16)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Sequence
 from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -79,6 +80,17 @@ def _nvrtc() -> Any:
 
 
 def translate(program: GpuProgram, variant: Variant, target: CudaTarget, as_ptx: bool = False) -> bytes:
+    options = []
+    if variant is program.general and variant.source.count(";") > _MANY_STATEMENTS:
+        options.append("-Xptxas=-O1")  # it seldom runs, and would hold up the first launch by seconds
+    if program.fastmath:
+        options += ["--prec-div=false", "--prec-sqrt=false"]
+    return translate_source(program.name, variant.source, variant.entry, target, options, as_ptx)
+
+
+def translate_source(
+    name: str, source: str, entry: str, target: CudaTarget, options: Sequence[str] = (), as_ptx: bool = False
+) -> bytes:
     nvrtc = _nvrtc()
     known = nvrtc.nvrtcGetSupportedArchs()[1]
     if target.capability < max(min(known), 70):
@@ -88,17 +100,13 @@ def translate(program: GpuProgram, variant: Variant, target: CudaTarget, as_ptx:
         )
     capability = max(arch for arch in known if arch <= target.capability)
     as_ptx = as_ptx or capability != target.capability
-    options = [f"-arch={'compute' if as_ptx else 'sm'}_{capability}", "-lineinfo", "-w"]
-    if variant is program.general and variant.source.count(";") > _MANY_STATEMENTS:
-        options.append("-Xptxas=-O1")  # it seldom runs, and would hold up the first launch by seconds
-    if program.fastmath:
-        options += ["--prec-div=false", "--prec-sqrt=false"]
-    _, unit = nvrtc.nvrtcCreateProgram(variant.source.encode(), f"{variant.entry}.cu".encode(), 0, [], [])
+    options = [f"-arch={'compute' if as_ptx else 'sm'}_{capability}", "-lineinfo", "-w", *options]
+    _, unit = nvrtc.nvrtcCreateProgram(source.encode(), f"{entry}.cu".encode(), 0, [], [])
     try:
         (status,) = nvrtc.nvrtcCompileProgram(unit, len(options), [option.encode() for option in options])
         if status:
             log = _fetch(nvrtc, unit, "ProgramLog").rstrip(b"\0").decode(errors="replace")
-            raise BackendError(f"NVRTC could not compile kernel {program.name} ({status.name}):\n{log}")
+            raise BackendError(f"NVRTC could not compile kernel {name} ({status.name}):\n{log}")
         return _fetch(nvrtc, unit, "PTX" if as_ptx else "CUBIN")
     finally:
         nvrtc.nvrtcDestroyProgram(unit)

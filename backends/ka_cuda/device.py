@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from ka.abi.contract import Allocation, Device, Executable, Limits, Stream, Timeline
@@ -13,9 +14,11 @@ from ka_cuda import compiler, ordering
 from ka_cuda.driver import PrimaryContext, checked, cu, device_count
 from ka_cuda.executable import CudaExecutable
 from ka_cuda.memory import CudaPool
+from ka_cuda.native import LaunchConfiguration
 from ka_cuda.stream import CudaStream
 
 if TYPE_CHECKING:
+    from ka.abi.packed import PackedCommand
     from ka.ir import Kernel
 
 _DLPACK_CUDA = 2
@@ -93,6 +96,28 @@ class CudaDevice(Device):
 
         assert isinstance(stream, CudaStream)
         return CudaGraph(self.context, works, stream)
+
+    def make_replay(self, commands: Sequence[PackedCommand], stream: Stream) -> Callable[[bytes, int], int] | None:
+        from ka_cuda.replay import CudaReplay, driver_functions
+
+        assert isinstance(stream, CudaStream)
+        self.context.guard.check()
+        if not all(each.code.is_one_piece(each) for each in commands if isinstance(each.code, CudaExecutable)):
+            return None
+        return CudaReplay(driver_functions(), self.context, commands, stream, self._configure)
+
+    def _configure(self, command: PackedCommand, block: bytes) -> LaunchConfiguration:
+        if isinstance(command.code, CudaExecutable):
+            return command.code.configure(command, block)
+        from ka_cuda import bulk
+
+        return bulk.configure(self._bulk_function, block)
+
+    @cached_property
+    def _bulk_function(self) -> int:
+        from ka_cuda import bulk
+
+        return bulk.load(self.context, self._target, self.cache_key())
 
     def foreign_streams(self, allocations: Sequence[Allocation], own: Stream) -> Sequence[Timeline]:
         return ordering.foreign_streams(self.context, self._index, allocations, own)

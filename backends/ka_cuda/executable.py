@@ -15,15 +15,16 @@ import numpy as np
 
 from ka.abi.block import WORD_BYTES
 from ka.abi.contract import LAUNCHED, Allocation, Executable, Resources, Stream
-from ka.compiler.gpu.program import MAX_CHOSEN_ITEMS, PIECE, Piece, VariantChooser, pieces, shape_workgroup
+from ka.compiler.gpu.program import MAX_CHOSEN_ITEMS, MAX_GRID_YZ, PIECE, Piece, VariantChooser, pieces, shape_workgroup
 from ka.errors import LaunchError
 from ka_cuda.compiler import Cubins
 from ka_cuda.driver import OUT_OF_MEMORY, checked, cu, describe, guard
 from ka_cuda.entry import BUFFER_POINTER, BUFFER_SIZE
-from ka_cuda.native import LaunchTable, driver_functions
+from ka_cuda.native import LaunchConfiguration, LaunchTable, driver_functions
 from ka_cuda.stream import CudaStream
 
 if TYPE_CHECKING:
+    from ka.abi.packed import PackedCommand
     from ka_cuda.device import CudaDevice
 
 _ADDRESS = struct.Struct("<Q")
@@ -144,6 +145,24 @@ class CudaExecutable(Executable):
             if self._table and len(parts) == 1 and stream.entry_word:
                 self._table.add(self._launches.neighbours(block), int(function), piece, shared_bytes)
         return spilled
+
+    def is_one_piece(self, command: PackedCommand) -> bool:
+        """Whether one grid holds the launch, whichever variant runs it."""
+        program, units = self._program, self._device.limits.compute_units
+        return math.prod(command.groups) <= MAX_GRID_YZ or all(
+            len(list(pieces(program, variant, command.groups, command.workgroup, units))) == 1
+            for variant in (program.fast, program.general)
+        )
+
+    def configure(self, command: PackedCommand, block: bytes) -> LaunchConfiguration:
+        """For a launch that `is_one_piece`. There are no ranges unless it patches a tested word."""
+        tested, patched = self._program.tested_words, {word for word, _ in command.patches}
+        with self._lock:
+            function, shared_bytes, (piece,) = self._launches.find(
+                block, command.groups, command.workgroup, self._prepare
+            )
+        ends = () if patched.isdisjoint(tested) else zip(*self._launches.neighbours(block))
+        return LaunchConfiguration(int(function), piece, shared_bytes, dict(zip(tested, ends)))
 
     def resources(self, workgroup: tuple[int, ...]) -> Resources:
         function, dynamic, items = self._function(True), self._program.fast.dynamic_local_bytes, math.prod(workgroup)

@@ -10,7 +10,7 @@ import ctypes
 from collections import deque
 from collections.abc import Sequence
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -29,6 +29,15 @@ def _python_function(name: str, result: Any, *parameters: Any) -> Any:
 _new_lock = _python_function("PyThread_allocate_lock", ctypes.c_void_p)
 _acquire = _python_function("PyThread_acquire_lock", ctypes.c_int, ctypes.c_void_p, ctypes.c_int)
 _release = _python_function("PyThread_release_lock", None, ctypes.c_void_p)
+
+
+class LaunchConfiguration(NamedTuple):
+    """How to launch any block whose tested words are within their ranges."""
+
+    function: int
+    piece: Piece
+    shared_bytes: int
+    ranges: dict[int, tuple[int, int]]  # the least and the greatest, by word
 
 
 class Gate:

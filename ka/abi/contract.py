@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 import numpy as np
 
 if TYPE_CHECKING:
+    from ka.abi.packed import PackedCommand
     from ka.abi.python_arguments import PythonArguments
     from ka.abi.reports import Reports
     from ka.ir import Kernel
@@ -169,7 +170,7 @@ DECLINED = 2  # it did nothing, and `Executable.launch` is called instead
 class Executable(ABC):
     """One loaded kernel. Its code is freed with it."""
 
-    fits_graph = True  # its launches may be given to `Device.make_graph`
+    fits_graph = True  # its launches may be given to `Device.make_graph` and `Device.make_replay`
 
     def resources(self, workgroup: tuple[int, ...]) -> Resources:
         """Optional."""
@@ -272,6 +273,14 @@ class Device(ABC):
 
     def make_graph(self, works: Sequence[Callable[[Stream], Any]], stream: Stream) -> Callable[[Stream], None] | None:
         """One call that does on `stream` what these launches, copies and clears would, which are not run now."""
+        return None
+
+    def make_replay(self, commands: Sequence[PackedCommand], stream: Stream) -> Callable[[bytes, int], int] | None:
+        """A function of the values and a position, which does the commands from there on, on `stream`.
+
+        It returns the position of the first that it has not done. If it does none, the runtime does one itself. On a
+        host it must stop after a command that leaves reports. Any thread may call it.
+        """
         return None
 
     def foreign_streams(self, allocations: Sequence[Allocation], own: Stream) -> Sequence[Timeline]:

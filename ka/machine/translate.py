@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import inspect
 import itertools
+import platform
 from collections.abc import Collection
 from types import ModuleType
 
@@ -21,6 +22,7 @@ _ACCESSES = {  # of a pointer and the remaining arguments
     "fetch_add": "atomicrmw add ptr {}, i64 {} seq_cst",
     "compare_exchange": "cmpxchg ptr {}, i64 {}, i64 {} seq_cst seq_cst",
 }
+_PAUSES = {"x86_64": "x86.sse2.pause()", "aarch64": "aarch64.hint(i32 1)", "arm64": "aarch64.hint(i32 1)"}
 _RESULTS = {"c": "i64", "call": "i64", "c_int": "i32", "call_int": "i32"}
 
 
@@ -29,7 +31,7 @@ def translate(module: ModuleType, exports: Collection[str]) -> tuple[str, list[s
     nodes = [node for node in ast.parse(inspect.getsource(module)).body if isinstance(node, ast.FunctionDef)]
     imports: dict[str, str] = {}
     lines = [line for node in nodes for line in _FunctionWriter(module, imports).define(node, node.name in exports)]
-    return "\n".join([*imports.values(), *lines]), list(imports)
+    return "\n".join([*imports.values(), *lines]), [name for name in imports if not name.startswith("llvm.")]
 
 
 class _FunctionWriter:
@@ -163,6 +165,11 @@ class _FunctionWriter:
                 return self.emit(f"extractvalue {{i64, i1}} {result}, 0") if name == "compare_exchange" else result
             case "int32", [address]:
                 return self.emit(f"sext i32 {self.emit(f'load i32, ptr {self.pointer(address)}')} to i64")
+            case "pause", []:
+                if intrinsic := _PAUSES.get(platform.machine()):
+                    self.imports[f"llvm.{intrinsic}"] = f"declare void @llvm.{intrinsic.replace(' 1)', ')')}"
+                    self.lines.append(f"call void @llvm.{intrinsic}")
+                return "0"
             case "stack", [count]:
                 return self.emit(f"ptrtoint ptr {self.emit(f'alloca i64, i64 {count}, align 16')} to i64")
             case "array", _:

@@ -26,6 +26,7 @@ compare_exchange: Callable[[int, int, int, int], int]  # (..., expected, new), a
 int32: Callable[[int], int]  # at an address
 stack: Callable[[int], int]  # the address of that many words, which last until the function returns
 array: Callable[..., int]  # (a, b, ...): likewise, of these words
+pause: Callable[[], None]  # tells the processor that this is a spin-wait
 
 # A function that returns a C `int` sets only half of a word, so it needs the second form of each pair.
 c: Any  # `c.name(...)` calls a function of the process, or one of the `symbols` given to `load_helper`

@@ -1,21 +1,22 @@
-"""Runs a record: entry by entry, or lowered once to a device's graph or to native calls."""
+"""Runs a record: entry by entry where that must be seen, and otherwise packed, with no Python between launches."""
 
 from __future__ import annotations
 
-import ctypes
 import itertools
-import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import partial
+from functools import cached_property, partial
+from operator import attrgetter
 from typing import Any, NamedTuple
 
-from ka.abi.contract import DECLINED, Allocation, Device, Stream
+from ka.abi.contract import Allocation, Device, Stream
 from ka.device import recording
-from ka.device.commands import Command, HostCall, Run
-from ka.device.queues import Queue
+from ka.device.commands import Command, HostCall
+from ka.device.queues import Queue, open_profiles
 from ka.errors import Error
-from ka.launch.native import switch
 from ka.launch.record import Launch, submit
+from ka.program.arena import ArenaPool, Lifetimes, lifetimes, pool_of
+from ka.program.packing import CommandRunner, PackedRecord, pack_command
+from ka.program.pinning import pin_buffers
 from ka.program.record import (
     Bindings,
     BufferView,
@@ -29,7 +30,7 @@ from ka.program.record import (
     Record,
 )
 
-_NATIVE_ENTRY = ctypes.CFUNCTYPE(ctypes.c_int32)  # declaring its parameters would slow each call
+_address = attrgetter("address")
 
 
 class Stop(NamedTuple):
@@ -48,6 +49,21 @@ class Replay:
 
     def __init__(self, record: Record) -> None:
         self.record = record
+        self._device = record.backend.device
+        self._output_sizes = [buffer.nbytes for buffer in record.outputs]
+        self._runners: dict[Queue, tuple[CommandRunner, ArenaPool]] = {}
+        commands = [entry.command for entry in record.entries if isinstance(entry, HostEntry)]
+        self._host_allocations = [allocation for command in commands for allocation in command.allocations]
+        self._host_memory = _host_memory(commands)
+
+    @cached_property
+    def _packed(self) -> PackedRecord:
+        has_graphs = self._device.is_gpu and type(self._device).make_replay is not Device.make_replay
+        return PackedRecord(pin_buffers(self.record) if has_graphs else self.record)
+
+    @cached_property
+    def _lifetimes(self) -> Lifetimes:
+        return lifetimes(self.record)
 
     def run(
         self, inputs: Sequence[Allocation], parameters: Sequence[Any], queue: Queue, addresses: Sequence[int] = ()
@@ -56,22 +72,61 @@ class Replay:
 
         A host backend raises its first fault here: see `stop_of`. A recorder of this thread sees each entry.
         """
-        record = self.record
+        is_watched = recording.watching and any(map(recording.is_watched, inputs))
+        if is_watched or open_profiles or recording.thread.recorder:
+            return self._run_entries(inputs, parameters, queue, addresses)
+        packed, device = self._packed, self._device
+        if packed.arena_bytes > device.limits.allocation_bytes:
+            return self._run_entries(inputs, parameters, queue, addresses)
+        runner, pool = self._runners.get(queue) or self._start_runner(queue)
+        arenas = [pool.take(packed.arena_bytes)] if packed.arena_bytes else []
+        outputs = list(map(queue.owner.allocate, self._output_sizes))
+        made = outputs + arenas
+        values = packed.pack_values(
+            *(addresses or map(_address, inputs)), *map(_address, made), *map(parameters.__getitem__, packed.positions)
+        )
+        allocations = [*inputs, *made]
+        if device.is_host:
+            runner.run(values, allocations, queue.inner, lambda error, n: _note_stop(error, packed.entries[n], outputs))
+        else:
+            work = partial(runner.run, values, allocations)
+            queue.submit(HostCall(work, allocations + self._host_allocations, None, runner, True, self._host_memory))
+        if arenas:
+            pool.give_back(arenas[0])
+        return outputs
+
+    def _start_runner(self, queue: Queue) -> tuple[CommandRunner, ArenaPool]:
+        runner = CommandRunner(self._packed.commands, self._device, queue.inner)
+        return self._runners.setdefault(queue, (runner, pool_of(queue)))
+
+    def _run_entries(
+        self, inputs: Sequence[Allocation], parameters: Sequence[Any], queue: Queue, addresses: Sequence[int]
+    ) -> list[Allocation]:
+        record, allocate, (starts, ends) = self.record, queue.owner.allocate, self._lifetimes
         bindings = dict(zip(record.inputs, inputs))
         shifts = {buffer: at - bindings[buffer].address for buffer, at in zip(record.inputs, addresses)}
-        outputs = [queue.owner.allocate(buffer.nbytes) for buffer in record.outputs]
+        outputs = list(map(allocate, self._output_sizes))
         bindings.update(zip(record.outputs, outputs))
-        for entry in record.entries:
-            for view in entry.views if isinstance(entry, LaunchEntry) else (*entry.reads, *entry.writes):
-                if view.buffer not in bindings:
-                    bindings[view.buffer] = queue.owner.allocate(view.buffer.nbytes)
+        for position, entry in enumerate(record.entries):
+            for buffer in starts.get(position, ()):
+                bindings[buffer] = allocate(buffer.nbytes)
             try:
                 submit_all([entry], bindings, queue, parameters, shifts)
                 queue.settle()
             except Error as error:
-                vars(error)["_stop"] = Stop(entry, outputs)
+                _note_stop(error, entry, outputs)
                 raise
+            for buffer in ends.get(position, ()):
+                del bindings[buffer]
         return outputs
+
+
+def _note_stop(error: Error, entry: Entry, outputs: list[Allocation]) -> None:
+    vars(error)["_stop"] = Stop(entry, outputs)
+
+
+def _host_memory(commands: Sequence[Command]) -> list[Any] | None:
+    return [command.host for command in commands if command.host is not None] or None
 
 
 def submit_all(
@@ -121,40 +176,13 @@ def lower(entries: Iterable[Entry], bindings: Bindings, queue: Queue) -> list[Co
 
 def combine(commands: Sequence[Command], device: Device, queue: Queue) -> Command:
     """One command for them all, on this queue alone: a device's graph reports to one stream's buffer."""
-    work = _HostReplay(commands) if device.is_host else _device_replay(commands, device, queue.inner)
     allocations = list(dict.fromkeys(each for command in commands for each in command.allocations))
-    host = [command.host for command in commands if command.host is not None] or None
-    return HostCall(work, allocations, code=(work, commands), host=host)
-
-
-def _device_replay(commands: Sequence[Command], device: Device, stream: Stream) -> Callable[[Stream], Any]:
+    numbers = {allocation: number for number, allocation in enumerate(allocations)}
     parts: list[Callable[[Stream], Any]] = []
-    for fits, stretch in itertools.groupby(commands, lambda command: command.fits_graph):
+    for fits, stretch in itertools.groupby(commands, lambda command: device.is_host or command.fits_graph):
         works = list(stretch)
-        fused = device.make_graph(works, stream) if fits else None
-        parts += [fused] if fused else works
-    return lambda stream: [part(stream) for part in parts]
-
-
-class _HostReplay:
-    """Stops at the first fault. Launches go through their native entries, as warm ones do."""
-
-    def __init__(self, commands: Sequence[Command]) -> None:
-        self._commands = commands
-        self._process = 0
-        self._parts: list[tuple[Callable[[], int], Command]] = []
-
-    def __call__(self, stream: Stream) -> None:
-        if self._process != os.getpid():  # a forked child has entries of its own
-            self._parts, self._process = [(_native_call(each), each) for each in self._commands], os.getpid()
-        for native, command in self._parts:
-            if outcome := native():
-                if outcome == DECLINED:
-                    command(stream)
-                stream.synchronize()
-
-
-def _native_call(command: Command) -> Callable[[], int]:
-    if isinstance(command, Run) and switch.is_allowed() and (entry := command.code.native_entry):
-        return partial(_NATIVE_ENTRY(entry[0]), ctypes.c_void_p(entry[1]), ctypes.c_char_p(command.block))
-    return lambda: DECLINED
+        runner = CommandRunner([pack_command(work, numbers) for work in works], device, queue.inner)
+        graph = device.make_graph(works, queue.inner) if fits and not (runner.is_native or device.is_host) else None
+        parts.append(graph or partial(runner.run, b"", allocations))
+    work = parts[0] if len(parts) == 1 else lambda stream: [part(stream) for part in parts]
+    return HostCall(work, allocations, code=(work, commands), host=_host_memory(commands))

@@ -11,18 +11,26 @@ from typing import TYPE_CHECKING
 from ka.abi.block import AXIS_WORDS, FIRST_AXIS_WORD, GROUPS, SIZE, WORKGROUP
 from ka.abi.contract import DECLINED, LAUNCHED, REPORTED
 from ka.abi.reports import FAULT_CLAIM, PRINT_USED
-from ka_cpu.runtime.structs import SIGACTION_WORDS, KernelWords, PhaseWords, SchedulerWords, ScheduleWords, WorkerWords
+from ka_cpu.runtime.structs import (
+    SIGACTION_WORDS,
+    KernelWords,
+    PhaseWords,
+    SchedulerWords,
+    ScheduleWords,
+    TaskWords,
+    WorkerWords,
+)
 
 if TYPE_CHECKING:
     from ka.machine.words import array, atomic_word, c, c_int, call, call_int, compare_exchange, fetch_add  # noqa: I001
     from ka.machine.words import set_atomic_word, set_word, stack, symbols, word
 
-EXPORTS = ("run_phase", "spawn", "entry", "interruptible_entry", "lock", "unlock")
+SHARED = ("deal", "work", "finish", "nanoseconds")  # with `replay_driver`
+EXPORTS = ("run_phase", "spawn", "entry", "interruptible_entry", "lock", "unlock", *SHARED)
 POSIX_FUNCTIONS = ("pthread_create", "pthread_join", "pthread_self", "clock_gettime", "sigaction", "signal")
 _SIGINT, _CLOCK = 2, getattr(time, "CLOCK_MONOTONIC", 0)
 _BOX_WORDS = 2 * 64
 _MANY = 1 << 31
-_KERNEL, _PHASE, _BLOCK, _THREADS = range(4)  # of a task
 
 
 def _worker(number: int) -> int:
@@ -34,15 +42,17 @@ def _run(kernel: int, block: int, box: int, worker: int, flags: int) -> None:
     call(word(kernel, KernelWords.RUN), block, box, word(worker, WorkerWords.SCRATCH), reports, flags)
 
 
-def _work(workers: int, _counts: int, _steps: int, task: int) -> None:
+def work(workers: int, _counts: int, _steps: int, task: int) -> None:
     """One thread's share, with the signature that Numba calls."""
-    kernel, phase, threads, worker = word(task, _KERNEL), word(task, _PHASE), word(task, _THREADS), word(workers, 0)
-    block = word(worker, WorkerWords.BLOCK) if word(worker, WorkerWords.BLOCK) else word(task, _BLOCK)
+    kernel, phase, worker = word(task, TaskWords.KERNEL), word(task, TaskWords.PHASE), word(workers, 0)
+    threads, flags = word(task, TaskWords.THREADS), word(task, TaskWords.FLAGS)
+    block = word(worker, WorkerWords.BLOCK) if word(worker, WorkerWords.BLOCK) else word(task, TaskWords.BLOCK)
     rank, box = word(kernel, KernelWords.RANK), stack(_BOX_WORDS)
     reports = word(symbols.ka_scheduler, SchedulerWords.REPORTS)
     for distance in range(threads):
         victim = _worker((word(worker, WorkerWords.NUMBER) + distance) % threads)
-        while True:
+        # Looking first spares the victim's cache line a write from every thread.
+        while atomic_word(victim, WorkerWords.NEXT) < word(victim, WorkerWords.END):
             tile = fetch_add(victim, WorkerWords.NEXT, 1)
             if tile >= word(victim, WorkerWords.END):
                 break
@@ -57,38 +67,41 @@ def _work(workers: int, _counts: int, _steps: int, task: int) -> None:
                 set_word(box, 2 * axis, start)
                 set_word(box, 2 * axis + 1, start + length)
                 tile //= count
-            _run(kernel, block, box, worker, word(kernel, KernelWords.FLAGS))
+            _run(kernel, block, box, worker, flags)
 
 
-def run_phase(kernel: int, phase: int, block: int, first: int, stop: int, threads: int) -> None:
+def deal(first: int, stop: int, threads: int) -> None:
     """Each thread starts on the same tiles in every launch, which are then still in its cache."""
-    if stop - first <= 1:  # all threads or one: OpenMP ends those that a smaller team leaves idle
-        threads = 1
     for number in range(threads):
         set_word(_worker(number), WorkerWords.NEXT, first + (stop - first) * number // threads)
         set_word(_worker(number), WorkerWords.END, first + (stop - first) * (number + 1) // threads)
+
+
+def run_phase(kernel: int, phase: int, block: int, first: int, stop: int, threads: int) -> None:
+    if stop - first <= 1:  # all threads or one: OpenMP ends those that a smaller team leaves idle
+        threads = 1
+    deal(first, stop, threads)
     workers, counts, steps = array(_worker(0)), array(threads), array(8 * WorkerWords.WORDS)
-    task = array(kernel, phase, block, threads)
+    task = array(kernel, phase, block, threads, word(kernel, KernelWords.FLAGS))
     if threads == 1:
-        _work(workers, counts, steps, task)
+        work(workers, counts, steps, task)
     else:
-        call(
-            word(symbols.ka_scheduler, SchedulerWords.PARALLEL_FOR), _work, workers, counts, steps, task, 0, 1, threads
-        )
+        call(word(symbols.ka_scheduler, SchedulerWords.PARALLEL_FOR), work, workers, counts, steps, task, 0, 1, threads)
 
 
 def _start(worker: int) -> None:
-    _work(array(worker), 0, 0, word(worker, WorkerWords.TASK))
+    call(word(worker, WorkerWords.FUNCTION), array(worker), 0, 0, word(worker, WorkerWords.TASK))
 
 
-def spawn(_function: int, workers: int, counts: int, steps: int, task: int) -> None:
+def spawn(function: int, workers: int, counts: int, steps: int, task: int) -> None:
     """Stands in for Numba's `parallel_for`, with new threads. The tiles of one that cannot start go to the others."""
     for number in range(1, word(counts, 0)):
         worker = _worker(number)
         set_word(worker, WorkerWords.TASK, task)
+        set_word(worker, WorkerWords.FUNCTION, function)
         if c_int.pthread_create(worker + 8 * WorkerWords.THREAD, 0, _start, worker):
             set_word(worker, WorkerWords.THREAD, 0)
-    _work(workers, counts, steps, task)
+    call(function, workers, counts, steps, task)
     for number in range(1, word(counts, 0)):
         if word(_worker(number), WorkerWords.THREAD):
             c.pthread_join(word(_worker(number), WorkerWords.THREAD), 0)
@@ -103,7 +116,7 @@ def unlock(next_holder: int) -> None:
     set_atomic_word(symbols.ka_scheduler, SchedulerWords.LOCK, next_holder)
 
 
-def _nanoseconds() -> int:
+def nanoseconds() -> int:
     moment = stack(2)
     c.clock_gettime(_CLOCK, moment)
     return word(moment, 0) * 1_000_000_000 + word(moment, 1)
@@ -146,18 +159,18 @@ def _launch(kernel: int, block: int) -> int:
     phases = word(schedule, ScheduleWords.PHASE_COUNT)
     if phases and not word(symbols.ka_scheduler, SchedulerWords.PARALLEL_FOR):  # after a fork
         return 0
-    began = _nanoseconds()
+    began = nanoseconds()
     set_word(kernel, KernelWords.FLAGS, word(schedule, ScheduleWords.FLAGS))
     if not phases:
         _run(kernel, block, box, _worker(0), word(schedule, ScheduleWords.FLAGS))
     for number in range(phases):
         phase = word(word(schedule, ScheduleWords.PHASES), number)
         run_phase(kernel, phase, block, 0, word(phase, PhaseWords.TILES), word(schedule, ScheduleWords.THREADS))
-    set_word(schedule, ScheduleWords.BUDGET, word(schedule, ScheduleWords.BUDGET) - (_nanoseconds() - began))
+    set_word(schedule, ScheduleWords.BUDGET, word(schedule, ScheduleWords.BUDGET) - (nanoseconds() - began))
     return 1
 
 
-def _finish(has_run: int) -> int:
+def finish(has_run: int) -> int:
     """The lock passes to Python if there are reports, so that no launch overwrites them."""
     reports = word(symbols.ka_scheduler, SchedulerWords.REPORTS)
     if word(reports, FAULT_CLAIM) | word(reports, PRINT_USED):
@@ -170,7 +183,7 @@ def _finish(has_run: int) -> int:
 
 def entry(kernel: int, block: int) -> int:
     """An `Executable.native_entry`."""
-    return _finish(_launch(kernel, block)) if lock(SchedulerWords.NATIVE) == SchedulerWords.FREE else DECLINED
+    return finish(_launch(kernel, block)) if lock(SchedulerWords.NATIVE) == SchedulerWords.FREE else DECLINED
 
 
 def interruptible_entry(kernel: int, block: int, handler: int) -> int:
@@ -182,4 +195,4 @@ def interruptible_entry(kernel: int, block: int, handler: int) -> int:
     c.signal(_SIGINT, handler)
     has_run = _launch(kernel, block)
     c.sigaction(_SIGINT, saved, 0)
-    return _finish(has_run)
+    return finish(has_run)

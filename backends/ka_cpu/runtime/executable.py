@@ -8,7 +8,8 @@ import os
 import struct
 import time
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -37,6 +38,17 @@ _STREAM_BYTES = 32 << 20  # outputs this large would leave the cache before anyt
 _PATIENCE = 3  # launches through Python, before the native entry is worth loading
 _MAX_ROW, _WANTED_GROUPS = 2048, 256
 _congestion = Congestion()
+
+
+class Survey(NamedTuple):
+    """What a replay needs to know of a launch."""
+
+    kernel: int  # the address of its `KernelWords`
+    extents: Sequence[int]
+    flags: int
+    seconds: float  # on one thread
+    is_bounded: bool  # else `seconds` is a guess
+    tiling: Tiling | None
 
 
 class CpuExecutable(Executable):
@@ -157,6 +169,28 @@ class CpuExecutable(Executable):
             schedule.is_long = 2 * (now - began) > _PROBED_SECONDS
         if not (tiling and left and tiling.copied) and time.perf_counter() - began < _BRIEF_SECONDS:
             schedule.allow_repeats(threads, flags, in_tiles=bool(left))
+
+    def replay_key(self, block: bytes) -> tuple[int, ...]:
+        """Launches with the same key may share a `survey`."""
+        return self._schedules.key(memoryview(block).cast("q"))
+
+    @cached_property
+    def tiled_words(self) -> frozenset[int]:
+        """Those of a block's scalars on which it depends whether a tiling is right."""
+        both = [traits for traits in (self._traits, self._traits.transposed) if traits]
+        return frozenset(ring.word for traits in both for update in traits.updates for ring in update.rings)
+
+    def survey(self, block: bytes, groups: tuple[int, ...], workgroup: tuple[int, ...], threads: int) -> Survey:
+        """For a caller that holds the scheduler's lock."""
+        words = memoryview(block).cast("q")
+        own, traits = self._traits, self._traits.of_launch(words)
+        shape = tuple(map(int.__mul__, groups, workgroup)) if own.runs_padding else self._sizes(block)
+        extents, items = groups if own.sees_groups else shape, math.prod(shape)
+        may_share = threads > 1 and items > max(self._inline_items // 8, 1)
+        tiling = self._cut(words, extents, workgroup, threads) if may_share else None
+        scheduler.reserve(threads, own.scratch_bytes)  # any thread may lead
+        seconds, kernel = items * traits.cycles / _CYCLES_PER_SECOND, ctypes.addressof(self._words)
+        return Survey(kernel, extents, self._stream_flag(words), seconds, traits.is_bounded, tiling)
 
     def _stream_flag(self, words: Any) -> int:
         nbytes = 0

@@ -50,6 +50,13 @@ def interruptibly(launch: Callable[[], None]) -> None:
         _raise_if_interrupted()
 
 
+def call_interruptibly(function: Callable[..., int], *arguments: object) -> int:
+    """The function's last parameter is a handler to install while it holds the lock, or 0."""
+    outcome = function(*arguments, _handler() if _may_interrupt() else 0)
+    _raise_if_interrupted()
+    return outcome
+
+
 def enter_interruptibly(kernel: int, block: bytes) -> int:
     """Calls the native entry."""
     if not _may_interrupt():

@@ -33,6 +33,7 @@ class NativeDriver:
         from ka_cpu.runtime import driver
 
         unused = {} if os.name == "posix" else dict.fromkeys(driver.POSIX_FUNCTIONS, state_address)
+        self.state_address = state_address
         addresses = self.addresses = load_helper(driver, *driver.EXPORTS, ka_scheduler=state_address, **unused)
         self.run_phase = ctypes.CFUNCTYPE(None, *[_POINTER] * 3, *[_WORD] * 3)(addresses["run_phase"])
         self.entry = ctypes.CFUNCTYPE(_WORD, _POINTER, _POINTER)(addresses["entry"])

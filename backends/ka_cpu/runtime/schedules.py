@@ -56,8 +56,11 @@ class TileSchedules:
         kernel[KernelWords.KEY_LENGTH] = len(key_words)
         kernel[KernelWords.SCHEDULES] = ctypes.addressof(self._addresses)
 
+    def key(self, block: Any) -> tuple[int, ...]:
+        return tuple([block[word] for word in self._key_words])
+
     def find(self, block: Any) -> TileSchedule:
-        key = tuple([block[word] for word in self._key_words])
+        key = self.key(block)
         if key not in self._schedules:
             if len(self._schedules) == _MAX_SCHEDULES:
                 self._kernel[KernelWords.SCHEDULE_COUNT] = 0

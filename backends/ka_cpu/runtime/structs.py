@@ -24,9 +24,17 @@ class WorkerWords:
     BLOCK = 2  # the thread's own argument block, or 0
     SCRATCH = 3
     NUMBER = 4
-    TASK = 5  # these two are for `spawn`
+    TASK = 5  # these three are for `spawn`
     THREAD = 6
+    FUNCTION = 7
+    IS_BUSY = 8  # in a replay: it may be at the task in hand
     WORDS = 16
+
+
+class TaskWords:
+    """What the threads are to run."""
+
+    KERNEL, PHASE, BLOCK, THREADS, FLAGS, WORDS = range(6)
 
 
 class PhaseWords:
@@ -60,3 +68,38 @@ class ScheduleWords:
     FLAGS = 2
     PHASES, PHASE_COUNT = 3, 4  # their addresses; with none, the calling thread runs the whole range
     KEY = 5  # what the block must hold
+
+
+class ReplayWords:
+    """A list of commands."""
+
+    ROWS, COUNT = 0, 1
+    THREADS = 2  # that the tiles are for
+    TILED_TIME = 3  # nanoseconds that one thread would take over the rows that are worth sharing out
+    STALLS, ALONE_UNTIL = 4, 5  # see `congestion`
+    WORDS = 6
+    BUSY, THREADS_CHANGED = -1, -2  # outcomes, besides the first row that is not done
+
+
+class RowWords:
+    """One command of a replay."""
+
+    KERNEL, BLOCK, PLAN = 0, 1, 2
+    PATCHES, PATCH_COUNT = 3, 4
+    WORDS = 5
+
+
+class PatchWords:
+    """Sets a word of a block to `BASE` plus a value. If it `IS_FIXED`, the row's plan holds only for the old word."""
+
+    WORD, VALUE, BASE, IS_FIXED, WORDS = range(5)
+
+
+class PlanWords:
+    """How a replay runs all its commands of one kernel and size."""
+
+    ALONE = 0  # nanoseconds on one thread, as estimated and then measured
+    FLAGS, TILED_FLAGS = 1, 2
+    PHASES, PHASE_COUNT = 3, 4  # their addresses; with none, one thread runs the whole range
+    NEEDS_COPIES = 5  # to use threads, which is left to Python
+    BOX = 6  # the whole range
