@@ -48,7 +48,10 @@ class _FunctionWriter:
         for name in names:
             self.assign(name, f"%{name}.given")
         self.statements(node.body[bool(ast.get_docstring(node)) :])
-        linkage, parameters = "" if is_exported else "internal", ", ".join(f"i64 %{name}.given" for name in names)
+        linkage, parameters = (
+            "dso_local" if is_exported else "internal",
+            ", ".join(f"i64 %{name}.given" for name in names),
+        )
         head = f"define {linkage} i64 @{node.name}({parameters}) nounwind {{"
         return [head, *[f"%{name} = alloca i64" for name in sorted(self.variables)], *self.lines, "ret i64 0", "}"]
 
