@@ -42,7 +42,8 @@ UNARY = [
     lambda x: [isinstance(x, cls) for cls in (int, float, complex, np.generic, numbers.Real)],
     lambda x: (np.isscalar(x), np.ndim(x), np.result_type(x, np.float16), hasattr(x, "dtype"), x in (None, "a")),
     lambda x: (type(x)(2), copy.deepcopy(x), pickle.loads(pickle.dumps(x)), {3: 1, 0.5: 2}.get(x)),
-    lambda x: (x.astype(np.float64), x.item()),
+    lambda x: (x.astype(np.float64), x.item(), x[()], np.iterable(x)),
+    lambda x: np.where(x == 3, x, 2)[()],
     lambda x: np.interp(x, [0, 1], np.array([2.0, 5.0])),
 ]
 

@@ -6,7 +6,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-from ka.program.numbers.expressions import Expression, Graph, Guard, constant_key
+from ka.program.numbers.expressions import Computation, Expression, Guard, constant_key
 
 # The types of these operators' results follow from those of their operands. That of `2 ** n` does not.
 _SYMBOLS: dict[Any, str] = {
@@ -26,7 +26,7 @@ class Stage(Protocol):
         """
 
 
-def compile_stages(graph: Graph, wanted: Sequence[Sequence[Any]]) -> list[Stage]:
+def compile_stages(computation: Computation, wanted: Sequence[Sequence[Any]]) -> list[Stage]:
     """Each expression is computed even if nothing uses it, as it may raise. Then the function itself must run."""
     namespace: dict[str, Any] = {"key": constant_key}
     names: dict[Expression, str] = {}
@@ -50,12 +50,12 @@ def compile_stages(graph: Graph, wanted: Sequence[Sequence[Any]]) -> list[Stage]
         test = f"type({names[expression]}) is not {constant(type(expression.value))}"
         bodies[expression.stage].append(f"if {test}: return None")
 
-    for body, inputs in zip(bodies, graph.inputs, strict=True):
+    for body, inputs in zip(bodies, computation.inputs, strict=True):
         names.update({expression: f"x{len(names) + n}" for n, expression in enumerate(inputs)})
         body.append(f"[{', '.join(names[expression] for expression in inputs)}] = inputs")
         for expression in inputs:
             check_type(expression)
-    for step in graph.steps:
+    for step in computation.steps:
         if isinstance(step, Guard):
             name, value = names[step.expression], step.expression.value
             if isinstance(value, int) or (isinstance(value, float) and value and value == value):

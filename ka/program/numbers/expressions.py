@@ -19,12 +19,17 @@ RESULT_TYPES = INPUT_TYPES | {bool}
 class Expression:
     """`function(*operands)`, or else an input. An operand is an expression or a constant."""
 
-    __slots__ = ("digest", "function", "graph", "is_tied", "location", "operands", "stage", "value")
+    __slots__ = ("digest", "function", "computation", "is_tied", "location", "operands", "stage", "value")
 
     def __init__(
-        self, graph: Graph, value: Any, function: Callable[..., Any] | None, operands: Sequence[Any], stage: int
+        self,
+        computation: Computation,
+        value: Any,
+        function: Callable[..., Any] | None,
+        operands: Sequence[Any],
+        stage: int,
     ) -> None:
-        self.graph, self.function, self.operands = graph, function, operands
+        self.computation, self.function, self.operands = computation, function, operands
         self.value = value  # in the call that was recorded
         self.stage = stage  # the first that can compute it
         self.is_tied = False
@@ -33,12 +38,12 @@ class Expression:
 
     @property
     def is_variable(self) -> bool:
-        return self.graph.is_open and not self.is_tied
+        return self.computation.is_open and not self.is_tied
 
     def tie(self) -> Any:
         if self.is_variable:
             self.is_tied = True
-            self.graph.steps.append(Guard(self, calling_line()))
+            self.computation.steps.append(Guard(self, calling_line()))
         return self.value
 
 
@@ -49,7 +54,7 @@ class Guard(NamedTuple):
     location: Location | None
 
 
-class Graph:
+class Computation:
     """One recording's expressions and guards, in the order in which Python met them."""
 
     def __init__(self) -> None:
@@ -81,7 +86,7 @@ class Graph:
         self._known = {}
 
 
-def constant_key(value: Any) -> Hashable:
+def constant_key(value: Any) -> tuple[Any, ...]:
     """Equal only for constants that compute alike: 1 is not like 1.0, nor 0.0 like -0.0."""
     if type(value) is np.ndarray:
         return value.dtype, value.shape, value.tobytes()

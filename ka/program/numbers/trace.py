@@ -7,7 +7,7 @@ from typing import Any
 
 from ka.location import Location
 from ka.program.numbers.evaluation import Stage, compile_stages
-from ka.program.numbers.expressions import INPUT_TYPES, Expression, Graph, Guard, constant_key
+from ka.program.numbers.expressions import INPUT_TYPES, Computation, Expression, Guard, constant_key
 from ka.program.numbers.traced import expression_of, traced
 from ka.tracked import primal, tied
 
@@ -27,22 +27,22 @@ class NumberTrace:
     """A stage takes numbers: the first those of the arguments, and each later one those that a host step gave."""
 
     def __init__(self) -> None:
-        self._graph = Graph()
+        self._computation = Computation()
 
     def add(self, value: Any) -> Any:
         """The next input of this stage, traced. One that cannot be is given back, and tied."""
         value = tied(value)
-        expression = self._graph.add_input(value)
+        expression = self._computation.add_input(value)
         if not is_traceable(value):
             expression.tie()
         return traced(expression)
 
     def next_stage(self) -> None:
-        self._graph.inputs.append([])
+        self._computation.inputs.append([])
 
     def close(self) -> None:
         """From now on its numbers act as their values."""
-        self._graph.close()
+        self._computation.close()
 
     def varies(self, number: Any) -> bool:
         """Whether a replay may have another value for it. It may be a differentiated float, or not traced at all."""
@@ -53,18 +53,20 @@ class NumberTrace:
         expression = expression_of(number)
         if expression is None:
             return number
-        return expression if expression.graph is self._graph and not expression.is_tied else expression.tie()
+        return (
+            expression if expression.computation is self._computation and not expression.is_tied else expression.tie()
+        )
 
     def compile(self, *wanted: Sequence[Any]) -> list[Stage]:
         """A function for each stage, given the numbers, traced or not, that each is to return.
 
         A guard is tested in the first stage that can, so those on the arguments alone precede all the work.
         """
-        return compile_stages(self._graph, [list(map(self._term, numbers)) for numbers in wanted])
+        return compile_stages(self._computation, [list(map(self._term, numbers)) for numbers in wanted])
 
     @property
     def guards(self) -> list[Guard]:
-        return [step for step in self._graph.steps if isinstance(step, Guard)]
+        return [step for step in self._computation.steps if isinstance(step, Guard)]
 
     def parting_line(self, other: NumberTrace) -> Location | None:
         """The user's line that first needed a value which was different in `other`."""
@@ -76,6 +78,6 @@ class NumberTrace:
 
     def novel_line(self, other: NumberTrace) -> Location | None:
         """The user's line that first computed something which `other` did not."""
-        known = {step.digest for step in other._graph.steps if isinstance(step, Expression)}
-        steps = (step for step in self._graph.steps if isinstance(step, Expression) and step.digest not in known)
+        known = {step.digest for step in other._computation.steps if isinstance(step, Expression)}
+        steps = (step for step in self._computation.steps if isinstance(step, Expression) and step.digest not in known)
         return next((step.location for step in steps), None)

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from ka.memory.operators import Operators
-from ka.program.numbers.expressions import RESULT_TYPES, Expression, Graph
+from ka.program.numbers.expressions import RESULT_TYPES, Computation, Expression
 from ka.tracked import RuntimeNumber, Tracked, example, tied
 
 _MAX_TABLE = 1 << 16  # elements of an array that an expression keeps, as for `np.interp`
@@ -32,16 +32,16 @@ _PURE = frozenset(
 
 def applied(function: Callable[..., Any], *operands: Any) -> Any:
     """The result is traced if it is a number, and varies."""
-    graph: Graph | None = None
+    computation: Computation | None = None
     terms = list(operands)
     for n, operand in enumerate(operands):
         if isinstance(operand, TracedNumber):
             term = operand._expression
-            if term.is_variable and graph in (None, term.graph):
-                graph, terms[n] = term.graph, term
+            if term.is_variable and computation in (None, term.computation):
+                computation, terms[n] = term.computation, term
             else:
                 terms[n] = term.tie()
-    if graph is None:
+    if computation is None:
         return function(*terms)
     try:
         value = function(*[term.value if type(term) is Expression else term for term in terms])
@@ -51,13 +51,16 @@ def applied(function: Callable[..., Any], *operands: Any) -> Any:
     if type(value) not in RESULT_TYPES:
         _all_tied(operands)
         return value
-    return traced(graph.add(value, function, [term.copy() if type(term) is np.ndarray else term for term in terms]))
+    return traced(
+        computation.add(value, function, [term.copy() if type(term) is np.ndarray else term for term in terms])
+    )
 
 
 def traced(expression: Expression) -> Any:
     if expression.is_tied:
         return expression.value
-    number = object.__new__(_class_for(type(expression.value)))
+    kind: Any = type(expression.value)
+    number = object.__new__(_class_for(kind))
     number._expression = expression
     return number
 
@@ -141,16 +144,16 @@ def _operator(name: str) -> tuple[Any, Any]:
     return _binary(function, f"__r{name}__"), _binary(function)
 
 
-def _unary(function: Callable[..., Any]) -> Any:
+def _unary(function: Any) -> Any:
     return lambda self, *args: applied(function, self, *args)
 
 
-def _needed(function: Callable[[Any], Any]) -> Any:
+def _needed(function: Any) -> Any:
     """Ties the result, which is less than the number: `int(t)` holds for a whole range of `t`."""
     return lambda self: tied(applied(function, self))
 
 
-def _of_value(function: Callable[..., Any]) -> Any:
+def _of_value(function: Any) -> Any:
     return lambda self, *args: function(self.concrete, *args)
 
 
@@ -249,4 +252,7 @@ def _class_for(kind: type) -> type[TracedNumber]:
     }
     if hasattr(kind, "__index__"):
         members["__index__"] = _of_value(operator.index)
+    if issubclass(kind, np.generic):
+        members["__getitem__"] = lambda self, key: self if type(key) is tuple and not key else self.concrete[key]
+        members["__iter__"] = None
     return type(kind.__name__, (TracedNumber,), members)
