@@ -114,7 +114,7 @@ class CpuReplay:
         self._may_be_long = seconds > _BRIEF_SECONDS or not is_bounded
         address = keep(rows)
         self._memory += memory  # Ctrl-C must not leave the table pointing into freed memory
-        self._table[: ReplayWords.TILED_TIME] = [address, len(self._commands), threads]
+        self._table[:] = [address, len(self._commands), threads, *[0] * (ReplayWords.WORDS - ReplayWords.TILED_TIME)]
         self._memory = memory
 
     def _survey_move(self, nbytes: int, threads: int) -> Survey:

@@ -4,6 +4,11 @@ Note [A team of threads]
 A replay enters the pool once, at its first launch that is worth threads. The first thread to arrive leads: it goes
 through the rows, and opens a round for each phase of tiles. The others spin until one opens. The leader waits only
 for those that joined the round, so a thread that is late, or never starts, holds nothing up.
+
+Note [Trials]
+Whether launches of a few microseconds gain from threads depends on the machine, and on where their neighbours left
+the data. So they go together: on threads in mode 0, and on one in mode 1. Whole replays are timed in both modes, and
+the slower is tried again ever more rarely.
 """
 
 from __future__ import annotations
@@ -31,11 +36,12 @@ if TYPE_CHECKING:
 
 EXPORTS = ("replay", "replay_with_lock", "move_bytes")
 # These are nanoseconds of one thread's work.
-SHARED_TIME = 4_000  # a launch is worth a round
+SHARED_TIME, _SURELY_SHARED_TIME = 3_000, 20_000  # a launch is worth a round, in each mode
 TEAM_TIME = 10_000  # all such launches are worth entering the pool
 _DOUBTED_TIME = 10_000  # after a round this brief, one thread might do as well, and is tried now and then
 _COPYING_TIME = 200_000  # a launch is worth a copy of an array for each thread
 _STALL_TIME, _SHORT_TIME, _PAUSE_TIME = 1_500_000, 5_000_000, 200_000_000  # as in `congestion`
+_TRIAL_TIME = 500_000
 _SPINS, _YIELDS, _NAP_MICROSECONDS = 1000, 3000, 50
 _SIGINT = 2
 # A team's words start with its task. `_ROUND` is odd while a round is open.
@@ -157,16 +163,17 @@ def _run_with_team(table: int, values: int, first: int) -> int:
     return word(team, _NEXT_ROW)
 
 
-def _is_worth_a_round(plan: int) -> int:
+def _is_worth_a_round(table: int, plan: int) -> int:
+    least = _SURELY_SHARED_TIME if word(table, ReplayWords.MODE) else SHARED_TIME
     is_tiled = word(plan, PlanWords.PHASE_COUNT) and not word(plan, PlanWords.NEEDS_COPIES)
-    return is_tiled and word(plan, PlanWords.ALONE) > SHARED_TIME
+    return is_tiled and word(plan, PlanWords.ALONE) > least
 
 
 def _is_worth_a_team(table: int, first: int) -> int:
     total = 0
     for number in range(first, word(table, ReplayWords.COUNT)):
         plan = word(word(table, ReplayWords.ROWS), RowWords.WORDS * number + RowWords.PLAN)
-        if _is_worth_a_round(plan):
+        if _is_worth_a_round(table, plan):
             total += word(plan, PlanWords.ALONE)
             if total > _SHORT_TIME:
                 break
@@ -185,15 +192,27 @@ def _run_rows(table: int, values: int, first: int, team: int, workers: int) -> i
             return number
         if word(plan, PlanWords.NEEDS_COPIES) and word(plan, PlanWords.ALONE) > _COPYING_TIME:
             return number
-        if may_gather and _is_worth_a_round(plan):
+        if may_gather and _is_worth_a_round(table, plan):
             if _is_worth_a_team(table, number):
                 return _run_with_team(table, values, number)
             may_gather = False
-        if team and _is_worth_a_round(plan):
+        if team and _is_worth_a_round(table, plan):
             _run_in_rounds(row, team, workers)
         else:
             _run_alone(row, word(workers, 0))
     return word(table, ReplayWords.COUNT)
+
+
+def _end_trial(table: int) -> None:
+    times, mode = table + 8 * ReplayWords.MODE_TIMES, word(table, ReplayWords.MODE)
+    taken, earlier = word(table, ReplayWords.TRIAL_TIME) // word(table, ReplayWords.TRIAL_RUNS), word(times, mode)
+    set_word(times, mode, min(taken, earlier + earlier // 8) if earlier else taken)
+    trials, faster = word(table, ReplayWords.TRIALS) + 1, word(times, 1) < word(times, 0)
+    is_due = trials >= 8 and not trials & (trials - 1)
+    set_word(table, ReplayWords.MODE, trials & 1 if trials < 3 else faster ^ is_due)  # the first trial was cold
+    set_word(table, ReplayWords.TRIALS, trials)
+    set_word(table, ReplayWords.TRIAL_RUNS, 0)
+    set_word(table, ReplayWords.TRIAL_TIME, 0)
 
 
 def replay_with_lock(table: int, values: int, first: int, handler: int) -> int:
@@ -204,7 +223,12 @@ def replay_with_lock(table: int, values: int, first: int, handler: int) -> int:
     if handler:
         c.sigaction(_SIGINT, 0, saved)
         c.signal(_SIGINT, handler)
+    if not first and word(table, ReplayWords.TRIAL_TIME) > _TRIAL_TIME and word(table, ReplayWords.TRIAL_RUNS):
+        _end_trial(table)
+    began = c.nanoseconds()
     done = _run_rows(table, values, first, 0, array(_worker(0)))
+    set_word(table, ReplayWords.TRIAL_RUNS, word(table, ReplayWords.TRIAL_RUNS) + (not first))
+    set_word(table, ReplayWords.TRIAL_TIME, word(table, ReplayWords.TRIAL_TIME) + c.nanoseconds() - began)
     if handler:
         c.sigaction(_SIGINT, saved, 0)
     return done

@@ -77,7 +77,9 @@ class ReplayWords:
     THREADS = 2  # that the tiles are for
     TILED_TIME = 3  # nanoseconds that one thread would take over the rows that are worth sharing out
     STALLS, ALONE_UNTIL = 4, 5  # see `congestion`
-    WORDS = 6
+    # See Note [Trials]. `MODE` is 0 or 1, and there is a time for each.
+    MODE, TRIALS, TRIAL_RUNS, TRIAL_TIME, MODE_TIMES = range(6, 11)
+    WORDS = 12
     BUSY, THREADS_CHANGED = -1, -2  # outcomes, besides the first row that is not done
 
 
