@@ -2,9 +2,21 @@
 
 from __future__ import annotations
 
+from ka import collector
+from ka.program.passes.dead_work import drop_dead_work
+from ka.program.passes.destinations import write_to_destinations
+from ka.program.passes.forwarding import forward_contents
 from ka.program.record import Record
 
 
 def optimise(record: Record) -> Record:
     """A record with the same inputs, outputs, faults and printing. The given one is left as it is."""
+    with collector.paused():
+        record = simplify_record(record)
     return record
+
+
+def simplify_record(record: Record) -> Record:
+    for _ in range(2):  # an adjoint is seen to be a copy once it no longer clears its seed
+        record = drop_dead_work(forward_contents(record))
+    return write_to_destinations(record)

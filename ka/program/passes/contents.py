@@ -1,0 +1,150 @@
+"""What is known of the buffers' contents at one point of a record."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+from ka.ir import Const, Param
+from ka.memory.geometry import is_nested
+from ka.program.effects import Effects, Use
+from ka.program.passes.buffers import moved
+from ka.program.passes.editing import ZEROS, Contents, Uniform
+from ka.program.record import BufferView, CopyEntry, Entry, FillEntry, LaunchEntry, ProgramBuffer
+from ka.program.regions import Region, contains, meets, row
+
+_MAX_FACTS = 16  # about one buffer, which keeps the passes linear
+
+
+@dataclass(eq=False, slots=True)
+class Fact:
+    """The bytes of `region`, which `view` wrote, are uniform or else those of the `source` that it copied."""
+
+    view: BufferView
+    region: Region
+    source: Use | Uniform
+    holds: bool = True
+
+
+def copy_in(entry: Entry, done: Effects) -> tuple[Use, Use] | None:
+    """The target and the source, if all that the entry does is to copy one whole view to another."""
+    if done.reports or len(done.uses) != 2:
+        return None
+    target, source = done.uses if done.uses[0].writes else done.uses[::-1]
+    if isinstance(entry, CopyEntry):
+        return target, source
+    is_copy = target.footprint.copied and not source.writes and target.view.buffer is not source.view.buffer
+    if is_copy and target.view.shape == source.view.shape and target.view.dtype == source.view.dtype:
+        assert isinstance(entry, LaunchEntry)
+        is_whole = target.covers == target.whole and is_distinct(target.view)
+        if is_whole and target.footprint.copied is entry.overload.prepared().arrays[source is done.uses[1]]:
+            return target, source
+    return None
+
+
+def is_distinct(view: BufferView) -> bool:
+    """Whether no two of its elements share a byte."""
+    return is_nested(view.shape, view.strides, view.dtype.itemsize)
+
+
+def is_bytewise(target: Use, source: Use) -> bool:
+    return not target.whole.axes and target.view.strides == source.view.strides
+
+
+class Known:
+    def __init__(self, seen: set[ProgramBuffer]) -> None:
+        self._seen = seen
+        self._about: defaultdict[ProgramBuffer, list[Fact]] = defaultdict(list)
+        self._copies: defaultdict[ProgramBuffer, list[Fact]] = defaultdict(list)  # by source
+
+    def is_copied(self, buffer: ProgramBuffer) -> bool:
+        return any(fact.holds for fact in self._copies.get(buffer, ()))
+
+    def find(self, use: Use) -> tuple[Contents, Region] | None:
+        """What it will read, and all the bytes that are known with those."""
+        view = use.view
+        for fact in self._about.get(view.buffer, ()):
+            if not (fact.holds and contains(fact.region, use.region)):
+                continue
+            source, size = fact.source, view.dtype.itemsize
+            if isinstance(source, Uniform):
+                if source is ZEROS or (view.dtype == fact.view.dtype and (view.offset - fact.view.offset) % size == 0):
+                    return source, fact.region
+            elif view == fact.view:
+                return source.view, fact.region
+            elif not fact.region.axes and fact.view.strides == source.view.strides:
+                shift = source.view.offset - fact.view.offset
+                if shift % size == 0 and contains(fact.region, use.whole):
+                    return moved(view, source.view.buffer, shift), fact.region
+        return None
+
+    def forget_seen(self) -> None:
+        for buffer in (self._about.keys() & self._seen) | (self._copies.keys() & self._seen):
+            for fact in (*self._about.pop(buffer, ()), *self._copies.pop(buffer, ())):
+                fact.holds = False
+
+    def follow(self, entry: Entry, done: Effects) -> None:
+        written = [use for use in done.uses if use.writes]
+        for use in written:
+            self._overwrite(use.view.buffer, use.region)
+        if isinstance(entry, FillEntry):
+            _add(self._about[entry.target.buffer], Fact(entry.target, written[0].region, ZEROS))
+        elif copy := copy_in(entry, done):
+            if self._is_worth_forwarding(*copy):
+                fact = Fact(copy[0].view, copy[0].whole, copy[1])
+                _add(self._about[copy[0].view.buffer], fact)
+                _add(self._copies[copy[1].view.buffer], fact)
+        elif isinstance(entry, LaunchEntry):
+            for use in written:
+                if use.covers and (uniform := _uniform(entry, use)) and is_distinct(use.view):
+                    if not any(other is not use and clashes(other, use) for other in written):
+                        _add(self._about[use.view.buffer], Fact(use.view, use.covers, uniform))
+
+    def _is_worth_forwarding(self, target: Use, source: Use) -> bool:
+        """Not if that would keep more memory in use, or undo the packing of a transposed array."""
+        size = target.view.dtype.itemsize
+        if target.view.strides[-1:] == (size,) and source.view.strides[-1] not in (0, size):
+            return False
+        if target.view.buffer in self._seen and 2 * _span(target.whole) < target.view.buffer.nbytes:
+            return False
+        return source.view.buffer in self._seen or 2 * _span(target.whole) >= source.view.buffer.nbytes
+
+    def _overwrite(self, buffer: ProgramBuffer, region: Region) -> None:
+        for fact in self._copies.get(buffer, ()):
+            if fact.holds and isinstance(fact.source, Use) and meets(fact.source.whole, region):
+                fact.holds = False
+        facts = self._about.get(buffer, [])
+        for fact in facts[:]:
+            if fact.holds and meets(fact.region, region):
+                fact.holds = False
+                if fact.source is ZEROS and not fact.region.axes:  # the rows of a shadow are added to one by one
+                    for start, stop in ((fact.region.start, region.start), (region.stop, fact.region.stop)):
+                        if start < stop:
+                            _add(facts, Fact(fact.view, row(start, stop), ZEROS))
+
+
+def clashes(a: Use, b: Use) -> bool:
+    return a.view.buffer is b.view.buffer and meets(a.whole, b.whole)
+
+
+def _span(region: Region) -> int:
+    return region.stop - region.start
+
+
+def _add(facts: list[Fact], fact: Fact) -> None:
+    facts[:] = [*[each for each in facts if each.holds], fact]
+    if len(facts) > _MAX_FACTS:
+        facts.pop(0).holds = False
+
+
+def _uniform(entry: LaunchEntry, use: Use) -> Uniform | None:
+    value = use.footprint.stored
+    if isinstance(value, Const):
+        number = value.value
+    elif isinstance(value, Param) and value in (scalars := entry.overload.prepared().scalars):
+        number = entry.scalars[scalars.index(value)]
+    else:
+        return None
+    if use.view.dtype.kind == "c":
+        return None
+    return ZEROS if str(number) in ("0", "0.0", "False") else Uniform(number)
