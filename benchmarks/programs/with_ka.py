@@ -1,34 +1,15 @@
 """The tracer model's own kernels under `ad.value_and_grad`, with and without checkpoints."""
 
-import weakref
-
 import tracer
 
 import ka
+from benchmarks.meter import Meter
 from benchmarks.programs import PISTON
 from ka import ad
 
 
 def version():
     return f"ka {ka.__version__} on {ka.backend().limits.device}"
-
-
-class Meter:
-    """The most bytes that a device's arrays have taken at once."""
-
-    def __init__(self, device):
-        self.live = self.peak = 0
-        self._allocate, device.allocate = device.allocate, self.allocate
-
-    def allocate(self, nbytes):
-        allocation = self._allocate(nbytes)
-        self.live += nbytes
-        self.peak = max(self.peak, self.live)
-        weakref.finalize(allocation, self.free, nbytes)
-        return allocation
-
-    def free(self, nbytes):
-        self.live -= nbytes
 
 
 class Checkpointed(tracer.Model):

@@ -1,0 +1,1 @@
+"""Whole programs under `ka.jit`, beside the same under `jax.jit`."""
