@@ -31,6 +31,7 @@ POSIX_FUNCTIONS = ("pthread_create", "pthread_join", "pthread_self", "clock_gett
 _SIGINT, _CLOCK = 2, getattr(time, "CLOCK_MONOTONIC", 0)
 _BOX_WORDS = 2 * 64
 _MANY = 1 << 31
+_USUAL_CHARGE = 50_000  # nanoseconds
 
 
 def _worker(number: int) -> int:
@@ -137,9 +138,12 @@ def _whole_range(kernel: int, block: int, box: int) -> int:
 
 def _find_schedule(kernel: int, block: int) -> int:
     """0 if none fits."""
+    thread_count = word(symbols.ka_scheduler, SchedulerWords.THREAD_COUNT)
+    threads = call_int(thread_count) if thread_count else 0
     for number in range(word(kernel, KernelWords.SCHEDULE_COUNT)):
         schedule = word(word(kernel, KernelWords.SCHEDULES), number)
         fits = word(schedule, ScheduleWords.BUDGET) > 0
+        fits &= not threads or threads == word(schedule, ScheduleWords.THREADS)
         for n in range(word(kernel, KernelWords.KEY_LENGTH)):
             fits &= word(block, word(word(kernel, KernelWords.KEY_WORDS), n)) == word(schedule, ScheduleWords.KEY + n)
         if fits:
@@ -153,8 +157,8 @@ def _launch(kernel: int, block: int) -> int:
     if _whole_range(kernel, block, box) <= word(kernel, KernelWords.INLINE_ITEMS):
         _run(kernel, block, box, _worker(0), 0)
         return 1
-    schedule, thread_count = _find_schedule(kernel, block), word(symbols.ka_scheduler, SchedulerWords.THREAD_COUNT)
-    if not schedule or (thread_count and call_int(thread_count) != word(schedule, ScheduleWords.THREADS)):
+    schedule = _find_schedule(kernel, block)
+    if not schedule:
         return 0
     phases = word(schedule, ScheduleWords.PHASE_COUNT)
     if phases and not word(symbols.ka_scheduler, SchedulerWords.PARALLEL_FOR):  # after a fork
@@ -166,7 +170,9 @@ def _launch(kernel: int, block: int) -> int:
     for number in range(phases):
         phase = word(word(schedule, ScheduleWords.PHASES), number)
         run_phase(kernel, phase, block, 0, word(phase, PhaseWords.TILES), word(schedule, ScheduleWords.THREADS))
-    set_word(schedule, ScheduleWords.BUDGET, word(schedule, ScheduleWords.BUDGET) - (nanoseconds() - began))
+    taken = nanoseconds() - began
+    charge = min(taken, _USUAL_CHARGE) if taken <= word(schedule, ScheduleWords.USUAL) else taken
+    set_word(schedule, ScheduleWords.BUDGET, word(schedule, ScheduleWords.BUDGET) - charge)
     return 1
 
 

@@ -132,7 +132,8 @@ class CpuExecutable(Executable):
     def _run_large(self, block: bytes, items: int, extents: tuple[int, ...], workgroup: tuple[int, ...]) -> None:
         words = memoryview(block).cast("q")
         traits = self._traits.of_launch(words)
-        schedule, flags, threads = self._schedules.find(words), self._stream_flag(words), numba_pool.thread_count()
+        flags, threads = self._stream_flag(words), numba_pool.thread_count()
+        schedule = self._schedules.find(words, threads)
         waited, estimate = schedule.suspend(), items * traits.cycles / _CYCLES_PER_SECOND
         if schedule.alone is None and traits.is_bounded:
             schedule.alone = estimate
@@ -167,8 +168,10 @@ class CpuExecutable(Executable):
             if tiling.copied:  # or one slow timing, as of a cold run, would keep a short launch on copies for good
                 schedule.alone = min(schedule.alone, busy * threads)
             schedule.is_long = 2 * (now - began) > _PROBED_SECONDS
-        if not (tiling and left and tiling.copied) and time.perf_counter() - began < _BRIEF_SECONDS:
-            schedule.allow_repeats(threads, flags, in_tiles=bool(left))
+        if not (tiling and left and tiling.copied) and (taken := time.perf_counter() - began) < _BRIEF_SECONDS:
+            # There is little to think over while threads gain, or there are none, and Python is slow when it is cold.
+            is_settled = (left and taken < alone) or (threads == 1 and scheduler.has_threads)
+            schedule.allow_repeats(threads, flags, bool(left), min(1.5 * taken, _BRIEF_SECONDS) if is_settled else 0.0)
 
     def replay_key(self, block: bytes) -> tuple[int, ...]:
         """Launches with the same key may share a `survey`."""

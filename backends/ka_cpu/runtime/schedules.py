@@ -35,23 +35,24 @@ class TileSchedule:
         left, self.words[ScheduleWords.BUDGET] = self.words[ScheduleWords.BUDGET], 0
         return BUDGET_SECONDS - left * 1e-9 if left < 0 else 0.0
 
-    def allow_repeats(self, threads: int, flags: int, in_tiles: bool) -> None:
-        """For as long as Numba's thread count stays at `threads`."""
+    def allow_repeats(self, threads: int, flags: int, in_tiles: bool, usual_seconds: float) -> None:
+        """Whenever Numba's thread count is `threads`."""
         words = self.words
         words[ScheduleWords.THREADS], words[ScheduleWords.FLAGS] = threads, flags
         words[ScheduleWords.PHASES] = ctypes.addressof(self._addresses or words)
         words[ScheduleWords.PHASE_COUNT] = len(self.phases) if in_tiles else 0
+        words[ScheduleWords.USUAL] = int(usual_seconds * 1e9)
         words[ScheduleWords.BUDGET] = int(BUDGET_SECONDS * 1e9)
 
 
 class TileSchedules:
-    """By the words of the argument block that they depend on."""
+    """By the thread count, and the words of the argument block that they depend on."""
 
     def __init__(self, kernel: Any, key_words: tuple[int, ...]) -> None:
         self._kernel = kernel
         self._key_words = (_WORD * len(key_words))(*key_words)
         self._addresses = (_WORD * _MAX_SCHEDULES)()
-        self._schedules: dict[tuple[int, ...], TileSchedule] = {}
+        self._schedules: dict[tuple[int, tuple[int, ...]], TileSchedule] = {}
         kernel[KernelWords.KEY_WORDS] = ctypes.addressof(self._key_words)
         kernel[KernelWords.KEY_LENGTH] = len(key_words)
         kernel[KernelWords.SCHEDULES] = ctypes.addressof(self._addresses)
@@ -59,13 +60,13 @@ class TileSchedules:
     def key(self, block: Any) -> tuple[int, ...]:
         return tuple([block[word] for word in self._key_words])
 
-    def find(self, block: Any) -> TileSchedule:
-        key = self.key(block)
+    def find(self, block: Any, threads: int) -> TileSchedule:
+        key = threads, self.key(block)
         if key not in self._schedules:
             if len(self._schedules) == _MAX_SCHEDULES:
                 self._kernel[KernelWords.SCHEDULE_COUNT] = 0
                 self._schedules.clear()
-            schedule = TileSchedule(key)
+            schedule = TileSchedule(key[1])
             self._addresses[len(self._schedules)] = ctypes.addressof(schedule.words)
             self._schedules[key] = schedule
             self._kernel[KernelWords.SCHEDULE_COUNT] = len(self._schedules)

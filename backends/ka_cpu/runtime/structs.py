@@ -67,7 +67,8 @@ class ScheduleWords:
     THREADS = 1
     FLAGS = 2
     PHASES, PHASE_COUNT = 3, 4  # their addresses; with none, the calling thread runs the whole range
-    KEY = 5  # what the block must hold
+    USUAL = 5  # nanoseconds. A launch that takes no longer is charged only a share of the budget
+    KEY = 6  # what the block must hold
 
 
 class ReplayWords:

@@ -13,7 +13,7 @@ from ka.locks import Lock, after_fork
 if TYPE_CHECKING:
     from ka.launch.native.nodes import CallPlan
 
-_BRIEF_SECONDS = 2e-3  # a longer launch has nothing to gain
+_BRIEF_SECONDS = 0.02  # a longer launch has little to gain, though it leaves Python's path cold and slow
 _PATIENCE = 3  # brief launches on the Python path before a plan
 _MAX_DOUBLINGS = 8
 _MAX_PLANS = 8
