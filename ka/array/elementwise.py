@@ -11,6 +11,7 @@ import numpy as np
 from ka.array import formulas, mapping
 from ka.array.mapping import Formula, TypedLoop, apply
 from ka.array.operands import BOOL, array_of, home, placed, promotable
+from ka.device.recording import on_host
 from ka.memory.arrays import Array
 from ka.tracked import example
 
@@ -176,15 +177,19 @@ def pow(x1: Any, x2: Any, /, *, out: Any = None) -> Any:
     if type(x1) is Array and type(x2) in (int, float) and x1.dtype.kind in "fc" and x2 in _SHORT_POWERS:
         return _SHORT_POWERS[x2](x1, out=out)
     x1, x2 = mapping.normalized((x1, x2), out)
-    if np.result_type(promotable(x1), promotable(x2)).kind == "i" and _has_negatives(x2):
-        raise ValueError("integers to negative integer powers are not allowed. Make the base a float.")
+    if np.result_type(promotable(x1), promotable(x2)).kind == "i":
+        if type(x2) is Array:
+            on_host(_check_exponent, x2)
+        else:
+            _check_exponent(x2)
     return apply(_POWER, (x1, x2), out)
 
 
-def _has_negatives(x: Any) -> bool:
+def _check_exponent(x: Any) -> None:
     from ka.array import reductions
 
-    return bool(x.dtype.kind == "i" and reductions.any(less(x, 0)) if type(x) is Array else x < 0)
+    if x.dtype.kind == "i" and reductions.any(less(x, 0)) if type(x) is Array else x < 0:
+        raise ValueError("integers to negative integer powers are not allowed. Make the base a float.")
 
 
 BY_UFUNC[np.power] = pow

@@ -20,12 +20,13 @@ from ka.array.operands import (
     placed,
     stretched,
 )
-from ka.device.recording import is_differentiating
+from ka.device.recording import is_compiling, is_differentiating
 from ka.language import atomic_exchange, atomic_max, global_id
 from ka.memory import overlap
 from ka.memory.arrays import Array, HostArray
 from ka.memory.geometry import Ints
 from ka.memory.interop.conversion import require_plain
+from ka.memory.interop.foreign import Borrowed
 from ka.memory.transfers import check_writable
 from ndrange import MAX_RANK
 
@@ -91,6 +92,8 @@ def _as_index(part: Any, x: Array) -> Any:
     """A part of a subscript as a basic index, a ka.Array on the array's backend, or a NumPy array."""
     if part is None or part is ... or isinstance(part, slice):
         return part
+    if isinstance(part, Borrowed):  # a NumPy argument of a jitted function, which the host may not read
+        part = placed(part, x.backend)
     if type(part) is not Array or part.backend is not x.backend:
         require_plain(part)
         is_typed = hasattr(part, "dtype")
@@ -161,12 +164,12 @@ def _launch(function: Any, array: Array, indices: tuple[Array, ...], rows: Array
 
 
 def _is_whole_mask(x: Array, key: Any) -> bool:
-    return type(key) in (Array, np.ndarray) and key.dtype == BOOL and key.shape == x.shape
+    return (type(key) is np.ndarray or isinstance(key, Array)) and key.dtype == BOOL and key.shape == x.shape
 
 
 def get(x: Array, key: Any) -> Array:
     """`x[key]`, as a new array."""
-    if _is_whole_mask(x, key):
+    if _is_whole_mask(x, key) and not (type(key) is np.ndarray and is_compiling()):
         mask, values = selection.flat(placed(key, x.backend)), selection.flat(x)
         if not is_differentiating():
             return selection.pack(mask, values)

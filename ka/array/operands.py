@@ -17,7 +17,7 @@ from ka.memory import backends, geometry
 from ka.memory.arrays import Array
 from ka.memory.backends import Backend
 from ka.memory.geometry import Ints
-from ka.memory.interop.foreign import Borrowed, as_array
+from ka.memory.interop.foreign import Borrowed, Irregular, as_array
 from ka.memory.interop.tensors import mark_written
 from ka.memory.views import assign_to, view_of
 from ka.tracked import Tracked, example
@@ -136,7 +136,12 @@ def is_direct(out: Any, backend: Backend) -> bool:
     """Whether a kernel may write `out` itself. Under differentiation only a ka.Array may take a result so."""
     if type(out) is Array:
         return out.backend is backend
-    return type(output(out)) is Borrowed and backend.device.is_host and not is_differentiating()
+    return (
+        isinstance(target := output(out), Borrowed)
+        and not isinstance(target, Irregular)
+        and backend.device.is_host
+        and not is_differentiating()
+    )
 
 
 def deliver(result: Array, out: Any, casting: Any = "same_kind") -> Any:

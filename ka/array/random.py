@@ -5,11 +5,13 @@ from __future__ import annotations
 import math
 import operator
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from ka.array import creation, mapping
 from ka.array.operands import DType, is_direct, kernel_of, output, pieces, planned, stretched
+from ka.device import recording
 from ka.device.queues import refuse_in_capture
 from ka.language import global_id, unroll
 from ka.launch.dispatch import Kernel
@@ -27,6 +29,7 @@ __all__ = ["Generator", "default_rng"]
 _LOW = 0xFFFFFFFF
 _LANES = 32  # a tile of the stream is one block of Philox for each of so many lanes
 _lock = Lock()
+_makers: WeakKeyDictionary[Generator, int] = WeakKeyDictionary()  # the recording that each was made in
 
 
 def _block(key: Any, stream: Any, retry: Any = 0) -> Any:
@@ -127,11 +130,19 @@ class Generator:
         self.backend = backend
         self._key = key
         self._drawn = 0
+        if compiler := recording.compiler():  # each replay begins it anew
+            _makers[self] = compiler.began
 
     def _take(self, count: int) -> int:
         """The position of the first of the next `count` numbers."""
         remedy = "Each replay would repeat its numbers: use ka.random_uniform with a counter that an array holds."
         refuse_in_capture(self.backend, "drawing from a random generator", remedy)
+        if (compiler := recording.compiler()) and _makers.get(self) != compiler.began:
+            position: int = recording.on_host(self._advance, count)
+            return position
+        return self._advance(count)
+
+    def _advance(self, count: int) -> int:
         with _lock:
             first, self._drawn = self._drawn, self._drawn + count
         return first
@@ -152,7 +163,8 @@ class Generator:
         first = self._take(count)
         flat, key = view_of(target, 0, (count,), (dtype.itemsize,)), (*self._key, first // tile * _LANES)
         launch, skipped = _launcher(function, self.backend, dtype), first % tile
-        launch(function, flat, key, skipped, *scalars, ndrange=(pieces(skipped + count, tile), _LANES))
+        most = skipped if type(skipped) is int else tile - 1  # a replay may start anywhere in a tile
+        launch(function, flat, key, skipped, *scalars, ndrange=(pieces(most + count, tile), _LANES))
         return target if out is None or in_place else mapping.copy(target, out)
 
     def _floats(self, function: Any, size: Any, dtype: Any, out: Any) -> Any:
@@ -206,7 +218,7 @@ class Generator:
         words = lows % (1 << 64), spans % (1 << 64), (1 << 64) % spans
         limits = [stretched(self.backend.asarray(np.array(each, np.uint64)), shape) for each in words]
         first = self._take(math.prod(shape))
-        positions = creation.arange(first, first + math.prod(shape), device=self.backend).reshape(shape)
+        positions = creation.arange(math.prod(shape), device=self.backend).reshape(shape) + first
         return mapping.apply(_integer_rule(dtype), (*limits, positions, *self._key))
 
     def __repr__(self) -> str:

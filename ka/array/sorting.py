@@ -12,7 +12,7 @@ from ka.array.indexing import gather_along
 from ka.array.inference import infer
 from ka.array.operands import BOOL, INDEX, array_of, axis_of, deliver, host_threads, kernel_of, moved_last
 from ka.array.selection import flat
-from ka.device.recording import is_differentiating
+from ka.device.recording import is_differentiating, on_host
 from ka.language import global_id
 from ka.memory.arrays import Array, HostArray
 from ka.memory.views import peek, view_of
@@ -111,6 +111,11 @@ def _sort_rows(keys: Array, descending: bool, gives_indices: bool) -> Array:
         return result
     if not keys.backend.device.is_host:
         return merge_sort.sort_rows(keys, before, gives_indices)
+    rows: Array = on_host(_sort_with_numpy, keys, descending, gives_indices)
+    return rows
+
+
+def _sort_with_numpy(keys: Array, descending: bool, gives_indices: bool) -> Array:
     values = None if gives_indices else _values_on_host(keys, descending)
     if values is not None:
         return values

@@ -106,3 +106,7 @@ class HostCall(Command):
 
     def __call__(self, stream: Stream) -> Any:
         return self.function(stream)
+
+
+class Order(HostCall):
+    """It marks or waits for a point in a stream, and touches no memory."""

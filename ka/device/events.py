@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ka.abi.contract import Marker
 from ka.device.queues import Queue, refuse_in_capture
-from ka.device.recording import deferred_on
+from ka.device.recording import deferred_on, refuse_in_jit, thread
 from ka.errors import LaunchError
 
 
@@ -27,12 +27,15 @@ class Event:
 
     def query(self) -> bool:
         """Whether it has happened."""
+        refuse_in_jit("asking whether an event has happened")
         return self._recorded().is_done()
 
     def synchronize(self) -> None:
         """Wait until it happens. A fault of its stream is raised if that needs no further wait to find out."""
         queue = self._queue
         refuse_in_capture(queue.owner, "event.synchronize", "Wait after graph.launch() instead.")
+        if thread.recorder:
+            thread.recorder.waited(queue)
         self._recorded().wait()
         if queue.inner.shows_reports():
             queue.synchronize()
@@ -41,6 +44,7 @@ class Event:
         """Wait for both events, and give the device's time from `start` to this one."""
         if not isinstance(start, Event) or start._queue.owner is not self._queue.owner:
             raise ValueError(f"time is measured between two events of one backend, here {self._queue.owner.name}.")
+        refuse_in_jit("the timing of events")
         start.synchronize()
         self.synchronize()
         return self._recorded().seconds_since(start._recorded())
@@ -62,4 +66,6 @@ def wait(queue: Queue, event: Event) -> None:
     if event._queue.owner is queue.owner:
         queue.follow(event._recorded())
     else:
+        if thread.recorder:
+            thread.recorder.waited(event._queue)
         event._recorded().wait()

@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from ka.abi.contract import Allocation, Device, Marker, Stream
 from ka.device import recording
-from ka.device.commands import Clear, Command, Copy, Download, HostArray, HostCall, Upload
+from ka.device.commands import Clear, Command, Copy, Download, HostArray, HostCall, Order, Upload
 from ka.errors import LaunchError
 from ka.locks import Lock
 
@@ -232,8 +232,9 @@ class Queue(Stream):
         return not (self.orphans or self._device.foreign_streams([allocation], self.inner))
 
     def collect(self) -> Reports | None:
-        if recording.thread.recorder:
+        if recorder := recording.thread.recorder:
             refuse_in_capture(self.owner, "synchronize", "Wait after graph.launch() instead.")
+            recorder.waited(self)
         serial = self.serial
         if not (self._held or self.orphans):
             reports = self.inner.collect()
@@ -267,11 +268,11 @@ class Queue(Stream):
 
     def mark(self, timed: bool = False) -> Marker:
         markers: list[Marker] = []
-        self.submit(HostCall(lambda stream: markers.append(stream.mark(timed))))
+        self.submit(Order(lambda stream: markers.append(stream.mark(timed))))
         return markers[0]
 
     def follow(self, mark: Marker) -> None:
-        self.submit(HostCall(lambda stream: stream.follow(mark)))
+        self.submit(Order(lambda stream: stream.follow(mark)))
 
     def after(self, other: Queue) -> None:
         if self.is_side and other.is_side and other is not self and not recording.deferred_on():

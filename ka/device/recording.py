@@ -13,7 +13,7 @@ All other paths call the functions below. So a thread that is idle under a recor
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from threading import local
 from typing import Any
@@ -29,6 +29,8 @@ class Recorder:
 
     below: Recorder | None = None
     differentiates = False
+    compiles = False  # it keeps the work of a jitted function, as that runs
+    began = 0  # tells such a recorder from any other
     deferred_on: Any = None  # the backend whose work it keeps instead of running
 
     def launch(self, launch: Any) -> bool:
@@ -52,6 +54,32 @@ class Recorder:
         """The host or another library is about to get these values. Raises if they may not."""
         if self.below:
             self.below.expose(array)
+
+    def read(self, array: Any) -> None:
+        """The host is about to look at these values, in a way that loses no derivative. Raises if it may not."""
+        if self.below:
+            self.below.read(array)
+
+    def waited(self, queue: Any) -> None:
+        """The host is about to wait for this queue."""
+        if self.below:
+            self.below.waited(queue)
+
+    def before_eager(self, arrays: Sequence[Any]) -> None:
+        """A function marked with `ka.eager` is about to get these, and no recorder will see what it does."""
+        if self.below:
+            self.below.before_eager(arrays)
+
+    def on_host(self, function: Callable[..., Any], args: Sequence[Any]) -> Any:
+        """This and the next two are asked only of one that `compiles`."""
+        raise NotImplementedError
+
+    def is_constant(self, array: Any) -> bool:
+        """Whether this host array has the same contents at every replay, so that it may be read now."""
+        raise NotImplementedError
+
+    def refuse(self, what: str) -> None:
+        raise NotImplementedError
 
     def copied_back(self, arrays: Sequence[Any]) -> None:
         """A launch wrote stand-ins for these, whose contents they now have."""
@@ -167,6 +195,32 @@ def deferred_on() -> Any:
     while recorder and recorder.deferred_on is None:
         recorder = recorder.below
     return recorder and recorder.deferred_on
+
+
+def compiler() -> Recorder | None:
+    """The recorder of the jitted function that this thread is running."""
+    recorder = thread.recorder
+    while recorder and not recorder.compiles:
+        recorder = recorder.below
+    return recorder
+
+
+def is_compiling() -> bool:
+    return compiler() is not None
+
+
+def on_host(function: Callable[..., Any], *args: Any) -> Any:
+    """`function(*args)`. Each replay of a jitted function calls it again, with its own arrays and numbers in `args`.
+
+    No recorder sees inside it then. It returns like arrays and numbers each time, in tuples, lists and dicts.
+    """
+    recorder = compiler()
+    return function(*args) if recorder is None else recorder.on_host(function, args)
+
+
+def refuse_in_jit(what: str) -> None:
+    if recorder := compiler():
+        recorder.refuse(what)
 
 
 def is_watched(allocation: Allocation) -> bool:

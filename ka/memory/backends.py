@@ -118,7 +118,9 @@ class Backend:
             made = np.array(values, dtype)
             as_dtype(made.dtype)
             source = foreign.borrow(made)
-            copy = True if recording.deferred_on() else None  # each replay starts from these values
+            copy = (
+                True if recording.deferred_on() or recording.is_compiling() else None
+            )  # each replay starts from these values
             source._allocation.shared = False
         dtype = as_dtype(source.dtype if dtype is None else dtype)
         if not copy and self._reaches(source) and dtype == source.dtype and not source._is_irregular:

@@ -85,15 +85,22 @@ def _pack_lattice(arrays: dict[int, Array], low: int, high: int) -> _Packing:
 
 def _upload(packing: _Packing, backend: Backend, stream: Stream) -> Array:
     buffer = packing.allocate(backend)
-    if packing.source.size:
-        values = np.ascontiguousarray(packing.source._read(), DTYPES[packing.source.dtype])
-        stream.upload(buffer._allocation, buffer._address + packing.lead, values)
+    source, compiler = packing.source, recording.compiler()
+    if source.size and compiler and not compiler.is_constant(source):
+        recording.on_host(_send, buffer, packing.lead, source)
+    elif source.size:
+        _send(buffer, packing.lead, source, stream)
     return buffer
+
+
+def _send(buffer: Array, lead: int, source: Array, stream: Stream | None = None) -> None:
+    values = np.ascontiguousarray(source._read(), DTYPES[source.dtype])
+    (stream or buffer._backend._default).upload(buffer._allocation, buffer._address + lead, values)
 
 
 def _out_of_reach(arrays: Sequence[Array], backend: Backend) -> list[int]:
     """The positions of the arrays that need a stand-in: on the host, irregular ones and all that overlap them."""
-    positions = [n for n, array in enumerate(arrays) if type(array) is Irregular or not backend._reaches(array)]
+    positions = [n for n, array in enumerate(arrays) if array._is_irregular or not backend._reaches(array)]
     if positions and backend.device.is_host:
         sets = overlap.find(arrays, range(len(arrays)))
         return sorted(set(positions).union(*[members for members in sets if not set(members).isdisjoint(positions)]))
@@ -124,8 +131,12 @@ class Staged:
         """Wait, and copy these arrays' elements, and no other bytes, to the host arrays that they stand in for."""
         if not self._buffers:
             return
-        self._stream.synchronize()
         wanted = set(positions)
+        if recording.is_compiling():
+            pairs = [(self._originals[n], self.arrays[n]) for n in wanted if self._originals[n] is not self.arrays[n]]
+            recording.on_host(_receive, self._buffers[0][1].backend, pairs)
+            return
+        self._stream.synchronize()
         for packing, buffer in self._buffers:
             written = [n for n in packing.places if n in wanted and self._originals[n].size]
             if written:
@@ -136,7 +147,7 @@ class Staged:
         for position in written:
             target, stand_in = self._originals[position], self.arrays[position]
             host = target._as_numpy()
-            if target._is_contiguous() and stand_in._is_contiguous() and type(target) is not Irregular:
+            if target._is_contiguous() and stand_in._is_contiguous() and not target._is_irregular:
                 self._stream.download(host, buffer._allocation, stand_in._address)
                 continue
             if raw is None:
@@ -144,6 +155,12 @@ class Staged:
                 self._stream.download(raw, buffer._allocation, buffer._address)
             offset, strides = packing.places[position]
             host[...] = np.ndarray(target.shape, stand_in.dtype, raw.data, offset, strides)
+
+
+def _receive(backend: Backend, pairs: Sequence[tuple[Array, Array]]) -> None:
+    backend.synchronize()
+    for target, stand_in in pairs:
+        target._as_numpy()[...] = stand_in._peek()
 
 
 def mirror(arrays: Sequence[Array], backend: Backend, stream: Stream) -> list[Array]:

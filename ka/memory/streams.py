@@ -58,6 +58,7 @@ class Stream:
     def query(self) -> bool:
         """Whether the work so far has ended."""
         refuse_in_capture(self.backend, "asking whether a stream is idle", "Ask after graph.launch() instead.")
+        recording.refuse_in_jit("asking whether a stream is idle")
         return self._queue.inner.is_idle()
 
     def record(self) -> Event:
@@ -95,7 +96,7 @@ class Stream:
         mark_written([target])
         is_watched = recording.is_watched(to._allocation) or recording.is_watched(given._allocation)
         with self._queue.current():
-            if not away or is_watched or recording.is_differentiating():
+            if not away or is_watched or recording.is_differentiating() or recording.is_compiling():
                 to._assign(given)
             else:
                 _start_transfer(backend, to, given)

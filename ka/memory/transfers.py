@@ -24,6 +24,8 @@ _SMALL_BYTES = 1 << 18  # moving this much takes about as long as a launch, and 
 def _wait_for(array: Array) -> None:
     if recording.opened:
         refuse_in_capture(array._backend, "reading an array on the host", "Read it after graph.launch().")
+        if recorder := recording.thread.recorder:
+            recorder.read(array)
     array._backend._open.wait_for(array._allocation)
 
 
@@ -78,7 +80,7 @@ def assign(target: Array, value: Any, source: Array | None) -> None:
         else:  # NumPy's own check misses some overlaps of 1-D arrays whose strides differ
             host[...] = read(source).copy() if overlap.shares(target, source) else read(source)
     elif source is not None and source.backend is backend:
-        _copy_on_device(target, _compact(source) if overlap.shares(target, source) else source)
+        copy_on_device(target, _compact(source) if overlap.shares(target, source) else source)
     else:
         is_literal = source is None or (source._is_borrowed and not source._allocation.shared)
         if recording.deferred_on() and not is_literal:
@@ -132,7 +134,7 @@ def _quick_copier(target: Array, source: Array) -> copies.Copier | None:
 
 def _compact(array: Array) -> Array:
     result = array.backend.empty(array.shape, array.dtype)
-    _copy_on_device(result, array)
+    copy_on_device(result, array)
     return result
 
 
@@ -153,11 +155,11 @@ def _upload(target: Array, values: HostArray) -> None:
     else:
         staged = target.backend.empty(values.shape, values.dtype)
         stream.upload(staged._allocation, staged._address, np.ascontiguousarray(values))
-        _copy_on_device(target, staged)
+        copy_on_device(target, staged)
 
 
-def _copy_on_device(target: Array, source: Array) -> None:
-    """The two do not overlap."""
+def copy_on_device(target: Array, source: Array, as_bits: bool = True) -> None:
+    """The two do not overlap. A copy of bits needs fewer kernels, but cannot be fused with typed work."""
     source = source._view(0, target.shape, geometry.broadcast_strides(source.shape, source.strides, target.shape))
     if not target.size:
         return
@@ -169,8 +171,10 @@ def _copy_on_device(target: Array, source: Array) -> None:
     elif target._is_contiguous() and source._is_contiguous():
         stream = target._backend._queue
         stream.copy(target._allocation, target._address, source._allocation, source._address, target.nbytes)
-    else:
+    elif as_bits:
         copies.store(_as_bits(target), _as_bits(source))
+    else:
+        copies.store(target, source)
 
 
 def _as_bits(array: Array) -> Array:

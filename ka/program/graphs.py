@@ -85,6 +85,7 @@ class Graph:
         self._state = "new"
 
     def __enter__(self) -> Self:
+        recording.refuse_in_jit("the capture of a graph")
         if recording.deferred_on():
             raise for_user(LaunchError("captures cannot be nested. Capture the inner graph first, and launch it here."))
         if self._state != "new":
@@ -116,7 +117,7 @@ class Graph:
                     "followed. Launch its kernels directly."
                 )
             queue = current_queue(self.backend) if stream is None else options.queue_of(stream, self.backend)
-            if recorder and recording.deferred_on():
+            if recorder and (recording.deferred_on() or recording.is_compiling()):
                 replay.submit_all(self._capture.entries, self._capture.bindings, queue)
             elif open_profiles:  # one at a time, so that each kernel has its own time
                 for command in self._commands:

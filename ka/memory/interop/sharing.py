@@ -12,7 +12,7 @@ import numpy as np
 
 from ka.abi.contract import Allocation
 from ka.device import recording, registry
-from ka.device.commands import HostCall
+from ka.device.commands import Order
 from ka.device.queues import Loan, refuse_in_capture
 from ka.errors import LaunchError
 from ka.memory import backends, geometry
@@ -110,7 +110,7 @@ def _wrap(backend: Backend, layout: ForeignLayout, owner: Any, source: Any, whol
 def _touch(array: Array) -> None:
     """Order the default stream, and so all of ka's, with the streams that other libraries are using now."""
     if not recording.deferred_on():
-        array._backend._default.submit(HostCall(lambda stream: None, (array._allocation,)))
+        array._backend._default.submit(Order(lambda stream: None, (array._allocation,)))
 
 
 def _expose(array: Array) -> None:

@@ -1,0 +1,64 @@
+"""`target[...] = value` as launches, copies and fills, which a recorder can see and the passes can fuse."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from ka.device.recording import on_host
+from ka.memory import copies, overlap, transfers
+from ka.memory.arrays import DTYPES, Array
+from ka.memory.interop.foreign import Irregular, as_array, borrow
+from ka.memory.views import (
+    address_of,
+    allocation_of,
+    array_at,
+    as_numpy,
+    assign_to,
+    current_queue,
+    is_contiguous,
+    reaches,
+    span_of,
+)
+from ka.program.inputs import MemoryMap
+
+
+def assign(target: Array, value: Any, memory: MemoryMap) -> None:
+    backend = target.backend
+    memory.check_writable(target)
+    source = None if isinstance(value, int | float) else as_array(value)
+    if source is None:
+        values = np.empty(np.shape(value), DTYPES[target.dtype])
+        values[...] = value
+        if not values.ndim and not isinstance(target, Irregular):
+            return _fill(_plain(target), values)
+        source = borrow(values)
+    if memory.is_constant(source) and (isinstance(source, Irregular) or not reaches(backend, source)):
+        memory.note_table(source)
+        values = np.array(as_numpy(source), DTYPES[target.dtype], order="C")
+        source = backend.empty(values.shape, values.dtype)
+        if values.size:
+            current_queue(backend).upload(allocation_of(source), address_of(source), values)
+    if isinstance(target, Irregular) or isinstance(source, Irregular) or not reaches(backend, source):
+        return on_host(assign_to, target, source)
+    target, source = _plain(target), _plain(source)
+    if overlap.shares(target, source):
+        source = source.copy()
+    transfers.copy_on_device(target, source, as_bits=not backend.limits.has_float64)
+
+
+def _plain(array: Array) -> Array:
+    """A launch would take a borrowed array to the default device."""
+    return array_at(array.backend, allocation_of(array), address_of(array), array.shape, array.strides, array.dtype)
+
+
+def _fill(target: Array, value: np.ndarray[Any, Any]) -> None:
+    if not target.size:
+        return
+    if not any(value.tobytes()) and is_contiguous(target):
+        current_queue(target.backend).clear(allocation_of(target), span_of(target)[0], target.nbytes)
+    elif target.backend.limits.has_float64:
+        copies.store(target, value[()])
+    else:
+        transfers.assign(target, value, None)

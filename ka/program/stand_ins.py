@@ -1,0 +1,162 @@
+"""What a jitted function gets in place of a NumPy array while it is recorded.
+
+NumPy's own arithmetic and assignments would go unseen. A stand-in has the same memory, and `ka.array` does its work.
+It is no `ndarray`, so NumPy can get its values only by asking, which the recorder refuses.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, cast
+
+import numpy as np
+
+from ka.abi.contract import Allocation
+from ka.device import recording
+from ka.errors import LaunchError
+from ka.memory import backends
+from ka.memory.arrays import Array
+from ka.memory.interop.foreign import Borrowed, Irregular, borrow
+from ka.memory.operations import operations
+from ka.memory.operators import Operators
+from ka.memory.views import address_of, allocation_of, as_numpy, is_writable, layout_of
+from ka.tracebacks import calling_line
+
+_ASK_LAYOUT = frozenset({np.shape, np.ndim, np.size, np.result_type, np.iscomplexobj, np.isrealobj, np.can_cast})
+_RENAMED = {"concatenate": "concat", "transpose": "permute_dims", "amax": "max", "amin": "min", "around": "round"}
+_KEEP_AXES = frozenset("reshape transpose copy astype squeeze __getitem__ __copy__ __deepcopy__".split())
+
+
+class NumPyStandIn(Borrowed):
+    __slots__ = ("_original",)
+
+    _original: np.ndarray[Any, Any]
+
+    def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
+        if function in _ASK_LAYOUT or not recording.is_compiling():
+            return function(*_mapped(plain, args), **_mapped(plain, options))
+        own = getattr(operations().namespace, _RENAMED.get(function.__name__, function.__name__), None)
+        if function is np.copyto and not options:
+            return args[0].__setitem__(..., args[1])
+        if own is None or function.__module__ != "numpy":
+            raise _not_followed(f"{function.__module__}.{function.__name__}")
+        if function is np.transpose:
+            return args[0].transpose(*args[1:], *options.values())
+        return _as_numpy_would(own, args, options, function.__name__.endswith("_like"))
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(np.ndarray, name):
+            raise AttributeError(f"'numpy.ndarray' object has no attribute {name!r}")
+        if name == "flags" or not recording.is_compiling():
+            return getattr(as_numpy(self), name)
+        raise _not_followed(f"NumPy's .{name}")
+
+
+class _IrregularStandIn(NumPyStandIn, Irregular):
+    __slots__ = ()
+
+
+class _ScalarStandIn(NumPyStandIn):
+    """For a NumPy scalar, which nothing changes in place."""
+
+    __slots__ = ()
+
+
+def _not_followed(what: str) -> LaunchError:
+    return LaunchError(
+        f"ka.jit cannot replay {what} of an argument. Use ka.array's functions, or move this into a function marked "
+        "with ka.eager.",
+        calling_line(),
+    )
+
+
+def _retyped(array: Array, cls: type[NumPyStandIn], allocation: Allocation | None = None) -> NumPyStandIn:
+    shape, strides, dtype, backend = layout_of(array)
+    place = allocation or allocation_of(array), address_of(array)
+    return cls._at(backend, *place, shape, strides, dtype, is_writable(array))
+
+
+def stand_in(array: np.ndarray[Any, Any], allocation: Allocation | None = None) -> NumPyStandIn:
+    borrowed = borrow(array)
+    made = _retyped(borrowed, _IrregularStandIn if type(borrowed) is Irregular else NumPyStandIn, allocation)
+    made._original = array
+    return made
+
+
+def as_numpy_result(array: Array) -> NumPyStandIn:
+    """In place of `array.numpy()`."""
+    if not array.backend.device.is_host:
+        array = backends.backend("cpu").asarray(array)
+    return _retyped(array, NumPyStandIn)
+
+
+def numpy_form(value: Any) -> Callable[[Array], Any] | None:
+    """What turns a like array into what this stand-in stands for. None if it is no stand-in."""
+    if not isinstance(value, NumPyStandIn | np.ndarray):
+        return None
+    return _to_scalar if type(value) is _ScalarStandIn else _to_ndarray
+
+
+def _to_ndarray(array: Array) -> np.ndarray[Any, Any]:
+    allocation_of(array).shared = True
+    return as_numpy(array)
+
+
+def _to_scalar(array: Array) -> Any:
+    return as_numpy(array)[()]
+
+
+def plain(value: Any) -> Any:
+    """The NumPy array or scalar that a stand-in stands for. Anything else stays as it is."""
+    if not isinstance(value, NumPyStandIn):
+        return value
+    original = getattr(value, "_original", None)
+    return cast(Any, numpy_form(value))(value) if original is None else original
+
+
+def _mapped(function: Callable[[Any], Any], value: Any) -> Any:
+    if type(value) is dict:
+        return {name: _mapped(function, member) for name, member in value.items()}
+    return type(value)(_mapped(function, each) for each in value) if type(value) in (list, tuple) else function(value)
+
+
+def _as_numpy_would(function: Callable[..., Any], args: Any, options: Any, keeps_axes: bool) -> Any:
+    """The result is NumPy's unless an operand is a ka.Array."""
+    operands: list[Any] = []
+    _mapped(operands.append, (args, options))
+    result = function(*args, **options)
+    is_numpy = keeps_axes or not any(type(operand) is Array for operand in operands)
+
+    def converted(each: Any) -> Any:
+        if type(each) is not Array or not is_numpy:
+            return each
+        return _retyped(each, NumPyStandIn if each.shape or keeps_axes else _ScalarStandIn)
+
+    return _mapped(converted, result)
+
+
+def _method(name: str) -> Callable[..., Any]:
+    function = getattr(Array, name)
+
+    def method(*args: Any, **options: Any) -> Any:
+        if name == "__getitem__" and type(found := function(*args)) is Array:
+            return _retyped(found, NumPyStandIn if found.shape else _ScalarStandIn)
+        return _as_numpy_would(function, args, options, name in _KEEP_AXES)
+
+    return method
+
+
+def _add_methods() -> None:
+    for name, member in vars(Operators).items():
+        if isinstance(member, property) and name != "device":
+            setattr(NumPyStandIn, name, property(lambda x, get=member.fget: _as_numpy_would(get, (x,), {}, True)))  # type: ignore[misc]
+        elif callable(member) and name not in ("__hash__", "to_device", "__array_namespace__"):
+            setattr(NumPyStandIn, name, _method(name))
+            if name.startswith("__i") and (pure := "__" + name[3:]) in vars(Operators):
+                setattr(_ScalarStandIn, name, _method(pure))
+    for name in _KEEP_AXES:
+        if hasattr(Array, name):
+            setattr(NumPyStandIn, name, _method(name))
+
+
+_add_methods()
