@@ -57,6 +57,7 @@ if TYPE_CHECKING:
     from ka.memory.staging import adapt
     from ka.memory.streams import Stream
     from ka.program.graphs import Graph
+    from ka.program.jit.eager import eager
     from ka.program.jit.function import jit
     from ka.random import random_bits, random_normal, random_uniform
     from ka.wrappers import Static
@@ -66,7 +67,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Array", "Backend", "Event", "Graph", "Kernel", "NDRange", "Profile", "Static", "Stream",
-    "adapt", "backend", "backends", "get_backend", "jit", "kernel", "offset", "profile", "stats",
+    "adapt", "backend", "backends", "eager", "get_backend", "jit", "kernel", "offset", "profile", "stats",
     "global_id", "local_id", "group_id", "global_linear_id", "local_linear_id", "group_linear_id",
     "global_size", "group_size", "num_groups", "in_range", "local_array", "private_array", "barrier",
     "group_sum", "group_min", "group_max", "group_scan", "group_broadcast",
@@ -90,6 +91,7 @@ _LAZY_NAMES = {
         "ka.cache": ("stats",),
         "ka.launch.dispatch": ("Kernel", "kernel"),
         "ka.program.graphs": ("Graph",),
+        "ka.program.jit.eager": ("eager",),
         "ka.program.jit.function": ("jit",),
         "ka.device.profiling": ("Profile", "profile"),
         "ka.device.events": ("Event",),

@@ -53,11 +53,16 @@ def _package(cls: type) -> str:
     return str(cls.__module__).partition(".")[0]
 
 
+def is_standard_module(name: str) -> bool:
+    """Not for the user's own wave.py."""
+    file = getattr(sys.modules.get(name), "__file__", None) or _STANDARD
+    return name.partition(".")[0] in sys.stdlib_module_names and file.startswith(_STANDARD)
+
+
 def _is_standard(cls: type) -> bool:
-    """Not for one in the user's own wave.py, nor for one that `types.new_class` made for them."""
-    module = sys.modules.get(cls.__module__) if _package(cls) in sys.stdlib_module_names else None
-    file = getattr(module, "__file__", None) or _STANDARD
-    return getattr(module, cls.__name__, None) is cls and file.startswith(_STANDARD)
+    """Not for one that `types.new_class` made for the user."""
+    name = str(cls.__module__)
+    return is_standard_module(name) and getattr(sys.modules.get(name), cls.__name__, None) is cls
 
 
 @_by_class

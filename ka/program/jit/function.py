@@ -2,26 +2,177 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable
-from types import MethodType
+import os
+import warnings
+from collections.abc import Callable, Hashable
 from typing import Any
 
+from ka.device import devices, queues, recording
+from ka.memory import backends
+from ka.memory.interop.tensors import mark_written, uncompiled
+from ka.memory.overlap import overlaps_itself
+from ka.memory.views import assign_to, is_writable
+from ka.program.jit import holders
+from ka.program.jit.eager import Wrapper
+from ka.program.jit.matching import Matcher, matcher
+from ka.program.jit.recordings import Recording, turns
+from ka.program.jit.snapshot import Kind, Snapshot
+from ka.tracebacks import calling_line
 
-class Jitted:
+_WARNED_AT = 32
+_MAX_CASES, _MAX_RECORDINGS = 128, 256  # the latter for each case. The oldest are dropped.
+
+
+class _Case:
+    """The recordings of calls that differ only in their arrays and numbers."""
+
+    def __init__(self, setting: Hashable) -> None:
+        self.setting = setting
+        self.match: Matcher
+        self.firsts: list[Recording] = []  # those that wait for a second call to confirm them
+        self.recordings: tuple[Recording, ...] = ()  # none, once it has a matcher, if the function itself must run
+
+
+def _setting() -> Hashable:
+    """What decides, beside the arguments, where a launch goes."""
+    return devices.chosen(), *queues.thread.queues.values()
+
+
+class Jitted(Wrapper):
     """A function whose work is recorded, optimised and replayed."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        functools.update_wrapper(self, function, updated=())
-        self.function = function
+        super().__init__(function)
+        self._cases: dict[Hashable, _Case] = {}
+        self._ready: tuple[_Case, ...] = ()  # those with recordings, the latest first. Threads read it with no lock.
+        self._varying: set[str] = set()
+        self._count = 0
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self.function(*args, **kwargs)
+        return uncompiled(Jitted._call)(self, args, kwargs)
 
-    def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        return self if instance is None else MethodType(self, instance)
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        function = self.function
+        if os.environ.get("KA_JIT") == "0":
+            return function(*args, **kwargs)
+        if recorder := recording.thread.recorder:  # that of a derivative, a graph or another jitted function
+            hook = getattr(recorder, "call_jitted", None)
+            return hook(self, args, kwargs) if hook else function(*args, **kwargs)
+        setting, ready = _setting(), self._ready
+        for case in ready:
+            if case.setting == setting and (matched := case.match(function, args, kwargs)):
+                known, arrays, numbers = matched
+                if not case.recordings:
+                    return function(*args, **kwargs)
+                for recorded in case.recordings:
+                    if (values := recorded.program.run(arrays, numbers, known)) is not None:
+                        if recorded.tensors:
+                            mark_written([known[position] for position in recorded.tensors])
+                        return recorded.update.apply(known, values)
+        with turns.taken() as is_taken:
+            if is_taken and ready is self._ready:
+                snapshot = Snapshot(function, args, kwargs, self._varying)
+                if not _runs_python(snapshot):
+                    return self._record(snapshot, setting)
+        return function(*args, **kwargs) if ready is self._ready else self._call(args, kwargs)
+
+    def _record(self, snapshot: Snapshot, setting: Hashable) -> Any:
+        recorded = Recording()
+        result = recorded.make(snapshot)
+        self._varying |= recorded.varying
+        if not recorded.is_repeatable:
+            return result
+        key, latest = (setting, snapshot.overlap, snapshot.signature), next(reversed(self._cases), None)
+        case = self._cases[key] = self._cases.pop(key, None) or _Case(setting)
+        if len(self._cases) > _MAX_CASES:
+            oldest = self._cases.pop(next(iter(self._cases)))
+            self._ready = tuple([each for each in self._ready if each is not oldest])
+        first = next((each for each in case.firsts if not recorded.trace.parting_line(each.trace)), None)
+        if first or not recorded.program.is_replayable:
+            if first:
+                recorded.check_like(first, self.function)
+                case.firsts.remove(first)
+            if not case.recordings:
+                case.match = matcher(snapshot)
+            case.recordings = (recorded, *case.recordings[:_MAX_RECORDINGS]) if recorded.program.is_replayable else ()
+            self._ready = (case, *[each for each in self._ready if each is not case])
+            return result
+        others = [*case.firsts, *case.recordings]
+        case.firsts = [recorded, *case.firsts[:_MAX_RECORDINGS]]
+        self._count += 1
+        if self._count == _WARNED_AT:
+            self._warn(recorded, others, snapshot, latest)
+        return result
+
+    def _warn(self, recorded: Recording, others: list[Recording], snapshot: Snapshot, latest: Any) -> None:
+        if place := others and recorded.trace.parting_line(others[0].trace):
+            reason = "this line needs the value of a number. Use NumPy's functions on it, or a kernel, or ka.eager"
+        else:
+            place, pairs = calling_line(), zip(snapshot.nodes, snapshot.signature, latest[2])
+            name = next((snapshot.path(node) for node, now, old in pairs if now != old), "the stream or overlap")
+            reason = f"{name} keeps changing. Keep shapes and structures fixed, and pass changing numbers as arguments"
+        message = f"ka.jit has recorded {self.__name__} {_WARNED_AT} times, so it gains little: {reason}."
+        if place:
+            warnings.warn_explicit(f"{message}\n{place.describe()}", UserWarning, place.file, place.line)
+        else:
+            warnings.warn(message, stacklevel=1)
+
+    def inspect(self, /, *args: Any, **kwargs: Any) -> str:
+        """The launches and buffers of this call after optimisation. Arrays and objects are left as they are."""
+        from ka.program.passes.listing import show
+
+        with turns.taken(), recording.under(None):
+            snapshot = Snapshot(self.function, args, kwargs, self._varying)
+            if _runs_python(snapshot):
+                return f"{self.__name__} is not compiled: the debug backend just runs it."
+            case = self._cases.get((_setting(), snapshot.overlap, snapshot.signature))
+            numbers = [node.value for node in snapshot.number_nodes]
+            found = [each for each in case.recordings if each.program.holds(numbers)] if case else []
+            recorded = found[0] if found else _tried(snapshot)
+        return "\n\nhost step\n\n".join(map(show, recorded.program.records))
+
+    def _bound(self, instance: Any) -> Any:
+        return holders.BoundMethod(self, instance)
+
+    def _recipe(self) -> tuple[Callable[[Any, Any], Jitted], Any, None]:
+        return _define, self.function, None
+
+    def __repr__(self) -> str:
+        return f"<ka.jit {self.__name__}>"
+
+
+def _runs_python(snapshot: Snapshot) -> bool:
+    used = {array.backend for array in snapshot.arrays}
+    used.update(node.value for node in snapshot.nodes if type(node.value) is backends.Backend)
+    return (
+        any(each.device.runs_python for each in used) or getattr(chosen := devices.chosen(), "name", chosen) == "debug"
+    )
+
+
+def _tried(snapshot: Snapshot) -> Recording:
+    """A recording whose changes to arrays and objects are then undone."""
+    arrays = [(array, array.copy()) for array in snapshot.arrays if is_writable(array) and not overlaps_itself(array)]
+    mutable = [
+        node for node in snapshot.nodes if node.kind in (Kind.HOLDER, Kind.LOG) or type(node.value) is holders.Variable
+    ]
+    states = [(node.value, holders.members(node.value)) for node in mutable if not holders.is_immutable(node.value)]
+    try:
+        (recorded := Recording()).make(snapshot)
+    finally:
+        for array, copy in arrays:
+            assign_to(array, copy)
+        for holder, members in states:
+            holders.restore(holder, members)
+    return recorded
+
+
+def _define(function: Callable[..., Any], options: None) -> Jitted:
+    return Jitted(function)
 
 
 def jit(function: Callable[..., Any], /) -> Jitted:
-    """Compile a function that allocates, launches kernels and uses `ka.array`. It changes only the speed."""
+    """Compile a function or method that allocates, launches kernels and uses `ka.array`. Only its speed changes.
+
+    Its Python runs on the first two calls with like arguments. Later calls replay their work, optimised as a whole.
+    """
     return Jitted(function)

@@ -1,0 +1,238 @@
+"""One call of a function under the recorder, and all that is needed to repeat it."""
+
+from __future__ import annotations
+
+import inspect
+import threading
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from ka import trees
+from ka.errors import LaunchError
+from ka.location import Location
+from ka.locks import after_fork
+from ka.memory.interop.foreign import as_array
+from ka.memory.interop.tensors import is_tensor
+from ka.program.comparison import check_same
+from ka.program.jit import eager, holders
+from ka.program.jit.constants import constant_key, contents_key
+from ka.program.jit.effects import Effects, Update, is_array, is_number, is_same, watched_members
+from ka.program.jit.holders import Key, Members
+from ka.program.jit.matching import known_nodes
+from ka.program.jit.snapshot import Kind, Snapshot
+from ka.program.numbers import NumberTrace
+from ka.program.recorder import ProgramRecorder
+from ka.reads import MISSING
+from ka.tracebacks import calling_line, line_of
+
+_PATIENCE_SECONDS = 10.0
+
+
+class _Turns:
+    """Threads record one at a time, as they may share the objects that hold substitutes."""
+
+    def __init__(self) -> None:
+        self._renew()
+        after_fork(self._renew)
+
+    def _renew(self) -> None:
+        self._lock = threading.RLock()
+
+    @contextmanager
+    def taken(self) -> Iterator[bool]:
+        """False if it did not come: the function that is being recorded may be waiting for this thread."""
+        lock = self._lock
+        is_taken = lock.acquire(timeout=_PATIENCE_SECONDS)
+        try:
+            yield is_taken
+        finally:
+            if is_taken and lock._is_owned():  # type: ignore[attr-defined]
+                lock.release()
+
+    @contextmanager
+    def given_up(self) -> Iterator[None]:
+        lock = self._lock
+        if is_owned := lock._is_owned():  # type: ignore[attr-defined]
+            lock.release()
+        try:
+            yield
+        finally:
+            if is_owned:
+                lock.acquire(timeout=_PATIENCE_SECONDS)
+
+
+turns = _Turns()
+
+
+def definition_line(function: Any) -> Location | None:
+    while not hasattr(function := inspect.unwrap(function), "__code__") and hasattr(function, "func"):
+        function = function.func
+    code = getattr(function, "__code__", None)
+    return line_of(code.co_filename, code.co_firstlineno, code.co_name) if code else calling_line()
+
+
+def _is_data(value: Any) -> bool:
+    return is_number(value) or is_array(value) or (not holders.is_holder(value) and as_array(value) is not None)
+
+
+def _split(result: Any) -> tuple[list[Any], Hashable]:
+    """The numbers and arrays in it, and all the rest."""
+    if result is None or _is_data(result):
+        return [result] * (result is not None), result is None
+    leaves = list(trees.named_leaves("", result))
+    rest = tuple([(path, _is_data(leaf) or constant_key(leaf)) for path, leaf in leaves])
+    return [leaf for _, leaf in leaves if _is_data(leaf)], rest
+
+
+class EagerCall:
+    """A call of a `ka.eager` function in a replay. The members that it rebinds count among its results."""
+
+    def __init__(self, update: Update, watched: dict[int, frozenset[str] | None]) -> None:
+        self.update, self.watched = update, watched
+        self.location = calling_line()
+        self.rebound: list[tuple[int, Key]] = []
+        self.rest: Hashable = None
+        self.first: Callable[[list[Any]], list[Any]] | None = None  # makes the call that is recorded
+
+    def run(self, known: list[Any], function: Any, args: Any, kwargs: Any) -> tuple[Any, dict[tuple[int, Key], Any]]:
+        """The result, and the members that it replaced."""
+        before = [watched_members(known[position], names) for position, names in self.watched.items()]
+        result, replaced = function(*args, **dict(kwargs)), {}
+        for position, old in zip(self.watched, before):
+            new: Members = holders.members(known[position])
+            for key, value in old.items():
+                if (now := new.get(key, MISSING)) is not value and not is_same(value, now):
+                    replaced[position, key] = now
+        return result, replaced
+
+    def __call__(self, values: list[Any], known: list[Any] | None) -> list[Any]:
+        if known is None:
+            assert self.first
+            return self.first(values)
+        result, replaced = self.run(known, *self.update.apply(known, values))
+        for position in self.update.arrays:  # or a loop would keep those of every step
+            known[position] = None
+        leaves, rest = _split(result)
+        if rest != self.rest:
+            raise LaunchError(
+                "this ka.eager function returned something else than when it was recorded. Return None, or numbers "
+                "and arrays of the same shapes each time.",
+                self.location,
+            )
+        for position, key in replaced.keys() - self.rebound:
+            name = getattr(known[position], "name", None) if type(known[position]) is holders.Variable else key[1]
+            raise LaunchError(
+                f"this ka.eager function changed {'a closure value' if name == 'cell_contents' else repr(name)}, which "
+                "the jitted function uses too, in a way that was not recorded. Return the new value, and assign it in "
+                "the jitted function.",
+                self.location,
+            )
+        return leaves + [holders.members(known[position]).get(key) for position, key in self.rebound]
+
+
+class Recording:
+    """It holds none of the call's arrays. `varying` has the paths of what should have been traced and was not."""
+
+    def __init__(self) -> None:
+        self.trace = NumberTrace()
+        self.varying: set[str] = set()
+        self.is_repeatable = True
+        self._calls: list[EagerCall] = []
+
+    def make(self, snapshot: Snapshot) -> Any:
+        """Call the function, and return its result."""
+        self._effects = effects = Effects(snapshot)
+        self._recorder = ProgramRecorder(snapshot.arrays, self.trace)
+        tables = {node: contents_key(node.value) for node in snapshot.nodes if node.kind is Kind.TABLE}
+        outer, result = eager.thread.current, None
+        try:
+            try:
+                eager.thread.current = self
+                function, args, kwargs = effects.substitute(self.trace)
+                result = self._recorder.run(lambda: function(*args, **kwargs))
+            finally:
+                eager.thread.current = outer
+                self.update, seen = effects.update(result)  # which also finds the new holders
+                effects.convert(effects.plain, effects.log_lengths())
+            self.program = self._recorder.finish(seen)
+        finally:
+            self.trace.close()
+            del self._effects, self._recorder
+        written = [snapshot.array_nodes[position] for position in self.program.written]
+        changed = [node for node, contents in tables.items() if node in written or contents_key(node.value) != contents]
+        for node in changed:
+            if node.array is None:
+                raise LaunchError(
+                    f"ka.jit cannot repeat the change to {snapshot.path(node)}. Make it in a ka.eager function.",
+                    definition_line(function),
+                )
+        self.is_repeatable = not changed
+        self.varying = set(map(snapshot.path, [*changed, *effects.changed_numbers()]))
+        self.tensors = [n for n, node in enumerate(known_nodes(snapshot)) if node in written and is_tensor(node.value)]
+        return holders.converted(result, effects.plain)
+
+    def call_eager(self, *call: Any) -> Any:
+        """`call` is the function, its args and the items of its kwargs."""
+        effects, outcome = self._effects, []
+        update, given = effects.update(call)
+        step = EagerCall(update, {position: effects.watched.get(position) for position in effects.states})
+
+        def first(values: list[Any]) -> list[Any]:
+            others = {id(leaf): value for leaf, value in zip(given, values) if is_number(leaf)}
+
+            def plain(value: Any) -> Any:
+                return others[id(value)] if id(value) in others else effects.plain(value)
+
+            changes = effects.convert(plain, effects.log_lengths())
+            try:
+                with turns.given_up():
+                    result, replaced = step.run(effects.known, *holders.converted(call, plain))
+            finally:
+                for holder, key, old, new in changes:
+                    if holders.members(holder).get(key) is new:
+                        holders.put(holder, key, old)
+            outcome.append(result)
+            leaves, step.rest = _split(result)
+            step.rebound = [place for place, value in replaced.items() if _is_data(value)]
+            return leaves + [replaced[place] for place in step.rebound]
+
+        step.first = first
+        try:
+            results = iter(self._recorder.host_step(step, given, is_eager=True))
+        finally:
+            step.first = None
+        result = trees.map_leaves(lambda leaf: next(results) if _is_data(leaf) else leaf, outcome[0])
+        for (position, key), value in zip(step.rebound, results):
+            holders.put(effects.known[position], key, value)
+        effects.forget(update.arrays)
+        effects.rebase()
+        self._calls.append(step)
+        return result
+
+    def check_like(self, first: Recording, function: Any) -> None:
+        """Raise unless this does what `first` did, which was given the like."""
+        try:
+            check_same(first.program, self.program)
+        except LaunchError as error:
+            raise LaunchError(error.message, error.location or definition_line(function)) from None
+        for call, other in zip(self._calls, first._calls):
+            _check_updates(call.update, other.update, "gives this ka.eager function, or stores,", call.location)
+        line = self.trace.novel_line(first.trace) or definition_line(function)
+        _check_updates(self.update, first.update, "returns or stores", line)
+
+
+def _check_updates(update: Update, first: Update, verb: str, location: Location | None) -> None:
+    if update.source.lines != first.source.lines:
+        what = "other things"
+    elif others := [a for a, b in zip(update.data, first.data) if constant_key(a) != constant_key(b)]:
+        what = f"another {type(others[0]).__name__}"
+    elif any(a[0] == b[0] and a != b for a, b in zip(update.numbers, first.numbers)):
+        what = "another number"
+    else:
+        return
+    raise LaunchError(
+        f"the jitted function {verb} {what} at each call, for no reason that ka.jit can see in its arguments. Keep "
+        "to arrays, numbers and ordinary objects that follow from those, and get the rest from a ka.eager function.",
+        location,
+    )

@@ -1,0 +1,168 @@
+"""Which calls share a recording, and what is watched."""
+
+import sys
+import types
+
+import numpy as np
+import pytest
+from jit_support import Model, axpy, counted, ramp
+
+import ka
+
+
+def add(y, x, a=1.0):
+    axpy(y, x, a, ndrange=y.shape)
+
+
+def test_other_arrays_and_numbers_replay():
+    (jitted, count), rows = counted(add), np.zeros((5, 8))
+    for n, row in enumerate(rows):
+        jitted(row, np.full(8, n + 1.0), a=float(n))
+    assert rows[:, 7].tolist() == [0, 2, 6, 12, 20] and count() == 2
+
+
+def test_shapes_layouts_and_overlap_are_told_apart():
+    def twice(y, x):
+        add(y, x.copy())
+        add(y, x.copy())
+
+    jitted = ka.jit(twice)
+    cuts = [np.s_[:4, 4:8], np.s_[:3, 4:7], np.s_[:8:2, 8:], np.s_[:4, :4], np.s_[1:5, :4], np.s_[2:6, :4]]
+    for y, x in cuts * 3:
+        given, expected = ka.backend("cpu").asarray(np.arange(12.0)), np.arange(12.0)
+        jitted(given[y], given[x])
+        for _ in range(2):
+            expected[y] += expected[x].copy()
+        assert given.tolist() == expected.tolist()
+
+
+def test_constants_and_identities_are_told_apart():
+    def tell(a, b, mode):
+        a.n += 1
+        return b.n, str(mode)
+
+    jitted = ka.jit(tell)
+    for mode in ["a", "b", None, True, ka.Static(1), ka.Static(1.0), ka.Static(0.0), ka.Static(-0.0), range(2)] * 3:
+        a, b = types.SimpleNamespace(n=0), types.SimpleNamespace(n=0)
+        a.other, b.other = a, b
+        assert (jitted(a, b, mode), jitted(b, b, mode)) == ((0, str(mode)), (1, str(mode)))
+
+
+def test_a_lambda_that_is_made_again_replays():
+    jitted, count = counted(lambda function, x: function(x))
+    for scale in (1.0, 1.0, 1.0, 1.0, 3.0):
+        jitted(lambda x: add(x, ramp_of_ones, scale), x := ramp())  # noqa: B023
+        assert float(x[0]) == scale
+    assert count() == 3
+
+
+ramp_of_ones = np.ones(8)
+SCALE, FORCING, TABLE, CALLS, LOG = 1.0, None, np.array([1.0, 2.0]), 0, []
+config = types.ModuleType("config")
+config.settings = {"dt": 1.0}
+
+
+class Physics:
+    rate = 1.0
+
+    def factor(self, bias=0.0):
+        return self.rate + bias
+
+
+@ka.kernel
+def scale_by_global(y):
+    y[ka.global_id()] *= SCALE
+
+
+def forced(physics):
+    y = FORCING.copy()
+    add(y, FORCING, config.settings["dt"] * physics.factor() * TABLE[1])
+    scale_by_global(y, ndrange=8)
+    return y
+
+
+def test_whatever_the_code_names_is_watched(monkeypatch):
+    module = sys.modules[__name__]
+    monkeypatch.setattr(module, "FORCING", ramp(1))
+    monkeypatch.setattr(module, "TABLE", TABLE.copy())
+    jitted, count = counted(forced)
+    changes = [
+        (lambda: None, 2),
+        (lambda: monkeypatch.setattr(module, "FORCING", ramp(5)), 0),
+        (lambda: monkeypatch.setattr(module, "SCALE", 2.0), 2),
+        (lambda: monkeypatch.setitem(config.settings, "dt", 3.0), 2),
+        (lambda: monkeypatch.setattr(Physics, "rate", 4.0), 2),
+        (lambda: monkeypatch.setattr(Physics.factor, "__defaults__", (1.0,)), 2),
+        (lambda: monkeypatch.setattr(Physics, "factor", lambda self: 7.0), 2),
+        (lambda: TABLE.fill(9.0), 2),
+    ]
+    for change, runs in changes:
+        before = count()
+        change()
+        for _ in range(3):
+            assert jitted(Physics()).tolist() == forced(Physics()).tolist()
+        assert count() - before == runs
+
+
+def test_globals_and_closure_values_end_as_the_function_leaves_them(monkeypatch):
+    monkeypatch.setitem(globals(), "CALLS", 0)
+    monkeypatch.setitem(globals(), "LOG", [])
+    model, expected, total = Model(), Model(), 0.0
+
+    def step():
+        global CALLS
+        nonlocal total
+        model.step(0.5)
+        CALLS, total = CALLS + 1, total + model.time
+        LOG.append(CALLS)
+
+    jitted, count = counted(step)
+    for _ in range(6):
+        jitted()
+        expected.step(0.5)
+    assert (CALLS, total, LOG, count()) == (6, 10.5, [1, 2, 3, 4, 5, 6], 2)
+    assert model.u.tolist() == expected.u.tolist()
+
+
+def test_watched_items_and_numpy_arrays_that_change_are_traced_from_then_on():
+    state, field = {"t": 0.0}, np.zeros(8)
+
+    def step():
+        state["t"] += 1
+        field[...] = 0.0
+        add(field, ramp_of_ones, state["t"])
+
+    jitted, count = counted(step)
+    for n in range(1, 7):
+        jitted()
+        assert (state["t"], field[3]) == (n, n)
+    assert count() == 3
+
+
+def test_the_default_backend_is_part_of_the_call(ka_backend):
+    jitted = ka.jit(lambda: ka.backend().zeros(8))
+    for backend in [ka.backend("cpu")] * 3 + [ka_backend] * 3:
+        with backend:
+            assert jitted().backend is backend
+
+
+def test_a_branch_on_a_number_has_a_recording_for_each_way():
+    jitted, count = counted(lambda n: n + 1 if n % 2 else -n)
+    assert [jitted(n) for n in range(8)] == [0, 2, -2, 4, -4, 6, -6, 8] and count() == 4
+
+
+def test_the_32nd_recording_warns_with_the_line():
+    @ka.jit
+    def needs_value(n):
+        return len(range(n))
+
+    assert [needs_value(n) for n in range(31)] == list(range(31))
+    with pytest.warns(UserWarning, match=r"(?s)32 times.*len\(range\(n\)\)"):
+        needs_value(31)
+
+
+def test_the_32nd_recording_names_what_keeps_changing():
+    jitted = ka.jit(lambda model: None)
+    with pytest.warns(UserWarning, match=r"args\[0\]\.u keeps changing"):
+        for n in range(32):
+            jitted(types.SimpleNamespace(u=np.zeros(n)))
