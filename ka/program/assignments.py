@@ -41,7 +41,8 @@ def assign(target: Array, value: Any, memory: MemoryMap) -> None:
         if values.size:
             current_queue(backend).upload(allocation_of(source), address_of(source), values)
     if isinstance(target, Irregular) or isinstance(source, Irregular) or not reaches(backend, source):
-        return on_host(assign_to, target, source)
+        on_host(assign_to, target, source)
+        return
     target, source = _plain(target), _plain(source)
     if overlap.shares(target, source):
         source = source.copy()

@@ -6,6 +6,7 @@ from collections.abc import Hashable, Iterator
 from typing import Any
 
 from ka.errors import LaunchError
+from ka.location import Location
 from ka.program.numbers import fingerprint
 from ka.program.record import BufferView, Entry, LaunchEntry, ProgramBuffer
 from ka.program.segments import ArrayRecipe, HostStep, Program, Work, views_of
@@ -43,23 +44,27 @@ class _Names:
         return type(entry), *views
 
 
-def _first_difference(first: Work, second: Work) -> Iterator[tuple[Work, int]]:
+def _differences(first: Work, second: Work) -> Iterator[Location | None]:
     cached = {allocation.stamp for allocation in second.memory.fixed.values()} & first.memory.own.keys()
-    before = map(_Names(first, cached).of_entry, first.entries)
-    for n, name in enumerate(map(_Names(second, cached).of_entry, second.entries)):
+    old, new = _Names(first, cached), _Names(second, cached)
+    before = map(old.of_entry, first.entries)
+    for n, name in enumerate(map(new.of_entry, second.entries)):
         if not (name in before if cached else name == next(before, None)):  # `in` skips the work that filled a cache
-            yield second, n
+            yield second.lines[n]()
     if not cached and len(first.entries) > len(second.entries):
-        yield first, len(second.entries)
+        yield first.lines[len(second.entries)]()
+    seen = [new.of_value(each) for each in second.seen if type(each) is ArrayRecipe]
+    if not {*seen} <= {old.of_value(each) for each in first.seen if type(each) is ArrayRecipe}:
+        yield None
 
 
 def check_same(first: Program, second: Program) -> None:
     """The first may also have filled caches with arrays that the second only uses."""
     if first.is_replayable and second.is_replayable:
-        for work, position in _first_difference(first.work, second.work):
+        for location in _differences(first.work, second.work):
             raise LaunchError(
                 "this did different work in the first two calls of the jitted function, for no reason in their "
                 "arguments. It may depend on np.random, the time, or state that ka.jit cannot see. Pass that value as "
                 "an argument, draw it with ka.array.random, or get it from a function marked with ka.eager.",
-                work.lines[position](),
+                location,
             )

@@ -174,7 +174,7 @@ class MemoryMap:
             return buffer.view(array)
         backend, allocation = array.backend, allocation_of(array)
         if not array.size:
-            return self._buffer(backend, 0, 1).view(array)._replace(offset=0)
+            return self.outline(array)
         low, high = allocation.address, allocation.address + allocation.nbytes
         if not self._is_foreign(array):
             self.fixed[buffer := self._add_region(backend, low, high, _forever)] = allocation
@@ -190,6 +190,10 @@ class MemoryMap:
             return self._snapshot(array, low, high).view(array)._replace(offset=address_of(array) - low)
         self.check_writable(array)
         return self.adopt(array)
+
+    def outline(self, array: Array) -> BufferView:
+        """For an array whose elements are never touched, and may have been freed."""
+        return BufferView(self._buffer(array.backend, 0, 1), 0, array.shape, array.strides, array.dtype)
 
     def adopt(self, array: Array) -> BufferView:
         """Give a constant a buffer of its own, which starts each replay with its contents."""

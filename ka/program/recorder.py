@@ -163,9 +163,12 @@ class ProgramRecorder(Recorder):
         if self._is_interpreted(queue):
             return False
         if all(ranges):
-            view = self._memory.view
-            written = {n: view(arrays[n], True) for n in overload.writes}  # first, as that may give it a buffer
-            views = [written.get(n) or view(array) for n, array in enumerate(arrays)]
+            memory, reads = self._memory, overload.reads
+            written = {n: memory.view(arrays[n], True) for n in overload.writes}  # first, as it may make a buffer
+            views = [
+                written.get(n) or (memory.view(array) if n in reads else memory.outline(array))
+                for n, array in enumerate(arrays)
+            ]
             self._add(LaunchEntry(overload, ranges, views, [*map(primal, scalars)], workgroup))
             with under(self.below):
                 submit(launch)
@@ -276,7 +279,7 @@ class ProgramRecorder(Recorder):
             return function(*args)
         given: list[Any] = []
         form = _hollow(tuple(args), given)
-        forms = []
+        forms: list[Any] = []
 
         def call(values: list[Any], context: Any) -> list[Any]:
             results: list[Any] = []

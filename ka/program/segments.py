@@ -256,6 +256,10 @@ class Program:
             bound.update(dict.fromkeys(new))
         return _Plan(parts, trace.compile(*[stage.wanted for stage in stages]), seen)
 
+    def holds(self, numbers: Sequence[Any]) -> bool:
+        """Whether the guards on the arguments' numbers hold."""
+        return self._plan.stages[0](numbers, {}) is not None
+
     def run(self, arrays: Sequence[Array], numbers: Sequence[Any], context: Any = None) -> list[Any] | None:
         """The arrays and numbers that are seen. None, before any work, if the recording does not stand for these."""
         parts, stages, seen = self._plan
