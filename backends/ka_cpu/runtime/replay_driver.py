@@ -209,7 +209,7 @@ def _end_trial(table: int) -> None:
     set_word(times, mode, min(taken, earlier + earlier // 8) if earlier else taken)
     trials, faster = word(table, ReplayWords.TRIALS) + 1, word(times, 1) < word(times, 0)
     is_due = trials >= 8 and not trials & (trials - 1)
-    set_word(table, ReplayWords.MODE, trials & 1 if trials < 3 else faster ^ is_due)  # the first trial was cold
+    set_word(table, ReplayWords.MODE, trials == 2 if trials < 3 else faster ^ is_due)  # the first trial was cold
     set_word(table, ReplayWords.TRIALS, trials)
     set_word(table, ReplayWords.TRIAL_RUNS, 0)
     set_word(table, ReplayWords.TRIAL_TIME, 0)
