@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple, TypeAlias
@@ -27,6 +28,15 @@ _MAX_DEPTH = 8  # of the `and`, `or` and `not` that are followed
 _MAX_FACTS = 64
 
 
+class Add(NamedTuple):
+    """Each item adds once, to the cell `origin + (position + turn) % size` on each axis of the range."""
+
+    op: Op  # an atomic, or the store of the cell's old value and the shares
+    shares: tuple[tuple[Value, bool], ...]  # and whether each is subtracted
+    origin: tuple[int, ...]
+    turn: tuple[int, ...]
+
+
 class Footprint(NamedTuple):
     reads: bool = False  # the contents from before the launch may matter
     writes: bool = False
@@ -40,6 +50,7 @@ class Footprint(NamedTuple):
     visited: Box | None = None
     stored: Value | None = None  # by its only write, which covers `box`
     copied: Memory | None = None  # `stored` is a load from this, at the same indices
+    adds: tuple[Add, ...] = ()  # if those are all that is done to it
 
 
 class _Access(NamedTuple):
@@ -56,9 +67,12 @@ class Footprints:
 
     def __init__(self, kernel: Kernel) -> None:
         self.kernel = kernel
-        self.used = kernel.body.used_values()
+        ops = list(kernel.body.walk())
+        self.used = Counter(
+            value for op in ops for values in (op.args, *(b.yields for b in op.blocks)) for value in values
+        )
         needed = Slice(kernel)
-        for op in kernel.body.walk():
+        for op in ops:
             needed.add(op.indices if op.memory else op.args[:1] if op.name in ("check", "if", "for") else ())
         self.needed = {op for op in needed.ops if op.name in PURE and not op.result.type.is_float}
         self.decisive = [n for n, each in enumerate(kernel.scalars) if each in needed.values and not each.type.is_float]
@@ -93,6 +107,8 @@ class _Walk:
         self._ids: dict[tuple[str, int], Form] = {}
         self._positions: set[Value] = set()
         self._is_padded = False
+        self._sizes = list(map(len, ranges))
+        self._remainders: dict[Form, tuple[Form, int]] = {}
         for number, ids in enumerate(ranges):
             self._add_axis(number, len(ids))
         self._counters = set(self._positions)  # atoms that take every value of their intervals
@@ -197,7 +213,11 @@ class _Walk:
             found = forms[0] * forms[1].constant if forms[0].terms else forms[1] * forms[0].constant
         elif op.name == "mod" and not forms[1].terms and forms[1].constant > 0:
             low, high = (end // forms[1].constant for end in self._interval(forms[0]))
-            found = forms[0] - low * forms[1].constant if low == high else None
+            if low != high:
+                remainder = self._atom((0, forms[1].constant - 1))
+                self._remainders[remainder] = forms[0], forms[1].constant
+                return remainder
+            found = forms[0] - low * forms[1].constant
         if found is None:
             limits = intervals.of_result(op.name, [self._interval(form) for form in forms], value.type)
             return self._atom(limits or (least, greatest))
@@ -268,7 +288,7 @@ class _Walk:
             return Footprint()
         cells = self._cells(accesses)
         writes = [each for each in accesses if each.op.name in WRITES]
-        seen = {each.op for each in accesses if not self._used.isdisjoint(each.op.results)}
+        seen = {each.op for each in accesses if any(map(self._used.get, each.op.results))}
         reads = any(each.op.name != "store" for each in ([cell[0] for cell in cells] or accesses))
         rereads = bool(writes and seen)
         if cells and not any(each.is_repeated for each in accesses):
@@ -288,7 +308,44 @@ class _Walk:
             visited=box if _tiled([cell[0].box for cell in cells if self._fills(cell[0])]) == box else None,
             stored=stored,
             copied=self._origin(stored, writes[0].indices) if stored else None,
+            adds=self._adds(accesses, cells),
         )
+
+    def _adds(self, accesses: list[_Access], cells: list[list[_Access]]) -> tuple[Add, ...]:
+        if self._is_padded or any(len(each.blocks) > 1 or len(each.indices) != len(self._sizes) for each in accesses):
+            return ()
+        found: list[tuple[_Access, list[tuple[Value, bool]] | None]] = []
+        if all(each.op.attr == "add" and not self._used[each.op.result] for each in accesses):
+            found = [(each, [(each.op.args[-1], False)]) for each in accesses]
+        elif all([each.op.name for each in cell] == ["load", "store"] for cell in cells):
+            found = [(store, self._shares(store.op.args[-1], load.op.result)) for load, store in cells]
+        adds = []
+        for access, shares in found:
+            places = [place for axis, index in enumerate(access.indices) if (place := self._place(axis, index))]
+            if not shares or len(places) < len(self._sizes):
+                return ()
+            adds.append(Add(access.op, tuple(shares), *zip(*places)))
+        return tuple(adds)
+
+    def _shares(self, total: Value, old: Value, depth: int = _MAX_DEPTH) -> list[tuple[Value, bool]] | None:
+        """What is added to `old` to make `total`, if nothing else sees either."""
+        op = total.op
+        if self._used[total] != 1 or op is None or not depth:
+            return None
+        if total is old:
+            return []
+        for rest, share in {"add": (op.args, op.args[::-1]), "sub": (op.args,)}.get(op.name, ()):
+            if (shares := self._shares(rest, old, depth - 1)) is not None:
+                return [*shares, (share, op.name == "sub")]
+        return None
+
+    def _place(self, axis: int, index: Form) -> tuple[int, int] | None:
+        """The origin and the turn."""
+        position, size = self._ids["position", axis], self._sizes[axis]
+        if index.terms == position.terms:
+            return index.constant, 0
+        inner, modulus = self._remainders.get(index - index.constant, (index, 0))
+        return (index.constant, inner.constant % size) if modulus == size and inner.terms == position.terms else None
 
     def _origin(self, value: Value, indices: tuple[Form, ...]) -> Memory | None:
         load = value.op

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable
 
 from ka.program.record import BufferView, CopyEntry, Entry, FillEntry, LaunchEntry, ProgramBuffer, Record
@@ -30,3 +31,9 @@ def with_views(entry: Entry, change: Callable[[BufferView], BufferView]) -> Entr
 
 def moved(view: BufferView, buffer: ProgramBuffer, shift: int = 0) -> BufferView:
     return BufferView(buffer, view.offset + shift, *view[2:])
+
+
+def temporary_like(buffer: ProgramBuffer, nbytes: int) -> ProgramBuffer:
+    new = copy.copy(buffer)
+    new.nbytes = nbytes
+    return new

@@ -26,20 +26,24 @@ class Fact:
     holds: bool = True
 
 
+def copies_in(entry: Entry, done: Effects) -> list[tuple[Use, Use]]:
+    """The target and the source of each whole view that the entry copies from one that it leaves alone."""
+    if not isinstance(entry, LaunchEntry):
+        return [(done.uses[0], done.uses[1])] if isinstance(entry, CopyEntry) else []
+    found = []
+    for target in done.uses:
+        if target.footprint.copied and target.covers == target.whole and is_distinct(target.view):
+            source = done.uses[entry.overload.prepared().arrays.index(target.footprint.copied)]
+            others = [use for use in done.uses if use.writes and use is not target]
+            if source.view.buffer is not target.view.buffer and source.view[2::2] == target.view[2::2]:  # shape, dtype
+                if not any(clashes(use, source) or clashes(use, target) for use in others):
+                    found.append((target, source))
+    return found
+
+
 def copy_in(entry: Entry, done: Effects) -> tuple[Use, Use] | None:
-    """The target and the source, if all that the entry does is to copy one whole view to another."""
-    if done.reports or len(done.uses) != 2:
-        return None
-    target, source = done.uses if done.uses[0].writes else done.uses[::-1]
-    if isinstance(entry, CopyEntry):
-        return target, source
-    is_copy = target.footprint.copied and not source.writes and target.view.buffer is not source.view.buffer
-    if is_copy and target.view.shape == source.view.shape and target.view.dtype == source.view.dtype:
-        assert isinstance(entry, LaunchEntry)
-        is_whole = target.covers == target.whole and is_distinct(target.view)
-        if is_whole and target.footprint.copied is entry.overload.prepared().arrays[source is done.uses[1]]:
-            return target, source
-    return None
+    """Likewise, if one copy is all that it does."""
+    return next(iter(copies_in(entry, done)), None) if len(done.uses) == 2 else None
 
 
 def is_distinct(view: BufferView) -> bool:
@@ -89,12 +93,12 @@ class Known:
             self._overwrite(use.view.buffer, use.region)
         if isinstance(entry, FillEntry):
             _add(self._about[entry.target.buffer], Fact(entry.target, written[0].region, ZEROS))
-        elif copy := copy_in(entry, done):
-            if self._is_worth_forwarding(*copy):
-                fact = Fact(copy[0].view, copy[0].whole, copy[1])
-                _add(self._about[copy[0].view.buffer], fact)
-                _add(self._copies[copy[1].view.buffer], fact)
-        elif isinstance(entry, LaunchEntry):
+        for target, source in copies_in(entry, done):
+            if self._is_worth_forwarding(target, source):
+                fact = Fact(target.view, target.whole, source)
+                _add(self._about[target.view.buffer], fact)
+                _add(self._copies[source.view.buffer], fact)
+        if isinstance(entry, LaunchEntry):
             for use in written:
                 if use.covers and (uniform := _uniform(entry, use)) and is_distinct(use.view):
                     if not any(other is not use and clashes(other, use) for other in written):

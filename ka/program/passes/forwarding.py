@@ -6,12 +6,11 @@ copied gets a new buffer when it is next overwritten, which leaves the old one t
 
 from __future__ import annotations
 
-import copy
 from dataclasses import replace
 
 from ka.program.effects import Effects, Use, bytes_of, effects
 from ka.program.passes.arguments import trim_arguments
-from ka.program.passes.buffers import is_editable, moved, seen, with_views
+from ka.program.passes.buffers import is_editable, moved, seen, temporary_like, with_views
 from ka.program.passes.contents import Known, clashes, copy_in, is_distinct
 from ka.program.passes.editing import ZEROS, Contents, with_contents
 from ka.program.record import BufferView, CopyEntry, Entry, FillEntry, LaunchEntry, ProgramBuffer, Record
@@ -55,7 +54,7 @@ class _Forwarding:
         buffer = view.buffer
         if overwritten != row(0, buffer.nbytes) or buffer in self._seen or not self._known.is_copied(buffer):
             return view
-        successor = copy.copy(buffer)
+        successor = temporary_like(buffer, buffer.nbytes)
         original = self._originals[successor] = self._originals.get(buffer, buffer)
         self._successors[original] = successor
         return moved(view, successor)
@@ -124,5 +123,5 @@ def _visits_all(use: Use) -> bool:
 
 
 def _is_rewritten(use: Use) -> bool:
-    """Whether an item comes back to a cell that it has written, as when an adjoint takes its seed and puts it back."""
-    return any(op.name != "load" for cell in use.footprint.cells for op in cell[:-1])
+    """Whether it has needless atomics, or comes back to a cell, as when an adjoint takes its seed and puts it back."""
+    return any(cell[-1].name == "atomic" or any(op.name != "load" for op in cell[:-1]) for cell in use.footprint.cells)

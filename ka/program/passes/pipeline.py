@@ -6,6 +6,7 @@ from ka import collector
 from ka.program.passes.dead_work import drop_dead_work
 from ka.program.passes.destinations import write_to_destinations
 from ka.program.passes.forwarding import forward_contents
+from ka.program.passes.gathering import gather_adds
 from ka.program.record import Record
 
 
@@ -17,6 +18,6 @@ def optimise(record: Record) -> Record:
 
 
 def simplify_record(record: Record) -> Record:
-    for _ in range(2):  # an adjoint is seen to be a copy once it no longer clears its seed
-        record = drop_dead_work(forward_contents(record))
+    record = gather_adds(drop_dead_work(forward_contents(record)))
+    record = drop_dead_work(forward_contents(record))  # an adjoint is seen to be a copy once it does not clear its seed
     return write_to_destinations(record)

@@ -48,6 +48,14 @@ def pick(y, x):
     y[i] = x[int(x[i])]
 
 
+@ka.kernel
+def spread(y, x):
+    i = ka.global_id()
+    y[(i + 1) % len(y)] += x[i]
+    y[(i - 2) % len(y)] -= 2 * x[i]
+    y[i] += 3 * x[i]
+
+
 def clear(array):
     current_queue(CPU).clear(allocation_of(array), array._address, array.nbytes)
     return array
@@ -92,7 +100,7 @@ def optimised(program, inputs=2, scale=1.0):
     record = record_of(program, inputs)
     result, values = simplify_record(record), scale * np.random.default_rng(0).random((inputs, N))
     (found, fault), (expected, expected_fault) = outcome(result, values), outcome(record, values)
-    np.testing.assert_allclose(found, expected, rtol=1e-14, err_msg=f"{show(record)}\n\n{show(result)}")
+    np.testing.assert_allclose(found, expected, rtol=1e-13, atol=1e-13, err_msg=f"{show(record)}\n\n{show(result)}")
     assert fault == expected_fault
     return result
 
@@ -211,6 +219,28 @@ def test_a_gradient_keeps_no_copy_and_clears_no_seed():
     )
 
 
+def has_atomics(record):
+    launches = [entry for entry in record.entries if not isinstance(entry, CopyEntry | FillEntry)]
+    return any("atomic" in entry.overload.prepared().body.op_names() for entry in launches)
+
+
+@pytest.mark.parametrize("size", [N, N - 1])
+def test_a_periodic_scatter_becomes_a_gather_if_it_goes_all_the_way_round(size):
+    record = optimised(lambda y, x: spread(y, x, ndrange=size))
+    assert has_atomics(record) == (size < N)
+
+
+def test_adds_to_shifted_slices_are_gathered_before_they_are_read():
+    def program(y, x):
+        total = clear(new()).reshape(3, 4)
+        for j, i in [(0, 0), (1, 1), (0, 1), (1, 0), (0, 1)]:
+            window = total[j : j + 2, i : i + 3]
+            window += x[:6].reshape(2, 3)
+        smooth(y, total.reshape(N), ndrange=N)
+
+    assert kinds(optimised(program))[-2:] == ["gather", "smooth"]
+
+
 def test_the_listing_names_launches_and_buffers():
     text = show(optimised(lambda x: [xp.sin(x[::-1])], inputs=1))
     assert text.splitlines() == [
@@ -225,7 +255,7 @@ def test_random_programs(seed):
     def program(*inputs):
         rng = np.random.default_rng(seed)
         arrays = [*inputs, *[copy(new(), inputs[0]) for _ in range(3)]]
-        for kind in rng.integers(7, size=14):
+        for kind in rng.integers(9, size=14):
             part = [slice(None), slice(None), slice(None), slice(0, N // 2), slice(N // 2, N)][rng.integers(5)]
             y, x = (arrays[n][part] for n in rng.permutation(len(arrays))[:2])
             size = len(y) - (rng.random() < 0.1)
@@ -237,6 +267,11 @@ def test_random_programs(seed):
                 add(y, x, 0.5, ndrange=size)
             elif kind == 5:
                 smooth(y, x, ndrange=size)
+            elif kind == 6:
+                spread(y, x, ndrange=size)
+            elif kind == 7:
+                for start in rng.integers(3, size=3):
+                    add(y[start : len(y) - 2 + start], x[1:-1], 0.5, ndrange=len(y) - 2)
             else:
                 put(y, float(rng.integers(2)), ndrange=size)
         return [copy(new(), arrays[-1]), arrays[-2]]
