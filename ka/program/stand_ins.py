@@ -16,7 +16,7 @@ from ka.device import recording
 from ka.errors import LaunchError
 from ka.memory import backends
 from ka.memory.arrays import Array
-from ka.memory.interop.foreign import Borrowed, Irregular, borrow
+from ka.memory.interop.foreign import Borrowed, BorrowedScalar, Irregular, borrow
 from ka.memory.operations import operations
 from ka.memory.operators import Operators
 from ka.memory.views import address_of, allocation_of, as_numpy, is_writable, layout_of
@@ -56,7 +56,7 @@ class _IrregularStandIn(NumPyStandIn, Irregular):
     __slots__ = ()
 
 
-class _ScalarStandIn(NumPyStandIn):
+class _ScalarStandIn(NumPyStandIn, BorrowedScalar):
     """For a NumPy scalar, which nothing changes in place."""
 
     __slots__ = ()
