@@ -295,7 +295,7 @@ class ProgramRecorder(Recorder):
     ) -> list[Any]:
         """`function(values, context)` runs now and at each replay, with the arrays and numbers of that call."""
         if is_eager and (innermost := recording.thread.recorder):
-            innermost.before_eager([array for array in map(_array_or_none, given) if array is not None])
+            innermost.before_eager([each if (array := _array_or_none(each)) is None else array for each in given])
         return self._step(function, given, keeps_borrowed=False)
 
     def _step(

@@ -83,7 +83,7 @@ class HostStep:
             if isinstance(before, Returned):
                 self._bind(result, before, places, others)
                 others.append(result)
-            elif type(result) is before:
+            elif type(example(result)) is before:
                 found.append(result)
             elif isinstance(result, int | float | complex | np.number) and before(result) == result:
                 found.append(before(result))
@@ -211,6 +211,13 @@ class Program:
     def records(self) -> list[Record]:
         return [segment.record for part in self._plan.parts for segment in part.segments]
 
+    def segment(self, record: Record) -> Any:
+        """What runs a record. A program that is being differentiated has its own."""
+        return _Segment(record, self._has_streams)
+
+    def stages(self, wanted: list[list[Any]]) -> list[Stage]:
+        return self.work.trace.compile(*wanted)
+
     def _split(self) -> tuple[list[list[Any]], list[_Numbers], list[Any]]:
         """Each run is a host step, or entries of one backend. The numbers that vary become parameters."""
         entries, _, _, seen, _, trace = self.work
@@ -233,7 +240,7 @@ class Program:
     @cached_property
     def _plan(self) -> _Plan:
         runs, stages, seen = self._split()
-        sources, trace = self.work.sources, self.work.trace
+        sources = self.work.sources
         used = [dict.fromkeys(view.buffer for entry in run for view in views_of(entry)) for run in runs]
         used.append(dict.fromkeys(each.view.buffer for each in seen if type(each) is ArrayRecipe))
         last = {buffer: n for n, buffers in enumerate(used) for buffer in buffers}
@@ -244,7 +251,7 @@ class Program:
             new = [buffer for buffer in buffers if buffer not in bound]
             if run and not isinstance(run[0], HostStep):
                 new = [buffer for buffer in new if last[buffer] > n]
-                segments.append(_Segment(Record(_backend_of(run[0]), run, inputs, new), self._has_streams))
+                segments.append(self.segment(Record(_backend_of(run[0]), run, inputs, new)))
                 dead += [buffer for buffer in inputs if last[buffer] == n]
             else:
                 step = run[0] if run else None
@@ -254,7 +261,7 @@ class Program:
                 results = step.results if step else ()
                 new = new + [each.source.buffer for each in results if isinstance(each, Returned) and each.source]
             bound.update(dict.fromkeys(new))
-        return _Plan(parts, trace.compile(*[stage.wanted for stage in stages]), seen)
+        return _Plan(parts, self.stages([stage.wanted for stage in stages]), seen)
 
     def holds(self, numbers: Sequence[Any]) -> bool:
         """Whether the guards on the arguments' numbers hold."""

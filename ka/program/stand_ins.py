@@ -16,7 +16,7 @@ from ka.device import recording
 from ka.errors import LaunchError
 from ka.memory import backends
 from ka.memory.arrays import Array
-from ka.memory.interop.foreign import Borrowed, BorrowedScalar, Irregular, borrow
+from ka.memory.interop.foreign import Borrowed, Irregular, borrow
 from ka.memory.operations import operations
 from ka.memory.operators import Operators
 from ka.memory.views import address_of, allocation_of, as_numpy, is_writable, layout_of
@@ -24,7 +24,7 @@ from ka.tracebacks import calling_line
 
 _ASK_LAYOUT = frozenset({np.shape, np.ndim, np.size, np.result_type, np.iscomplexobj, np.isrealobj, np.can_cast})
 _RENAMED = {"concatenate": "concat", "transpose": "permute_dims", "amax": "max", "amin": "min", "around": "round"}
-_KEEP_AXES = frozenset("reshape transpose copy astype squeeze __getitem__ __copy__ __deepcopy__".split())
+_KEEP_AXES = frozenset("reshape transpose copy astype squeeze __copy__ __deepcopy__".split())
 
 
 class NumPyStandIn(Borrowed):
@@ -44,6 +44,12 @@ class NumPyStandIn(Borrowed):
             return args[0].transpose(*args[1:], *options.values())
         return _as_numpy_would(own, args, options, function.__name__.endswith("_like"))
 
+    def __getitem__(self, key: Any) -> Array:
+        found = super().__getitem__(key)
+        if allocation_of(found) is allocation_of(self):
+            return found
+        return _retyped(found, NumPyStandIn if found.shape else _ScalarStandIn)
+
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(np.ndarray, name):
             raise AttributeError(f"'numpy.ndarray' object has no attribute {name!r}")
@@ -56,7 +62,7 @@ class _IrregularStandIn(NumPyStandIn, Irregular):
     __slots__ = ()
 
 
-class _ScalarStandIn(NumPyStandIn, BorrowedScalar):
+class _ScalarStandIn(NumPyStandIn):
     """For a NumPy scalar, which nothing changes in place."""
 
     __slots__ = ()
@@ -139,9 +145,7 @@ def _method(name: str) -> Callable[..., Any]:
     function = getattr(Array, name)
 
     def method(*args: Any, **options: Any) -> Any:
-        if name == "__getitem__" and type(found := function(*args)) is Array:
-            return _retyped(found, NumPyStandIn if found.shape else _ScalarStandIn)
-        return _as_numpy_would(function, args, options, name in _KEEP_AXES)
+        return _as_numpy_would(function, args, options, name in _KEEP_AXES and type(args[0]) is not _ScalarStandIn)
 
     return method
 

@@ -10,7 +10,6 @@ import numpy as np
 
 from ka.abi.contract import Allocation
 from ka.containers import contents
-from ka.device.recording import on_host
 from ka.errors import LaunchError
 from ka.memory import geometry
 from ka.memory.arrays import DTYPES, SUPPORTED, Array, HostArray
@@ -33,20 +32,6 @@ class Irregular(Borrowed):
 
     __slots__ = ()
     _is_irregular = True
-
-
-class BorrowedScalar(Borrowed):
-    """Stands for a NumPy scalar while a jitted function is recorded."""
-
-    __slots__ = ()
-
-    def number(self) -> Any:
-        """For a kernel that takes it. The host reads it again at each replay."""
-        return on_host(_scalar_in, self)
-
-
-def _scalar_in(array: Array) -> Any:
-    return array._peek()[()]
 
 
 def _address_from_field(array: HostArray) -> int:
