@@ -20,7 +20,7 @@ _BY_VALUE = (int, str, bytes, np.dtype, PurePath, BuiltinMethodType)
 
 def constant_key(value: Any) -> Hashable:
     """Equal only for values that act alike: 1 is not like 1.0, nor 0.0 like -0.0. Most go by identity."""
-    cls = type(value)
+    cls: Any = type(value)
     if issubclass(cls, np.generic):
         return cls, value.dtype, value.tobytes()
     if issubclass(cls, _BY_VALUE) and cls.__hash__ is not None:

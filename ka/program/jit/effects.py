@@ -18,10 +18,11 @@ import numpy as np
 from ka.memory.arrays import DTYPES, Array
 from ka.program.jit import holders
 from ka.program.jit.constants import constant_key
-from ka.program.jit.holders import ATTRIBUTE, ITEM, OWN_DICT, Key, Members, Variable
+from ka.program.jit.holders import ATTRIBUTE, ITEM, OWN_DICT, Key, Members, Variable, class_of
 from ka.program.jit.matching import known_nodes
 from ka.program.jit.snapshot import LINK, Kind, Node, Snapshot
 from ka.program.jit.source import Source
+from ka.program.jit.tensors import tensor_stand_in
 from ka.program.numbers import NumberTrace, TracedNumber, fingerprint, is_traceable
 from ka.program.stand_ins import NumPyStandIn, plain, stand_in
 from ka.reads import MISSING
@@ -74,7 +75,7 @@ class Effects:
         self.states: dict[int, Members] = {}  # by position in `known`, what each mutable holder held when last seen
         self.watched: dict[int, frozenset[str] | None] = {}
         self._lengths: dict[int, int] = {}  # likewise of each log
-        self._positions: dict[int, int] = {}  # by address
+        self.positions: dict[int, int] = {}  # by address
         self._originals: dict[int, tuple[Any, Any]] = {}  # by the address of a substitute: it, and what it stands for
         self._constants = {id(node.value) for node in snapshot.nodes if node.kind is Kind.CONSTANT}
 
@@ -82,8 +83,8 @@ class Effects:
         """See Note [Substitutes]. Returns the function, args and kwargs to call."""
         made: dict[Node, Any] = {node: trace.add(node.value) for node in self.snapshot.number_nodes}
         for node in self.snapshot.array_nodes:
-            if node.kind is Kind.ARRAY and not issubclass(type(node.value), Array):
-                made[node] = stand_in(node.value) if type(node.value) is np.ndarray else node.array
+            if node.kind is Kind.ARRAY and node.array is not None and not issubclass(type(node.value), Array):
+                made[node] = stand_in(node.value) if isinstance(node.value, np.ndarray) else tensor_stand_in(node.array)
         for node in reversed(self.snapshot.nodes):
             if node.kind is Kind.HOLDER and holders.is_immutable(node.value):
                 members = [member for key, member in node.members.items() if key[0] != LINK]
@@ -103,13 +104,13 @@ class Effects:
         return [made.get(node, node.value) for node in self.snapshot.nodes[0].members.values()]
 
     def _add(self, value: Any) -> int:
-        self._positions[id(value)] = len(self.known)
+        self.positions[id(value)] = len(self.known)
         self.known.append(value)
         return len(self.known) - 1
 
     def forget(self, positions: list[int]) -> None:
         for position in positions:
-            del self._positions[id(self.known[position])]
+            del self.positions[id(self.known[position])]
             self.known[position] = None
 
     def current(self, position: int) -> Members:
@@ -197,12 +198,12 @@ class _Writer:
         return f"values[{len(self.leaves) - 1}]"
 
     def expression(self, value: Any) -> str:
-        effects, cls = self._effects, type(value)
+        effects, cls = self._effects, class_of(value)
         if is_number(value):
             self.update.numbers.append((issubclass(type(primal(value)), TracedNumber), fingerprint(value)))
             return self._leaf(value)
-        if id(value) in effects._positions:
-            return f"known[{effects._positions[id(value)]}]"
+        if id(value) in effects.positions:
+            return f"known[{effects.positions[id(value)]}]"
         if is_array(value):
             self.update.arrays.append(len(effects.known))
             return self._made(value, self._leaf(value))
@@ -223,7 +224,7 @@ class _Writer:
 
     def _new_holder(self, value: Any) -> str:
         """Empty for now, as it may be part of a cycle."""
-        effects, cls = self._effects, type(value)
+        effects, cls = self._effects, class_of(value)
         if cls is deque:
             made = f"{self._helper(deque)}((), {value.maxlen})"
         else:
@@ -233,7 +234,7 @@ class _Writer:
         effects.states[position] = state
         if (
             OWN_DICT[1] in holders.attribute_names(cls)
-            and id(own := holders.attribute(value, "__dict__")) not in effects._positions
+            and id(own := holders.attribute(value, "__dict__")) not in effects.positions
         ):
             self._made(own, f"{self._helper(holders.attribute)}({name}, '__dict__')")
             effects.states[position + 1], state[OWN_DICT] = {}, own

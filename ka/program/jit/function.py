@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 from ka.device import devices, queues, recording
+from ka.errors import Error
 from ka.memory import backends
 from ka.memory.interop.tensors import mark_written, uncompiled
 from ka.memory.overlap import overlaps_itself
@@ -17,7 +18,7 @@ from ka.program.jit.eager import Wrapper
 from ka.program.jit.matching import Matcher, matcher
 from ka.program.jit.recordings import Recording, turns
 from ka.program.jit.snapshot import Kind, Snapshot
-from ka.tracebacks import calling_line
+from ka.tracebacks import calling_line, for_user
 
 _WARNED_AT = 32
 _MAX_CASES, _MAX_RECORDINGS = 128, 256  # the latter for each case. The oldest are dropped.
@@ -65,9 +66,14 @@ class Jitted(Wrapper):
                 if not case.recordings:
                     return function(*args, **kwargs)
                 for recorded in case.recordings:
-                    if (values := recorded.program.run(arrays, numbers, known)) is not None:
-                        if recorded.tensors:
-                            mark_written([known[position] for position in recorded.tensors])
+                    if recorded.tensors and recorded.program.holds(numbers):  # first, as a fault may follow writes
+                        mark_written([known[position] for position in recorded.tensors])
+                    try:
+                        values = recorded.program.run(arrays, numbers, known)
+                    except Error as error:
+                        recorded.stop_at(error, known, numbers)
+                        raise for_user(error) from error.__cause__
+                    if values is not None:
                         return recorded.update.apply(known, values)
         with turns.taken() as is_taken:
             if is_taken and ready is self._ready:
@@ -83,7 +89,7 @@ class Jitted(Wrapper):
         if not recorded.is_repeatable:
             return result
         key, latest = (setting, snapshot.overlap, snapshot.signature), next(reversed(self._cases), None)
-        case = self._cases[key] = self._cases.pop(key, None) or _Case(setting)
+        case = self._cases[key] = self._cases.pop(key, _Case(setting))
         if len(self._cases) > _MAX_CASES:
             oldest = self._cases.pop(next(iter(self._cases)))
             self._ready = tuple([each for each in self._ready if each is not oldest])

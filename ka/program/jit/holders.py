@@ -34,6 +34,7 @@ _ATTRIBUTES: dict[type, tuple[str, ...]] = {
     classmethod: ("__func__",),
     deque: ("maxlen",),
 }
+class_of: Callable[[Any], Any] = type  # which type checkers then take to be hashable
 _IMMUTABLE = (tuple, frozenset, MethodType, partial, property, staticmethod, classmethod)
 
 
@@ -124,7 +125,7 @@ def put(holder: Any, key: Key, value: Any) -> None:
     """MISSING deletes the member."""
     kind, name = key
     if kind == ITEM:
-        base = container_base(type(holder))  # type: ignore[arg-type]
+        base = container_base(class_of(holder))
         base.__delitem__(holder, name) if value is MISSING else base.__setitem__(holder, name, value)
     elif value is not MISSING or type(holder) is Variable:
         object.__setattr__(holder, name, value)
@@ -135,7 +136,7 @@ def put(holder: Any, key: Key, value: Any) -> None:
 
 def refill(holder: Any, items: Iterable[Any]) -> None:
     """Replace all the items. Those of a dict are pairs."""
-    base = container_base(type(holder))  # type: ignore[arg-type]
+    base = container_base(class_of(holder))
     base.clear(holder)
     if issubclass(base, dict):
         for key, value in items:
@@ -184,7 +185,7 @@ def restore(holder: Any, earlier: Members) -> None:
     now = members(holder)
     if list(now) == list(earlier) and all(now[key] is value for key, value in earlier.items()):
         return
-    if base := container_base(type(holder)):  # type: ignore[arg-type]
+    if base := container_base(class_of(holder)):
         items = {name: value for (kind, name), value in earlier.items() if kind == ITEM}
         refill(holder, items.items() if issubclass(base, dict) else items.values())
     for key, value in earlier.items():

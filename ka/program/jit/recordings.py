@@ -6,10 +6,10 @@ import inspect
 import threading
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 from ka import trees
-from ka.errors import LaunchError
+from ka.errors import Error, LaunchError
 from ka.location import Location
 from ka.locks import after_fork
 from ka.memory.interop.foreign import as_array
@@ -20,9 +20,11 @@ from ka.program.jit.constants import constant_key, contents_key
 from ka.program.jit.effects import Effects, Update, is_array, is_number, is_same, watched_members
 from ka.program.jit.holders import Key, Members
 from ka.program.jit.matching import known_nodes
+from ka.program.jit.progress import Progress, ProgressRecorder
 from ka.program.jit.snapshot import Kind, Snapshot
+from ka.program.jit.tensors import TensorStandIn, refusal
 from ka.program.numbers import NumberTrace
-from ka.program.recorder import ProgramRecorder
+from ka.program.segments import HostStep
 from ka.reads import MISSING
 from ka.tracebacks import calling_line, line_of
 
@@ -138,27 +140,30 @@ class Recording:
         self.trace = NumberTrace()
         self.varying: set[str] = set()
         self.is_repeatable = True
+        self._progress = Progress()
         self._calls: list[EagerCall] = []
 
     def make(self, snapshot: Snapshot) -> Any:
         """Call the function, and return its result."""
         self._effects = effects = Effects(snapshot)
-        self._recorder = ProgramRecorder(snapshot.arrays, self.trace)
         tables = {node: contents_key(node.value) for node in snapshot.nodes if node.kind is Kind.TABLE}
         outer, result = eager.thread.current, None
         try:
             try:
                 eager.thread.current = self
                 function, args, kwargs = effects.substitute(self.trace)
+                self._recorder = ProgressRecorder(effects, self.trace, self._progress)
                 result = self._recorder.run(lambda: function(*args, **kwargs))
             finally:
                 eager.thread.current = outer
                 self.update, seen = effects.update(result)  # which also finds the new holders
                 effects.convert(effects.plain, effects.log_lengths())
+            if any(isinstance(each, TensorStandIn) for each in seen):
+                raise refusal("returning or storing a view")
             self.program = self._recorder.finish(seen)
         finally:
             self.trace.close()
-            del self._effects, self._recorder
+            self._effects = self._recorder = cast(Any, None)  # which hold the arguments
         written = [snapshot.array_nodes[position] for position in self.program.written]
         changed = [node for node, contents in tables.items() if node in written or contents_key(node.value) != contents]
         for node in changed:
@@ -175,6 +180,7 @@ class Recording:
     def call_eager(self, *call: Any) -> Any:
         """`call` is the function, its args and the items of its kwargs."""
         effects, outcome = self._effects, []
+        self._recorder.is_following = False
         update, given = effects.update(call)
         step = EagerCall(update, {position: effects.watched.get(position) for position in effects.states})
 
@@ -209,6 +215,11 @@ class Recording:
         effects.rebase()
         self._calls.append(step)
         return result
+
+    def stop_at(self, error: Error, known: list[Any], numbers: list[Any]) -> None:
+        """Leave the members as the function would, after a replay has raised this."""
+        later = [() for entry in self.program.work.entries if isinstance(entry, HostStep)]
+        self._progress.repeat(error, known, lambda wanted: self.trace.compile(wanted, *later)[0](numbers, {}))
 
     def check_like(self, first: Recording, function: Any) -> None:
         """Raise unless this does what `first` did, which was given the like."""

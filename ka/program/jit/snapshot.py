@@ -12,7 +12,7 @@ import sys
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from contextlib import suppress
 from enum import Enum, auto
-from types import FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import CellType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -256,7 +256,7 @@ class Snapshot:
     def _leave_out(self, walk: _Walk) -> None:
         """See Note [Watching by name]."""
         nodes, used = list(_reached([walk.root], lambda *_: True)), frozenset(self.names.used())
-        by_name = {node for node in nodes if type(node.value) is Variable or type(node.value) is holders.CellType}
+        by_name = {node for node in nodes if type(node.value) is Variable or type(node.value) is CellType}
         for node in nodes if not walk.is_reflective else ():
             if (own := node.members.get(OWN_DICT)) and own is not node and _is_all_users(type(node.value)):
                 by_name.add(own)
@@ -285,9 +285,9 @@ class Snapshot:
     def path(self, node: Node) -> str:
         """Much as the user would write it."""
         steps = []
-        while node.parent > 0 and type(node.value) not in (Variable, holders.CellType):
+        while node.parent > 0 and type(node.value) not in (Variable, CellType):
             parent, (kind, name) = self.nodes[node.parent], node.key
-            if type(parent.value) not in (Variable, holders.CellType) and node.key != OWN_DICT:
+            if type(parent.value) not in (Variable, CellType) and node.key != OWN_DICT:
                 steps.append(f"[{name!r}]" if kind == ITEM and parent.key != OWN_DICT else f".{name}")
             node = parent
         start = node.name if node.parent else ("function", "args", "kwargs")[node.key[1]]
@@ -305,12 +305,12 @@ def _is_all_users(cls: type) -> bool:
 
 
 def array_key(array: Array) -> Hashable:
-    return type(array), layout_of(array), is_writable(array)
+    return holders.class_of(array), layout_of(array), is_writable(array)
 
 
 def _signature(node: Node) -> Hashable:
     value, kind = node.value, node.kind
-    own: Hashable = type(value)
+    own: Hashable = holders.class_of(value)
     if type(value) is Variable:
         own = id(value.owner), value.name
     elif kind is Kind.CONSTANT:

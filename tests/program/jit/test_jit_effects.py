@@ -178,5 +178,5 @@ def test_a_fault_stops_the_changes_where_the_function_would():
 def test_what_differs_between_the_first_calls_is_refused(make):
     jitted = ka.jit(functools.partial(lambda x: (x, make())))
     first = jitted(ramp())
-    with pytest.raises(ka.LaunchError, match=r"(?s)ka\.eager.*lambda x"):
+    with pytest.raises(ka.LaunchError, match=r"(?s)ka\.eager.*test_jit_effects\.py"):
         jitted(first[0])

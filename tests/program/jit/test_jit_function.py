@@ -132,3 +132,21 @@ def test_threads_may_share_arguments():
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(work, range(4))) == [40, 41, 42, 43]
     assert [type(value) for value in shared.values()] == [np.ndarray, float] and count() == 2
+
+
+def test_tensors():
+    torch = pytest.importorskip("torch")
+
+    def step(y, x):
+        add(y[:], x)
+        y += x
+        return y
+
+    jitted, count = counted(step)
+    for n in range(4):
+        y = torch.zeros(8, dtype=torch.float64)
+        assert jitted(y, torch.full_like(y, n)) is y and y[3] == 2 * n and (n < 2 or y._version)
+    assert count() == 2
+    for unseen in (torch.sin, lambda y: y * 2, lambda y: y.mul_(2), lambda y: y[1:]):
+        with pytest.raises(ka.LaunchError, match=r"ka\.eager"):
+            ka.jit(lambda y: unseen(y))(y)  # noqa: B023
