@@ -32,14 +32,18 @@ LAYOUTS = [
 _sources = tempfile.TemporaryDirectory(prefix="ka-random-")
 
 
-def kernel_of(source):
+def module_of(source):
     descriptor, path = tempfile.mkstemp(".py", dir=_sources.name)
     os.close(descriptor)
     Path(path).write_text(source)
     spec = importlib.util.spec_from_file_location(Path(path).stem, path)
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
-    return module.kernel
+    return module
+
+
+def kernel_of(source):
+    return module_of(source).kernel
 
 
 @dataclass(frozen=True)
