@@ -26,6 +26,7 @@ from ka.launch.specialization import FixedTypes
 from ka.memory.interop.tensors import uncompiled
 from ka.signature import Options
 from ka.tracebacks import for_user
+from ka.tracked import RuntimeNumber
 
 _STAGES = ("ir", "source", "asm")
 _MAX_FORMS = 64
@@ -87,7 +88,9 @@ class Kernel(FunctionWrapper, KernelBase, CallSite):
             calls.announce_writes(call)
             calls.run(call)
             if sites.is_due(self, began) and not call.launch.backend.device.runs_python:
-                sites.add_plans(self, functools.partial(_plan, call, self._fixed, args, kwargs))
+                # No plan takes a run-time number, and a failed attempt would put off the next.
+                if not any(isinstance(scalar, RuntimeNumber) for scalar in call.launch.scalars):
+                    sites.add_plans(self, functools.partial(_plan, call, self._fixed, args, kwargs))
         except Error as error:
             raise for_user(error) from error.__cause__
 
