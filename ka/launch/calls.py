@@ -136,7 +136,8 @@ def run(call: Call) -> None:
         return
     backend = launch.backend
     if not any(
-        type(array) is Irregular or not (array.backend is backend or reaches(backend, array)) for array in launch.arrays
+        isinstance(array, Irregular) or not (array.backend is backend or reaches(backend, array))
+        for array in launch.arrays
     ):
         return _run_in_place(call, launch)
     from ka.memory.staging import Staged
