@@ -234,6 +234,7 @@ def require(check, case, backend):
         raise failure
 
 
+@pytest.mark.filterwarnings("ignore:Python needs the value of a number that came from ka.eager")
 @pytest.mark.parametrize("seed", range(FIRST, FIRST + int(COUNT or 2)))
 def test_values(ka_backend, seed):
     require(check_values, program(seed, False), ka_backend)
