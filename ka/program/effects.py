@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -42,6 +42,19 @@ class Effects(NamedTuple):
 
 
 def effects(entry: Entry) -> Effects:
+    """They are kept with the entry, so passes make new entries and change none."""
+    known: Effects | None = entry.__dict__.get("_effects")
+    if known is None:
+        known = entry.__dict__["_effects"] = _effects(entry)
+    return known
+
+
+def forget_effects(entries: Iterable[Entry]) -> None:
+    for entry in entries:
+        entry.__dict__.pop("_effects", None)
+
+
+def _effects(entry: Entry) -> Effects:
     if type(entry) is LaunchEntry:
         overload, views = entry.overload, entry.views
         decisive, summarise = overload.remembered("effects", lambda: _summariser(overload))

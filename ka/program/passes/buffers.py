@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable
+from collections.abc import Mapping
 
 from ka.program.record import BufferView, CopyEntry, Entry, FillEntry, LaunchEntry, ProgramBuffer, Record
 
@@ -21,12 +21,17 @@ def seen(record: Record) -> set[ProgramBuffer]:
     return {*record.inputs, *record.outputs, *(view.buffer for each in others for view in (*each.reads, *each.writes))}
 
 
-def with_views(entry: Entry, change: Callable[[BufferView], BufferView]) -> Entry:
-    if type(entry) is LaunchEntry:
-        return LaunchEntry(entry.overload, entry.ranges, list(map(change, entry.views)), entry.scalars, entry.workgroup)
+def with_homes(entry: Entry, homes: Mapping[ProgramBuffer, tuple[ProgramBuffer, int]]) -> Entry:
+    """With each view of those buffers in another, and so many bytes further on."""
+
+    def at_home(view: BufferView) -> BufferView:
+        return moved(view, *homes[view.buffer]) if view.buffer in homes else view
+
+    if type(entry) is LaunchEntry and not homes.keys().isdisjoint([view.buffer for view in entry.views]):
+        return LaunchEntry(entry.overload, entry.ranges, [*map(at_home, entry.views)], entry.scalars, entry.workgroup)
     if type(entry) is CopyEntry:
-        return CopyEntry(change(entry.target), change(entry.source))
-    return FillEntry(change(entry.target)) if type(entry) is FillEntry else entry
+        return CopyEntry(at_home(entry.target), at_home(entry.source))
+    return FillEntry(at_home(entry.target)) if type(entry) is FillEntry else entry
 
 
 def moved(view: BufferView, buffer: ProgramBuffer, shift: int = 0) -> BufferView:

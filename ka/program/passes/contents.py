@@ -61,6 +61,9 @@ class Known:
         self._about: defaultdict[ProgramBuffer, list[Fact]] = defaultdict(list)
         self._copies: defaultdict[ProgramBuffer, list[Fact]] = defaultdict(list)  # by source
 
+    def bears_on(self, buffers: list[ProgramBuffer]) -> bool:
+        return any(map(self._about.get, buffers)) or any(map(self._copies.get, buffers))
+
     def is_copied(self, buffer: ProgramBuffer) -> bool:
         return any(fact.holds for fact in self._copies.get(buffer, ()))
 
@@ -114,6 +117,8 @@ class Known:
         return source.view.buffer in self._seen or 2 * _span(target.whole) >= source.view.buffer.nbytes
 
     def _overwrite(self, buffer: ProgramBuffer, region: Region) -> None:
+        if not self.bears_on([buffer]):
+            return
         for fact in self._copies.get(buffer, ()):
             if fact.holds and isinstance(fact.source, Use) and meets(fact.source.whole, region):
                 fact.holds = False
@@ -125,6 +130,8 @@ class Known:
                     for start, stop in ((fact.region.start, region.start), (region.stop, fact.region.stop)):
                         if start < stop:
                             _add(facts, Fact(fact.view, row(start, stop), ZEROS))
+        for each in (facts, self._copies.get(buffer, [])):
+            each[:] = [fact for fact in each if fact.holds]
 
 
 def clashes(a: Use, b: Use) -> bool:

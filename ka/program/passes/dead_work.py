@@ -31,12 +31,14 @@ class _Needs:
         self.overwritten: list[Region] = []
 
     def includes(self, region: Region) -> bool:
-        is_read = any(meets(each, region) for each in self.read)
-        return is_read and not any(contains(each, region) for each in self.overwritten)
+        if region not in self.read and not any(meets(each, region) for each in self.read):
+            return False
+        return not (self.overwritten and any(contains(each, region) for each in self.overwritten))
 
     def add(self, region: Region) -> None:
-        self.overwritten = [each for each in self.overwritten if not meets(each, region)]
-        if not any(contains(each, region) for each in self.read):
+        if self.overwritten:
+            self.overwritten = [each for each in self.overwritten if not meets(each, region)]
+        if region not in self.read and not any(contains(each, region) for each in self.read):
             self.read.append(region)
             if len(self.read) > _MAX_REGIONS:
                 self.read = [row(min(each.start for each in self.read), max(each.stop for each in self.read))]
@@ -75,7 +77,7 @@ class _Liveness:
             entry = without_writes(entry, unread)
             uses = effects(entry).uses
         for use in uses:
-            if use.covers:
+            if use.covers and not use.reads:
                 self._needs(use).remove(use.covers)
         for use in uses:
             if use.reads:

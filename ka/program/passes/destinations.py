@@ -7,9 +7,9 @@ from collections import defaultdict
 from dataclasses import replace
 
 from ka.program.effects import Use, effects
-from ka.program.passes.buffers import moved, seen, with_views
+from ka.program.passes.buffers import seen, with_homes
 from ka.program.passes.contents import copy_in, is_bytewise
-from ka.program.record import BufferView, ProgramBuffer, Record
+from ka.program.record import ProgramBuffer, Record
 from ka.program.regions import row
 
 _ALIGNMENT = 16  # suits any element
@@ -49,14 +49,8 @@ def write_to_destinations(record: Record) -> Record:
             homes[temporary], busy[home] = (home, shift), last
             dropped.add(at)
 
-    def at_home(view: BufferView) -> BufferView:
-        return moved(view, *homes[view.buffer]) if view.buffer in homes else view
-
-    if not homes:
-        return record
-    return replace(
-        record, entries=[with_views(each, at_home) for at, each in enumerate(record.entries) if at not in dropped]
-    )
+    entries = [with_homes(entry, homes) for at, entry in enumerate(record.entries) if at not in dropped]
+    return replace(record, entries=entries)
 
 
 def _any(ordered: list[int], first: int, last: int) -> bool:

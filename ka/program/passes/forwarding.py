@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from ka.program.effects import Effects, Use, bytes_of, effects
 from ka.program.passes.arguments import trim_arguments
-from ka.program.passes.buffers import is_editable, moved, seen, temporary_like, with_views
+from ka.program.passes.buffers import is_editable, moved, seen, temporary_like, with_homes
 from ka.program.passes.contents import Known, clashes, copy_in, is_distinct
 from ka.program.passes.editing import ZEROS, Contents, with_contents
 from ka.program.record import BufferView, CopyEntry, Entry, FillEntry, LaunchEntry, ProgramBuffer, Record
@@ -26,29 +26,25 @@ class _Forwarding:
     def __init__(self, record: Record) -> None:
         self._seen = seen(record)
         self._known = Known(self._seen)
-        self._successors: dict[ProgramBuffer, ProgramBuffer] = {}  # the latest of each of the record's own buffers
+        self._successors: dict[ProgramBuffer, tuple[ProgramBuffer, int]] = {}  # the latest of the record's buffers
         self._originals: dict[ProgramBuffer, ProgramBuffer] = {}
 
     def visit(self, entry: Entry) -> Entry | None:
         if not is_editable(entry):
             self._known.forget_seen()
             return entry
-        if self._successors:
-            entry = with_views(entry, self._latest)
+        entry = with_homes(entry, self._successors)
         if isinstance(entry, LaunchEntry):
             entry = trim_arguments(entry)
         done = effects(entry)
-        if isinstance(entry, LaunchEntry) and (busy := [n for n in _owned(done) if _is_rewritten(done.uses[n])]):
+        if isinstance(entry, LaunchEntry) and (busy := _rewritten(done)):
             entry = with_contents(entry, done.uses, {n: entry.views[n] for n in busy})
             done = effects(entry)
         if (pair := copy_in(entry, done)) and (found := self._known.find(pair[1])) and found[0] == pair[0].view:
             return None  # it copies back what is there
         new = self._launch(entry, done) if isinstance(entry, LaunchEntry) else self._copy_or_fill(entry, done)
-        self._known.follow(new, done if new is entry else effects(new))
+        self._known.follow(new, effects(new))
         return new
-
-    def _latest(self, view: BufferView) -> BufferView:
-        return moved(view, self._successors[view.buffer]) if view.buffer in self._successors else view
 
     def _renewed(self, view: BufferView, overwritten: Region | None) -> BufferView:
         buffer = view.buffer
@@ -56,7 +52,7 @@ class _Forwarding:
             return view
         successor = temporary_like(buffer, buffer.nbytes)
         original = self._originals[successor] = self._originals.get(buffer, buffer)
-        self._successors[original] = successor
+        self._successors[original] = successor, 0
         return moved(view, successor)
 
     def _copy_or_fill(self, entry: Entry, done: Effects) -> Entry:
@@ -73,6 +69,8 @@ class _Forwarding:
 
     def _launch(self, entry: LaunchEntry, done: Effects) -> LaunchEntry:
         uses, views = done.uses, list(entry.views)
+        if not self._known.bears_on([view.buffer for view in views]):
+            return entry
         contents: dict[int, Contents] = {}
         owned = _owned(done)
         for n in owned:
@@ -104,6 +102,11 @@ class _Forwarding:
 def _owned(done: Effects) -> list[int]:
     uses, reports = done
     return [n for n, use in enumerate(uses) if use.writes and not reports and _is_owned(use, uses)]
+
+
+def _rewritten(done: Effects) -> list[int]:
+    busy = [n for n, use in enumerate(done.uses) if use.writes and _is_rewritten(use)]
+    return busy and [n for n in _owned(done) if n in busy]
 
 
 def _is_owned(use: Use, uses: tuple[Use, ...]) -> bool:

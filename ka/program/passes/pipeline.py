@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from ka import collector
+from ka.program.effects import forget_effects
 from ka.program.passes.dead_work import drop_dead_work
 from ka.program.passes.destinations import write_to_destinations
 from ka.program.passes.forwarding import forward_contents
@@ -13,8 +14,9 @@ from ka.program.record import Record
 def optimise(record: Record) -> Record:
     """A record with the same inputs, outputs, faults and printing. The given one is left as it is."""
     with collector.paused():
-        record = simplify_record(record)
-    return record
+        result = simplify_record(record)
+    forget_effects([*record.entries, *result.entries])
+    return result
 
 
 def simplify_record(record: Record) -> Record:
