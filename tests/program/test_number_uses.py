@@ -58,7 +58,7 @@ X = np.arange(4, dtype=np.float32)
         (filled, np.array([7.0, 6, 6, 6]), True),
         (lambda x, a: x * a + np.float32(1) * a, X * 3 + 3, True),
         (lambda x, a: np.float64(1) * a * x, np.arange(4.0) * 3, True),
-        (lambda x, a: xp.where(a > 1, xp.clip(x, 1, a), a), np.clip(X, 1, 3), True),
+        (lambda x, a: xp.where(a > 1, np.clip(x, 1, a), a), np.clip(X, 1, 3), True),
         (lambda x, a: ad.grad(lambda y: xp.sum(y * a))(x), X * 0 + 3, True),
         (lambda x, a: xp.map(lambda v: v * a, x), X * 3, False),
         (captured, X * 7 + 3, False),

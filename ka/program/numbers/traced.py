@@ -228,6 +228,8 @@ class TracedNumber(RuntimeNumber):
             return function(*map(example, args), **_all_tied(options))
         if function is np.where and len(args) == 3 and all(map(_is_number, args)):
             return applied(_where, *args)
+        if function is np.clip and len(args) == 3 and isinstance(args[0], Operators):
+            return args[0].clip(*args[1:], **options)
         if function in _PURE:
             return _called(function, *args, **options)
         return getattr(function, "_implementation", function)(*_all_tied(args), **_all_tied(options))
