@@ -97,7 +97,7 @@ class CpuDevice(Device):
     def make_replay(self, commands: Sequence[PackedCommand], stream: Stream) -> Callable[[bytes, int], int] | None:
         from ka_cpu.runtime.replay import CpuReplay
 
-        return CpuReplay(commands).run if os.name == "posix" else None
+        return CpuReplay(self, commands).run if os.name == "posix" else None
 
     def default_workgroup(self, rank: int) -> tuple[int, ...]:
         return (256,) if rank == 1 else (*[1] * (rank - 2), 16, 16)

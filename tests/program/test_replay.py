@@ -167,3 +167,31 @@ def test_live_temporaries_never_share_bytes():
             assert offsets[a] + a.nbytes <= offsets[b] or offsets[b] + b.nbytes <= offsets[a]
     peak = max(sum(each.nbytes for each, (first, last) in spans.items() if first <= n <= last) for n in range(150))
     assert max(offsets[each] + each.nbytes for each in spans) <= size <= 1.5 * peak
+
+
+@ka.kernel
+def tally(sums, least, x):
+    i = ka.global_id()
+    ka.atomic_add(sums, int(x[i]) % len(sums), x[i])
+    ka.atomic_min(least, int(x[i]) % len(least), i)
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+def test_each_threads_copies_are_merged_into_arrays_that_move(stride):
+    cpu, n = ka.backend("cpu"), 1 << 18
+
+    def function(sums, least, x):
+        for _ in range(3):
+            tally(sums[::stride], least, x, ndrange=n)
+        return []
+
+    def arrays(values):
+        return [cpu.ones(4000 * stride), cpu.asarray(np.full(50, n, np.int32), copy=True), cpu.asarray(values)]
+
+    given = [arrays(values) for values in np.random.default_rng(0).integers(0, 9000, (8, n)).astype(float)]
+    replay = Replay(record_of(cpu, function, given[0]))
+    for sums, least, x in given:
+        run(replay, [sums, least, x], [])
+        cells = x.numpy().astype(int)
+        np.testing.assert_array_equal(sums.numpy()[::stride], 1 + 3 * np.bincount(cells % 4000, cells))
+        np.testing.assert_array_equal(least.numpy(), np.unique(cells % 50, return_index=True)[1])

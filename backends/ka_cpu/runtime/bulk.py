@@ -11,9 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from ka.abi.block import BlockFormat
+from ka.abi.block import BlockFormat, axis_word
 from ka.abi.contract import Device
+from ka.abi.packed import PackedCommand
 from ka.cache import fetch_uncounted
+
+TARGET_WORD = axis_word(1)
 
 
 def _compile(device: Device, operation: Any, dtype: np.dtype[Any]) -> tuple[Any, BlockFormat]:
@@ -41,13 +44,20 @@ def _load(device: Device, operation: str, dtype: np.dtype[Any]) -> tuple[Any, Bl
     return device.load(binary), block_format
 
 
-def _run(device: Device, operation: str, to: int, count: int, rows: tuple[int, int, int], value: np.generic) -> None:
+def pack(
+    device: Device, operation: str, to: int, count: int, rows: tuple[int, int, int], value: np.generic
+) -> PackedCommand:
     """`rows` are an address, how many there are, and the bytes from one to the next."""
     (executable, block_format), (source, height, pitch) = _load(device, operation, value.dtype), rows
     target = SimpleNamespace(shape=(count,), strides=(value.itemsize,))
     arrays = target, SimpleNamespace(shape=(height, count), strides=(pitch, value.itemsize))
     block, groups = block_format.pack(0, [range(count)], [count], (to, source), arrays, [value.item()])
-    executable.launch_with_lock(block, groups, (count,))
+    return PackedCommand(executable, block, (), (), groups, (count,))
+
+
+def _run(device: Device, operation: str, to: int, count: int, rows: tuple[int, int, int], value: np.generic) -> None:
+    command: Any = pack(device, operation, to, count, rows, value)
+    command.code.launch_with_lock(command.block, command.groups, command.workgroup)
 
 
 def fill(device: Device, to: int, count: int, value: np.generic) -> None:

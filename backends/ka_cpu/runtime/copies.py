@@ -5,13 +5,15 @@ from __future__ import annotations
 import ctypes
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ka.abi.contract import Device
+from ka.abi.packed import PackedCommand
 from ka_cpu.binary import ArrayArgument, AtomicArray
 from ka_cpu.runtime import bulk
+from ka_cpu.runtime.allocator import HostBuffer
 
 _UFUNCS: dict[str, np.ufunc] = {
     "add": np.add,
@@ -81,6 +83,38 @@ class Copies:
             return bulk.merge(self._device, self._kind, target.ctypes.data, self._copies)
         with np.errstate(all="ignore"):
             ufunc(target, ufunc.reduce(self._copies, dtype=target.dtype).reshape(target.shape), out=target)
+
+
+class PackedCopies(NamedTuple):
+    """Copies for a replay, which makes and merges them in machine code."""
+
+    commands: list[PackedCommand]  # a fill for each array, then a merge for each
+    places: dict[int, range]  # by the word of an array's address: those of its copies
+    nbytes: int  # for each thread
+
+
+def pack_copies(
+    device: Device, command: PackedCommand, updates: Sequence[AtomicArray], memory: HostBuffer, threads: int
+) -> PackedCopies | None:
+    """None unless the arrays are contiguous, and all their copies fit in `memory`."""
+    words, start = memoryview(command.block).cast("q"), memory.address
+    fills, merges, places = [], [], {}
+    for update in updates:
+        assert update.reduction
+        array, dtype = update.array, np.dtype(update.array.dtype)
+        shape, strides = geometry(array, words)
+        size = math.prod(shape)
+        pitch = (size * dtype.itemsize // _APART + 2) * _APART
+        stop = start + pitch * (threads - 1)
+        has_gaps = any(shape[n] > 1 and stride != math.prod(shape[n + 1 :]) for n, stride in enumerate(strides))
+        if has_gaps or not size or dtype.itemsize < 4 or stop > memory.address + memory.nbytes:
+            return None
+        neutral, rows = dtype.type(_identity(update.reduction, dtype)), (start, threads - 1, pitch)
+        fills.append(bulk.pack(device, "fill", start, (stop - start) // dtype.itemsize, (0, 0, 0), neutral))
+        merge = bulk.pack(device, update.reduction, words[array.word] % (1 << 64), size, rows, neutral)
+        merges.append(merge._replace(patches=[(bulk.TARGET_WORD, n) for at, n in command.patches if at == array.word]))
+        places[array.word], start = range(start, stop, pitch), stop
+    return PackedCopies(fills + merges, places, (start - memory.address) // (threads - 1))
 
 
 def _view(address: int, dtype: np.dtype[Any], shape: list[int], strides: list[int]) -> np.ndarray[Any, Any]:

@@ -47,7 +47,7 @@ def work(workers: int, _counts: int, _steps: int, task: int) -> None:
     """One thread's share, with the signature that Numba calls."""
     kernel, phase, worker = word(task, TaskWords.KERNEL), word(task, TaskWords.PHASE), word(workers, 0)
     threads, flags = word(task, TaskWords.THREADS), word(task, TaskWords.FLAGS)
-    block = word(worker, WorkerWords.BLOCK) if word(worker, WorkerWords.BLOCK) else word(task, TaskWords.BLOCK)
+    block = word(task, TaskWords.BLOCK) + word(worker, WorkerWords.NUMBER) * word(task, TaskWords.BLOCK_PITCH)
     rank, box = word(kernel, KernelWords.RANK), stack(_BOX_WORDS)
     reports = word(symbols.ka_scheduler, SchedulerWords.REPORTS)
     for distance in range(threads):
@@ -78,12 +78,12 @@ def deal(first: int, stop: int, threads: int) -> None:
         set_word(_worker(number), WorkerWords.END, first + (stop - first) * (number + 1) // threads)
 
 
-def run_phase(kernel: int, phase: int, block: int, first: int, stop: int, threads: int) -> None:
+def run_phase(kernel: int, phase: int, block: int, first: int, stop: int, threads: int, block_pitch: int) -> None:
     if stop - first <= 1:  # all threads or one: OpenMP ends those that a smaller team leaves idle
         threads = 1
     deal(first, stop, threads)
     workers, counts, steps = array(_worker(0)), array(threads), array(8 * WorkerWords.WORDS)
-    task = array(kernel, phase, block, threads, word(kernel, KernelWords.FLAGS))
+    task = array(kernel, phase, block, threads, word(kernel, KernelWords.FLAGS), block_pitch)
     if threads == 1:
         work(workers, counts, steps, task)
     else:
@@ -169,7 +169,7 @@ def _launch(kernel: int, block: int) -> int:
         _run(kernel, block, box, _worker(0), word(schedule, ScheduleWords.FLAGS))
     for number in range(phases):
         phase = word(word(schedule, ScheduleWords.PHASES), number)
-        run_phase(kernel, phase, block, 0, word(phase, PhaseWords.TILES), word(schedule, ScheduleWords.THREADS))
+        run_phase(kernel, phase, block, 0, word(phase, PhaseWords.TILES), word(schedule, ScheduleWords.THREADS), 0)
     taken = nanoseconds() - began
     charge = min(taken, _USUAL_CHARGE) if taken <= word(schedule, ScheduleWords.USUAL) else taken
     set_word(schedule, ScheduleWords.BUDGET, word(schedule, ScheduleWords.BUDGET) - charge)

@@ -21,7 +21,7 @@ from ka_cpu.runtime import numba_pool
 from ka_cpu.runtime.congestion import Congestion
 from ka_cpu.runtime.scheduler import scheduler
 from ka_cpu.runtime.schedules import TileSchedules
-from ka_cpu.runtime.structs import KernelWords, PhaseWords, WorkerWords
+from ka_cpu.runtime.structs import KernelWords, PhaseWords
 
 if TYPE_CHECKING:
     from ka_cpu.runtime.tiling import Tiling
@@ -232,7 +232,7 @@ class CpuExecutable(Executable):
                     return [(phase, first), *[(later, 0) for later in phases[number + 1 :]]], spent + rest
                 stop = min(first + 1 + min(3 * done, total // 8), phase[PhaseWords.TILES])
                 began = time.perf_counter()
-                run_phase(self._words, phase, block, first, stop, 1)
+                run_phase(self._words, phase, block, first, stop, 1, 0)
                 spent += time.perf_counter() - began
                 done, first, waited = done + stop - first, stop, 0.0 if rest > _PROBED_SECONDS else waited
         return [], spent
@@ -240,23 +240,18 @@ class CpuExecutable(Executable):
     def _run_threaded(self, block: bytes, phases: list[tuple[Any, int]], threads: int, tiling: Tiling) -> float:
         """Gives the seconds spent in tiles, without those of making and merging copies."""
         scheduler.reserve(threads, self._traits.scratch_bytes)
-        private = []
-        try:
-            if tiling.copied:
-                from ka_cpu.runtime.copies import Copies
+        private, pitch = [], 0
+        start: bytes | int = block
+        if tiling.copied:
+            from ka_cpu.runtime.copies import Copies
 
-                blocks = np.frombuffer(bytearray(block * threads), np.int64).reshape(threads, -1)
-                private = [Copies(self._device, update, blocks) for update in tiling.copied]
-                start = blocks.ctypes.data
-                for number in range(threads):
-                    scheduler.workers[number][WorkerWords.BLOCK] = start + number * len(block)
-            began = time.perf_counter()
-            for phase, first in phases:
-                scheduler.driver.run_phase(self._words, phase, block, first, phase[PhaseWords.TILES], threads)
-            busy = time.perf_counter() - began
-        finally:
-            for worker in scheduler.workers if tiling.copied else ():
-                worker[WorkerWords.BLOCK] = 0
+            blocks = np.frombuffer(bytearray(block * threads), np.int64).reshape(threads, -1)
+            private = [Copies(self._device, update, blocks) for update in tiling.copied]
+            start, pitch = blocks.ctypes.data, len(block)
+        began = time.perf_counter()
+        for phase, first in phases:
+            scheduler.driver.run_phase(self._words, phase, start, first, phase[PhaseWords.TILES], threads, pitch)
+        busy = time.perf_counter() - began
         for copy in private:
             copy.merge()
         return busy

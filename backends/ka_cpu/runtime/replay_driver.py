@@ -39,7 +39,7 @@ EXPORTS = ("replay", "replay_with_lock", "move_bytes")
 SHARED_TIME, _SURELY_SHARED_TIME = 3_000, 20_000  # a launch is worth a round, in each mode
 TEAM_TIME = 10_000  # all such launches are worth entering the pool
 _DOUBTED_TIME = 10_000  # after a round this brief, one thread might do as well, and is tried now and then
-_COPYING_TIME = 200_000  # a launch is worth a copy of an array for each thread
+_COPYING_TIME = 200_000  # a launch is worth copies that Python makes for each thread
 _STALL_TIME, _SHORT_TIME, _PAUSE_TIME = 1_500_000, 5_000_000, 200_000_000  # as in `congestion`
 _TRIAL_TIME = 500_000
 _SPINS, _YIELDS, _NAP_MICROSECONDS = 1000, 3000, 50
@@ -106,6 +106,7 @@ def _run_in_rounds(row: int, team: int, workers: int) -> None:
         set_word(team, TaskWords.PHASE, phase)
         set_word(team, TaskWords.BLOCK, word(row, RowWords.BLOCK))
         set_word(team, TaskWords.FLAGS, word(plan, PlanWords.TILED_FLAGS))
+        set_word(team, TaskWords.BLOCK_PITCH, word(row, RowWords.BLOCK_PITCH))
         fetch_add(team, _ROUND, 1)
         c.work(workers, 0, 0, team)
         fetch_add(team, _ROUND, 1)
@@ -164,9 +165,19 @@ def _run_with_team(table: int, values: int, first: int) -> int:
 
 
 def _is_worth_a_round(table: int, plan: int) -> int:
-    least = _SURELY_SHARED_TIME if word(table, ReplayWords.MODE) else SHARED_TIME
-    is_tiled = word(plan, PlanWords.PHASE_COUNT) and not word(plan, PlanWords.NEEDS_COPIES)
-    return is_tiled and word(plan, PlanWords.ALONE) > least
+    copying = word(plan, PlanWords.COPYING_TIME)
+    least = _SURELY_SHARED_TIME + 4 * copying if word(table, ReplayWords.MODE) else SHARED_TIME + copying
+    return word(plan, PlanWords.PHASE_COUNT) and copying != PlanWords.BY_PYTHON and word(plan, PlanWords.ALONE) > least
+
+
+def _run_copy_rows(row: int, first: int, team: int, workers: int) -> None:
+    for number in range(first, first + word(row, RowWords.COPIED_ARRAYS)):
+        other = word(row, RowWords.COPY_ROWS) + 8 * RowWords.WORDS * number
+        _patch(other, word(team, _VALUES))
+        if _is_worth_a_round(word(team, _TABLE), word(other, RowWords.PLAN)):
+            _run_in_rounds(other, team, workers)
+        else:
+            _run_alone(other, word(workers, 0))
 
 
 def _is_worth_a_team(table: int, first: int) -> int:
@@ -190,14 +201,21 @@ def _run_rows(table: int, values: int, first: int, team: int, workers: int) -> i
         plan = word(row, RowWords.PLAN)
         if atomic_word(reports, FAULT_CLAIM) | word(reports, PRINT_USED) or not _patch(row, values):
             return number
-        if word(plan, PlanWords.NEEDS_COPIES) and word(plan, PlanWords.ALONE) > _COPYING_TIME:
+        alone = word(plan, PlanWords.ALONE)
+        if word(plan, PlanWords.COPYING_TIME) == PlanWords.BY_PYTHON and alone > _COPYING_TIME:
+            if alone < _SHORT_TIME:  # so that it is timed again some day
+                set_word(plan, PlanWords.ALONE, alone - alone // 64)
             return number
         if may_gather and _is_worth_a_round(table, plan):
             if _is_worth_a_team(table, number):
                 return _run_with_team(table, values, number)
             may_gather = False
         if team and _is_worth_a_round(table, plan):
+            _run_copy_rows(row, 0, team, workers)
+            if atomic_word(reports, FAULT_CLAIM):  # Ctrl-C may have left the copies part filled
+                return number + 1
             _run_in_rounds(row, team, workers)
+            _run_copy_rows(row, word(row, RowWords.COPIED_ARRAYS), team, workers)
         else:
             _run_alone(row, word(workers, 0))
     return word(table, ReplayWords.COUNT)

@@ -35,7 +35,7 @@ class NativeDriver:
         unused = {} if os.name == "posix" else dict.fromkeys(driver.POSIX_FUNCTIONS, state_address)
         self.state_address = state_address
         addresses = self.addresses = load_helper(driver, *driver.EXPORTS, ka_scheduler=state_address, **unused)
-        self.run_phase = ctypes.CFUNCTYPE(None, *[_POINTER] * 3, *[_WORD] * 3)(addresses["run_phase"])
+        self.run_phase = ctypes.CFUNCTYPE(None, *[_POINTER] * 3, *[_WORD] * 4)(addresses["run_phase"])
         self.entry = ctypes.CFUNCTYPE(_WORD, _POINTER, _POINTER)(addresses["entry"])
         self.interruptible_entry = ctypes.CFUNCTYPE(_WORD, *[_POINTER] * 3)(addresses["interruptible_entry"])
         self.lock = ctypes.PYFUNCTYPE(_WORD, _WORD)(addresses["lock"])
@@ -69,8 +69,6 @@ class LaunchScheduler:
         self._clear_reports()
         self._state[SchedulerWords.LOCK] = self._state[SchedulerWords.OWNER] = 0
         self.forget_threads()
-        for worker in self.workers:
-            worker[WorkerWords.BLOCK] = 0
 
     def __enter__(self) -> None:
         self._lock.acquire()

@@ -21,12 +21,9 @@ class WorkerWords:
 
     NEXT = 0
     END = 1
-    BLOCK = 2  # the thread's own argument block, or 0
-    SCRATCH = 3
-    NUMBER = 4
-    TASK = 5  # these three are for `spawn`
-    THREAD = 6
-    FUNCTION = 7
+    SCRATCH = 2
+    NUMBER = 3
+    TASK, THREAD, FUNCTION = 4, 5, 6  # for `spawn`
     IS_BUSY = 8  # in a replay: it may be at the task in hand
     WORDS = 16
 
@@ -34,7 +31,9 @@ class WorkerWords:
 class TaskWords:
     """What the threads are to run."""
 
-    KERNEL, PHASE, BLOCK, THREADS, FLAGS, WORDS = range(6)
+    KERNEL, PHASE, BLOCK, THREADS, FLAGS = range(5)
+    BLOCK_PITCH = 5  # bytes from each thread's block to the next one's
+    WORDS = 6
 
 
 class PhaseWords:
@@ -89,7 +88,9 @@ class RowWords:
 
     KERNEL, BLOCK, PLAN = 0, 1, 2
     PATCHES, PATCH_COUNT = 3, 4
-    WORDS = 5
+    # If threads have copies of arrays: a row that fills each array's copies, then one that merges each array's.
+    COPY_ROWS, COPIED_ARRAYS, BLOCK_PITCH = 5, 6, 7
+    WORDS = 8
 
 
 class PatchWords:
@@ -104,5 +105,6 @@ class PlanWords:
     ALONE = 0  # nanoseconds on one thread, as estimated and then measured
     FLAGS, TILED_FLAGS = 1, 2
     PHASES, PHASE_COUNT = 3, 4  # their addresses; with none, one thread runs the whole range
-    NEEDS_COPIES = 5  # to use threads, which is left to Python
+    COPYING_TIME = 5  # of arrays for each thread, or `BY_PYTHON`
+    BY_PYTHON = -1
     BOX = 6  # the whole range
