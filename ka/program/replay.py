@@ -72,8 +72,8 @@ class Replay:
 
         A host backend raises its first fault here: see `stop_of`. A recorder of this thread sees each entry.
         """
-        is_watched = recording.watching and any(map(recording.is_watched, inputs))
-        if is_watched or open_profiles or recording.thread.recorder:
+        others_watch = recording.watching and len(recording.watching) > recording.thread.watching
+        if (others_watch and any(map(recording.is_watched, inputs))) or open_profiles or recording.thread.recorder:
             return self._run_entries(inputs, parameters, queue, addresses)
         packed, device = self._packed, self._device
         if packed.arena_bytes > device.limits.allocation_bytes:

@@ -238,7 +238,7 @@ class CallPlanner(PlanWriter):
 
     def array(self, value: Any, number: int, unit_stride: int) -> int:
         wrapped, is_host = self.arrays[number], self.backend.device.is_host
-        if type(wrapped) is Irregular or not (
+        if isinstance(wrapped, Irregular) or not (
             wrapped.backend.device.is_host if is_host else wrapped.backend is self.backend
         ):
             raise Unplannable  # it is copied
