@@ -34,6 +34,10 @@ class _Case:
         self.recordings: tuple[Recording, ...] = ()  # none, once it has a matcher, if the function itself must run
 
 
+def _is_on() -> bool:
+    return os.environ.get("KA_JIT") != "0"
+
+
 def _setting() -> Hashable:
     """What decides, beside the arguments, where a launch goes."""
     return devices.chosen(), *queues.thread.queues.values()
@@ -54,11 +58,9 @@ class Jitted(Wrapper):
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         function = self.function
-        if os.environ.get("KA_JIT") == "0":
-            return function(*args, **kwargs)
         if recorder := recording.thread.recorder:  # that of a derivative, a graph or another jitted function
             hook = getattr(recorder, "call_jitted", None)
-            return hook(self, args, kwargs) if hook else function(*args, **kwargs)
+            return hook(self, args, kwargs) if hook and _is_on() else function(*args, **kwargs)
         setting, ready = _setting(), self._ready
         for case in ready:
             if case.setting == setting and (matched := case.match(function, args, kwargs)):
@@ -75,6 +77,8 @@ class Jitted(Wrapper):
                         raise for_user(error) from error.__cause__
                     if values is not None:
                         return recorded.update.apply(known, values)
+        if not _is_on():  # asked last, as it takes a tenth of a replay's time
+            return function(*args, **kwargs)
         with turns.taken() as is_taken:
             if is_taken and ready is self._ready:
                 snapshot = Snapshot(function, args, kwargs, self._varying)

@@ -20,6 +20,7 @@ from ka.program.jit.holders import ATTRIBUTE, ITEM, OWN_DICT, Variable
 from ka.program.jit.snapshot import LINK, Kind, Node, Snapshot, array_key
 from ka.program.jit.source import Source
 from ka.reads import MISSING, Pinned
+from ka.tracked import example
 
 _MAX_PASSED = 256
 # From the function, args and kwargs to the values of `known_nodes`, the arrays and the numbers.
@@ -96,6 +97,9 @@ class _Generator:
             is_unique = type(key) is Pinned or cls is bool
             alike = f" or {same_class} and {constant(constant_key)}({name}) == {constant(key)}"
             return self._require(f"{name} is {constant(value)}{'' if is_unique else alike}")
+        if node.kind is Kind.NUMBER:  # which may be differentiated
+            kind = constant(type(example(value)))
+            return self._require(f"type({name}) is {kind} or type({constant(example)}({name})) is {kind}")
         self._require(same_class)
         if node.kind is Kind.TABLE:
             self._require(f"{constant(contents_key)}({name}) == {constant(contents_key(value))}")

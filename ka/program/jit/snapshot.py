@@ -12,7 +12,7 @@ import sys
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from contextlib import suppress
 from enum import Enum, auto
-from types import CellType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import BuiltinMethodType, CellType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -32,6 +32,7 @@ from ka.program.jit.names import Names, is_users, is_users_class, names_in
 from ka.program.numbers import is_traceable
 from ka.reads import MISSING, Pinned
 from ka.tracebacks import is_own
+from ka.tracked import Tracked, example
 from ka.wrappers import Static
 
 LINK = "link"  # the kind of key for what follows from a holder's class or code, such as a variable
@@ -104,7 +105,7 @@ class _Walk:
         node, cls = Node(value, name), type(value)
         if cls is str:
             self.names.loaded.add(value)
-        elif not (is_traceable(value) or value is None or value is MISSING or cls is bool):
+        elif not (is_traceable(value) or issubclass(cls, Tracked) or value is None or value is MISSING or cls is bool):
             if not holders.is_immutable(value):
                 self._seen[id(value)] = node
             is_marked = cls is FunctionType and name in self.names.marked
@@ -138,6 +139,8 @@ class _Walk:
             node.kind, node.array = Kind.ARRAY, array
         elif has_contents(value):
             node.kind = Kind.TABLE
+        elif cls is BuiltinMethodType and holders.is_holder(value.__self__):  # such as `log.append`
+            node.members[ATTRIBUTE, "__self__"] = self._node(value.__self__, None)
         elif callable(value) or hasattr(cls, "__get__"):  # a wrapper, such as a jitted function or a cached property
             for name, member in list((trees.instance_dict(value) or {}).items()):
                 if name == "__wrapped__" or (type(member) is FunctionType and is_users(member.__globals__)):
@@ -188,6 +191,8 @@ class _Walk:
             self._called.update(map(id, value.__bases__ if is_called else ()))
             special = {name for name, member in vars(value).items() if name[:2] == "__" and _is_method(member)}
             special -= _TEXTS if hasattr(value, "__dataclass_fields__") else set()
+            if "getattr" in used:  # a method's name may be computed
+                used = used | {name for name, member in vars(value).items() if _is_method(member)}
             found = {name for base in value.__mro__[:-1] for name in used & vars(base).keys() if name[:2] != "__"}
             found |= special | self.names.stored if is_called else special - _CONSTRUCTORS
         for name in sorted(found):
@@ -274,7 +279,9 @@ class Snapshot:
     def _choose_kinds(self, walk: _Walk, varying: Collection[str]) -> None:
         of_kernels = set(_reached(walk.kernels, lambda *_: True))
         for node in self.nodes[1:]:
-            if is_traceable(node.value) and not _has_constants(self.nodes[node.parent]) and node.key != _MAXLEN:
+            if issubclass(type(node.value), Tracked):
+                node.kind = Kind.NUMBER
+            elif is_traceable(node.value) and not _has_constants(self.nodes[node.parent]) and node.key != _MAXLEN:
                 is_stored = node.name in self.names.stored and node not in of_kernels
                 if node.is_argument or is_stored or (varying and self.path(node) in varying):
                     node.kind = Kind.NUMBER
@@ -315,6 +322,8 @@ def _signature(node: Node) -> Hashable:
         own = id(value.owner), value.name
     elif kind is Kind.CONSTANT:
         own = constant_key(value)
+    elif kind is Kind.NUMBER:
+        own = holders.class_of(example(value))
     elif kind is Kind.TABLE:
         own = contents_key(value)
     elif type(value) is FunctionType:
