@@ -1,7 +1,5 @@
 """The kernels that random programs launch, and what each means in NumPy."""
 
-from types import SimpleNamespace
-
 import numpy as np
 
 import ka
@@ -84,7 +82,7 @@ def fragile(out, x, n):
     out[i] = x[i + (i == 3) * (n // 7) * len(x)]
 
 
-KERNELS = SimpleNamespace(**{name: each for name, each in globals().items() if isinstance(each, ka.Kernel)})
+KERNELS = {name: each for name, each in globals().items() if isinstance(each, ka.Kernel)}
 
 
 class InNumPy:

@@ -80,11 +80,12 @@ def reverse(x):
     return on_host(x)[::-1].copy()
 
 
-def steps_of(case):
+def steps_of(case, backend):
     """The step on ka and on NumPy."""
     make, host_steps = module_of(case.source).make, (peek, halve, reverse)
     plain, eager = ({each.__name__: mark(each) for each in host_steps} for mark in (lambda each: each, ka.eager))
-    return make(xp, KERNELS, SimpleNamespace(**eager), case.size), make(
+    kernels = SimpleNamespace(**{name: kernel.bind(backend) for name, kernel in KERNELS.items()})
+    return make(xp, kernels, SimpleNamespace(**eager), case.size), make(
         np, InNumPy, SimpleNamespace(**plain), case.size
     )
 
@@ -130,7 +131,7 @@ def fault_of(step, model, a, n, backend):
 
 
 def check_values(case, backend):
-    step, in_numpy = steps_of(case)
+    step, in_numpy = steps_of(case, backend)
     counted = Counted(step)
     jitted = ka.jit(ka.jit(counted.function) if case.seed % 4 == 3 else counted.function)
     checks = []
@@ -203,7 +204,7 @@ FORMS = {
 
 
 def check_gradients(case, backend):
-    step, in_numpy = steps_of(case)
+    step, in_numpy = steps_of(case, backend)
     counted, rng = Counted(step), np.random.default_rng(case.seed)
     form = list(FORMS)[case.seed % len(FORMS)]
     functions = ("grad", gradient(cost_of(xp, step, plainly))), (form, FORMS[form](counted.function))
