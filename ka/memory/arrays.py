@@ -49,6 +49,9 @@ def as_dtype(dtype: Any) -> np.dtype[Any]:
     return native
 
 
+_layout = operator.attrgetter("_allocation", "_shape", "_strides", "_dtype")
+
+
 def _read_only(slot: str, doc: str) -> property:
     return property(operator.attrgetter(slot), doc=doc)  # which calls no Python
 
@@ -151,6 +154,8 @@ class Array(Operators, ArrayBase):
         transfers.check_writable(self)
         if type(value) not in (Array, int, float):
             require_plain(value)
+        if isinstance(value, Array) and value._address == self._address and _layout(value) == _layout(self):
+            return  # as at the end of `x[1:] += y`
         if recording.assign(self, value):
             return
         if isinstance(primal(value), RuntimeNumber):
@@ -243,7 +248,7 @@ class Array(Operators, ArrayBase):
     def copy(self) -> Array:
         """A C-contiguous copy on the same backend."""
         if self._is_irregular or self._is_recorded():
-            return self.astype(self._dtype)
+            return Array.astype(self, self._dtype)
         result = blank(self._backend, self._shape, self._dtype)()
         if copy := copies.copier(self._backend, self._shape, self._dtype.itemsize, self._strides, result._strides):
             copy(result, self)

@@ -131,7 +131,7 @@ class Backend:
         if copy is False:
             raise ValueError(f"this array cannot become one of {dtype} on {self.name} without a copy.")
         if source._backend is self and dtype == source._dtype:
-            return source.copy()
+            return Array.copy(source)
         result = self.empty(source.shape, dtype)
         result._assign(source)
         return result

@@ -158,8 +158,8 @@ def _upload(target: Array, values: HostArray) -> None:
         copy_on_device(target, staged)
 
 
-def copy_on_device(target: Array, source: Array, as_bits: bool = True) -> None:
-    """The two do not overlap. A copy of bits needs fewer kernels, but cannot be fused with typed work."""
+def copy_on_device(target: Array, source: Array) -> None:
+    """The two do not overlap."""
     source = source._view(0, target.shape, geometry.broadcast_strides(source.shape, source.strides, target.shape))
     if not target.size:
         return
@@ -171,10 +171,8 @@ def copy_on_device(target: Array, source: Array, as_bits: bool = True) -> None:
     elif target._is_contiguous() and source._is_contiguous():
         stream = target._backend._queue
         stream.copy(target._allocation, target._address, source._allocation, source._address, target.nbytes)
-    elif as_bits:
-        copies.store(_as_bits(target), _as_bits(source))
     else:
-        copies.store(target, source)
+        copies.store(_as_bits(target), _as_bits(source))
 
 
 def _as_bits(array: Array) -> Array:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ka.device.recording import on_host
-from ka.memory import copies, overlap, transfers
+from ka.memory import copies, geometry, overlap, transfers
 from ka.memory.arrays import DTYPES, Array
 from ka.memory.interop.foreign import Irregular, as_array, borrow
 from ka.memory.views import (
@@ -19,7 +19,7 @@ from ka.memory.views import (
     current_queue,
     is_contiguous,
     reaches,
-    span_of,
+    view_of,
 )
 from ka.program.inputs import MemoryMap
 
@@ -46,7 +46,17 @@ def assign(target: Array, value: Any, memory: MemoryMap) -> None:
     target, source = _plain(target), _plain(source)
     if overlap.shares(target, source):
         source = source.copy()
-    transfers.copy_on_device(target, source, as_bits=not backend.limits.has_float64)
+    is_block = _is_whole(target) and is_contiguous(source) and source.size == target.size
+    if target.size and target.dtype == source.dtype and backend.limits.has_float64 and not is_block:
+        strides = geometry.broadcast_strides(source.shape, source.strides, target.shape)
+        copies.store(target, view_of(source, 0, target.shape, strides))
+    else:
+        transfers.copy_on_device(target, source)
+
+
+def _is_whole(array: Array) -> bool:
+    """Passes forward whole copies and fills. A part is written by a typed launch, which can join its neighbours."""
+    return is_contiguous(array) and array.nbytes == allocation_of(array).nbytes
 
 
 def _plain(array: Array) -> Array:
@@ -57,8 +67,8 @@ def _plain(array: Array) -> Array:
 def _fill(target: Array, value: np.ndarray[Any, Any]) -> None:
     if not target.size:
         return
-    if not any(value.tobytes()) and is_contiguous(target):
-        current_queue(target.backend).clear(allocation_of(target), span_of(target)[0], target.nbytes)
+    if not any(value.tobytes()) and _is_whole(target):
+        current_queue(target.backend).clear(allocation_of(target), address_of(target), target.nbytes)
     elif target.backend.limits.has_float64:
         copies.store(target, value[()])
     else:

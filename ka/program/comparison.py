@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Hashable, Iterator
 from typing import Any
 
@@ -13,27 +14,22 @@ from ka.program.segments import ArrayRecipe, HostStep, Program, Work, views_of
 
 
 class _Names:
-    """What identifies a buffer in either recording."""
+    """What identifies work in either recording. If a cache was filled, only the arguments' buffers are told apart."""
 
-    def __init__(self, work: Work, cached: set[int]) -> None:
-        self._memory, self._cached = work.memory, cached
-        self._stamps = {buffer: stamp for stamp, buffer in work.memory.own.items()}
+    def __init__(self, work: Work, has_cache: bool) -> None:
+        self._has_cache = has_cache
         self._names: dict[ProgramBuffer, Hashable] = {buffer: ("argument", n) for buffer, n, _ in work.sources}
-
-    def _of_buffer(self, buffer: ProgramBuffer) -> Hashable:
-        memory = self._memory
-        if buffer in memory.digests:
-            return memory.digests[buffer]
-        stamp = memory.fixed[buffer].stamp if buffer in memory.fixed else self._stamps.get(buffer)
-        if buffer in memory.fixed or stamp in self._cached:
-            return "fixed", stamp
-        # A first call that fills a cache makes other temporaries, so that these cannot be counted.
-        return self._names.get(buffer) if self._cached else self._names.setdefault(buffer, len(self._names))
+        if not has_cache:
+            self._names |= _kept(work)
 
     def of_value(self, value: Any) -> Hashable:
         if type(value) is ArrayRecipe:
             value = value.view
-        return (self._of_buffer(value.buffer), *value[1:]) if type(value) is BufferView else fingerprint(value)
+        if type(value) is not BufferView:
+            return fingerprint(value)
+        if self._has_cache and value.buffer not in self._names:
+            return value.shape, value.dtype
+        return self._names.setdefault(value.buffer, len(self._names)), *value[1:]
 
     def of_entry(self, entry: Entry | HostStep) -> Hashable:
         if isinstance(entry, HostStep):
@@ -44,27 +40,51 @@ class _Names:
         return type(entry), *views
 
 
+def _kept(work: Work) -> dict[ProgramBuffer, Hashable]:
+    """A constant is known by its contents, and other fixed memory by its allocation."""
+    memory = work.memory
+    return {buffer: memory.digests.get(buffer) or ("fixed", kept.stamp) for buffer, kept in memory.fixed.items()}
+
+
 def _differences(first: Work, second: Work) -> Iterator[Location | None]:
-    cached = {allocation.stamp for allocation in second.memory.fixed.values()} & first.memory.own.keys()
-    old, new = _Names(first, cached), _Names(second, cached)
+    known = {*_kept(first).values()}
+    novel = {buffer for buffer, name in _kept(second).items() if name not in known}
+    cached = {buffer for buffer in novel if first.memory.began < second.memory.fixed[buffer].stamp < first.memory.ended}
+    novel -= cached
+    old, new = _Names(first, bool(cached)), _Names(second, bool(cached))
     before = map(old.of_entry, first.entries)
-    for n, name in enumerate(map(new.of_entry, second.entries)):
-        if not (name in before if cached else name == next(before, None)):  # `in` skips the work that filled a cache
-            yield second.lines[n]()
+    for n, entry in enumerate(second.entries):
+        name = new.of_entry(entry)
+        is_alike = name in before if cached else name == next(before, None)  # `in` skips the work that filled a cache
+        if not is_alike or (novel and any(view.buffer in novel for view in views_of(entry))):
+            yield second.line(n)
     if not cached and len(first.entries) > len(second.entries):
-        yield first.lines[len(second.entries)]()
-    seen = [new.of_value(each) for each in second.seen if type(each) is ArrayRecipe]
-    if not {*seen} <= {old.of_value(each) for each in first.seen if type(each) is ArrayRecipe}:
+        yield first.line(len(second.entries))
+    seen = [
+        {names.of_value(each) for each in work.seen if type(each) is ArrayRecipe}
+        for names, work in ((old, first), (new, second))
+    ]
+    if not seen[1] <= seen[0]:
         yield None
 
 
 def check_same(first: Program, second: Program) -> None:
     """The first may also have filled caches with arrays that the second only uses."""
-    if first.is_replayable and second.is_replayable:
-        for location in _differences(first.work, second.work):
+    if not (first.is_replayable and second.is_replayable):
+        return
+    for owner, location in second.work.memory.adopted:
+        if owner() is not None:
+            gc.collect()
+        if owner() is not None:
             raise LaunchError(
-                "this did different work in the first two calls of the jitted function, for no reason in their "
-                "arguments. It may depend on np.random, the time, or state that ka.jit cannot see. Pass that value as "
-                "an argument, draw it with ka.array.random, or get it from a function marked with ka.eager.",
+                "this writes a NumPy array that outlasts the jitted function, and that ka.jit did not find among its "
+                "arguments or globals. Pass it as an argument, or write it in a function marked with ka.eager.",
                 location,
             )
+    for location in _differences(first.work, second.work):
+        raise LaunchError(
+            "this did different work in the first two calls of the jitted function, for no reason in their "
+            "arguments. It may depend on np.random, the time, or state that ka.jit cannot see. Pass that value as "
+            "an argument, draw it with ka.array.random, or get it from a function marked with ka.eager.",
+            location,
+        )

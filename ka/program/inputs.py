@@ -23,11 +23,12 @@ from ka.abi.contract import Allocation, allocation_stamps
 from ka.device import recording
 from ka.device.commands import HostArray
 from ka.errors import LaunchError
+from ka.location import Location
 from ka.memory import backends
 from ka.memory.arrays import Array
 from ka.memory.backends import Backend
 from ka.memory.interop.foreign import Borrowed
-from ka.memory.views import address_of, allocation_of, array_at, as_numpy, default_queue, span_of
+from ka.memory.views import address_of, allocation_of, array_at, as_numpy, default_queue, place_of, span_of
 from ka.program.record import BufferView, CopyEntry, ProgramBuffer
 from ka.tracebacks import calling_line
 
@@ -90,6 +91,13 @@ class Table(NamedTuple):
         return np.array_equal(as_numpy(now), self.contents)
 
 
+class Adopted(NamedTuple):
+    """Host memory that was written, on the understanding that the function made it."""
+
+    owner: Callable[[], Any]
+    location: Location | None
+
+
 def owner_of(array: Array) -> Any:
     """The NumPy array that owns these bytes, as far as can be told."""
     owner = allocation_of(array).handle
@@ -106,15 +114,21 @@ class MemoryMap:
     """Holds none of the memory that the function allocates. See Note [Memory that a recording meets]."""
 
     def __init__(self, emit: Callable[[CopyEntry], None]) -> None:
-        self.began = next(allocation_stamps)
+        self.began = self.ended = next(allocation_stamps)
         self.own: dict[int, ProgramBuffer | None] = {}  # by the allocation's stamp
         self.fixed: dict[ProgramBuffer, Allocation] = {}  # constants too
         self.digests: dict[ProgramBuffer, bytes] = {}  # of the constants
         self.tables: dict[Hashable, Table] = {}
+        self.adopted: list[Adopted] = []
+        self._views: dict[Hashable, BufferView] = {}
         self._constants: dict[tuple[Backend, bytes], ProgramBuffer] = {}
         self._regions: dict[Hashable, list[tuple[int, int, ProgramBuffer, Callable[[], Any]]]] = {}
         self._numbers = itertools.count()
-        self.emit: Callable[[CopyEntry], None] | None = emit
+        self._emit: Callable[[CopyEntry], None] | None = emit
+
+    def close(self) -> None:
+        self.ended, self._views = next(allocation_stamps), {}
+        self._emit = None  # which would keep the recorder, and so the arguments
 
     def _buffer(self, backend: Backend, low: int, high: int) -> ProgramBuffer:
         return ProgramBuffer(next(self._numbers), backend, Allocation(low, high - low, None))
@@ -170,8 +184,11 @@ class MemoryMap:
         return array.backend.device.is_host and self._is_foreign(array) and self.find(array) is None
 
     def view(self, array: Array, is_written: bool = False) -> BufferView:
+        place = place_of(array), array.dtype
+        if found := self._views.get(place):
+            return found
         if buffer := self.find(array):
-            return buffer.view(array)
+            return self._views.setdefault(place, buffer.view(array))
         backend, allocation = array.backend, allocation_of(array)
         if not array.size:
             return self.outline(array)
@@ -201,8 +218,10 @@ class MemoryMap:
         low, high = allocation.address, allocation.address + allocation.nbytes
         contents = self._snapshot(array, low, high)
         buffer = self._add_region(array.backend, low, high, weakref.ref(allocation))
-        assert self.emit
-        self.emit(CopyEntry(buffer.bytes_at(low, high - low), contents.bytes_at(contents.address, high - low)))
+        if isinstance(owner := owner_of(array), np.ndarray):
+            self.adopted.append(Adopted(weakref.ref(owner), calling_line()))
+        assert self._emit
+        self._emit(CopyEntry(buffer.bytes_at(low, high - low), contents.bytes_at(contents.address, high - low)))
         return buffer.view(array)
 
     def check_writable(self, array: Array) -> None:

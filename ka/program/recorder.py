@@ -11,8 +11,8 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable, Sequence
-from functools import partial
-from types import CodeType, FrameType
+from functools import lru_cache, partial
+from types import FrameType
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -24,7 +24,7 @@ from ka.device.commands import Clear, Command, Copy, Order, Transfer, Upload
 from ka.device.queues import Queue
 from ka.device.recording import Recorder, Watchlist, under
 from ka.errors import Error, LaunchError
-from ka.launch.record import Launch, submit
+from ka.launch.record import Launch, enqueue, submit
 from ka.location import Location
 from ka.memory.arrays import Array
 from ka.memory.backends import Backend
@@ -34,13 +34,14 @@ from ka.program import assignments
 from ka.program.inputs import BYTE, MemoryMap, bytes_of, owner_of
 from ka.program.numbers import NumberTrace
 from ka.program.record import CopyEntry, Entry, FillEntry, LaunchEntry
-from ka.program.segments import ArrayRecipe, HostStep, Program, Returned, Work, views_of
+from ka.program.segments import ArrayRecipe, HostStep, Instruction, Program, Returned, Work, views_of
 from ka.program.stand_ins import numpy_form, plain, stand_in
-from ka.tracebacks import calling_line, is_own, line_of
+from ka.tracebacks import calling_line, is_own
 from ka.tracked import RuntimeNumber, Tracked, example, primal
 
 _T = TypeVar("_T")
 
+_is_own = lru_cache(maxsize=1024)(lambda module: is_own(str(module)))
 _EAGER = "Move it into a function marked with ka.eager, whose Python runs at every call."
 
 
@@ -55,8 +56,8 @@ class ProgramRecorder(Recorder):
     def __init__(self, arrays: Sequence[Array], trace: NumberTrace) -> None:
         self._arrays, self._trace = arrays, trace
         self._entries: list[Entry | HostStep] = []
-        self._lines: list[Callable[[], Location | None]] = []
-        self._is_own: dict[CodeType, bool] = {}
+        self._lines: list[Instruction | None] = []
+        self._after_step = [0]  # the positions at which segments may begin
         self._memory = MemoryMap(self._add)
         self.began = self._memory.began
         self._sources = self._memory.bind(arrays, True)
@@ -82,9 +83,10 @@ class ProgramRecorder(Recorder):
 
     def _switch(self, is_open: bool) -> None:
         self._thread = threading.get_ident() if is_open else None
+        recording.thread.watching = 0
         recording.enrol(self, recording.opened, is_open)
         recording.enrol(self, recording.watching, is_open)
-        recording.thread.watching = 0
+        recording.thread.watching = int(is_open)  # too few is safe
 
     def finish(self, seen: Sequence[Any]) -> Program:
         """`seen` are the arrays and numbers that Python has after the call."""
@@ -100,11 +102,12 @@ class ProgramRecorder(Recorder):
                 for place, table in memory.tables.items()
                 if (owner := table.owner()) is not None and id(owner) not in given_away and table.is_unchanged()
             }
+            memory.adopted = [each for each in memory.adopted if id(each.owner()) not in given_away]
             work = Work(self._entries, self._lines, self._sources, recipes, memory, self._trace)
             return Program(work, self._written(), self._has_streams, self.compiles and not self._branches_late())
         finally:
             self._trace.close()
-            self._memory.emit = None  # which would keep this recorder, and so the arguments
+            memory.close()
 
     def _written(self) -> list[int]:
         changed = set()
@@ -116,7 +119,8 @@ class ProgramRecorder(Recorder):
         """A replay could not turn back from a branch that it met half way. A test that an int fits is none."""
         steps = [entry for entry in self._entries if isinstance(entry, HostStep)]
         for expression, location in self._trace.guards:
-            is_range_test = any(type(each) is int and abs(each) == 1 << 63 for each in expression.operands)
+            limits = [limit for test in expression.operands for limit in getattr(test, "operands", ())]
+            is_range_test = any(type(limit) is int and abs(limit) == 1 << 63 for limit in limits)
             if expression.stage and not is_range_test:
                 place = location or steps[expression.stage - 1].location
                 warnings.warn_explicit(
@@ -130,16 +134,15 @@ class ProgramRecorder(Recorder):
 
     def _add(self, entry: Entry | HostStep) -> None:
         frame: FrameType | None = sys._getframe(2)
-        known = self._is_own
-        while frame:
-            code = frame.f_code
-            if code not in known:
-                known[code] = is_own(str(frame.f_globals.get("__name__")))
-            if not known[code]:
-                break
+        while frame and _is_own(frame.f_globals.get("__name__")):
             frame = frame.f_back
         self._entries.append(entry)
-        self._lines.append(partial(line_of, code.co_filename, frame.f_lineno, code.co_name) if frame else _nowhere)
+        self._lines.append(frame and (frame.f_code, frame.f_lasti))
+
+    def _add_step(self, step: HostStep) -> None:
+        self._add(step)
+        self._after_step.append(len(self._entries))
+        self._trace.next_stage()
 
     def _refuse(self, message: str, location: Location | None = None) -> LaunchError:
         error = LaunchError(message, location or calling_line())
@@ -170,8 +173,13 @@ class ProgramRecorder(Recorder):
                 for n, array in enumerate(arrays)
             ]
             self._add(LaunchEntry(overload, ranges, views, [*map(primal, scalars)], workgroup))
-            with under(self.below):
-                submit(launch)
+            stack = recording.thread
+            outer = stack.recorder
+            try:
+                stack.recorder = self.below  # as `under` does, at less cost
+                (submit if self.below else enqueue)(launch)
+            finally:
+                stack.recorder = outer
         return True
 
     def assign(self, target: Array, value: Any) -> bool:
@@ -241,8 +249,7 @@ class ProgramRecorder(Recorder):
         last = self._entries[-1] if self._entries else None
         if self.compiles and not queue.owner.device.is_host and not (isinstance(last, HostStep) and last.is_wait):
             self._has_streams |= queue.is_side
-            self._add(HostStep(partial(_wait, backend_of(queue)), [], calling_line(), True))
-            self._trace.next_stage()
+            self._add_step(HostStep(partial(_wait, backend_of(queue)), [], calling_line(), True))
 
     def reported(self, queue: Queue, fault: Error | None) -> None:
         if fault and self._thread == threading.get_ident():
@@ -274,7 +281,7 @@ class ProgramRecorder(Recorder):
         view = memory.adopt(array) if is_new and array.size and memory.is_constant(array) else memory.view(array)
         return ArrayRecipe(view, is_writable(array) and view.buffer not in memory.digests, numpy_form(value))
 
-    def on_host(self, function: Callable[..., Any], args: Sequence[Any]) -> Any:
+    def on_host(self, function: Callable[..., Any], args: Sequence[Any], may_lead: bool = False) -> Any:
         if not self.compiles:
             return function(*args)
         given: list[Any] = []
@@ -288,6 +295,11 @@ class ProgramRecorder(Recorder):
             return results
 
         results = self._step(call, given, keeps_borrowed=True)
+        if may_lead:  # so that it splits no segment
+            place = self._after_step[-2]
+            self._entries.insert(place, self._entries.pop())
+            self._lines.insert(place, self._lines.pop())
+            self._after_step[-1] = place + 1
         return _filled(forms[0], results)
 
     def host_step(
@@ -332,8 +344,7 @@ class ProgramRecorder(Recorder):
                     "this changes a host array that the jitted function made, which ka.jit cannot follow. Make the "
                     "array in the function marked with ka.eager and return it, or allocate it with ka.array."
                 )
-        self._add(step)
-        self._trace.next_stage()
+        self._add_step(step)
         return [self._take(result, step, given) for result in results]
 
     def _take(self, result: Any, step: HostStep, given: Sequence[Any]) -> Any:
@@ -362,10 +373,6 @@ def _lies_in(array: Array, other: Array) -> bool:
 
 def _borrowed(array: Array) -> Array:
     return borrow(as_numpy(array))
-
-
-def _nowhere() -> None:
-    return None
 
 
 def _wait(backend: Backend, values: list[Any], context: Any) -> list[Any]:

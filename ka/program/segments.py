@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from types import CodeType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,8 +30,10 @@ from ka.program.inputs import MemoryMap, Source, space_of
 from ka.program.numbers import NumberTrace, Stage
 from ka.program.record import BufferView, Entry, LaunchEntry, Parameter, ProgramBuffer, Record
 from ka.program.replay import Replay
+from ka.tracebacks import line_of
 from ka.tracked import example
 
+Instruction = tuple[CodeType, int]  # finding its line takes time that grows with the function
 Places = dict[ProgramBuffer, tuple[Allocation, int]]  # each buffer's memory, and the address that its views count from
 
 
@@ -140,11 +143,18 @@ class Work(NamedTuple):
     """What a recorder saw, in order. Numbers are as the function had them."""
 
     entries: list[Entry | HostStep]
-    lines: list[Callable[[], Location | None]]  # of each entry
+    lines: list[Instruction | None]  # the user's, for each entry
     sources: list[Source]
     seen: list[Any]  # recipes and numbers
     memory: MemoryMap
     trace: NumberTrace
+
+    def line(self, position: int) -> Location | None:
+        if (instruction := self.lines[position]) is None:
+            return None
+        code, offset = instruction
+        number = next(line for start, end, line in code.co_lines() if start <= offset < end)
+        return line_of(code.co_filename, number or code.co_firstlineno, code.co_name)
 
 
 class _Numbers:

@@ -171,7 +171,7 @@ def test_first_call_may_fill_a_cache():
     def tables():
         made = CPU.ones(N)
         add(made, CPU.ones(N), ndrange=N)
-        return made, np.ones(N)
+        return made, np.ones(N), CPU.asarray(np.ones(N))
 
     @ka.jit
     def jitted(x):
@@ -179,9 +179,9 @@ def test_first_call_may_fill_a_cache():
             add(x, table, ndrange=N)
         return x[0]
 
-    assert [jitted(CPU.zeros(N)).item() for _ in range(4)] == [3] * 4
+    assert [jitted(CPU.zeros(N)).item() for _ in range(4)] == [4] * 4
     tables()[0][0], tables()[1][0] = 10, 20
-    assert jitted(CPU.zeros(N)).item() == 30
+    assert jitted(CPU.zeros(N)).item() == 31
 
 
 def test_graph_launched_inside():
@@ -195,6 +195,7 @@ def test_graph_launched_inside():
     assert total[:3].tolist() == [1, 1, 4]
 
 
+@pytest.mark.filterwarnings("error")
 def test_random_numbers_are_those_of_plain_calls():
     def draw(rng):
         return rng.random(100), xp.random.default_rng(1, CPU).random(100)
@@ -237,6 +238,11 @@ def test_refusal_names_the_line(function):
 @pytest.mark.parametrize("function", [lambda x: np.asarray(x), lambda x: np.fft.fft(x), lambda x: x.tobytes()])
 def test_what_only_numpy_can_do_is_refused(function):
     assert "lambda x" in refusal(function, np.ones(N))
+
+
+def test_write_to_a_hidden_numpy_array_is_refused():
+    hidden = functools.cache(lambda: np.ones(N))
+    assert "lambda x" in refusal(lambda x: CPU.asarray(hidden()).fill(1))
 
 
 def test_caught_errors_are_refused():
