@@ -138,7 +138,7 @@ class Generator:
         remedy = "Each replay would repeat its numbers: use ka.random_uniform with a counter that an array holds."
         refuse_in_capture(self.backend, "drawing from a random generator", remedy)
         if (compiler := recording.compiler()) and _makers.get(self) != compiler.began:
-            position: int = compiler.on_host(self._advance, (count,), may_lead=True)
+            position: int = compiler.on_host_early(self._advance, (count,))
             return position
         return self._advance(count)
 

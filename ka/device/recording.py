@@ -70,11 +70,12 @@ class Recorder:
         if self.below:
             self.below.before_eager(arrays)
 
-    def on_host(self, function: Callable[..., Any], args: Sequence[Any], may_lead: bool = False) -> Any:
-        """With `may_lead`, a replay may call it before the work that came earlier.
+    def on_host(self, function: Callable[..., Any], args: Sequence[Any]) -> Any:
+        """This and the next three are asked only of one that `compiles`."""
+        raise NotImplementedError
 
-        This and the next two are asked only of one that `compiles`.
-        """
+    def on_host_early(self, function: Callable[..., Any], args: Sequence[Any]) -> Any:
+        """For a function of no arrays, which a replay may call before the launches that came earlier."""
         raise NotImplementedError
 
     def is_constant(self, array: Any) -> bool:

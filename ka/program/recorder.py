@@ -57,7 +57,7 @@ class ProgramRecorder(Recorder):
         self._arrays, self._trace = arrays, trace
         self._entries: list[Entry | HostStep] = []
         self._lines: list[Instruction | None] = []
-        self._after_step = [0]  # the positions at which segments may begin
+        self._segment_start = 0
         self._memory = MemoryMap(self._add)
         self.began = self._memory.began
         self._sources = self._memory.bind(arrays, True)
@@ -141,7 +141,7 @@ class ProgramRecorder(Recorder):
 
     def _add_step(self, step: HostStep) -> None:
         self._add(step)
-        self._after_step.append(len(self._entries))
+        self._segment_start = len(self._entries)
         self._trace.next_stage()
 
     def _refuse(self, message: str, location: Location | None = None) -> LaunchError:
@@ -281,7 +281,7 @@ class ProgramRecorder(Recorder):
         view = memory.adopt(array) if is_new and array.size and memory.is_constant(array) else memory.view(array)
         return ArrayRecipe(view, is_writable(array) and view.buffer not in memory.digests, numpy_form(value))
 
-    def on_host(self, function: Callable[..., Any], args: Sequence[Any], may_lead: bool = False) -> Any:
+    def on_host(self, function: Callable[..., Any], args: Sequence[Any]) -> Any:
         if not self.compiles:
             return function(*args)
         given: list[Any] = []
@@ -295,12 +295,15 @@ class ProgramRecorder(Recorder):
             return results
 
         results = self._step(call, given, keeps_borrowed=True)
-        if may_lead:  # so that it splits no segment
-            place = self._after_step[-2]
-            self._entries.insert(place, self._entries.pop())
-            self._lines.insert(place, self._lines.pop())
-            self._after_step[-1] = place + 1
         return _filled(forms[0], results)
+
+    def on_host_early(self, function: Callable[..., Any], args: Sequence[Any]) -> Any:
+        """Its step goes before the open segment, and so does not split it."""
+        place, result = self._segment_start, self.on_host(function, args)
+        self._entries.insert(place, self._entries.pop())
+        self._lines.insert(place, self._lines.pop())
+        self._segment_start = place + 1
+        return result
 
     def host_step(
         self, function: Callable[[list[Any], Any], Sequence[Any]], given: Sequence[Any], is_eager: bool = True
