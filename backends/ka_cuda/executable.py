@@ -123,7 +123,7 @@ class CudaExecutable(Executable):
                 return None
         # Allocating may wait for a capture, which takes these locks.
         spilled = self._device.allocate(len(block)) if self._program.spills_block else None
-        with self._device.context, self._lock, stream.lock:
+        with self._device.context, stream.lock, self._lock:  # in the order that a replay takes them
             function, shared_bytes, parts = self._launches.find(block, groups, workgroup, self._prepare)
             head = block
             if spilled is not None:
