@@ -1,0 +1,93 @@
+"""Turns each cluster into one launch, which stores only what is seen afterwards."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Container
+from dataclasses import replace
+
+from ka.compiler.fusion.bodies import Ints, inner_sizes
+from ka.compiler.fusion.joining import Joint, Slot, join
+from ka.launch.overloads import Overload
+from ka.program.fusion.clusters import Cluster
+from ka.program.fusion.derived import overload_of
+from ka.program.fusion.members import Access, Members, element_strides, replaces_all
+from ka.program.record import BufferView, Entry, LaunchEntry, ProgramBuffer, Record
+
+MAX_KERNELS = 96  # that one pass makes for one record, as each must be compiled
+
+
+def launch_clusters(record: Record, clusters: list[Cluster], members: Members) -> Record:
+    seen = {*record.inputs, *record.outputs}
+    live = set(seen)  # the buffers whose contents are used later
+    joints: list[tuple[Joint, list[BufferView]] | None] = []
+    for cluster in reversed(clusters):
+        is_partly_dead = any(
+            access.operand.overwrites and buffer not in live
+            for buffer, accesses in cluster.accesses.items()
+            for access in accesses
+        )
+        joints.append(_joint(cluster, live) if len(cluster.members) > 1 or is_partly_dead else None)
+        for entry in reversed(_entries(cluster)):
+            uses = members.describe(entry)[0].uses
+            live -= {use.view.buffer for use in uses if use.covers and replaces_all(use)} - seen
+            live |= {use.view.buffer for use in uses if use.reads}
+    counts = Counter(found[0] for found in joints if found)
+    made: dict[Joint, tuple[Overload, list[int]]] = {}
+    for joint in sorted(counts, key=lambda joint: -counts[joint] * len(joint.bodies))[:MAX_KERNELS]:
+        kernel, extents = join(joint)
+        made[joint] = overload_of(kernel, record.backend), extents
+    entries: list[Entry] = []
+    for cluster, found in zip(clusters, reversed(joints)):
+        if not found or found[0] not in made:
+            entries += _entries(cluster)
+            continue
+        (overload, extents), ranges = made[found[0]], tuple(map(range, cluster.shape))
+        if overload.writes:
+            scalars = [scalar for member in cluster.members for scalar in member.launch.scalars]
+            entries.append(LaunchEntry(overload, ranges, found[1], scalars + extents, ()))
+    return replace(record, entries=entries)
+
+
+def _entries(cluster: Cluster) -> list[Entry]:
+    return [member.entry for member in cluster.members] or [cluster.entry]
+
+
+def _joint(cluster: Cluster, live: Container[ProgramBuffer]) -> tuple[Joint, list[BufferView]]:
+    """With the views that its kernel takes."""
+    shared: dict[tuple[BufferView, bool], tuple[int, list[Access]]] = {}
+    bodies = []
+    for member in cluster.members:
+        numbers = []
+        for access in member.accesses:
+            number, accesses = shared.setdefault(access[:2], (len(shared), []))
+            accesses.append(access)
+            numbers.append(number)
+        bodies.append((member.body, tuple(numbers)))
+    slots, views = [], []
+    for (view, is_cell), (_, accesses) in shared.items():
+        operands = [access.operand for access in accesses]
+        in_register = any(operand.overwrites for operand in operands)
+        is_loaded = not in_register or operands[0].reads
+        is_stored = in_register and view.buffer in live
+        if is_cell:
+            steps = cell_strides(view, cluster.shape)
+            strides = tuple([step // view.dtype.itemsize for step in steps])
+            shape = tuple([extent for extent, step in zip(cluster.shape, steps) if step])
+            view = view._replace(shape=shape, strides=tuple(filter(None, steps)))
+        else:
+            strides = element_strides(view)
+        slots.append(Slot(strides, is_cell, is_loaded, is_stored, in_register))
+        views += [view] * (is_loaded or is_stored)
+    return Joint(cluster.shape, tuple(bodies), tuple(slots)), views
+
+
+def cell_strides(cell: BufferView, shape: Ints) -> Ints:
+    """Along the axes of a range that splits the cell's."""
+    if cell.shape == shape:
+        return cell.strides
+    axes = list(zip(cell.shape, cell.strides, inner_sizes(cell.shape)))
+    return tuple(
+        sum(stride * (step // inner) for extent, stride, inner in axes if inner <= step < inner * extent)
+        for step in inner_sizes(shape)
+    )
