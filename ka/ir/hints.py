@@ -12,6 +12,9 @@ SHARE = "share"  # on a cast that widens what an atomic adds: a vector's or a wa
 RESCAN = "rescan"  # on an `if` that runs a loop's index checks alone, when a quick test of them all has failed
 VERSIONED = "versioned"  # on an `if` whose quick test picks a loop without its index checks, or else the loop with them
 
+# Any stage may have this.
+ROUNDED = "rounded"  # on a product that should not become part of a fused multiply-add
+
 # The CPU backend's.
 FAST = "fast"  # on arithmetic that may be reassociated
 USUALLY = "usually"  # on an `if` whose second arm is right for any item, so a vector takes the first only if all can

@@ -67,7 +67,7 @@ def _arithmetic(op: Elementwise) -> Declaration:
     def takes_kind(use: Op) -> bool:
         return use.args[0].type.kind in op.kinds
 
-    return Declaration(signature, ("pure",), (None, hints.FAST), rule=takes_kind)
+    return Declaration(signature, ("pure",), (None, hints.FAST, hints.ROUNDED), rule=takes_kind)
 
 
 def _keeps_size(op: Op) -> bool:

@@ -7,10 +7,12 @@ import sys
 from collections.abc import Callable, Sequence
 
 from ka.ir import BOOL, F32, F64, I32, I64, Type
+from ka.ir.hints import FAST, ROUNDED
 from ka_cpu.llvm.masks import Mask
 from ka_cpu.llvm.writer import Reg, Writer, constant, spell
 
 _FLOAT_OPCODES = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv"}
+_FLOAT_FLAGS = {None: "contract", FAST: "reassoc nsz arcp contract", ROUNDED: ""}
 _FLOAT_INTRINSICS = {"abs": "fabs", **{n: n for n in ("sqrt", "floor", "ceil", "trunc", "rint", "fma", "copysign")}}
 _PREDICATES = {
     "f": {"eq": "oeq", "ne": "une", "lt": "olt", "le": "ole"},
@@ -21,14 +23,14 @@ _PREDICATES["b"] = _PREDICATES["u"]
 _LONG_DOUBLE = {"x86_64": "x86_fp80", "aarch64": "fp128"}.get(os.uname().machine) if sys.platform == "linux" else None
 
 
-def apply(w: Writer, name: str, args: Sequence[Reg], mask: Mask | None = None, fast: bool = False) -> Reg:
-    """Lanes outside `mask` may get any value. `fast` lets LLVM reassociate."""
+def apply(w: Writer, name: str, args: Sequence[Reg], mask: Mask | None = None, hint: str | None = None) -> Reg:
+    """Lanes outside `mask` may get any value. `hint` is the op's attribute."""
     a, b = args[0], args[-1]
     kind = a.type.kind
     if name in _PREDICATES[kind]:
         return w.compare(_PREDICATES[kind][name], a.narrow if a.narrow and b.narrow else a, a.narrow and b.narrow or b)
     if kind == "f":
-        return _float_op(w, name, args, "reassoc nsz arcp contract" if fast else "contract")
+        return _float_op(w, name, args, _FLOAT_FLAGS[hint])
     if name in ("add", "sub", "mul"):
         return {"add": w.add, "sub": w.sub, "mul": w.mul}[name](a, b)
     if name in ("and", "or", "xor"):

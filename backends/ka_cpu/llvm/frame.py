@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 
 from ka.compiler.analysis.affine import Form
 from ka.ir import BOOL, I32, I64, Const, Memory, Op, Param, Value, const
-from ka.ir.hints import FAST
 from ka.ir.ops import IDS
 from ka_cpu.analysis.lanes import UNIT, is_small
 from ka_cpu.llvm import arithmetic
@@ -129,7 +128,7 @@ class VectorFrame:
             return args[0]
         if name == "add" and self.width == 1 and result.type.is_float and any(map(_is_carried, op.args)):
             return w.binary("fadd", *args)  # a lone running sum waits on each add, and a fused one takes longer
-        return arithmetic.apply(w, name, args, self.mask if is_varying else None, op.attr == FAST)
+        return arithmetic.apply(w, name, args, self.mask if is_varying else None, op.attr)
 
     def inside(self, index: Value, extent: Value) -> Reg:
         """`0 <= index < extent`"""

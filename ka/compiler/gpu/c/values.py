@@ -11,6 +11,7 @@ from ka.compiler.gpu.passes.loop_bounds import opaque_bounds
 from ka.compiler.gpu.passes.plan import VariantPlan
 from ka.errors import CompileError
 from ka.ir import F64, I32, I64, U32, U64, Const, Op, Param, Type, Value
+from ka.ir.hints import ROUNDED
 
 _IN_32_BITS = frozenset("add sub mul neg min max floordiv mod and shr eq ne lt le".split())
 
@@ -79,6 +80,8 @@ class ValuePrinter:
             if op.name in OPERATORS:  # the launch test rules overflow out, and the compiler gains by knowing
                 return f" {OPERATORS[op.name]} ".join(self._operand(op, arg, type) for arg in op.args)
         operands = [self._operand(op, arg, type) for arg in op.args]
+        if op.attr == ROUNDED and op.name == "mul" and self.scalars.dialect.ptx_version:
+            return f"__{'d' if type.size == 8 else 'f'}mul_rn({', '.join(operands)})"
         if type.is_integer and isinstance(op.args[-1], Const):
             if cheaper := self.scalars.by_constant(op.name, type, operands[0], op.args[-1].value):
                 return cheaper
