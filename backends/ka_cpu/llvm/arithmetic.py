@@ -12,7 +12,7 @@ from ka_cpu.llvm.masks import Mask
 from ka_cpu.llvm.writer import Reg, Writer, constant, spell
 
 _FLOAT_OPCODES = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv"}
-_FLOAT_FLAGS = {None: "contract", FAST: "reassoc nsz arcp contract", ROUNDED: ""}
+_FLOAT_FLAGS: dict[str | None, str] = {FAST: "reassoc nsz arcp contract", ROUNDED: ""}
 _FLOAT_INTRINSICS = {"abs": "fabs", **{n: n for n in ("sqrt", "floor", "ceil", "trunc", "rint", "fma", "copysign")}}
 _PREDICATES = {
     "f": {"eq": "oeq", "ne": "une", "lt": "olt", "le": "ole"},
@@ -30,7 +30,7 @@ def apply(w: Writer, name: str, args: Sequence[Reg], mask: Mask | None = None, h
     if name in _PREDICATES[kind]:
         return w.compare(_PREDICATES[kind][name], a.narrow if a.narrow and b.narrow else a, a.narrow and b.narrow or b)
     if kind == "f":
-        return _float_op(w, name, args, _FLOAT_FLAGS[hint])
+        return _float_op(w, name, args, _FLOAT_FLAGS.get(hint, "contract"))
     if name in ("add", "sub", "mul"):
         return {"add": w.add, "sub": w.sub, "mul": w.mul}[name](a, b)
     if name in ("and", "or", "xor"):

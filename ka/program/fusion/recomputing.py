@@ -129,7 +129,10 @@ def _reading(temporary: _Temporary, launch: LaunchEntry, position: int, use: Use
                 return None
     numbers = tuple([n if isinstance(n, int) else None for n in launch.scalars])
     counts = loads_at(launch.overload, launch.ranges, tuple([each.shape for each in launch.views]), numbers)[position]
-    return _Reading(launch, position, inputs, sum(counts) * math.prod(map(len, launch.ranges)), len(counts))
+    loads, size = sum(counts) * math.prod(map(len, launch.ranges)), math.prod(view.shape)
+    if max(counts, default=0) > 1 and loads < 2.1 * size:  # the count takes a short last chunk for a whole one
+        loads = min(loads, size)
+    return _Reading(launch, position, inputs, loads, len(counts))
 
 
 def _loads(
@@ -199,7 +202,7 @@ def _gain(temporaries: Sequence[_Temporary], is_host: bool) -> float:
                 return -math.inf
             layout = reader.views[reading.position][1:4]
             work.update({(op, layout): cost(op) * reading.loads for op in each.formula.ops})
-            work.update({view: reading.loads for view in reading.inputs})
+            work.update(dict.fromkeys(reading.inputs, reading.loads))
             gain += reading.loads
         old = {each.cell.buffer: _bytes(reader.views[reading.position]) for each, reading in pairs}
         new = {view.buffer: _bytes(view) for _, reading in pairs for view in reading.inputs}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from ka import collector
 from ka.program.effects import forget_effects
+from ka.program.fusion.pipeline import fuse
 from ka.program.passes.dead_work import drop_dead_work
 from ka.program.passes.destinations import write_to_destinations
 from ka.program.passes.forwarding import forward_contents
@@ -14,7 +15,7 @@ from ka.program.record import Record
 def optimise(record: Record) -> Record:
     """A record with the same inputs, outputs, faults and printing. The given one is left as it is."""
     with collector.paused():
-        result = simplify_record(record)
+        result = fuse(simplify_record(record))
     forget_effects([*record.entries, *result.entries])
     return result
 
