@@ -1,7 +1,8 @@
 """Recover the vertical profile of diffusivity from later observations of a tracer, with SciPy's L-BFGS.
 
 The model is that of tracer.py, but its diffusivity varies with depth. A run with the true profile makes the
-observations. Each step of the optimiser takes one gradient of the misfit, whatever the number of levels.
+observations. Each step of the optimiser takes one gradient of the misfit, whatever the number of levels, and
+`ka.jit` compiles that whole gradient.
 """
 
 import argparse
@@ -70,8 +71,10 @@ class Experiment:
         return sum(ka.array.sum((c - observed) ** 2) for c, observed in pairs)
 
     def invert(self, start, iterations):
+        differentiated = ka.jit(ad.value_and_grad(self.misfit))
+
         def misfit_and_gradient(log_profile):
-            misfit, gradient = ad.value_and_grad(self.misfit)(self.backend.asarray(log_profile))
+            misfit, gradient = differentiated(self.backend.asarray(log_profile))
             return float(misfit), gradient.numpy()
 
         with tqdm(total=iterations, desc="L-BFGS", unit="iteration") as bar:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable
 from datetime import date, time, timedelta
 from numbers import Number
+from operator import is_
 from pathlib import PurePath
 from types import BuiltinMethodType
 from typing import Any
@@ -26,6 +27,12 @@ def constant_key(value: Any) -> Hashable:
     if issubclass(cls, _BY_VALUE) and cls.__hash__ is not None:
         return cls, value
     return (cls, repr(value)) if issubclass(cls, _BY_TEXT) else Pinned(value)
+
+
+def are_alike(values: list[Any], constants: list[Any]) -> bool:
+    if len(values) != len(constants):
+        return False
+    return all(map(is_, values, constants)) or [*map(constant_key, values)] == [*map(constant_key, constants)]
 
 
 def has_contents(value: Any) -> bool:

@@ -15,7 +15,7 @@ from ka.memory.interop.foreign import as_array
 from ka.memory.views import address_of, is_writable, layout_of
 from ka.program import inputs
 from ka.program.jit import holders
-from ka.program.jit.constants import constant_key, contents_key
+from ka.program.jit.constants import are_alike, constant_key, contents_key
 from ka.program.jit.holders import ATTRIBUTE, ITEM, OWN_DICT, Variable
 from ka.program.jit.snapshot import LINK, Kind, Node, Snapshot, array_key
 from ka.program.jit.source import Source
@@ -23,6 +23,8 @@ from ka.reads import MISSING, Pinned
 from ka.tracked import example
 
 _MAX_PASSED = 256
+_MAX_LISTED = 16  # constants in a container that each get a line
+_SIMPLE = (int, float, str, bool)
 # From the function, args and kwargs to the values of `known_nodes`, the arrays and the numbers.
 Matcher: TypeAlias = Callable[[Any, Any, Any], tuple[list[Any], list[Array], list[Any]] | None]
 
@@ -62,8 +64,9 @@ class _Generator:
         linked = {node: source.constant(node.value) for node in snapshot.nodes[1:] if node.key[0] == LINK}
         self._names = {node: f"v{node.position}" for node in snapshot.nodes} | linked
         self._bound = {*snapshot.nodes[0].members.values(), *linked}
+        self._checked = set(linked)
         for node in snapshot.nodes[1:]:
-            if node not in linked:
+            if node not in self._checked:
                 self._check(node, self._names[node])
             self._take_members(node, self._names[node])
         for node in snapshot.nodes:
@@ -145,6 +148,10 @@ class _Generator:
 
     def _take(self, members: list[Node], expression: str, is_one: bool = False) -> None:
         """A node that has been met already must be the same object again."""
+        if len(members) > _MAX_LISTED and all(n.kind is Kind.CONSTANT and type(n.value) in _SIMPLE for n in members):
+            self._checked.update(members)
+            values = self._source.constant([member.value for member in members])
+            return self._require(f"{self._source.constant(are_alike)}([*{expression}], {values})")
         targets, repeats = [], []
         for n, member in enumerate(members):
             if member in self._bound:

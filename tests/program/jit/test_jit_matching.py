@@ -60,6 +60,7 @@ ramp_of_ones = np.ones(8)
 SCALE, FORCING, TABLE, CALLS, LOG = 1.0, None, np.array([1.0, 2.0]), 0, []
 config = types.ModuleType("config")
 config.settings = {"dt": 1.0}
+WEIGHTS = [1.0] * 20
 
 
 class Physics:
@@ -76,7 +77,7 @@ def scale_by_global(y):
 
 def forced(physics):
     y = FORCING.copy()
-    add(y, FORCING, config.settings["dt"] * physics.factor() * TABLE[1])
+    add(y, FORCING, config.settings["dt"] * physics.factor() * TABLE[1] * WEIGHTS[19])
     scale_by_global(y, ndrange=8)
     return y
 
@@ -94,6 +95,7 @@ def test_whatever_the_code_names_is_watched(monkeypatch):
         (lambda: monkeypatch.setattr(Physics, "rate", 4.0), 2),
         (lambda: monkeypatch.setattr(Physics.factor, "__defaults__", (1.0,)), 2),
         (lambda: monkeypatch.setattr(Physics, "factor", lambda self: 7.0), 2),
+        (lambda: monkeypatch.setattr(module, "WEIGHTS", [1.0] * 19 + [3.0]), 2),
         (lambda: TABLE.fill(9.0), 2),
     ]
     for change, runs in changes:
