@@ -13,7 +13,7 @@ from ka.program import recorder
 
 
 class _Recordings(threading.local):
-    current: Any = None  # the innermost `Recording` that is being made
+    current: Any = None  # the innermost `CallRecording` that is being made
 
 
 thread = _Recordings()

@@ -20,8 +20,8 @@ from ka.program.jit import holders
 from ka.program.jit.constants import constant_key
 from ka.program.jit.holders import ATTRIBUTE, ITEM, OWN_DICT, Key, Members, Variable, class_of
 from ka.program.jit.matching import known_nodes
-from ka.program.jit.snapshot import LINK, Kind, Node, Snapshot
-from ka.program.jit.source import Source
+from ka.program.jit.snapshot import LINK, CallSnapshot, NodeKind, ValueNode
+from ka.program.jit.source import FunctionText
 from ka.program.jit.tensors import tensor_stand_in
 from ka.program.numbers import NumberTrace, TracedNumber, fingerprint, is_traceable
 from ka.program.stand_ins import NumPyStandIn, plain, stand_in
@@ -55,7 +55,7 @@ class Update:
     """`apply(known, values)` makes some changes and returns a value. What it makes is added to `known`."""
 
     def __init__(self) -> None:
-        self.source = Source()
+        self.source = FunctionText()
         self.data: list[Any] = []  # the constants that came from the user, as opposed to helpers
         self.numbers: list[tuple[bool, Hashable]] = []  # whether each is traced, and how it is computed
         self.arrays: list[int] = []  # the positions in `known` of those that it adds
@@ -66,10 +66,10 @@ class Update:
         return function
 
 
-class Effects:
+class EffectTracker:
     """Follows the holders of a snapshot, and those that the function makes and leaves in them."""
 
-    def __init__(self, snapshot: Snapshot) -> None:
+    def __init__(self, snapshot: CallSnapshot) -> None:
         self.snapshot = snapshot
         self.known: list[Any] = []  # as the function sees them, in the order that a replay has them
         self.states: dict[int, Members] = {}  # by position in `known`, what each mutable holder held when last seen
@@ -77,25 +77,25 @@ class Effects:
         self._lengths: dict[int, int] = {}  # likewise of each log
         self.positions: dict[int, int] = {}  # by address
         self._originals: dict[int, tuple[Any, Any]] = {}  # by the address of a substitute: it, and what it stands for
-        self._constants = {id(node.value) for node in snapshot.nodes if node.kind is Kind.CONSTANT}
+        self._constants = {id(node.value) for node in snapshot.nodes if node.kind is NodeKind.CONSTANT}
 
     def substitute(self, trace: NumberTrace) -> list[Any]:
         """See Note [Substitutes]. Returns the function, args and kwargs to call."""
-        made: dict[Node, Any] = {node: trace.add(node.value) for node in self.snapshot.number_nodes}
+        made: dict[ValueNode, Any] = {node: trace.add(node.value) for node in self.snapshot.number_nodes}
         for node in self.snapshot.array_nodes:
-            if node.kind is Kind.ARRAY and node.array is not None and not issubclass(type(node.value), Array):
+            if node.kind is NodeKind.ARRAY and node.array is not None and not issubclass(type(node.value), Array):
                 made[node] = stand_in(node.value) if isinstance(node.value, np.ndarray) else tensor_stand_in(node.array)
         for node in reversed(self.snapshot.nodes):
-            if node.kind is Kind.HOLDER and holders.is_immutable(node.value):
+            if node.kind is NodeKind.HOLDER and holders.is_immutable(node.value):
                 members = [member for key, member in node.members.items() if key[0] != LINK]
                 if any(member in made for member in members):
                     made[node] = holders.made(type(node.value), *[made.get(each, each.value) for each in members])
         self._originals = {id(value): (value, node.value) for node, value in made.items()}
         for node in known_nodes(self.snapshot):
             position = self._add(made.get(node, node.value))
-            if node.kind is Kind.LOG:
+            if node.kind is NodeKind.LOG:
                 self._lengths[position] = len(node.value)
-            elif node.kind is Kind.HOLDER or type(node.value) is Variable:
+            elif node.kind is NodeKind.HOLDER or type(node.value) is Variable:
                 self.states[position], self.watched[position] = {}, node.watched
                 for key, member in node.members.items():
                     if member in made and key[0] != LINK:
@@ -151,7 +151,7 @@ class Effects:
 
     def update(self, value: Any) -> tuple[Update, list[Any]]:
         """The changes since the last update, then `value`. Also the numbers and arrays that it must be given."""
-        writer = _Writer(self)
+        writer = _UpdateWriter(self)
         result = writer.expression(value)
         for position, length in self._lengths.items():
             for item in self.known[position][length:]:
@@ -167,19 +167,21 @@ class Effects:
     def log_lengths(self) -> dict[int, int]:
         return dict(self._lengths)
 
-    def changed_numbers(self) -> Iterator[Node]:
+    def changed_numbers(self) -> Iterator[ValueNode]:
         """The watched numbers that were not traced, and that have other values now."""
         for node in self.snapshot.nodes[1:]:
-            if node.kind is Kind.HOLDER or type(node.value) is Variable:
-                numbers = {k: n for k, n in node.members.items() if n.kind is Kind.CONSTANT and is_traceable(n.value)}
+            if node.kind is NodeKind.HOLDER or type(node.value) is Variable:
+                numbers = {
+                    k: n for k, n in node.members.items() if n.kind is NodeKind.CONSTANT and is_traceable(n.value)
+                }
                 now = holders.members(node.value) if numbers else {}
                 yield from (
                     n for key, n in numbers.items() if is_number(now.get(key)) and not is_same(n.value, now[key])
                 )
 
 
-class _Writer:
-    def __init__(self, effects: Effects) -> None:
+class _UpdateWriter:
+    def __init__(self, effects: EffectTracker) -> None:
         self._effects = effects
         self.update = Update()
         self.leaves: list[Any] = []

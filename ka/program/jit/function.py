@@ -16,29 +16,29 @@ from ka.memory.views import assign_to, is_writable
 from ka.program.jit import holders
 from ka.program.jit.eager import Wrapper
 from ka.program.jit.matching import Matcher, matcher
-from ka.program.jit.recordings import Recording, turns
-from ka.program.jit.snapshot import Kind, Snapshot
+from ka.program.jit.recordings import CallRecording, turns
+from ka.program.jit.snapshot import CallSnapshot, NodeKind
 from ka.tracebacks import calling_line, for_user
 
 _WARNED_AT = 32
 _MAX_CASES, _MAX_RECORDINGS = 128, 256  # the latter for each case. The oldest are dropped.
 
 
-class _Case:
+class _CallPattern:
     """The recordings of calls that differ only in their arrays and numbers."""
 
     def __init__(self, setting: Hashable) -> None:
         self.setting = setting
         self.match: Matcher
-        self.firsts: list[Recording] = []  # those that wait for a second call to confirm them
-        self.recordings: tuple[Recording, ...] = ()  # none, once it has a matcher, if the function itself must run
+        self.firsts: list[CallRecording] = []  # those that wait for a second call to confirm them
+        self.recordings: tuple[CallRecording, ...] = ()  # none, once it has a matcher, if the function itself must run
 
 
 def _is_on() -> bool:
     return os.environ.get("KA_JIT") != "0"
 
 
-def _setting() -> Hashable:
+def current_setting() -> Hashable:
     """What decides, beside the arguments, where a launch goes."""
     return devices.chosen(), *queues.thread.queues.values()
 
@@ -48,8 +48,10 @@ class Jitted(Wrapper):
 
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__(function)
-        self._cases: dict[Hashable, _Case] = {}
-        self._ready: tuple[_Case, ...] = ()  # those with recordings, the latest first. Threads read it with no lock.
+        self._cases: dict[Hashable, _CallPattern] = {}
+        self._ready: tuple[
+            _CallPattern, ...
+        ] = ()  # those with recordings, the latest first. Threads read it with no lock.
         self._varying: set[str] = set()
         self._count = 0
 
@@ -61,7 +63,7 @@ class Jitted(Wrapper):
         if recorder := recording.thread.recorder:  # that of a derivative, a graph or another jitted function
             hook = getattr(recorder, "call_jitted", None)
             return hook(self, args, kwargs) if hook and _is_on() else function(*args, **kwargs)
-        setting, ready = _setting(), self._ready
+        setting, ready = current_setting(), self._ready
         for case in ready:
             if case.setting == setting and (matched := case.match(function, args, kwargs)):
                 known, arrays, numbers = matched
@@ -81,24 +83,22 @@ class Jitted(Wrapper):
             return function(*args, **kwargs)
         with turns.taken() as is_taken:
             if is_taken and ready is self._ready:
-                snapshot = Snapshot(function, args, kwargs, self._varying)
-                if not _runs_python(snapshot):
+                snapshot = CallSnapshot(function, args, kwargs, self._varying)
+                if not runs_python(snapshot):
                     return self._record(snapshot, setting)
         return function(*args, **kwargs) if ready is self._ready else self._call(args, kwargs)
 
-    def _record(self, snapshot: Snapshot, setting: Hashable) -> Any:
-        recorded = Recording()
+    def _record(self, snapshot: CallSnapshot, setting: Hashable) -> Any:
+        recorded = CallRecording()
         result = recorded.make(snapshot)
         self._varying |= recorded.varying
-        if not recorded.is_repeatable:
-            return result
         key, latest = (setting, snapshot.overlap, snapshot.signature), next(reversed(self._cases), None)
-        case = self._cases[key] = self._cases.pop(key, _Case(setting))
+        case = self._cases[key] = self._cases.pop(key, _CallPattern(setting))
         if len(self._cases) > _MAX_CASES:
             oldest = self._cases.pop(next(iter(self._cases)))
             self._ready = tuple([each for each in self._ready if each is not oldest])
         first = next((each for each in case.firsts if not recorded.trace.parting_line(each.trace)), None)
-        if first or not recorded.program.is_replayable:
+        if recorded.is_repeatable and (first or not recorded.program.is_replayable):
             if first:
                 recorded.check_like(first, self.function)
                 case.firsts.remove(first)
@@ -108,18 +108,21 @@ class Jitted(Wrapper):
             self._ready = (case, *[each for each in self._ready if each is not case])
             return result
         others = [*case.firsts, *case.recordings]
-        case.firsts = [recorded, *case.firsts[:_MAX_RECORDINGS]]
+        case.firsts = [recorded] * recorded.is_repeatable + case.firsts[:_MAX_RECORDINGS]
         self._count += 1
         if self._count == _WARNED_AT:
             self._warn(recorded, others, snapshot, latest)
         return result
 
-    def _warn(self, recorded: Recording, others: list[Recording], snapshot: Snapshot, latest: Any) -> None:
+    def _warn(self, recorded: CallRecording, others: list[CallRecording], snapshot: CallSnapshot, latest: Any) -> None:
         if place := others and recorded.trace.parting_line(others[0].trace):
             reason = "this line needs the value of a number. Use NumPy's functions on it, or a kernel, or ka.eager"
         else:
             place, pairs = calling_line(), zip(snapshot.nodes, snapshot.signature, latest[2])
-            name = next((snapshot.path(node) for node, now, old in pairs if now != old), "the stream or overlap")
+            name = next(
+                (snapshot.path(node) for node, now, old in pairs if now != old),
+                "the stream, the overlap, or what a ka.eager function sets",
+            )
             reason = f"{name} keeps changing. Keep shapes and structures fixed, and pass changing numbers as arguments"
         message = f"ka.jit has recorded {self.__name__} {_WARNED_AT} times, so it gains little: {reason}."
         if place:
@@ -132,10 +135,10 @@ class Jitted(Wrapper):
         from ka.program.passes.listing import show
 
         with turns.taken(), recording.under(None):
-            snapshot = Snapshot(self.function, args, kwargs, self._varying)
-            if _runs_python(snapshot):
+            snapshot = CallSnapshot(self.function, args, kwargs, self._varying)
+            if runs_python(snapshot):
                 return f"{self.__name__} is not compiled: the debug backend just runs it."
-            case = self._cases.get((_setting(), snapshot.overlap, snapshot.signature))
+            case = self._cases.get((current_setting(), snapshot.overlap, snapshot.signature))
             numbers = [node.value for node in snapshot.number_nodes]
             found = [each for each in case.recordings if each.program.holds(numbers)] if case else []
             recorded = found[0] if found else _tried(snapshot)
@@ -151,7 +154,7 @@ class Jitted(Wrapper):
         return f"<ka.jit {self.__name__}>"
 
 
-def _runs_python(snapshot: Snapshot) -> bool:
+def runs_python(snapshot: CallSnapshot) -> bool:
     used = {array.backend for array in snapshot.arrays}
     used.update(node.value for node in snapshot.nodes if type(node.value) is backends.Backend)
     return (
@@ -159,15 +162,17 @@ def _runs_python(snapshot: Snapshot) -> bool:
     )
 
 
-def _tried(snapshot: Snapshot) -> Recording:
+def _tried(snapshot: CallSnapshot) -> CallRecording:
     """A recording whose changes to arrays and objects are then undone."""
     arrays = [(array, array.copy()) for array in snapshot.arrays if is_writable(array) and not overlaps_itself(array)]
     mutable = [
-        node for node in snapshot.nodes if node.kind in (Kind.HOLDER, Kind.LOG) or type(node.value) is holders.Variable
+        node
+        for node in snapshot.nodes
+        if node.kind in (NodeKind.HOLDER, NodeKind.LOG) or type(node.value) is holders.Variable
     ]
     states = [(node.value, holders.members(node.value)) for node in mutable if not holders.is_immutable(node.value)]
     try:
-        (recorded := Recording()).make(snapshot)
+        (recorded := CallRecording()).make(snapshot)
     finally:
         for array, copy in arrays:
             assign_to(array, copy)

@@ -17,8 +17,8 @@ from ka.program import inputs
 from ka.program.jit import holders
 from ka.program.jit.constants import are_alike, constant_key, contents_key
 from ka.program.jit.holders import ATTRIBUTE, ITEM, OWN_DICT, Variable
-from ka.program.jit.snapshot import LINK, Kind, Node, Snapshot, array_key
-from ka.program.jit.source import Source
+from ka.program.jit.snapshot import LINK, CallSnapshot, NodeKind, ValueNode, array_key
+from ka.program.jit.source import FunctionText
 from ka.reads import MISSING, Pinned
 from ka.tracked import example
 
@@ -29,17 +29,17 @@ _SIMPLE = (int, float, str, bool)
 Matcher: TypeAlias = Callable[[Any, Any, Any], tuple[list[Any], list[Array], list[Any]] | None]
 
 
-def known_nodes(snapshot: Snapshot) -> list[Node]:
+def known_nodes(snapshot: CallSnapshot) -> list[ValueNode]:
     """Those that effects and results may refer to."""
     return [node for node in snapshot.nodes[1:] if type(node.value) is Variable or _has_identity(node)]
 
 
-def _has_identity(node: Node) -> bool:
-    return node.kind not in (Kind.CONSTANT, Kind.NUMBER) and not holders.is_immutable(node.value)
+def _has_identity(node: ValueNode) -> bool:
+    return node.kind not in (NodeKind.CONSTANT, NodeKind.NUMBER) and not holders.is_immutable(node.value)
 
 
-def matcher(snapshot: Snapshot) -> Matcher:
-    return _Generator(snapshot).matcher
+def matcher(snapshot: CallSnapshot) -> Matcher:
+    return _MatcherWriter(snapshot).matcher
 
 
 class _Overlap:
@@ -58,9 +58,9 @@ class _Overlap:
         return True
 
 
-class _Generator:
-    def __init__(self, snapshot: Snapshot) -> None:
-        self._source = source = Source()
+class _MatcherWriter:
+    def __init__(self, snapshot: CallSnapshot) -> None:
+        self._source = source = FunctionText()
         linked = {node: source.constant(node.value) for node in snapshot.nodes[1:] if node.key[0] == LINK}
         self._names = {node: f"v{node.position}" for node in snapshot.nodes} | linked
         self._bound = {*snapshot.nodes[0].members.values(), *linked}
@@ -71,7 +71,7 @@ class _Generator:
             self._take_members(node, self._names[node])
         for node in snapshot.nodes:
             for key, member in node.members.items():
-                if key[0] == LINK and member.kind is Kind.HOLDER and member.key[0] != LINK:  # the key of a dict
+                if key[0] == LINK and member.kind is NodeKind.HOLDER and member.key[0] != LINK:  # the key of a dict
                     self._require(f"{self._names[member]} is {source.constant(member.value)}")
         self._check_distinct(snapshot)
         arrays = [self._names[n] if type(n.value) is Array else f"a{n.position}" for n in snapshot.array_nodes]
@@ -92,19 +92,19 @@ class _Generator:
     def _require(self, condition: str) -> None:
         self._source.add(f"if not ({condition}): return None")
 
-    def _check(self, node: Node, name: str) -> None:
+    def _check(self, node: ValueNode, name: str) -> None:
         value, cls, constant = node.value, type(node.value), self._source.constant
         same_class = f"type({name}) is {constant(cls)}"
-        if node.kind is Kind.CONSTANT:
+        if node.kind is NodeKind.CONSTANT:
             key = constant_key(value)
             is_unique = type(key) is Pinned or cls is bool
             alike = f" or {same_class} and {constant(constant_key)}({name}) == {constant(key)}"
             return self._require(f"{name} is {constant(value)}{'' if is_unique else alike}")
-        if node.kind is Kind.NUMBER:  # which may be differentiated
+        if node.kind is NodeKind.NUMBER:  # which may be differentiated
             kind = constant(type(example(value)))
             return self._require(f"type({name}) is {kind} or type({constant(example)}({name})) is {kind}")
         self._require(same_class)
-        if node.kind is Kind.TABLE:
+        if node.kind is NodeKind.TABLE:
             self._require(f"{constant(contents_key)}({name}) == {constant(contents_key(value))}")
         if cls is FunctionType:
             code = f"{constant(holders.code_of)}({name})" if detour_of(value) else f"{name}.__code__"
@@ -118,14 +118,14 @@ class _Generator:
             self._source.add(f"a{node.position} = {constant(as_array)}({name})")
             self._require(f"{constant(array_key)}(a{node.position}) == {constant(array_key(node.array))}")
 
-    def _take_members(self, node: Node, name: str) -> None:
+    def _take_members(self, node: ValueNode, name: str) -> None:
         cls: Any = type(node.value)
         constant = self._source.constant
         items = {key: member for (kind, key), member in node.members.items() if kind == ITEM}
         if node.watched is not None:
             self._require(f"{name}.keys() & {constant(node.watched)} == {constant(set(items))}")
             self._take(list(items.values()), f"({''.join(f'{name}[{key!r}], ' for key in items)})")
-        elif node.kind is Kind.HOLDER and (base := holders.container_base(cls)):
+        elif node.kind is NodeKind.HOLDER and (base := holders.container_base(cls)):
             if base not in (dict, OrderedDict):
                 self._take(list(items.values()), name if cls is base else f"{constant(base)}.__iter__({name})")
             elif cls is dict and not items:
@@ -146,9 +146,11 @@ class _Generator:
                 read = f"{constant(holders.attribute)}({name}, {key!r})"
             self._take([member], read, is_one=True)
 
-    def _take(self, members: list[Node], expression: str, is_one: bool = False) -> None:
+    def _take(self, members: list[ValueNode], expression: str, is_one: bool = False) -> None:
         """A node that has been met already must be the same object again."""
-        if len(members) > _MAX_LISTED and all(n.kind is Kind.CONSTANT and type(n.value) in _SIMPLE for n in members):
+        if len(members) > _MAX_LISTED and all(
+            n.kind is NodeKind.CONSTANT and type(n.value) in _SIMPLE for n in members
+        ):
             self._checked.update(members)
             values = self._source.constant([member.value for member in members])
             return self._require(f"{self._source.constant(are_alike)}([*{expression}], {values})")
@@ -164,7 +166,7 @@ class _Generator:
         if repeats:
             self._require(" and ".join(repeats))
 
-    def _check_distinct(self, snapshot: Snapshot) -> None:
+    def _check_distinct(self, snapshot: CallSnapshot) -> None:
         """Objects that were two must not be one. An instance's dict is as distinct as the instance."""
         by_class = defaultdict(list)
         for node in filter(_has_identity, snapshot.nodes[1:]):

@@ -18,7 +18,7 @@ _STORES = frozenset(f"{verb}_{noun}" for verb in ("STORE", "DELETE") for noun in
 _IDLE = frozenset({"EXTENDED_ARG", "PUSH_NULL", "PRECALL", "NOP"})
 
 
-class Names(NamedTuple):
+class UsedNames(NamedTuple):
     """Of variables and attributes alike, as nothing tells which object an attribute is taken from."""
 
     loaded: set[str]  # for any purpose but the next two
@@ -29,10 +29,10 @@ class Names(NamedTuple):
     imports: set[tuple[str, int]]  # modules, each with the dots before it
 
     @classmethod
-    def empty(cls) -> Names:
+    def empty(cls) -> UsedNames:
         return cls(set(), set(), set(), set(), set(), set())
 
-    def include(self, other: Names) -> None:
+    def include(self, other: UsedNames) -> None:
         for own, more in zip(self, other):
             own.update(more)  # type: ignore[attr-defined]
 
@@ -41,9 +41,9 @@ class Names(NamedTuple):
 
 
 @lru_cache(maxsize=4096)
-def names_in(code: CodeType) -> Names:
+def names_in(code: CodeType) -> UsedNames:
     """With those of the functions that it defines. A string counts as a name, since `getattr` may be given it."""
-    names = Names.empty()
+    names = UsedNames.empty()
     steps = [step for step in dis.get_instructions(code) if step.opname not in _IDLE]
     is_marking = False
     for n, (step, following) in enumerate(zip(steps, steps[1:])):

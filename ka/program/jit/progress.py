@@ -12,7 +12,7 @@ from typing import Any
 from ka.errors import Error
 from ka.launch.record import Launch
 from ka.program.jit import holders
-from ka.program.jit.effects import Effects, is_array, is_number
+from ka.program.jit.effects import EffectTracker, is_array, is_number
 from ka.program.jit.holders import ITEM, Key, Variable
 from ka.program.jit.matching import known_nodes
 from ka.program.numbers import NumberTrace
@@ -50,7 +50,7 @@ class Progress:
 class ProgressRecorder(ProgramRecorder):
     """Stops following at the first host step, whose numbers a fault leaves unknown."""
 
-    def __init__(self, effects: Effects, trace: NumberTrace, progress: Progress) -> None:
+    def __init__(self, effects: EffectTracker, trace: NumberTrace, progress: Progress) -> None:
         super().__init__(effects.snapshot.arrays, trace)
         self.is_following = True
         self._effects, self._progress = effects, progress
@@ -112,7 +112,7 @@ class ProgressRecorder(ProgramRecorder):
 
 def _may_change(holder: Any) -> bool:
     """An ordinary object's members are in its dict, which is a holder of its own."""
-    cls: type = type(holder)
+    cls = holders.class_of(holder)
     if cls is FunctionType or issubclass(cls, set):
         return False
     return bool(holders.container_base(cls)) or holders.attribute_names(cls) != ("__dict__",)

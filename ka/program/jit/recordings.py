@@ -17,11 +17,11 @@ from ka.memory.interop.tensors import is_tensor
 from ka.program.comparison import check_same
 from ka.program.jit import eager, holders
 from ka.program.jit.constants import constant_key, contents_key
-from ka.program.jit.effects import Effects, Update, is_array, is_number, is_same, watched_members
+from ka.program.jit.effects import EffectTracker, Update, is_array, is_number, is_same, watched_members
 from ka.program.jit.holders import Key, Members
 from ka.program.jit.matching import known_nodes
 from ka.program.jit.progress import Progress, ProgressRecorder
-from ka.program.jit.snapshot import Kind, Snapshot
+from ka.program.jit.snapshot import CallSnapshot, NodeKind
 from ka.program.jit.tensors import TensorStandIn, refusal
 from ka.program.numbers import NumberTrace
 from ka.program.segments import HostStep
@@ -133,7 +133,7 @@ class EagerCall:
         return leaves + [holders.members(known[position]).get(key) for position, key in self.rebound]
 
 
-class Recording:
+class CallRecording:
     """It holds none of the call's arrays. `varying` has the paths of what should have been traced and was not."""
 
     def __init__(self) -> None:
@@ -143,10 +143,10 @@ class Recording:
         self._progress = Progress()
         self._calls: list[EagerCall] = []
 
-    def make(self, snapshot: Snapshot) -> Any:
+    def make(self, snapshot: CallSnapshot) -> Any:
         """Call the function, and return its result."""
-        self._effects = effects = Effects(snapshot)
-        tables = {node: contents_key(node.value) for node in snapshot.nodes if node.kind is Kind.TABLE}
+        self._effects = effects = EffectTracker(snapshot)
+        tables = {node: contents_key(node.value) for node in snapshot.nodes if node.kind is NodeKind.TABLE}
         outer, result = eager.thread.current, None
         try:
             try:
@@ -172,7 +172,7 @@ class Recording:
                     f"ka.jit cannot repeat the change to {snapshot.path(node)}. Make it in a ka.eager function.",
                     definition_line(function),
                 )
-        self.is_repeatable = not changed
+        self.is_repeatable &= not changed
         self.varying = set(map(snapshot.path, [*changed, *effects.changed_numbers()]))
         self.tensors = [n for n, node in enumerate(known_nodes(snapshot)) if node in written and is_tensor(node.value)]
         return holders.converted(result, effects.plain)
@@ -201,6 +201,7 @@ class Recording:
             outcome.append(result)
             leaves, step.rest = _split(result)
             step.rebound = [place for place, value in replaced.items() if _is_data(value)]
+            self.is_repeatable &= len(step.rebound) == len(replaced)  # no replay could follow any other change
             return leaves + [replaced[place] for place in step.rebound]
 
         step.first = first
@@ -221,7 +222,7 @@ class Recording:
         later = [() for entry in self.program.work.entries if isinstance(entry, HostStep)]
         self._progress.repeat(error, known, lambda wanted: self.trace.compile(wanted, *later)[0](numbers, {}))
 
-    def check_like(self, first: Recording, function: Any) -> None:
+    def check_like(self, first: CallRecording, function: Any) -> None:
         """Raise unless this does what `first` did, which was given the like."""
         try:
             check_same(first.program, self.program)
@@ -247,3 +248,6 @@ def _check_updates(update: Update, first: Update, verb: str, location: Location 
         "to arrays, numbers and ordinary objects that follow from those, and get the rest from a ka.eager function.",
         location,
     )
+
+
+Recording = CallRecording

@@ -28,7 +28,7 @@ from ka.program.jit import holders
 from ka.program.jit.constants import constant_key, contents_key, has_contents
 from ka.program.jit.eager import Eager
 from ka.program.jit.holders import ATTRIBUTE, ITEM, OWN_DICT, Key, Variable
-from ka.program.jit.names import Names, is_users, is_users_class, names_in
+from ka.program.jit.names import UsedNames, is_users, is_users_class, names_in
 from ka.program.numbers import is_traceable
 from ka.reads import MISSING, Pinned
 from ka.tracebacks import is_own
@@ -46,7 +46,7 @@ _REFLECTION = frozenset(
 )
 
 
-class Kind(Enum):
+class NodeKind(Enum):
     CONSTANT = auto()  # compared by `constant_key`. It may have members, as a class or a kernel does.
     NUMBER = auto()  # traced
     ARRAY = auto()
@@ -55,7 +55,7 @@ class Kind(Enum):
     LOG = auto()  # a list that is only appended to
 
 
-class Node:
+class ValueNode:
     """A value, and the first way to it. Only what has an identity is one node for all the ways."""
 
     __slots__ = ("array", "is_argument", "key", "kind", "members", "name", "parent", "position", "value", "watched")
@@ -63,8 +63,8 @@ class Node:
     def __init__(self, value: Any, name: str | None) -> None:
         self.value = value
         self.name = name  # of the variable or attribute that it is
-        self.kind = Kind.CONSTANT
-        self.members: dict[Key, Node] = {}
+        self.kind = NodeKind.CONSTANT
+        self.members: dict[Key, ValueNode] = {}
         self.array: Array | None = None
         self.watched: frozenset[str] | None = None  # of an instance's dict, if its other keys are left out
         self.is_argument = False
@@ -72,15 +72,15 @@ class Node:
         self.key: Key = (LINK, "")
 
 
-class _Walk:
+class _CallWalk:
     def __init__(self, root: list[Any]) -> None:
-        self.names = Names.empty()
+        self.names = UsedNames.empty()
         self.has_eager = self.is_reflective = False
-        self.kernels: list[Node] = []
-        self._seen: dict[Hashable, Node] = {}
-        self._pending: list[Node] = []
-        self._marked: list[Node] = []  # functions that may be only for `ka.eager`
-        self._scopes: list[Node] = []  # the user's modules and classes
+        self.kernels: list[ValueNode] = []
+        self._seen: dict[Hashable, ValueNode] = {}
+        self._pending: list[ValueNode] = []
+        self._marked: list[ValueNode] = []  # functions that may be only for `ka.eager`
+        self._scopes: list[ValueNode] = []  # the user's modules and classes
         self._called: set[int] = set()  # the classes that code may call
         self.root = self._node(root, None)
         while self._pending:
@@ -92,9 +92,9 @@ class _Walk:
             self._pending += [node for node in self._marked if node.name in self.names.loaded]
             self._marked = [node for node in self._marked if node.name not in self.names.loaded]
         self.has_eager |= "eager" in self.names.loaded
-        self.is_reflective |= not _REFLECTION.isdisjoint(self.names.loaded)
+        self.is_reflective |= "copy" in self.names.globals or not _REFLECTION.isdisjoint(self.names.loaded)
 
-    def _node(self, value: Any, name: str | None, is_link: bool = False) -> Node:
+    def _node(self, value: Any, name: str | None, is_link: bool = False) -> ValueNode:
         if not is_link and issubclass(type(value), type):
             self._called.add(id(value))
         if node := self._seen.get(id(value)):
@@ -102,7 +102,7 @@ class _Walk:
                 self._marked.remove(node)
                 self._pending.append(node)
             return node
-        node, cls = Node(value, name), type(value)
+        node, cls = ValueNode(value, name), type(value)
         if cls is str:
             self.names.loaded.add(value)
         elif not (is_traceable(value) or issubclass(cls, Tracked) or value is None or value is MISSING or cls is bool):
@@ -112,16 +112,16 @@ class _Walk:
             (self._marked if is_marked else self._pending).append(node)
         return node
 
-    def _variable(self, holder: Node, owner: Any, name: str) -> None:
+    def _variable(self, holder: ValueNode, owner: Any, name: str) -> None:
         if not (node := self._seen.get((id(owner), name))):
-            node = self._seen[id(owner), name] = Node(Variable(owner, name), name)
+            node = self._seen[id(owner), name] = ValueNode(Variable(owner, name), name)
             node.members[ATTRIBUTE, "value"] = self._node(node.value.value, name)
         holder.members[LINK, name] = node
 
-    def _open(self, node: Node) -> None:
+    def _open(self, node: ValueNode) -> None:
         value, cls = node.value, type(node.value)
         if holders.is_holder(value):
-            node.kind = Kind.HOLDER
+            node.kind = NodeKind.HOLDER
             self._open_holder(node)
         elif issubclass(cls, type):
             if is_users_class(value):
@@ -136,9 +136,9 @@ class _Walk:
             node.members[ATTRIBUTE, "function"] = self._node(value.function, None)
             self.kernels.append(node)
         elif (array := _array_or_none(value)) is not None:
-            node.kind, node.array = Kind.ARRAY, array
+            node.kind, node.array = NodeKind.ARRAY, array
         elif has_contents(value):
-            node.kind = Kind.TABLE
+            node.kind = NodeKind.TABLE
         elif cls is BuiltinMethodType and holders.is_holder(value.__self__):  # such as `log.append`
             node.members[ATTRIBUTE, "__self__"] = self._node(value.__self__, None)
         elif callable(value) or hasattr(cls, "__get__"):  # a wrapper, such as a jitted function or a cached property
@@ -146,7 +146,7 @@ class _Walk:
                 if name == "__wrapped__" or (type(member) is FunctionType and is_users(member.__globals__)):
                     node.members[ATTRIBUTE, name] = self._node(member, None)
 
-    def _open_holder(self, node: Node) -> None:
+    def _open_holder(self, node: ValueNode) -> None:
         value, cls = node.value, type(node.value)
         if cls is FunctionType:
             self._open_function(node)
@@ -167,7 +167,7 @@ class _Walk:
         if not cls.__flags__ & trees.IMMUTABLE_TYPE:
             node.members[LINK, "__class__"] = self._node(cls, None, is_link=True)
 
-    def _open_function(self, node: Node) -> None:
+    def _open_function(self, node: ValueNode) -> None:
         scope = node.value.__globals__
         if not is_users(scope):
             self.is_reflective |= is_own(str(scope.get("__name__")))  # `ad.grad` copies its arguments
@@ -182,7 +182,7 @@ class _Walk:
                 if module := sys.modules.get(path):
                     node.members[LINK, f"import {path}"] = self._node(module, None)
 
-    def _look_up(self, node: Node, used: set[str]) -> None:
+    def _look_up(self, node: ValueNode, used: set[str]) -> None:
         value = node.value
         if issubclass(type(value), ModuleType):
             owner, found = vars(value), (used & vars(value).keys()) | self.names.stored
@@ -212,7 +212,7 @@ def _array_or_none(value: Any) -> Array | None:
     return None
 
 
-def _reached(roots: Iterable[Node], follows: Callable[[Node, Key], bool]) -> Iterator[Node]:
+def _reached(roots: Iterable[ValueNode], follows: Callable[[ValueNode, Key], bool]) -> Iterator[ValueNode]:
     pending, seen = list(roots), set()
     while pending:
         if (node := pending.pop()) not in seen:
@@ -221,25 +221,25 @@ def _reached(roots: Iterable[Node], follows: Callable[[Node, Key], bool]) -> Ite
             pending += [member for key, member in node.members.items() if follows(node, key)]
 
 
-def _holds_data(node: Node, key: Key) -> bool:
+def _holds_data(node: ValueNode, key: Key) -> bool:
     """Not for the closure of a function, for instance, which a kernel would take as constants."""
     return (
-        node.kind is Kind.HOLDER
+        node.kind is NodeKind.HOLDER
         and key[0] != LINK
         and not _has_constants(node)
         and type(node.value) is not FunctionType
     )
 
 
-def _has_constants(node: Node) -> bool:
+def _has_constants(node: ValueNode) -> bool:
     return issubclass(type(node.value), Static | set | frozenset)
 
 
-class Snapshot:
+class CallSnapshot:
     """`nodes` has parents first. `varying` has the paths of watched numbers and tables that the function changes."""
 
     def __init__(self, function: Any, args: Any, kwargs: Any, varying: Collection[str] = ()) -> None:
-        walk = _Walk([function, args, kwargs])
+        walk = _CallWalk([function, args, kwargs])
         self.names = walk.names
         self.nodes = [walk.root]
         walk.root.position = 0
@@ -254,11 +254,11 @@ class Snapshot:
         self._choose_kinds(walk, varying)
         self.array_nodes = [node for node in self.nodes if node.array is not None]
         self.arrays = [node.array for node in self.nodes if node.array is not None]
-        self.number_nodes = [node for node in self.nodes if node.kind is Kind.NUMBER]
+        self.number_nodes = [node for node in self.nodes if node.kind is NodeKind.NUMBER]
         self.overlap = inputs.groups(self.arrays)
         self.signature = tuple(map(_signature, self.nodes))
 
-    def _leave_out(self, walk: _Walk) -> None:
+    def _leave_out(self, walk: _CallWalk) -> None:
         """See Note [Watching by name]."""
         nodes, used = list(_reached([walk.root], lambda *_: True)), frozenset(self.names.used())
         by_name = {node for node in nodes if type(node.value) is Variable or type(node.value) is CellType}
@@ -274,22 +274,22 @@ class Snapshot:
                 if node not in by_name or name is None or name in self.names.loaded:
                     logs.discard(member)
         for node in logs:
-            node.kind, node.members = Kind.LOG, {}
+            node.kind, node.members = NodeKind.LOG, {}
 
-    def _choose_kinds(self, walk: _Walk, varying: Collection[str]) -> None:
+    def _choose_kinds(self, walk: _CallWalk, varying: Collection[str]) -> None:
         of_kernels = set(_reached(walk.kernels, lambda *_: True))
         for node in self.nodes[1:]:
             if issubclass(type(node.value), Tracked):
-                node.kind = Kind.NUMBER
+                node.kind = NodeKind.NUMBER
             elif is_traceable(node.value) and not _has_constants(self.nodes[node.parent]) and node.key != _MAXLEN:
                 is_stored = node.name in self.names.stored and node not in of_kernels
                 if node.is_argument or is_stored or (varying and self.path(node) in varying):
-                    node.kind = Kind.NUMBER
+                    node.kind = NodeKind.NUMBER
             elif type(node.value) is np.ndarray and not node.is_argument and self.path(node) not in varying:
                 if node.value.nbytes <= _MAX_TABLE_BYTES or node in of_kernels:
-                    node.kind = Kind.TABLE
+                    node.kind = NodeKind.TABLE
 
-    def path(self, node: Node) -> str:
+    def path(self, node: ValueNode) -> str:
         """Much as the user would write it."""
         steps = []
         while node.parent > 0 and type(node.value) not in (Variable, CellType):
@@ -315,18 +315,21 @@ def array_key(array: Array) -> Hashable:
     return holders.class_of(array), layout_of(array), is_writable(array)
 
 
-def _signature(node: Node) -> Hashable:
+def _signature(node: ValueNode) -> Hashable:
     value, kind = node.value, node.kind
     own: Hashable = holders.class_of(value)
     if type(value) is Variable:
         own = id(value.owner), value.name
-    elif kind is Kind.CONSTANT:
+    elif kind is NodeKind.CONSTANT:
         own = constant_key(value)
-    elif kind is Kind.NUMBER:
+    elif kind is NodeKind.NUMBER:
         own = holders.class_of(example(value))
-    elif kind is Kind.TABLE:
+    elif kind is NodeKind.TABLE:
         own = contents_key(value)
     elif type(value) is FunctionType:
         own = Pinned(holders.code_of(value)), Pinned(value.__globals__)
     members = tuple([(key, member.position) for key, member in node.members.items()])
     return kind, own, None if node.array is None else array_key(node.array), members
+
+
+Kind, Snapshot = NodeKind, CallSnapshot

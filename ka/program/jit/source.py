@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 
-class Source:
+class FunctionText:
     def __init__(self) -> None:
         self.lines: list[str] = []
         self.constants: list[Any] = []

@@ -96,3 +96,16 @@ def test_a_result_of_another_structure_is_refused():
     assert [jitted(0), jitted(1)] == [(0, 0), (1, 1)]
     with pytest.raises(ka.LaunchError, match="same shapes each time"):
         jitted(2)
+
+
+def test_a_flag_that_it_sets_keeps_the_function_running():
+    @ka.eager
+    def test(model):
+        model.phase = "late" if model.time > 2 else "early"
+
+    def step(model):
+        model.phase = None
+        test(model)
+        model.time += 10 if model.phase == "late" else 1
+
+    check_like_plain(step, lambda: (Model(),), runs=5)
