@@ -37,6 +37,14 @@ class Add(NamedTuple):
     turn: tuple[int, ...]
 
 
+class Wrap(NamedTuple):
+    """An index `x % n` that is `x - laps * n`, or at one end of its range that plus or minus `n`."""
+
+    op: Op
+    laps: int
+    is_below: bool  # that end is the low one
+
+
 class Footprint(NamedTuple):
     reads: bool = False  # the contents from before the launch may matter
     writes: bool = False
@@ -51,6 +59,7 @@ class Footprint(NamedTuple):
     stored: Value | None = None  # by its only write, which covers `box`
     copied: Memory | None = None  # `stored` is a load from this, at the same indices
     adds: tuple[Add, ...] = ()  # if those are all that is done to it
+    wraps: tuple[Wrap, ...] = ()  # among its indices
 
 
 class _Access(NamedTuple):
@@ -107,6 +116,7 @@ class _Walk:
         self._ids: dict[tuple[str, int], Form] = {}
         self._positions: set[Value] = set()
         self._is_padded = False
+        self._wraps: dict[Value, Wrap] = {}
         self._sizes = list(map(len, ranges))
         self._remainders: dict[Form, tuple[Form, int]] = {}
         for number, ids in enumerate(ranges):
@@ -216,6 +226,9 @@ class _Walk:
             if low != high:
                 remainder = self._atom((0, forms[1].constant - 1))
                 self._remainders[remainder] = forms[0], forms[1].constant
+                laps = sum(self._interval(forms[0])) // 2 // forms[1].constant
+                if high == low + 1 and laps in (0, 1):
+                    self._wraps[value] = Wrap(op, laps, laps == high)
                 return remainder
             found = forms[0] - low * forms[1].constant
         if found is None:
@@ -309,6 +322,7 @@ class _Walk:
             stored=stored,
             copied=self._origin(stored, writes[0].indices) if stored else None,
             adds=self._adds(accesses, cells),
+            wraps=tuple({self._wraps[i]: None for each in accesses for i in each.op.indices if i in self._wraps}),
         )
 
     def _adds(self, accesses: list[_Access], cells: list[list[_Access]]) -> tuple[Add, ...]:
