@@ -61,9 +61,6 @@ class Known:
         self._about: defaultdict[ProgramBuffer, list[Fact]] = defaultdict(list)
         self._copies: defaultdict[ProgramBuffer, list[Fact]] = defaultdict(list)  # by source
 
-    def bears_on(self, buffers: list[ProgramBuffer]) -> bool:
-        return any(map(self._about.get, buffers)) or any(map(self._copies.get, buffers))
-
     def is_copied(self, buffer: ProgramBuffer) -> bool:
         return any(fact.holds for fact in self._copies.get(buffer, ()))
 
@@ -117,7 +114,7 @@ class Known:
         return source.view.buffer in self._seen or 2 * _span(target.whole) >= source.view.buffer.nbytes
 
     def _overwrite(self, buffer: ProgramBuffer, region: Region) -> None:
-        if not self.bears_on([buffer]):
+        if not (self._about.get(buffer) or self._copies.get(buffer)):
             return
         for fact in self._copies.get(buffer, ()):
             if fact.holds and isinstance(fact.source, Use) and meets(fact.source.whole, region):

@@ -1,7 +1,7 @@
 """Gives each entry what it reads from where that came: zeros, a scalar, or the source of a copy.
 
 So "clear, then add" becomes a store, and clears and copies are left for `dead_work` to drop. A temporary that has been
-copied gets a new buffer when it is next overwritten, which leaves the old one to stand for the copy.
+copied gets a new buffer when it is next overwritten (see `renewal`), which leaves the old one to stand for the copy.
 """
 
 from __future__ import annotations
@@ -10,54 +10,52 @@ from dataclasses import replace
 
 from ka.program.effects import Effects, Use, bytes_of, effects
 from ka.program.passes.arguments import trim_arguments
-from ka.program.passes.buffers import is_editable, moved, seen, temporary_like, with_homes
+from ka.program.passes.buffers import is_editable, seen
 from ka.program.passes.contents import Known, clashes, copy_in, is_distinct
 from ka.program.passes.editing import ZEROS, Contents, with_contents
-from ka.program.record import BufferView, CopyEntry, Entry, FillEntry, LaunchEntry, ProgramBuffer, Record
-from ka.program.regions import Region, contains, meets, row
+from ka.program.passes.renewal import Renewals, Stretch
+from ka.program.record import BufferView, CopyEntry, Entry, FillEntry, LaunchEntry, Record
+from ka.program.regions import contains, meets
 
 
 def forward_contents(record: Record) -> Record:
     forwarding = _Forwarding(record)
-    return replace(record, entries=[new for entry in record.entries if (new := forwarding.visit(entry))])
+    return replace(record, entries=[new for entry in record.entries for new in forwarding.visit(entry)])
 
 
 class _Forwarding:
     def __init__(self, record: Record) -> None:
-        self._seen = seen(record)
-        self._known = Known(self._seen)
-        self._successors: dict[ProgramBuffer, tuple[ProgramBuffer, int]] = {}  # the latest of the record's buffers
-        self._originals: dict[ProgramBuffer, ProgramBuffer] = {}
+        visible = seen(record)
+        self._known, self._renewals, self._stretch = Known(visible), Renewals(visible), Stretch()
 
-    def visit(self, entry: Entry) -> Entry | None:
+    def visit(self, entry: Entry) -> list[Entry]:
         if not is_editable(entry):
             self._known.forget_seen()
-            return entry
-        entry = with_homes(entry, self._successors)
+            return [entry]
+        entry = self._renewals.renamed(entry)
         if isinstance(entry, LaunchEntry):
             entry = trim_arguments(entry)
+            if busy := _rewritten(effects(entry)):
+                entry = with_contents(entry, effects(entry).uses, {n: entry.views[n] for n in busy})
         done = effects(entry)
-        if isinstance(entry, LaunchEntry) and (busy := _rewritten(done)):
-            entry = with_contents(entry, done.uses, {n: entry.views[n] for n in busy})
-            done = effects(entry)
         if (pair := copy_in(entry, done)) and (found := self._known.find(pair[1])) and found[0] == pair[0].view:
-            return None  # it copies back what is there
-        new = self._launch(entry, done) if isinstance(entry, LaunchEntry) else self._copy_or_fill(entry, done)
-        self._known.follow(new, effects(new))
-        return new
+            return []  # it copies back what is there
+        if isinstance(entry, LaunchEntry):
+            self._stretch.extend(entry, done)
+            entry = self._launch(entry, done)
+            self._stretch.note_writes(effects(entry))
+        else:
+            entry = self._copy_or_fill(done)
+        entries, self._renewals.halo_copies = [entry, *self._renewals.halo_copies], []
+        for each in entries:
+            self._known.follow(each, effects(each))
+        return entries
 
-    def _renewed(self, view: BufferView, overwritten: Region | None) -> BufferView:
-        buffer = view.buffer
-        if overwritten != row(0, buffer.nbytes) or buffer in self._seen or not self._known.is_copied(buffer):
-            return view
-        successor = temporary_like(buffer, buffer.nbytes)
-        original = self._originals[successor] = self._originals.get(buffer, buffer)
-        self._successors[original] = successor, 0
-        return moved(view, successor)
-
-    def _copy_or_fill(self, entry: Entry, done: Effects) -> Entry:
+    def _copy_or_fill(self, done: Effects) -> Entry:
         target, *sources = done.uses
-        view = self._renewed(target.view, target.covers)
+        view = target.view
+        if self._known.is_copied(view.buffer) and view.shape == (view.buffer.nbytes,):
+            view = self._renewals.renewed(view, target.region)
         if not sources:
             return FillEntry(view)
         source, _ = self._known.find(sources[0]) or (None, None)
@@ -69,30 +67,30 @@ class _Forwarding:
 
     def _launch(self, entry: LaunchEntry, done: Effects) -> LaunchEntry:
         uses, views = done.uses, list(entry.views)
-        if not self._known.bears_on([view.buffer for view in views]):
-            return entry
         contents: dict[int, Contents] = {}
         owned = _owned(done)
         for n in owned:
             use = uses[n]
-            views[n] = self._renewed(use.view, use.region if _visits_all(use) else None)
-            if views[n] is not use.view and use.reads:
-                contents[n] = use.view
+            if _visits_all(use) and (self._known.is_copied(use.view.buffer) or self._stretch.is_broken_by(use)):
+                views[n] = self._renewals.renewed(use.view, use.region)
+                if views[n] is not use.view and use.reads:
+                    contents[n] = use.view
         written = [(views[n].buffer, use.whole) for n, use in enumerate(uses) if use.writes]
 
         def is_written(view: BufferView) -> bool:
             return any(buffer is view.buffer and meets(region, bytes_of(view)) for buffer, region in written)
 
         for n, use in enumerate(uses):
-            if use.reads and (n in owned or not (use.writes or is_written(use.view))):
-                source, region = self._known.find(use) or (None, use.region)
+            found = use.reads and self._known.find(use)
+            if found and (n in owned or not (use.writes or is_written(use.view))):
+                source, region = found
                 if isinstance(source, BufferView):
                     # An update of a part would leave the copy needed.
                     if not is_written(source) and (
                         not use.writes or (_visits_all(use) and contains(use.region, region))
                     ):
                         contents[n] = source
-                elif source:
+                else:
                     contents[n] = source
         if not contents and views == entry.views:
             return entry

@@ -29,7 +29,9 @@ def _unwrapped(entry: Entry) -> Entry:
     overload = entry.overload
 
     def make() -> Overload:
-        return derive(simplify(_Unwrapping(overload.prepared(), wraps, overload.backend.device.is_host).run()), overload)
+        return derive(
+            simplify(_Unwrapping(overload.prepared(), wraps, overload.backend.device.is_host).run()), overload
+        )
 
     return replace(entry, overload=overload.remembered(("unwrapped", wraps), make))
 
@@ -54,5 +56,7 @@ class _Unwrapping(Rewriter):
             return [self.select(*choice)]
         if self._branches and op.name == "load" and args and op.args[-1] in self._choices:
             condition, first, second = self._choices[op.args[-1]]
-            return self.if_(condition, lambda: self.copy(op, [*args[:-1], first]), lambda: self.copy(op, [*args[:-1], second]))
+            return self.if_(
+                condition, lambda: self.copy(op, [*args[:-1], first]), lambda: self.copy(op, [*args[:-1], second])
+            )
         return self.copy(op, args)

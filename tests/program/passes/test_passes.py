@@ -241,6 +241,44 @@ def test_adds_to_shifted_slices_are_gathered_before_they_are_read():
     assert kinds(optimised(program))[-2:] == ["gather", "smooth"]
 
 
+@pytest.mark.parametrize("start", [0, N, 2 * N])
+def test_a_periodic_index_loses_its_division_if_it_is_near_its_period(start):
+    @ka.kernel
+    def turn(y, x):
+        i = ka.global_id()
+        y[i - start] = x[(i - 2) % len(x)] - 2 * x[(i + 1) % len(x)]
+
+    (entry,) = optimised(lambda y, x: turn(y, x, ndrange=range(start, start + N))).entries
+    assert ("mod" in entry.overload.prepared().body.op_names()) == (start > N)
+
+
+def test_an_update_after_a_stencil_goes_to_a_new_buffer():
+    def program(y, x):
+        state = copy(new(), x)
+        for _ in range(3):
+            smooth(y, state, ndrange=N)
+            add(state, y, 0.5, ndrange=N)
+        smooth(y, state, ndrange=N)
+
+    assert len({entry.views[1].buffer for entry in optimised(program).entries[::2]}) == 4
+
+
+@pytest.mark.parametrize("shape", [(9000,), (100, 90), (40, 30, 50)])
+def test_a_large_array_takes_its_halo_to_a_new_buffer(shape):
+    inner, shifted = (slice(1, -1),) * len(shape), (slice(2, None),) * len(shape)
+
+    def program(start):
+        field = start * 2
+        for _ in range(2):
+            field[inner] += 0.5 * field[shifted]
+        return field * 3
+
+    start, jitted = np.random.default_rng(0).random(shape), ka.jit(program)
+    for _ in range(3):
+        np.testing.assert_allclose(jitted(CPU.asarray(start)).numpy(), program(start), rtol=1e-14)
+    assert "copy" in str(jitted.inspect(CPU.asarray(start)))
+
+
 def test_the_listing_names_launches_and_buffers():
     text = show(optimised(lambda x: [xp.sin(x[::-1])], inputs=1))
     assert text.splitlines() == [
