@@ -82,6 +82,27 @@ def fragile(out, x, n):
     out[i] = x[i + (i == 3) * (n // 7) * len(x)]
 
 
+@ka.kernel
+def lookup(out, x, places):
+    i = ka.global_id()
+    out[i] = x[places[i]]
+
+
+@ka.kernel
+def clear_ends(out, x):
+    i = ka.global_id()
+    out[i] = 0.0
+    if 0 < i < len(x) - 1:
+        out[i] += x[i + 1] * x[i - 1]
+
+
+@ka.kernel
+def spread(out, x):
+    i = ka.global_id()
+    ka.atomic_add(out, i - 1, 0.25 * x[i])
+    ka.atomic_add(out, i + 1, -0.25 * x[i])
+
+
 KERNELS = {name: each for name, each in globals().items() if isinstance(each, ka.Kernel)}
 
 
@@ -123,6 +144,16 @@ class InNumPy:
 
     def diffuse(out, m, ndrange):
         out[...] = (m + np.roll(m, -1, 0) + np.roll(m, 1, 1)) / 3
+
+    def lookup(out, x, places, ndrange):
+        out[ndrange] = x[places[ndrange]]
+
+    def clear_ends(out, x, ndrange):
+        out[ndrange] = np.pad(x[2:] * x[:-2], 1)[ndrange]
+
+    def spread(out, x, ndrange):
+        out[:-2] += 0.25 * x[1:-1]
+        out[2:] -= 0.25 * x[1:-1]
 
     def fragile(out, x, n, ndrange):
         ids = np.array(ndrange)

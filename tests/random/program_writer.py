@@ -7,6 +7,8 @@ clock t, dt and count. `a` is a float and `n` an int. No launch has a race, and 
 import itertools
 
 ROWS = 3
+LAUNCHED = """blend blend accumulate pair some series smooth rotate scatter total advance fragile lookup clear_ends
+spread""".split()
 HEAD = """import math
 import numpy as np
 def make(xp, k, eager, N):
@@ -81,12 +83,12 @@ class ProgramWriter:
         return self.rng.choice(options)
 
     def statement(self):
-        kinds = [self.launch] * 7 + [self.update] * 4 + [self.temporary] * 4 + [self.member] * 2 + [self.matrix]
+        kinds = [self.launch] * 7 + [self.update] * 4 + [self.temporary] * 4 + [self.member] * 2 + [self.matrix] * 2
         kinds += [self.block] * 2 * (self.depth < 4) + [self.host_step] * (not self.for_derivatives)
         self.rng.choice(kinds)()
 
     def launch(self):
-        name = self.one(*"blend blend accumulate pair some series smooth rotate scatter total advance fragile".split())
+        name = self.rng.choice(LAUNCHED)
         out = self.vector()
         ids = self.one(*["range(N)"] * 5, "range(1, N - 1)", "range(0, N, 2)", "range(4 + n % 2)")
         x, y = (self.one(self.view([out]), self.view([out]), self.expression(1), "s.table") for _ in range(2))
@@ -96,17 +98,23 @@ class ProgramWriter:
             "blend": [out, x, y, self.number()],
             "accumulate": [out, x, self.number()],
             "smooth": [out, x, self.number()],
-            "total": [out, x],
+            **dict.fromkeys(["total", "clear_ends", "spread"], [out, x]),
+            "lookup": [out, x, f"xp.cumsum(xp.where(s.table > xp.mean({out}) * 0, 3, {self.integer()})) % N"],
             "advance": ["s"],
             "fragile": [out, x, "n"],
         }.get(name, [out, x, self.integer()])
         if name == "pair":
             outs = ["s.p", "s.q"] if self.is_aligned and self.rng.random() < 0.5 else [out, self.vector([out])]
             arguments = [*outs, self.view(outs)]
-        self.add(f"k.{name}({', '.join(arguments)}, ndrange={'range(1, N - 1)' if name == 'smooth' else ids})")
+        ids = "range(1, N - 1)" if name in ("smooth", "spread") else ids
+        self.add(f"k.{name}({', '.join(arguments)}, ndrange={ids})")
 
     def update(self):
         out, x = self.vector(), self.one(self.view, self.expression, self.expression)
+        if self.rng.random() < 0.2:
+            x = self.vector()
+            inside = f"{x}[1:-1] + 0.2 * ({x}[2:] - 2 * {x}[1:-1] + {x}[:-2]) * {self.number()}"
+            return self.add(f"{out}[1:-1] = {inside}; {out}[0] = {out}[-2]; {out}[-1] = {out}[1]")
         to, of = self.one(*[("...", "...")] * 4, ("1:", ":-1"), (":-2", "2:"), ("::2", "::2"), (":1", "-2:-1"))
         source = x if of == "..." else f"{x}[{of}]"
         self.add(
@@ -148,6 +156,9 @@ class ProgramWriter:
                 f"s.m[...] = xp.tanh(s.m + {self.view()})",
                 "s.m[...] -= xp.mean(s.m, axis=1, keepdims=True)",
                 "s.m[0] = s.m[-2]; s.m[-1] = s.m[1]; s.m[:, 0] = s.m[:, -2]",
+                f"new = s.m * {self.view()}; s.m[1, 1:-1] += (new[0, 1:-1] - new[1, 2:] + new[2, :-2]) / 8",
+                "new = xp.zeros_like(s.m); new[1:, 1:] = s.m[:-1, :-1]; new[:2] += s.m[1:] ** 2; s.m = xp.tanh(new)",
+                f"{self.vector()}[:3] = xp.max(xp.sin(s.m), axis=1) - xp.sum(s.m * {self.view()}, axis=1) / N",
                 "s.m[:, :3] = s.m[:, 1:4].T",
                 "new = xp.empty_like(s.m); k.diffuse(new, s.m, ndrange=new.shape); s.m = new",
                 "k.diffuse(s.m, s.m * s.m, ndrange=s.m.shape)",

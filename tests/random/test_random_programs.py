@@ -135,18 +135,23 @@ def check_values(case, backend):
     counted = Counted(step)
     jitted = ka.jit(ka.jit(counted.function) if case.seed % 4 == 3 else counted.function)
     checks = []
+
+    def placed(arrays):
+        is_numpy = case.seed % 5 == 4 and backend.name == "cpu"
+        return [each.copy() if is_numpy else backend.asarray(each, copy=True) for each in arrays]
+
     for call, (arrays, rest, a, n) in enumerate(calls_of(case)):
         given = [each.copy().view(Reference) for each in arrays]
         reference = Model(*given, *rest)
         try:
             results = in_numpy(reference, a, n)
         except IndexError:
-            models = [Model(*[backend.asarray(each, copy=True) for each in arrays], *rest) for _ in range(2)]
+            models = [Model(*placed(arrays), *rest) for _ in range(2)]
             assert fault_of(jitted, models[0], a, n, backend) == fault_of(step, models[1], a, n, backend)
             counted.require_replay("jit", None)
             continue
         for name, function in (("plain", step), ("jit", jitted))[call > 0 :]:
-            own = [backend.asarray(each, copy=True) for each in arrays]
+            own = placed(arrays)
             model = Model(*own, *rest)
             found = [*function(model, a, n), *[getattr(model, member) for member in MEMBERS], *own]
             expected = [*results, *[getattr(reference, member) for member in MEMBERS], *given]
