@@ -7,7 +7,7 @@ from typing import NamedTuple, Self, TypeAlias
 
 from ka import stopwatch
 from ka.abi.contract import Device, Marker
-from ka.device import devices
+from ka.device import devices, recording
 from ka.device.queues import open_profiles
 from ka.locks import Lock
 
@@ -35,6 +35,7 @@ class Profile:
         self._pending: deque[tuple[_Key, Marker, Marker]] = deque()
 
     def __enter__(self) -> Self:
+        recording.refuse_in_jit("ka.profile")
         with _lock:
             open_profiles.append(self)
             stopwatch.listener = _add_compile

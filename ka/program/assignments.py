@@ -34,6 +34,9 @@ def assign(target: Array, value: Any, memory: MemoryMap) -> None:
         if not values.ndim and not isinstance(target, Irregular):
             return _fill(_plain(target), values)
         source = borrow(values)
+    if not source.ndim and memory.is_constant(source) and not isinstance(target, Irregular):
+        memory.note_table(source)
+        return _fill(_plain(target), as_numpy(source).astype(target.dtype))
     if memory.is_constant(source) and (isinstance(source, Irregular) or not reaches(backend, source)):
         memory.note_table(source)
         values = np.array(as_numpy(source), DTYPES[target.dtype], order="C")

@@ -28,7 +28,7 @@ from ka.memory import backends
 from ka.memory.arrays import Array
 from ka.memory.backends import Backend
 from ka.memory.interop.foreign import Borrowed
-from ka.memory.views import address_of, allocation_of, array_at, as_numpy, default_queue, place_of, span_of
+from ka.memory.views import address_of, allocation_of, array_at, as_numpy, default_queue, layout_of, place_of, span_of
 from ka.program.record import BufferView, CopyEntry, ProgramBuffer
 from ka.tracebacks import calling_line
 
@@ -120,6 +120,7 @@ class MemoryMap:
         self.digests: dict[ProgramBuffer, bytes] = {}  # of the constants
         self.tables: dict[Hashable, Table] = {}
         self.adopted: list[Adopted] = []
+        self.outlines: dict[Hashable, BufferView] = {}  # of one segment, as they overrun their buffers
         self._views: dict[Hashable, BufferView] = {}
         self._constants: dict[tuple[Backend, bytes], ProgramBuffer] = {}
         self._regions: dict[Hashable, list[tuple[int, int, ProgramBuffer, Callable[[], Any]]]] = {}
@@ -210,7 +211,10 @@ class MemoryMap:
 
     def outline(self, array: Array) -> BufferView:
         """For an array whose elements are never touched, and may have been freed."""
-        return BufferView(self._buffer(array.backend, 0, 1), 0, array.shape, array.strides, array.dtype)
+        layout = layout_of(array)
+        if layout not in self.outlines:
+            self.outlines[layout] = BufferView(self._buffer(array.backend, 0, 1), 0, *layout[:3])
+        return self.outlines[layout]
 
     def adopt(self, array: Array) -> BufferView:
         """Give a constant a buffer of its own, which starts each replay with its contents."""

@@ -19,7 +19,7 @@ import numpy as np
 
 from ka import trees
 from ka.abi.contract import Allocation
-from ka.device import queues, recording
+from ka.device import devices, queues, recording
 from ka.device.commands import Clear, Command, Copy, Order, Transfer, Upload
 from ka.device.queues import Queue
 from ka.device.recording import Recorder, Watchlist, under
@@ -28,14 +28,23 @@ from ka.launch.record import Launch, enqueue, submit
 from ka.location import Location
 from ka.memory.arrays import Array
 from ka.memory.backends import Backend
-from ka.memory.interop.foreign import Borrowed, as_array, borrow
-from ka.memory.views import allocation_of, as_numpy, assign_to, backend_of, is_writable, layout_of, span_of
+from ka.memory.interop.foreign import Borrowed, Irregular, as_array, borrow
+from ka.memory.views import (
+    allocation_of,
+    as_numpy,
+    assign_to,
+    backend_of,
+    is_contiguous,
+    is_writable,
+    layout_of,
+    span_of,
+)
 from ka.program import assignments
 from ka.program.inputs import BYTE, MemoryMap, bytes_of, owner_of
 from ka.program.numbers import NumberTrace
 from ka.program.record import CopyEntry, Entry, FillEntry, LaunchEntry
-from ka.program.segments import ArrayRecipe, HostStep, Instruction, Program, Returned, Work, views_of
-from ka.program.stand_ins import numpy_form, plain, stand_in
+from ka.program.segments import ArrayRecipe, HostStep, Instruction, Program, Returned, Work
+from ka.program.stand_ins import as_numpy_result, numpy_form, plain, stand_in
 from ka.tracebacks import calling_line, is_own
 from ka.tracked import RuntimeNumber, Tracked, example, primal
 
@@ -64,6 +73,7 @@ class ProgramRecorder(Recorder):
         self._watchlist = Watchlist(self)
         self._thread: int | None = None  # while the function runs, but not during a host step
         self._has_streams = False
+        self._last_queue: Queue | None = None
         self._refusal: LaunchError | None = None  # stands even if the function catches it
 
     def run(self, work: Callable[[], _T]) -> _T:
@@ -110,9 +120,7 @@ class ProgramRecorder(Recorder):
             memory.close()
 
     def _written(self) -> list[int]:
-        changed = set()
-        for entry in self._entries:
-            changed.update([view.buffer for view in (views_of(entry) if isinstance(entry, HostStep) else entry.writes)])
+        changed = {view.buffer for entry in self._entries for view in entry.writes}
         return [n for n, array in enumerate(self._arrays) if self._memory.find(array) in changed]
 
     def _branches_late(self) -> bool:
@@ -142,6 +150,7 @@ class ProgramRecorder(Recorder):
     def _add_step(self, step: HostStep) -> None:
         self._add(step)
         self._segment_start = len(self._entries)
+        self._memory.outlines.clear()
         self._trace.next_stage()
 
     def _refuse(self, message: str, location: Location | None = None) -> LaunchError:
@@ -151,10 +160,11 @@ class ProgramRecorder(Recorder):
 
     def _is_interpreted(self, queue: Queue) -> bool:
         """A device that runs the user's own Python ends the recording, and the function just runs."""
-        owner = queue.owner
-        if owner.device.runs_python:
-            self.compiles = False
-        self._has_streams |= queue is not self._queues.get(owner, owner.default)
+        if queue is not self._last_queue:
+            self._last_queue, owner = queue, queue.owner
+            self.compiles &= not owner.device.runs_python
+            self._has_streams |= queue is not self._queues.get(owner, owner.default)
+            self._memory.outlines.clear()
         return not self.compiles
 
     def allocated(self, allocation: Allocation) -> None:
@@ -235,9 +245,10 @@ class ProgramRecorder(Recorder):
     def read(self, array: Array) -> None:
         self.compiles &= not array.backend.device.runs_python
         if self.compiles and array.size and not self.is_constant(array):
+            hint = " In place of np.asarray or np.array of an argument, use ka.array's." * isinstance(array, Borrowed)
             raise self._refuse(
                 "this reads an array on the host (to print it, to branch on it, for NumPy, or for a shape that depends "
-                f"on its data), which ka.jit cannot replay. {_EAGER}"
+                f"on its data), which ka.jit cannot replay. {_EAGER}{hint}"
             )
 
     expose = read
@@ -328,7 +339,7 @@ class ProgramRecorder(Recorder):
             for array in map(_array_or_none, given)
             if array is not None and memory.is_constant(array)
         ]
-        step = HostStep(function, recipes, calling_line(), False)
+        step = HostStep(_within(devices.chosen(), function), recipes, calling_line(), False)
         try:
             self._switch(False)
             with under(None):
@@ -364,8 +375,12 @@ class ProgramRecorder(Recorder):
                     result = array = stand_in(values, allocation_of(other))
         if buffer := memory.find(array):
             step.results.append(Returned(*layout_of(array), buffer.view(array), None))
-        else:
-            step.results.append(Returned(*layout_of(array), None, next(iter(memory.bind([array], False)), None)))
+            return result
+        if not is_contiguous(array) or isinstance(array, Irregular):  # as its layout may differ from call to call
+            with under(None):
+                array = array.backend.asarray(array, copy=True)
+            result = array = as_numpy_result(array) if isinstance(result, Borrowed) else array
+        step.results.append(Returned(*layout_of(array), None, next(iter(memory.bind([array], False)), None)))
         return result
 
 
@@ -376,6 +391,16 @@ def _lies_in(array: Array, other: Array) -> bool:
 
 def _borrowed(array: Array) -> Array:
     return borrow(as_numpy(array))
+
+
+def _within(default: Any, function: Callable[[list[Any], Any], Sequence[Any]]) -> Callable[..., Sequence[Any]]:
+    """A replay runs none of the `with backend:` blocks round a host step."""
+
+    def call(values: list[Any], context: Any) -> Sequence[Any]:
+        with default.face:
+            return function(values, context)
+
+    return call if isinstance(default, devices.OpenDevice) else function
 
 
 def _wait(backend: Backend, values: list[Any], context: Any) -> list[Any]:

@@ -14,9 +14,9 @@ import numpy as np
 from ka.abi.contract import Allocation
 from ka.errors import LaunchError
 from ka.location import Location
-from ka.memory.arrays import Array
+from ka.memory.arrays import DTYPES, Array
 from ka.memory.backends import Backend
-from ka.memory.interop.foreign import as_array
+from ka.memory.interop.foreign import Irregular, as_array
 from ka.memory.views import (
     address_of,
     allocation_of,
@@ -75,6 +75,8 @@ class HostStep:
         known = [result.view for result in self.results if isinstance(result, Returned) and result.view]
         return [*[each.view for each in self.given if type(each) is ArrayRecipe], *known]
 
+    writes = views
+
     def run(self, places: Places, numbers: Sequence[Any], context: Any) -> list[Any]:
         """Binds the arrays that it gives, and returns its numbers."""
         values = _made(self.given, places, numbers)
@@ -88,7 +90,7 @@ class HostStep:
                 others.append(result)
             elif type(example(result)) is before:
                 found.append(result)
-            elif isinstance(result, int | float | complex | np.number) and before(result) == result:
+            elif _holds(before, result):
                 found.append(before(result))
             else:
                 raise self._changed(f"a {before.__name__}", f"a {type(result).__name__}")
@@ -97,7 +99,7 @@ class HostStep:
     def _bind(self, result: Any, before: Returned, places: Places, others: Sequence[Any]) -> None:
         shape, strides, dtype, backend, view, source = before
         array = as_array(result)
-        if array is None or (array.shape, array.dtype, array.backend) != (shape, dtype, backend):
+        if array is None or (array.shape, DTYPES[array.dtype], array.backend) != (shape, DTYPES[dtype], backend):
             now = f"a {type(result).__name__}" if array is None else _described(array.shape, array.dtype, array.backend)
             raise self._changed(_described(shape, dtype, backend), now)
         if view and (address_of(array), array.strides) != (places[view.buffer][1] + view.offset, strides):
@@ -105,7 +107,8 @@ class HostStep:
         if source:
             buffer, (low, high) = source.buffer, span_of(array)
             spans = [span_of(other) for other in map(as_array, others) if other is not None]
-            if array.strides != strides or any(start < high and low < end for start, end in spans):
+            is_unlike = array.strides != strides or isinstance(array, Irregular)
+            if is_unlike or any(start < high and low < end for start, end in spans):
                 allocation = _allocate(buffer)
                 copy = array_at(backend, allocation, allocation.address + source.lead, shape, strides, dtype)
                 assign_to(copy, array)
@@ -118,6 +121,14 @@ class HostStep:
             "must return numbers and arrays of the same types and shapes each time.",
             self.location,
         )
+
+
+def _holds(cls: type, number: Any) -> bool:
+    """As a float holds the 0 that `max(0, x)` may give."""
+    try:
+        return isinstance(number, int | float | np.integer | np.floating) and bool(cls(number) == number)
+    except (ValueError, OverflowError):
+        return False
 
 
 def _described(shape: tuple[int, ...], dtype: np.dtype[Any], backend: Backend) -> str:

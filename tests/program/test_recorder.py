@@ -285,6 +285,32 @@ def test_recording_keeps_no_array():
     assert [each() for each in seen] == [None] * 3
 
 
+def test_host_step_keeps_its_default_backend(device):
+    @ka.jit
+    def jitted():
+        with CPU:
+            return ka.eager(xp.ones)(2)
+
+    assert [jitted().backend for _ in range(4)] == [CPU] * 4
+
+
+def test_host_step_may_give_numpy_other_layouts_and_its_own_argument():
+    calls = itertools.count()
+
+    @ka.eager
+    def solve(x):
+        doubled = np.asarray(x) * 2
+        return reversed_view(doubled) if next(calls) % 2 else doubled, x
+
+    def function(x):
+        doubled, same = solve(x)
+        add(same, doubled, ndrange=N)
+        return doubled
+
+    for convert in (np.array, CPU.asarray):
+        check(function, lambda x: np.multiply(x, 3, out=x) * 2 / 3, convert)
+
+
 def test_branch_on_what_the_host_read_is_right():
     @ka.jit
     def jitted(x):
