@@ -70,6 +70,11 @@ class Recorder:
         if self.below:
             self.below.before_eager(arrays)
 
+    def before_host_step(self) -> None:
+        """A jitted function that is being recorded is about to call `on_host`."""
+        if self.below:
+            self.below.before_host_step()
+
     def on_host(self, function: Callable[..., Any], args: Sequence[Any]) -> Any:
         """This and the next three are asked only of one that `compiles`."""
         raise NotImplementedError

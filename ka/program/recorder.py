@@ -295,6 +295,7 @@ class ProgramRecorder(Recorder):
     def on_host(self, function: Callable[..., Any], args: Sequence[Any]) -> Any:
         if not self.compiles:
             return function(*args)
+        (recording.thread.recorder or self).before_host_step()
         given: list[Any] = []
         form = _hollow(tuple(args), given)
         forms: list[Any] = []
