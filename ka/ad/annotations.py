@@ -16,7 +16,7 @@ from ka.memory.interop.tensors import mark_written
 from ka.memory.staging import arrays_in, mirror
 from ka.memory.views import as_numpy, current_queue
 from ka.tracebacks import calling_line
-from ka.tracked import concrete
+from ka.tracked import example
 
 
 class Annotation(AnnotationBase):
@@ -89,7 +89,7 @@ def leaves_of(tree: Any) -> list[Any]:
 
 
 def is_inexact(value: Any) -> bool:
-    return isinstance(concrete(value), float | complex | np.inexact)
+    return isinstance(example(value), float | complex | np.inexact)
 
 
 def make_zero(tree: Any) -> Any:
@@ -101,7 +101,7 @@ def make_zero(tree: Any) -> Any:
             return as_numpy(shadows[id(leaf)]) if isinstance(leaf, np.ndarray) else shadows[id(leaf)]
         if not is_inexact(leaf):
             return leaf
-        number = concrete(leaf)
+        number = example(leaf)
         return number.dtype.type(0) if isinstance(number, np.inexact) else 0j if isinstance(number, complex) else 0.0
 
     shadows = dict(zip(found, zeros_like_all([array for _, array in found.values()])))

@@ -23,7 +23,7 @@ from ka.memory.interop.foreign import as_array
 from ka.memory.interop.tensors import is_tensor
 from ka.memory.views import address_of, is_writable, reaches
 from ka.signature import ArraySpec, ObjectSpec, RecordSpec, ScalarSpec, Spec
-from ka.tracked import concrete
+from ka.tracked import at_run_time, example, primal
 from ka.wrappers import Offset, without_origin
 
 _MAX_COMPARED = 1 << 22  # elements whose addresses are compared one by one
@@ -335,16 +335,16 @@ def _checked_shadow(name: str, value: Any, array: Array, given: Any) -> Array:
 
 
 def _check_tangent(name: str, spec: ScalarSpec, shadow: Any) -> None:
-    number = concrete(shadow)
+    number = example(shadow)
     is_complex = isinstance(number, complex | np.complexfloating)
     if not (is_inexact(number) or isinstance(number, int | np.integer)) or (is_complex and spec.dtype.kind != "c"):
         raise mismatch(name, f"is a {type(shadow).__name__}", f"is a {spec.dtype} number")
 
 
 def _part(number: Any, part: str) -> Any:
-    if number is not concrete(number):
+    if number is not primal(number):
         return number if part == "real" else 0.0
-    return float(getattr(number, part))
+    return at_run_time(float, getattr(number, part))
 
 
 def _overlap_alike(a: Array, b: Array, shadow_a: Array, shadow_b: Array) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ka.language import global_id
+from ka.language import global_id, stop_gradient
 from ka.launch.dispatch import kernel
 from ka.memory import geometry
 from ka.memory.arrays import Array
@@ -18,6 +18,11 @@ from ndrange import MAX_RANK
 @kernel(boundscheck=False)
 def copy_kernel(target: Any, source: Any) -> None:
     target[global_id()] = target.dtype.type(source[global_id()])
+
+
+@kernel(boundscheck=False)
+def stop_kernel(target: Any, source: Any) -> None:
+    target[global_id()] = stop_gradient(source[global_id()])
 
 
 @kernel(boundscheck=False)

@@ -12,7 +12,7 @@ import numpy as np
 from ka import references, trees
 from ka.ad.annotations import is_inexact
 from ka.errors import DifferentiationError
-from ka.tracked import concrete
+from ka.tracked import at_run_time, example, primal
 from ka.wrappers import Offset, without_origin
 
 
@@ -95,11 +95,11 @@ class Members:
         positions = count()
 
         def of_leaf(leaf: Any) -> Any:
-            total, number = found.get(next(positions), 0.0), concrete(leaf)
-            if not is_inexact(number) or total is not concrete(total):
+            total, number = found.get(next(positions), 0.0), example(leaf)
+            if not is_inexact(number) or total is not primal(total):
                 return total if is_inexact(number) else None
             if isinstance(number, np.inexact):
-                return number.dtype.type(total)
-            return complex(total) if isinstance(number, complex) else total
+                return at_run_time(number.dtype.type, total)
+            return at_run_time(complex, total) if isinstance(number, complex) else total
 
         return trees.map_leaves(of_leaf, self.value, lambda value: type(value) is Offset)

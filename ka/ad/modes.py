@@ -6,9 +6,11 @@ import math
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeAlias, cast
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from ka.abi.contract import Allocation
 from ka.ad import tape_storage
 from ka.ad.derivatives import DerivedOverload, adjoint, shards, share_counter, tangent
 from ka.ad.scratch import zeros
@@ -16,16 +18,19 @@ from ka.ad.shares import sum_dtype
 from ka.ad.wide_shadows import SparseShadow, WideShadows, layout_of, real_type
 from ka.compiler.autodiff.interface import LOCKS, Extra, Request, ShadowLayout
 from ka.device.queues import Queue, refuse_in_capture
+from ka.device.recording import is_compiling, is_differentiating, on_host, refuse_in_jit
 from ka.errors import DifferentiationError
 from ka.launch.record import Launch, submit
 from ka.memory import overlap
 from ka.memory.arrays import Array
 from ka.memory.staging import mirror
-from ka.memory.views import is_contiguous
+from ka.memory.views import allocation_of, is_contiguous
 
 Shadows: TypeAlias = Mapping[int, Sequence[Array]]  # by position, one a direction
 Postpone: TypeAlias = Callable[[int, Hashable, Callable[[], WideShadows]], WideShadows]  # position, layouts, maker
 _MAX_RECORDINGS = 6
+# A jitted function's arrays have fixed shapes, so it passes on a token in place of a tape that the data sizes.
+_tapes: WeakKeyDictionary[Allocation, dict[Extra, Array]] = WeakKeyDictionary()
 
 
 def make_request(
@@ -99,6 +104,14 @@ def run_tangent(launch: Launch, request: Request, shadows: Shadows, tangents: Se
     submit(_with_extras(derived, launch, shadows, {})._replace(scalars=[*launch.scalars, *tangents]))
 
 
+def new_totals(queue: Queue, scalars: int, width: int) -> Array:
+    """Zeros to which reverse passes add the gradients of scalars. Sum them over the first axis."""
+    device = queue.owner.device
+    dtype = sum_dtype(device.limits)
+    rows = shards(device) * (1 if dtype == "float64" else 2)  # the second half holds residues
+    return zeros(queue, (rows, scalars, width), dtype)
+
+
 class ReversePlan:
     """What is decided about a launch's two passes. It serves every launch with the same range and layouts."""
 
@@ -132,13 +145,14 @@ class ReversePlan:
 class Recording:
     """One launch in reverse mode: `forward` once, then `backward` any number of times."""
 
-    __slots__ = ("arrays", "launch", "plan", "tables")
+    __slots__ = ("arrays", "launch", "plan", "tables", "token")
 
     def __init__(self, launch: Launch, plan: ReversePlan) -> None:
         overload, queue, ranges, arrays, scalars, workgroup = launch
         self.plan = plan
         self.arrays = list(arrays)  # to change a needed one before `backward`, put a copy here
         self.tables: dict[Extra, Array] = {}
+        self.token: Array | None = None  # see `_tapes`
         workgroup = plan.workgroup if plan.passes.slots else workgroup
         self.launch = Launch(overload, queue, ranges, self.arrays, scalars, workgroup)
 
@@ -156,6 +170,8 @@ class Recording:
             return
         if not plan.passes.records:
             submit(launch)
+        elif plan.loops and is_compiling():
+            self._record_at_each_call()
         elif plan.loops:
             self._record_dynamic(cast("DerivedOverload", taping), plan.loops)
         else:
@@ -164,6 +180,15 @@ class Recording:
         if plan.levels:
             with launch.queue.current():
                 self.tables.update({extra: launch.arrays[extra.number].copy() for extra in plan.levels})
+
+    def _record_at_each_call(self) -> None:
+        plan, launch = self.plan, self.launch
+        if is_differentiating():
+            refuse_in_jit(f"the second derivative of kernel {launch.overload.name}, whose tape depends on the data")
+        bare = launch._replace(arrays=(), scalars=())
+        self.token = on_host(partial(_record_tape, plan, bare), list(launch.arrays), list(launch.scalars))
+        self.tables = {Extra("slot", n): self.token for n in plan.passes.slots}
+        self.tables |= {Extra("stride", loop): self.token for loop in plan.loops}
 
     def _record_dynamic(self, taping: DerivedOverload, loops: Collection[int]) -> None:
         """Run with no room to count each item's records, undo that, and run again with just enough.
@@ -216,13 +241,6 @@ class Recording:
             next(slot.location for slot in self.plan.passes.slots.values() if slot.loop is not None),
         )
 
-    def new_totals(self) -> Array:
-        """Zeros to which `backward` adds the gradients of `request.scalars`. Sum them over the first axis."""
-        device = self.launch.backend.device
-        dtype = sum_dtype(device.limits)
-        rows = shards(device) * (1 if dtype == "float64" else 2)  # the second half holds residues
-        return zeros(self.launch.queue, (rows, len(self.plan.request.scalars), self.plan.request.width), dtype)
-
     def backward_on(self, shadows: Sequence[Array]) -> None:
         """`backward`, for a plan that takes `only_shadows`."""
         _, queue, ranges, arrays, scalars, workgroup = self.launch
@@ -249,7 +267,11 @@ class Recording:
             extended = _with_extras(derived, launch, shadows, tables)
             if derived is not last:
                 tables.update(zip(derived.extras, extended.arrays[len(launch.arrays) :]))
-            submit(extended)
+            if self.token is None:
+                submit(extended)
+            else:
+                bare = extended._replace(arrays=(), scalars=())
+                on_host(partial(_launch_on_tape, bare), self.token, list(extended.arrays), list(extended.scalars))
         for finish in finishes:
             with launch.queue.current():
                 finish()
@@ -293,6 +315,26 @@ class Recording:
                 for extra, parts in zip(extras, wide.parts):
                     tables.update(zip((extra, extra._replace(kind="residue")), parts))
         return finishes
+
+
+def _on_current_queue(bare: Launch, arrays: Sequence[Array], scalars: Sequence[Any]) -> Launch:
+    return bare._replace(queue=bare.queue.owner.current, arrays=arrays, scalars=scalars)
+
+
+def _record_tape(plan: ReversePlan, bare: Launch, arrays: Sequence[Array], scalars: Sequence[Any]) -> Array:
+    recording = Recording(_on_current_queue(bare, arrays, scalars), plan)
+    recording._record_dynamic(cast("DerivedOverload", plan.passes.forward), plan.loops)
+    token = bare.backend.empty(1, np.uint8)
+    _tapes[allocation_of(token)] = recording.tables
+    return token
+
+
+def _launch_on_tape(bare: Launch, token: Array, arrays: list[Array], scalars: Sequence[Any]) -> None:
+    tape, extras = _tapes[allocation_of(token)], cast("DerivedOverload", bare.overload).extras
+    own = len(arrays) - len(extras)
+    given = [*arrays[:own], *[tape.get(extra, array) for extra, array in zip(extras, arrays[own:])]]
+    submit(launch := _on_current_queue(bare, given, scalars))
+    launch.queue.settle()
 
 
 def _overlapping(arrays: Mapping[Extra, Array]) -> list[list[Extra]]:

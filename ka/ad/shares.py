@@ -19,16 +19,19 @@ import numpy as np
 from ka.abi.contract import Limits
 from ka.ad.tape_storage import SOURCES
 from ka.compiler.autodiff.interface import FEW, FormulaStep, LoadPattern, LoadSummary, Widening
+from ka.device.recording import deferred_on, is_compiling
 from ka.launch.record import Launch
 from ka.memory import overlap
 from ka.memory.arrays import Array
 from ka.memory.overlap import Overlaps
 from ka.memory.views import view_of
+from ka.tracked import at_run_time, concrete, example, primal
 
 TOLERABLE = 512  # to within 1e-5, where widening has a price: in a convolution's image, or between launches
 _LARGE = 1 << 15
 _SPARSE = 64  # elements for each share, past which hashing the shares costs less than clearing and rounding them all
 _ENDLESS = 1 << 36  # stands for the trips of a loop that nothing bounds
+_SOURCES = SOURCES | {"scalar": lambda launch, n: primal(launch.scalars[n])}
 _ROOM = 7 / 8  # of local and private memory; backends need some for group operations
 
 
@@ -49,8 +52,10 @@ class ShareCounter:
 
     def __init__(self, reads: LoadSummary) -> None:
         self._reads = reads
-        self._sources = [(SOURCES[step.name], step.operands) for step in reads.steps if step.name in SOURCES]
+        self._sources = [(_SOURCES[step.name], step.operands) for step in reads.steps if step.name in SOURCES]
         self._count = lru_cache(maxsize=256)(self._count_afresh)
+        found: dict[tuple[Shares, ...], int] = {}
+        self._number = lambda *given: found.setdefault((*self._count(*map(int, given)).values(),), len(found))
 
     def _count_afresh(self, *arguments: int) -> dict[int, Shares]:
         values = _StepValues(self._reads.steps, arguments)
@@ -64,7 +69,10 @@ class ShareCounter:
         }
 
     def shares(self, launch: Launch) -> Mapping[int, Shares]:
-        return self._count(*[int(source(launch, *operands)) for source, operands in self._sources])
+        given = [source(launch, *operands) for source, operands in self._sources]
+        if is_compiling() or deferred_on():  # a recording stands for all the integers that give these bounds
+            concrete(at_run_time(self._number, *given))
+        return self._count(*[int(example(each)) for each in given])
 
     def widening(
         self, launch: Launch, shadows: Mapping[int, Sequence[Array]], overlaps: Overlaps, width: int, in_program: bool

@@ -8,6 +8,7 @@ from functools import lru_cache
 import numpy as np
 
 from ka.ad.modes import ReversePlan, make_request
+from ka.device.recording import under
 from ka.launch.overloads import Overload
 from ka.launch.record import Launch
 from ka.location import Location
@@ -59,10 +60,15 @@ def _varied_outputs(overload: Overload, arrays: tuple[int, ...], floats: tuple[i
     return {n: writes.get(array) for n, array in enumerate(kernel.arrays) if array in writes}
 
 
+def outline_on(memory: Array, array: Array) -> Array:
+    return view_of(memory, 0, array.shape, array.strides, array.dtype)
+
+
 def _outline(array: Array) -> Array:
-    return view_of(_nowhere(array.backend), 0, array.shape, array.strides, array.dtype)
+    return outline_on(_nowhere(array.backend), array)
 
 
 @lru_cache
 def _nowhere(backend: Backend) -> Array:
-    return backend.empty(2, np.complex128)
+    with under(None):
+        return backend.empty(2, np.complex128)

@@ -9,7 +9,7 @@ import numpy as np
 
 from ka.abi.contract import Allocation
 from ka.ad.elementwise import copy_kernel, launch_elementwise
-from ka.device.recording import deferred_on, untraced
+from ka.device.recording import deferred_on, is_compiling, untraced
 from ka.errors import DifferentiationError
 from ka.language import atomic_max, global_id
 from ka.launch.dispatch import kernel
@@ -42,14 +42,19 @@ def same_bits(a: Array, b: Array) -> bool:
     return not peek(differs)[0]
 
 
+def is_replayed() -> bool:
+    """A graph or a jitted function runs no Python between its launches, so no other library can write there."""
+    return bool(deferred_on()) or is_compiling()
+
+
 class SharedMemory:
-    """One tracer's copies of such memory. A graph runs no Python between its launches, so a capture needs none."""
+    """One tracer's copies of such memory."""
 
     def __init__(self) -> None:
         self.copies: dict[Allocation, Array] = {}
 
     def _copies_of(self, array: Array) -> Iterator[Array]:
-        if allocation_of(array).shared and array.size and not deferred_on():
+        if allocation_of(array).shared and array.size and not is_replayed():
             low, high = span_of(array)
             for allocation, copy in self.copies.items():
                 start = allocation.address
@@ -69,7 +74,7 @@ class SharedMemory:
     def note(self, written: Array) -> None:
         """ka has just written this differentiated array."""
         allocation = allocation_of(written)
-        if not allocation.shared or not written.size or deferred_on():
+        if not allocation.shared or not written.size or is_replayed():
             return
         copies = list(self._copies_of(written))
         if not copies:

@@ -16,8 +16,7 @@ import numpy as np
 
 from ka import trees
 from ka.abi.contract import Allocation
-from ka.ad.tracing.aliases import same_bits
-from ka.device.recording import deferred_on
+from ka.ad.tracing.aliases import is_replayed, same_bits
 from ka.errors import DifferentiationError, LaunchError
 from ka.memory import overlap
 from ka.memory.arrays import Array
@@ -62,7 +61,7 @@ class ArgumentCopies:
     def watch(self, f: Any, others: Sequence[Any]) -> None:
         """`f` is about to run, with `others` as its arguments that are not differentiated."""
         self._others = others
-        for array in _foreign_arrays([*others, f]) if self._shared and not deferred_on() else ():
+        for array in _foreign_arrays([*others, f]) if self._shared and not is_replayed() else ():
             for entry in self._originals_in(array):
                 if entry.contents is None and entry.original.backend.device.is_host:
                     entry.contents = borrow(np.array(peek(entry.original)))

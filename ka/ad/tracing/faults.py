@@ -17,12 +17,12 @@ class Outcome:
     fault: Error | None = None
     is_certain = True
 
-    def __init__(self, overload: Overload) -> None:
-        self.overload = overload
+    def __init__(self, overload: Overload | None) -> None:
+        self.overload = overload  # None for all the launches of a jitted call
 
     def undo(self, seeds: Iterable[Array], backward: Callable[[], Queue]) -> None:
         """The reverse pass of a launch that has a fault. It is not needed if nothing used what the launch wrote."""
-        assert self.fault
+        assert self.fault and self.overload
         if not any(peek(seed).any() for seed in seeds):
             return
         if not self.is_certain:
@@ -45,7 +45,7 @@ class Outcomes:
     def __init__(self) -> None:
         self._pending: dict[Queue, list[Outcome]] = {}
 
-    def expect(self, queue: Queue, overload: Overload) -> Outcome:
+    def expect(self, queue: Queue, overload: Overload | None) -> Outcome:
         self._pending.setdefault(queue, []).append(outcome := Outcome(overload))
         return outcome
 
@@ -53,6 +53,7 @@ class Outcomes:
         """A device tells which kernel failed, but not in which of its launches."""
         pending = self._pending.pop(queue, ())
         if fault:
-            suspects = [outcome for outcome in pending if f"kernel {outcome.overload.name}" in fault.message]
+            message = fault.message
+            suspects = [each for each in pending if not each.overload or f"kernel {each.overload.name}" in message]
             for outcome in suspects:
                 outcome.fault, outcome.is_certain = fault, len(suspects) == 1

@@ -42,6 +42,10 @@ def _sign(x: Any) -> float:
     return float(np.sign(x))
 
 
+def _item(x: Any) -> Any:
+    return x.item() if hasattr(x, "item") else x
+
+
 def _share(wins: Any, a: Any, b: Any) -> tuple[float, float]:
     return (0.5, 0.5) if a == b else (1.0, 0.0) if wins else (0.0, 1.0)
 
@@ -198,6 +202,10 @@ class Float(Tracked):
 
     def __abs__(self) -> Any:
         return _apply("absolute", abs, self)
+
+    def item(self) -> Any:
+        """As a Python float, with its derivative."""
+        return _apply("positive", _item, self)
 
     def __bool__(self) -> bool:
         return bool(self.primal)

@@ -22,7 +22,7 @@ from ka.memory.arrays import Array
 from ka.memory.backends import backend
 from ka.memory.views import make_read_only, peek
 from ka.tracebacks import calling_line
-from ka.tracked import concrete
+from ka.tracked import concrete, example
 
 
 class _UnusableRule(Exception):
@@ -34,7 +34,7 @@ def call(detour: Detour, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     leaves = trees.leaves((args, kwargs)) if tracers else []
     tracer = next((tracer for tracer in tracers if any(_follows(tracer, leaf) for leaf in leaves)), None)
     if tracer is None:
-        return detour.body(*args, **kwargs)
+        return tracers[-1].call_ruled(detour, args, kwargs) if tracers else detour.body(*args, **kwargs)
     plain: dict[int, Any] = {id(leaf): _without(tracer, leaf) for leaf in leaves if _follows(tracer, leaf)}
     plain_args, plain_kwargs = trees.map_leaves(lambda leaf: plain.get(id(leaf), leaf), (args, kwargs))
     try:
@@ -172,7 +172,7 @@ def _as_array(detour: Detour, value: Any, terms: list[tuple[Any, Any, Any]]) -> 
     if isinstance(value, Array):
         result = value
     else:
-        is_weak = type(concrete(value)) in (int, float)
+        is_weak = type(example(value)) in (int, float)
         kinds = [operand.dtype for operand, _, _ in terms if isinstance(operand, Array) and is_weak]
         result = home.asarray(value, np.result_type(*kinds) if kinds else float if is_weak else None, copy=True)
     for operand, plain, slope in terms:

@@ -16,7 +16,7 @@ from ka.memory.arrays import Array
 from ka.memory.backends import Backend, backend
 from ka.memory.interop.foreign import as_array
 from ka.memory.views import address_of, allocation_of, array_at, is_writable
-from ka.tracked import concrete
+from ka.tracked import example
 
 Operation: TypeAlias = Callable[[Sequence[Array]], list[Array]]  # may write those inputs that are writable
 
@@ -38,7 +38,7 @@ def own(array: Array) -> Array:
 def as_result(leaf: Any, inputs: Sequence[Array]) -> Array:
     """One leaf of what the function returned. A number becomes a 0-d array."""
     home: Backend = inputs[0].backend if inputs else backend("cpu")
-    is_number = isinstance(concrete(leaf), int | float | complex | np.number | np.bool_)
+    is_number = isinstance(example(leaf), int | float | complex | np.number | np.bool_)
     if not is_number and as_array(leaf) is None:
         raise DifferentiationError(
             f"the function returned a {type(leaf).__name__}. Return arrays, in tuples, lists or dicts."

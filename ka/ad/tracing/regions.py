@@ -145,6 +145,19 @@ class AdjointBuffers:
             adjoint.mirrors[scale] = _zeros(region, scale)
         return view_of(adjoint.mirrors[scale], scale * (region.address % _ALIGNMENT + offset), shape, strides, dtype)
 
+    def place(self, region: ProgramBuffer, address: int) -> tuple[Allocation, int]:
+        """Where the complete adjoint of a byte of the region lies, unless that is of a float16."""
+        adjoint = self.buffers.get(region)
+        if adjoint is None or adjoint.waiting or 1 not in adjoint.mirrors:
+            self.view(region.bytes_at(address, 0))
+            adjoint = self.buffers[region]
+        allocation = allocation_of(adjoint.mirrors[1])
+        return allocation, allocation.address + region.address % _ALIGNMENT + address - region.address
+
+    def lend(self, region: ProgramBuffer, mirror: Array) -> None:
+        """Let these bytes be the adjoint of an aligned region that has none yet, and no float16."""
+        self.buffers.setdefault(region, _RegionAdjoint()).mirrors[1] = mirror
+
     def has_filled(self, region: ProgramBuffer, view: Array, shares: int) -> bool:
         """Whether these shares, with those before, are as many as float32 should sum. If so, the count starts again."""
         counts, key = self.buffers[region].shares, layout_of(view)

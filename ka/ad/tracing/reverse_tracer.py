@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from ka.ad.modes import Recording
+from ka.ad.tracing.activity import outline_on
 from ka.ad.tracing.entries import Lift, Move, Reversible, TapedLaunch
 from ka.ad.tracing.floats import Float
 from ka.ad.tracing.regions import ActiveRegion
@@ -78,8 +79,10 @@ class ReverseTracer(Tracer):
         for n, outline in enumerate(outlines):
             if outline is None:
                 self.saver.keep(arrays[n], partial(kept.__setitem__, n))
-            else:
+            elif self.below is None:
                 kept[n] = outline
+            else:  # a recorder would take shared memory for an input, by the addresses that the outline spans
+                kept[n] = outline_on(outline.backend.empty(2, complex), outline)
 
     def derive(self, value: Any, slopes: Sequence[tuple[Float, Any]]) -> Float:
         return Float(self, value, slopes)

@@ -87,7 +87,7 @@ class Saver:
     def _copy_of_shared(self, array: Array, key: Hashable) -> Array:
         """NumPy can change this unseen, so it is copied now. A field that stays the same is copied once."""
         last = self._last_copies.get(key)
-        if last is None or is_differentiated(array) or not same_bits(last, array):
+        if last is None or is_differentiated(array) or recording.is_compiling() or not same_bits(last, array):
             last = self._last_copies[key] = compact_copy(array)
         return last
 

@@ -8,11 +8,11 @@ from functools import partial
 from typing import Any
 
 from ka.ad.elementwise import launch_elementwise
-from ka.ad.modes import Recording
+from ka.ad.modes import Recording, new_totals
 from ka.ad.shares import distinct, repeats, sum_dtype
 from ka.ad.tracing.floats import Float, times
 from ka.ad.tracing.regions import AdjointBuffers
-from ka.ad.tracing.tracer import numbers
+from ka.ad.tracing.tracer import summed
 from ka.ad.wide_shadows import WideShadows, layout_of
 from ka.device.queues import Queue
 from ka.language import global_id
@@ -46,7 +46,7 @@ class Sweep:
     def __init__(self) -> None:
         self.shadows = AdjointBuffers()
         self._adjoints: dict[int, tuple[Float, Any]] = {}  # by serial
-        self._totals: dict[tuple[Any, ...], tuple[Sequence[Float], Array]] = {}
+        self.totals: dict[tuple[Any, ...], tuple[Sequence[Float], Array]] = {}
 
     def add(self, number: Float, share: Any) -> None:
         self._adjoints[number.serial] = number, self.adjoint(number) + share
@@ -63,7 +63,7 @@ class Sweep:
             recording.backward_on([adjoints.view(views[n], n in written) for n in plan.only_shadows])
         else:
             shadows = {n: [adjoints.view(views[n], n in written)] for n, _ in plan.request.shadowed}
-            totals = self.totals_for(recording, floats) if floats else None
+            totals = self.totals_for(queue, floats) if floats else None
             recording.backward(shadows, totals, lambda n, layouts, make: adjoints.wide(views[n].buffer, layouts, make))
         if plan.shares:
             self._count_shares(recording, views)
@@ -87,20 +87,22 @@ class Sweep:
         """A finished adjoint, in the view's dtype."""
         return self.shadows.view(view).astype(view.dtype, copy=False)
 
-    def totals_for(self, recording: Recording, floats: Sequence[Float]) -> Array:
+    def totals_for(self, queue: Queue, floats: Sequence[Float]) -> Array:
         """Launches that take the same floats add to one array, which the host reads only at the end."""
-        key = recording.launch.queue, *[number.serial for number in floats]
-        if key not in self._totals:
-            self._totals[key] = floats, recording.new_totals()
-        return self._totals[key][1]
+        key = queue, *[number.serial for number in floats]
+        if key not in self.totals:
+            self.totals[key] = floats, new_totals(queue, len(floats), 1)
+        return self.totals[key][1]
 
     def propagate(self, down_to: int = -1) -> None:
         """Pass on the adjoints of all floats made after the one with this serial."""
-        for (stream, *_), (floats, totals) in self._totals.items():
-            stream.synchronize()
-            for number, share in zip(floats, numbers(totals).sum(axis=0)[:, 0].tolist()):
+        for queue in {key[0] for key in self.totals}:
+            if queue is not queue.owner.current:  # which reading waits for
+                queue.synchronize()
+        for (floats, _), rows in zip(self.totals.values(), summed([totals for _, totals in self.totals.values()])):
+            for number, (share,) in zip(floats, rows):
                 self.add(number, share)
-        self._totals.clear()
+        self.totals.clear()
         pending = [-serial for serial in self._adjoints]
         heapq.heapify(pending)
         while pending and -pending[0] > down_to:

@@ -17,14 +17,15 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 
 from ka import custom_rules, language, trees
-from ka.ad.elementwise import copy_kernel, fill_kernel, launch_elementwise
+from ka.ad.elementwise import copy_kernel, fill_kernel, launch_elementwise, stop_kernel
+from ka.ad.results import read_sums
 from ka.ad.tracing.activity import LaunchActivity, inexact_positions
 from ka.ad.tracing.aliases import SharedMemory
 from ka.ad.tracing.argument_copies import ArgumentCopies, array_or_none
 from ka.ad.tracing.faults import Outcomes
 from ka.ad.tracing.floats import Float, settled
 from ka.ad.tracing.regions import ActiveRegion, Regions
-from ka.custom_rules import warn_if_ruled
+from ka.custom_rules import Detour, warn_if_ruled
 from ka.device import recording
 from ka.device.queues import Queue
 from ka.device.recording import Recorder, Watchlist, beneath_tracers, under, untraced
@@ -38,7 +39,7 @@ from ka.memory.backends import Backend
 from ka.memory.interop.foreign import Borrowed, as_array
 from ka.memory.views import allocation_of, peek, place_of, reaches, view_of
 from ka.tracebacks import calling_line
-from ka.tracked import concrete
+from ka.tracked import RuntimeNumber, Tracked, at_run_time, primal
 
 if TYPE_CHECKING:
     from ka.ad.tracing.external import Peers
@@ -47,7 +48,7 @@ if TYPE_CHECKING:
 
 _T = TypeVar("_T")
 
-_stamp_of, _is_shared = attrgetter("stamp"), attrgetter("shared")
+_stamp_of, _is_shared, _differentiates = map(attrgetter, ("stamp", "shared", "differentiates"))
 _levels = itertools.count()
 _lock = threading.Lock()
 
@@ -55,6 +56,7 @@ _lock = threading.Lock()
 class _TracingState(threading.local):
     assigning = False  # the launches that are being made stand for an assignment
     provenance: Provenance | None = None  # which is following this thread's work
+    provisional: Tracer | None = None  # for the jitted function that is about to be recorded
 
 
 thread = _TracingState()
@@ -78,6 +80,7 @@ class Differentiated:
 
 class Tracer(Recorder, ABC):
     differentiates = True
+    is_provisional = False  # it stands for the tracers that a recording will be replayed under
 
     def __init__(self) -> None:
         self.level = next(_levels)
@@ -124,7 +127,7 @@ class Tracer(Recorder, ABC):
             self.watchlist.clear()
             self.regions.repeats.clear()
         with _lock:
-            custom_rules.divert_calls(host_rules.call if recording.watching else None)
+            custom_rules.divert_calls(host_rules.call if any(map(_differentiates, recording.watching)) else None)
 
     def pause_for(self, work: Callable[[], None]) -> None:
         """`work()`, with this tracer closed and those below it still open."""
@@ -138,6 +141,29 @@ class Tracer(Recorder, ABC):
 
     def owns(self, number: Any) -> bool:
         return isinstance(number, Float) and number.tracer is self
+
+    def follows(self, array: Array) -> bool:
+        return self.regions.find(array) is not None
+
+    def before_loop(self) -> None:
+        """`ad.checkpointed` is about to run."""
+
+    def before_eager(self, given: Sequence[Any]) -> None:
+        arrays = [each for each in given if isinstance(each, Array)]
+        if any(map(self.owns, given)) or any(map(self.follows, arrays)):
+            raise DifferentiationError(
+                "this ka.eager function can reach data that is differentiated inside a jitted function, where its "
+                "derivative could not be replayed. Give it ad.stop_gradient of that data, or differentiate outside "
+                "ka.jit.",
+                calling_line(),
+            )
+        with under(self.below):
+            self.before_access(arrays, arrays)
+        super().before_eager(given)
+
+    def call_ruled(self, detour: Detour, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Call a function that has a rule, on arguments that no tracer follows."""
+        return detour.body(*args, **kwargs)
 
     def needs(self, array: Array) -> bool:
         """Whether it will read these contents again, and has no copy yet."""
@@ -184,12 +210,13 @@ class Tracer(Recorder, ABC):
     def assign(self, target: Array, value: Any) -> bool:
         """For all the thread's tracers at once: if any of them follows it, it becomes a launch."""
         value = settled(value)
-        source = None if isinstance(value, Float | int | float) else as_array(value)
+        source = None if isinstance(value, Tracked | int | float) else as_array(value)
         sources = [] if source is None else [source]
         if provenance := thread.provenance:
             provenance.assigned(target, value)
             return provenance.during(partial(self.assign, target, value), is_watching=False)
-        if isinstance(value, Float):
+        is_run_time = isinstance(value, RuntimeNumber) and is_differentiated(target)
+        if isinstance(value, Float) or is_run_time:
             if target.size:
                 _assign_by(fill_kernel, [target], value)
             return True
@@ -345,13 +372,28 @@ def chain() -> Iterator[Tracer]:
 
 
 def is_differentiated(array: Array) -> bool:
-    return any(tracer.regions.find(array) for tracer in chain())
+    return any(tracer.follows(array) for tracer in chain())
 
 
 def stop_gradient(tree: Any) -> Any:
     """The values of a differentiated float or array, or of a structure of them, without their derivatives."""
+    is_kept = any(tracer.is_provisional for tracer in chain())
     with untraced():
-        return trees.map_leaves(lambda leaf: leaf.copy() if isinstance(leaf, Array) else concrete(leaf), tree)
+        return trees.map_leaves(_stopped if is_kept else _plain_copy, tree)
+
+
+def _plain_copy(leaf: Any) -> Any:
+    return leaf.copy() if isinstance(leaf, Array) else primal(leaf)
+
+
+def _stopped(leaf: Any) -> Any:
+    """By work that stops the derivatives of whichever tracers it is replayed under."""
+    if not isinstance(leaf, Array):
+        return at_run_time(primal, primal(leaf))
+    copy = leaf.backend.empty(leaf.shape, leaf.dtype)
+    if leaf.size:
+        launch_elementwise(partial(stop_kernel, backend=leaf.backend), [copy, leaf])
+    return copy
 
 
 language.on_stop_gradient = lambda tree: stop_gradient(tree) if innermost() else tree
@@ -360,6 +402,8 @@ language.on_stop_gradient = lambda tree: stop_gradient(tree) if innermost() else
 def numbers(array: Array) -> HostArray:
     """The values of a real array on the host: an array of objects if they are differentiated."""
     tracer = innermost()
+    if tracer is None and recording.is_compiling():
+        return _objects(recording.on_host(_elements, array), array.shape)
     if tracer is None:
         return np.array(peek(array))
     with under(tracer.below):
@@ -367,17 +411,32 @@ def numbers(array: Array) -> HostArray:
         region = tracer.regions.find(array)
         if region is None:
             return values
-        floats = np.empty(array.size, object)
-        for n, number in enumerate(tracer.lift(array, region, values)):
-            floats[n] = number
-        return floats.reshape(array.shape)
+        return _objects(tracer.lift(array, region, values), array.shape)
+
+
+def _elements(array: Array) -> Any:
+    return peek(array).ravel().tolist()
+
+
+def _objects(members: Sequence[Any], shape: tuple[int, ...]) -> HostArray:
+    objects = np.empty(len(members), object)
+    for n, member in enumerate(members):
+        objects[n] = member
+    return objects.reshape(shape)
+
+
+def summed(totals: Sequence[Array]) -> list[list[list[Any]]]:
+    """The sum of each over its first axis. A jitted function reads them all in one step."""
+    if innermost():
+        return [numbers(each).sum(axis=0).tolist() for each in totals]
+    return recording.on_host(read_sums, *totals) if totals else []
 
 
 def move(source: Array, backend: Backend) -> Array:
     """A copy on another device, which keeps its derivatives."""
     tracer = innermost()
     if tracer is None:
-        return backend.asarray(np.array(peek(source)), copy=True)
+        return backend.asarray(source if recording.is_compiling() else np.array(peek(source)), copy=True)
     with under(tracer.below):
         tracer.before_access([source], [])
         target = move(source, backend)

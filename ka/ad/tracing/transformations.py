@@ -21,13 +21,14 @@ from ka.ad.tracing.reverse_tracer import ReverseTracer
 from ka.ad.tracing.sweep import Sweep, add_into
 from ka.ad.tracing.tracer import Tracer, is_differentiated
 from ka.ad.tracing.tracer import stop_gradient as stop_gradient
-from ka.device.recording import under
+from ka.device.recording import is_compiling, on_host, under
 from ka.errors import DifferentiationError, LaunchError
 from ka.memory.arrays import Array
 from ka.memory.backends import backend
 from ka.memory.interop.foreign import Borrowed, as_array
 from ka.memory.views import assign_to
-from ka.tracked import concrete
+from ka.program.stand_ins import NumPyStandIn, as_numpy_result
+from ka.tracked import Tracked, at_run_time, example
 from ka.wrappers import without_origin
 
 
@@ -99,7 +100,9 @@ class _Arguments:
             self.inputs += [self._own_copy(leaf, argument, position, n) for n, leaf in enumerate(leaves)]
 
     def _own_copy(self, leaf: Any, argument: Any, position: int, number: int) -> Any:
-        array = array_or_none(np.asarray(leaf) if isinstance(leaf, complex | np.complexfloating) else leaf)
+        if isinstance(leaf, complex | np.complexfloating):
+            return backend().full((), leaf, np.result_type(example(leaf)))
+        array = array_or_none(leaf)
         if array is None:
             if not isinstance(leaf, Float | float | int | str | None):
                 _refuse_bad_array(leaf, argument)
@@ -147,16 +150,21 @@ def _name(argument: Any, position: int, number: int) -> str:
 
 def _in_form_of(leaf: Any, derivative: Any) -> Any:
     if isinstance(derivative, Array):
-        if isinstance(leaf, np.ndarray | complex | np.complexfloating) and not is_differentiated(derivative):
-            return derivative.numpy() if isinstance(leaf, np.ndarray) else type(leaf)(derivative.item())
+        is_numpy = isinstance(leaf, np.ndarray | NumPyStandIn | complex | np.complexfloating)
+        if is_numpy and not is_differentiated(derivative):
+            if isinstance(leaf, complex | np.complexfloating):
+                return at_run_time(type(example(leaf)), on_host(Array.item, derivative))
+            return as_numpy_result(derivative) if is_compiling() else derivative.numpy()
         return derivative
     derivative = settled(derivative)
-    return derivative if derivative is None or isinstance(derivative, Float) else type(concrete(leaf))(derivative)
+    if derivative is None or isinstance(derivative, Float):
+        return derivative
+    return at_run_time(type(example(leaf)), derivative)
 
 
 def _seed_array(name: str, like: Array, seed: Any) -> Array:
-    given = None if isinstance(seed, Float) else as_array(seed)
-    shape = () if isinstance(seed, Float) else np.shape(seed) if given is None else given.shape
+    given = None if isinstance(seed, Tracked) else as_array(seed)
+    shape = () if isinstance(seed, Tracked) else np.shape(seed) if given is None else given.shape
     if seed is None or shape != like.shape:
         found = "is None" if seed is None else f"has the shape {shape}"
         raise DifferentiationError(
@@ -169,7 +177,7 @@ def _seed_number(name: str, seed: Any) -> Any:
     if isinstance(settled(seed), Float):
         return seed
     try:
-        return float(seed)
+        return at_run_time(float, settled(seed))
     except (TypeError, ValueError):
         raise DifferentiationError(f"{name} goes with a float, so it must be one, not {type(seed).__name__}.") from None
 
@@ -180,7 +188,7 @@ def _untracked(tracer: Tracer, tree: Any) -> Any:
 
 def _check_outputs(output: Any) -> None:
     for leaf in trees.loose_leaves(output):
-        if not (leaf is None or np.isscalar(concrete(leaf)) or trees.members(leaf) or as_array(leaf) is not None):
+        if not (leaf is None or np.isscalar(example(leaf)) or trees.members(leaf) or as_array(leaf) is not None):
             raise DifferentiationError(
                 f"the function returned a {type(leaf).__name__}, in which no derivative can be followed. Return "
                 "arrays and floats, in tuples, lists, dicts or ordinary objects."
@@ -291,10 +299,10 @@ def _positions(argnums: int | Sequence[int], count: int) -> list[int]:
 
 
 def _check_scalar(output: Any) -> None:
-    array = None if isinstance(output, Float) else as_array(output)
+    array = None if isinstance(output, Tracked) else as_array(output)
     dtype, shape = (
-        (np.asarray(concrete(output)).dtype, ())
-        if array is None and np.isscalar(concrete(output))
+        (np.asarray(example(output)).dtype, ())
+        if array is None and np.isscalar(example(output))
         else (getattr(array, "dtype", None), getattr(array, "shape", None))
     )
     if dtype is None or dtype.kind != "f" or shape != ():
@@ -334,7 +342,7 @@ def jvp(f: Callable[..., Any], args: Sequence[Any], tangents: Sequence[Any]) -> 
         if not _varies(leaf):
             return None
         if not isinstance(leaf, Array):
-            return concrete(leaf) * 0 if is_inexact(leaf) and np.isfinite(concrete(leaf)) else np.zeros_like(leaf)[()]
+            return type(example(leaf))(0) if is_inexact(leaf) else np.zeros_like(leaf)[()]
         region = tracer.regions.find(leaf)
         return tracer.tangents.of(region, leaf) if region else leaf.backend.zeros(leaf.shape, leaf.dtype)
 
