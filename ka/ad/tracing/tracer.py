@@ -119,7 +119,7 @@ class Tracer(Recorder, ABC):
         recording.enrol(self, recording.opened, is_listed)
         recording.thread.watching = 0  # too few is safe, should Ctrl-C come now
         recording.enrol(self, recording.watching, is_listed)
-        recording.thread.watching = len(list(chain()))
+        recording.thread.watching = len(list(chain())) + recording.is_compiling()
         if is_listed:
             self.regions.watch()
         else:
@@ -164,6 +164,11 @@ class Tracer(Recorder, ABC):
     def call_ruled(self, detour: Detour, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Call a function that has a rule, on arguments that no tracer follows."""
         return detour.body(*args, **kwargs)
+
+    def call_jitted(self, jitted: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        from ka.ad.tracing.jitted import call
+
+        return call(self, jitted, args, kwargs)
 
     def needs(self, array: Array) -> bool:
         """Whether it will read these contents again, and has no copy yet."""

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any, Protocol
 
 from ka.program.numbers.expressions import Computation, Expression, Guard, constant_key
+from ka.tracked import Tracked, example
 
 # The types of these operators' results follow from those of their operands. That of `2 ** n` does not.
 _SYMBOLS: dict[Any, str] = {
@@ -26,9 +27,9 @@ class Stage(Protocol):
         """
 
 
-def compile_stages(computation: Computation, wanted: Sequence[Sequence[Any]]) -> list[Stage]:
+def compile_stages(computation: Computation, wanted: Sequence[Sequence[Any]], keeps_derivatives: bool) -> list[Stage]:
     """Each expression is computed even if nothing uses it, as it may raise. Then the function itself must run."""
-    namespace: dict[str, Any] = {"key": constant_key}
+    namespace: dict[str, Any] = {"key": constant_key, "example": example, "Tracked": Tracked}
     names: dict[Expression, str] = {}
     bodies: list[list[str]] = [[] for _ in wanted]
     kept: set[Expression] = set()
@@ -48,6 +49,8 @@ def compile_stages(computation: Computation, wanted: Sequence[Sequence[Any]]) ->
 
     def check_type(expression: Expression) -> None:
         test = f"type({names[expression]}) is not {constant(type(expression.value))}"
+        if keeps_derivatives:
+            test += f" and type(example({names[expression]})) is not {constant(type(expression.value))}"
         bodies[expression.stage].append(f"if {test}: return None")
 
     for body, inputs in zip(bodies, computation.inputs, strict=True):
@@ -62,6 +65,8 @@ def compile_stages(computation: Computation, wanted: Sequence[Sequence[Any]]) ->
                 test = f"{name} != {constant(value)}"
             else:
                 test = f"key({name}) != {constant(constant_key(value))}"
+            if keeps_derivatives:
+                test = f"isinstance({name}, Tracked) or {test}"
             bodies[step.expression.stage].append(f"if {test}: return None")
             continue
         name = names[step] = f"x{len(names)}"

@@ -9,7 +9,7 @@ from ka.location import Location
 from ka.program.numbers.evaluation import Stage, compile_stages
 from ka.program.numbers.expressions import INPUT_TYPES, Computation, Expression, Guard, constant_key
 from ka.program.numbers.traced import expression_of, traced
-from ka.tracked import primal, tied
+from ka.tracked import concrete, primal
 
 
 def is_traceable(value: Any) -> bool:
@@ -31,7 +31,7 @@ class NumberTrace:
 
     def add(self, value: Any) -> Any:
         """The next input of this stage, traced. One that cannot be is given back, and tied."""
-        value = tied(value)
+        value = concrete(value)
         expression = self._computation.add_input(value)
         if not is_traceable(value):
             expression.tie()
@@ -57,12 +57,14 @@ class NumberTrace:
             expression if expression.computation is self._computation and not expression.is_tied else expression.tie()
         )
 
-    def compile(self, *wanted: Sequence[Any]) -> list[Stage]:
+    def compile(self, *wanted: Sequence[Any], keeps_derivatives: bool = False) -> list[Stage]:
         """A function for each stage, given the numbers, traced or not, that each is to return.
 
         A guard is tested in the first stage that can, so those on the arguments alone precede all the work.
+        With `keeps_derivatives` the inputs may be differentiated floats, whose plain values no guard may need.
         """
-        return compile_stages(self._computation, [list(map(self._term, numbers)) for numbers in wanted])
+        terms = [list(map(self._term, numbers)) for numbers in wanted]
+        return compile_stages(self._computation, terms, keeps_derivatives)
 
     @property
     def guards(self) -> list[Guard]:
