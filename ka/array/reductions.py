@@ -5,6 +5,7 @@ from __future__ import annotations
 import builtins
 import math
 import warnings
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +15,7 @@ from ka.array import fold_kernels as kernels
 from ka.array.folding import Fold, accumulator, fold, reduced_shape
 from ka.array.operands import BOOL, INDEX, DType, array_of, axes_of, axis_of, deliver, output, planned
 from ka.custom_rules import custom_rule
-from ka.device.recording import is_differentiating
+from ka.device.recording import is_differentiating, thread
 from ka.memory.arrays import Array, as_dtype
 from ka.memory.backends import Backend
 from ka.memory.geometry import Ints
@@ -81,7 +82,10 @@ def _reduce(kind: _Reduction, x: Any, axis: Any, dtype: Any, keepdims: bool, out
         if count <= less:
             warnings.warn("there are too few elements for this mean or variance", RuntimeWarning, 3)
         extra = how.running.type(builtins.max(count - less, 0)).real
-    if count:
+    if count and kind in (_SUM, _MEAN) and (recorder := thread.recorder) and x.dtype == how.result:
+        work = partial(fold, how, kind.f, kind.op, (x,), axis, keepdims, extra)
+        result = recorder.sum(x, axes_of(axis, x.ndim), extra, work)
+    elif count:
         result = fold(how, kind.f, kind.op, (x,), axis, keepdims, extra)
     elif kind.identity is None:
         raise ValueError(f"{kind.name} needs at least one element, but an axis that it reduces in {x.shape} has none.")

@@ -41,6 +41,10 @@ class Recorder:
         """Likewise for `target[...] = value`."""
         return self.below is not None and self.below.assign(target, value)
 
+    def sum(self, source: Any, axes: Sequence[int], divisor: Any, work: Callable[[], Any]) -> Any:
+        """`work()`, which launches kernels to give a new array: the sum along `axes`, over any `divisor`."""
+        return work()
+
     def command(self, queue: Any, command: Command) -> bool:
         """Likewise for a command on its way to a queue: a copy, a fill, a transfer, a host call or a lowered launch."""
         return self.below is not None and self.below.command(queue, command)

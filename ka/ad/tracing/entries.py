@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from ka.ad.modes import Recording
 from ka.ad.tracing.faults import Outcome
@@ -12,6 +13,8 @@ from ka.ad.tracing.floats import Float
 from ka.ad.tracing.regions import ActiveRegion
 from ka.ad.tracing.sweep import Sweep, add_into
 from ka.ad.tracing.tracer import move
+from ka.memory import geometry
+from ka.memory.views import view_of
 from ka.program.record import BufferView, CopyEntry, Entry, LaunchEntry
 
 
@@ -50,6 +53,33 @@ class Move(CopyEntry, Reversible):
 
     def reverse(self, sweep: Sweep) -> None:
         add_into(sweep.shadows.view(self.source), move(sweep.shadows.view(self.target), self.source.buffer.backend))
+
+
+@dataclass(eq=False)
+class Sum(Reversible):
+    """A sum or mean along some axes. Its adjoint is a broadcast, which the reverse of its kernels would hide."""
+
+    target: BufferView
+    source: BufferView
+    axes: Sequence[int]
+    divisor: Any
+
+    @property
+    def reads(self) -> Sequence[BufferView]:
+        return [self.source]
+
+    @property
+    def writes(self) -> Sequence[BufferView]:
+        return [self.target]
+
+    def reverse(self, sweep: Sweep) -> None:
+        adjoint, shape = sweep.shadows.view(self.target), self.source.shape
+        if self.divisor is not None:
+            adjoint = adjoint / adjoint.dtype.type(self.divisor)
+        adjoint = adjoint.reshape([1 if axis in self.axes else extent for axis, extent in enumerate(shape)])
+        strides = geometry.broadcast_strides(adjoint.shape, adjoint.strides, shape)
+        add_into(sweep.shadows.view(self.source), view_of(adjoint, 0, shape, strides))
+        sweep.shadows.buffers.pop(self.target.buffer, None)
 
 
 @dataclass(eq=False)

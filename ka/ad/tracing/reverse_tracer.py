@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 from ka.ad.modes import Recording
 from ka.ad.tracing.activity import outline_on
-from ka.ad.tracing.entries import Lift, Move, Reversible, TapedLaunch
+from ka.ad.tracing.entries import Lift, Move, Reversible, Sum, TapedLaunch
 from ka.ad.tracing.floats import Float
 from ka.ad.tracing.regions import ActiveRegion
 from ka.ad.tracing.saving import Saver
-from ka.ad.tracing.tracer import Differentiated, Tracer
+from ka.ad.tracing.tracer import Differentiated, Tracer, thread
+from ka.device.recording import is_compiling, under
 from ka.errors import Error
 from ka.launch.record import Launch, submit
 from ka.memory.arrays import Array, HostArray
+from ka.memory.overlap import overlaps_itself
 from ka.memory.views import allocation_of
 from ka.program.record import Buffers, BufferView
 
@@ -26,6 +28,7 @@ class ReverseTracer(Tracer):
         self.entries: list[Reversible] | None = []  # None while `ad.checkpointed` runs steps that it will record later
         self.constants = Buffers()  # those without a derivative; the others are regions
         self.saver = Saver(self.watchlist)
+        self._summed: set[int] = set()  # regions, by number
 
     def needs(self, array: Array) -> bool:
         return self.saver.needs(array)
@@ -83,6 +86,29 @@ class ReverseTracer(Tracer):
                 kept[n] = outline
             else:  # a recorder would take shared memory for an input, by the addresses that the outline spans
                 kept[n] = outline_on(outline.backend.empty(2, complex), outline)
+
+    def sum(self, source: Array, axes: Sequence[int], divisor: Any, work: Callable[[], Array]) -> Array:
+        """In a jitted function, so that the adjoint fuses with what follows it."""
+        region = self.regions.find(source)
+        if (
+            region is None
+            or region.number in self._summed  # launches count their shares, which may come to need a wider shadow
+            or self.entries is None
+            or self.logs
+            or thread.provenance
+            or not is_compiling()
+            or source.dtype.char not in "fd"
+            or allocation_of(source).shared
+            or overlaps_itself(source)
+        ):
+            return work()
+        self._summed.add(region.number)
+        self.uses += 1
+        with under(self.below):
+            self.before_access([source], [])
+            total = work()
+        self.entries.append(Sum(self.regions.add(total).view(total), region.view(source), axes, divisor))
+        return total
 
     def derive(self, value: Any, slopes: Sequence[tuple[Float, Any]]) -> Float:
         return Float(self, value, slopes)
