@@ -56,19 +56,20 @@ def _entries(cluster: Cluster) -> list[Entry]:
 def _joint(cluster: Cluster, live: Container[ProgramBuffer]) -> tuple[Joint, list[BufferView]]:
     """With the views that its kernel takes."""
     shared: dict[tuple[BufferView, bool], tuple[int, list[Access]]] = {}
-    bodies = []
+    bodies, loaded = [], set()
     for member in cluster.members:
-        numbers = []
+        numbers, known = [], len(shared)
         for access in member.accesses:
             number, accesses = shared.setdefault(access[:2], (len(shared), []))
             accesses.append(access)
             numbers.append(number)
+            if number >= known and access.operand.reads:  # perhaps by one name, while it is stored by another
+                loaded.add(number)
         bodies.append((member.body, tuple(numbers)))
     slots, views = [], []
-    for (view, is_cell), (_, accesses) in shared.items():
-        operands = [access.operand for access in accesses]
-        in_register = any(operand.overwrites for operand in operands)
-        is_loaded = not in_register or operands[0].reads
+    for (view, is_cell), (number, accesses) in shared.items():
+        in_register = any(access.operand.overwrites for access in accesses)
+        is_loaded = not in_register or number in loaded
         is_stored = in_register and view.buffer in live
         if is_cell:
             steps = cell_strides(view, cluster.shape)

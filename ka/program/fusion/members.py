@@ -109,7 +109,7 @@ class Members:
             return None
         (dtype,), (nbytes,) = dtypes, entry.target.shape
         size = dtype.itemsize
-        if dtype.kind not in "iuf" or nbytes % size or any(row.offset % size for row in rows):
+        if dtype.kind not in "iufc" or nbytes % size or any(row.offset % size for row in rows):
             return None
         if (dtype, len(rows)) not in self._movers:
             self._movers[dtype, len(rows)] = overload_of(_mover(dtype, len(rows) > 1), self._backend)
@@ -130,6 +130,7 @@ def _mover(dtype: np.dtype[Any], copies: bool) -> Kernel:
     kernel = Kernel("copy" if copies else "fill", axes_of_rank(1))
     kernel.arrays = [Memory.argument(name, dtype, 1, True) for name in ("target", "source")[: 1 + copies]]
     builder = Builder(kernel)
-    at = [builder.global_id(0)]
-    builder.store(kernel.arrays[0], at, builder.load(kernel.arrays[1], at) if copies else const(0, Type.of(dtype)))
+    item = builder.global_id(0)
+    for at in [(item, const(0)), (item, const(1))] if dtype.kind == "c" else [(item,)]:
+        builder.store(kernel.arrays[0], at, builder.load(kernel.arrays[1], at) if copies else const(0, Type.of(dtype)))
     return kernel

@@ -22,7 +22,7 @@ from ka.program.effects import Use
 from ka.program.fusion.derived import overload_of
 from ka.program.fusion.launches import MAX_KERNELS, cell_strides
 from ka.program.fusion.members import Member, Members, element_strides, replaces_all
-from ka.program.record import BufferView, Entry, LaunchEntry, ProgramBuffer, Record
+from ka.program.record import BufferView, CopyEntry, Entry, FillEntry, LaunchEntry, ProgramBuffer, Record
 
 _MAX_LOADS = 9  # of each element, by one launch
 _MAX_OPS, _MAX_ARRAYS = 1200, 24  # that one launch may gain
@@ -64,7 +64,7 @@ def recompute(record: Record, members: Members) -> Record:
             for pair in pairs:
                 grown[pair[1].launch].append(pair)
             if all(map(_fits, grown.values())):
-                chosen.update(grown)
+                chosen.update(grown.items())
     made: dict[Any, Overload] = {}
     entries = [_with_formulas(chosen[entry], made) if entry in chosen else entry for entry in record.entries]
     return replace(record, entries=entries) if chosen else record
@@ -79,6 +79,8 @@ def _find_temporaries(record: Record, members: Members) -> list[list[_Temporary]
     found = []
     for entry in record.entries:
         (uses, reports), member = members.describe(entry)
+        if not isinstance(entry, LaunchEntry | CopyEntry | FillEntry):  # it may change what it does not name
+            current.clear()
         before = [versions[access.view.buffer] for access in member.accesses] if member else []
         versions.update([use.view.buffer for use in uses if use.writes])
         for position, use in enumerate(uses):
