@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from ka.compiler.analysis.footprints import Box, Footprint, Footprints
+from ka.compiler.analysis.footprints import ArrayFootprint, Box, Footprints
 from ka.launch.overloads import Overload
 from ka.program.record import BufferView, CopyEntry, Entry, FillEntry, LaunchEntry, Parameter
 from ka.program.regions import Region, meets, region_of
@@ -18,7 +18,7 @@ _MAX_LAYOUTS = 1024  # that are remembered for one overload
 
 
 class Use(NamedTuple):
-    """What an entry does to one view. The fields that `Footprint` has too mean the same, in the view's own axes."""
+    """What an entry does to one view. The fields that `ArrayFootprint` has too mean the same, in the view's own axes."""
 
     view: BufferView
     reads: bool
@@ -29,7 +29,7 @@ class Use(NamedTuple):
     whole: Region  # the bytes of the view
     region: Region  # of `box`
     covers: Region | None  # of `covered`
-    footprint: Footprint
+    footprint: ArrayFootprint
 
     @property
     def touched(self) -> BufferView:
@@ -87,7 +87,7 @@ def _whole(view: BufferView, reads: bool, writes: bool) -> Use:
 @functools.lru_cache(_MAX_LAYOUTS)
 def _whole_summary(layout: _Layout, reads: bool, writes: bool) -> tuple[Any, ...]:
     box = tuple((0, extent) for extent in layout[1])
-    return _summary(layout, Footprint(reads, writes, box, None if reads else box))
+    return _summary(layout, ArrayFootprint(reads, writes, box, None if reads else box))
 
 
 def _narrowed(layout: _Layout, box: Box | None) -> _Layout:
@@ -98,7 +98,7 @@ def _narrowed(layout: _Layout, box: Box | None) -> _Layout:
     return offset, tuple(high - low for low, high in box), strides, dtype
 
 
-def _summary(layout: _Layout, footprint: Footprint) -> tuple[Any, ...]:
+def _summary(layout: _Layout, footprint: ArrayFootprint) -> tuple[Any, ...]:
     """The fields of a `Use` after its view."""
 
     def region(box: Box | None) -> Region:

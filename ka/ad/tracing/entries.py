@@ -56,7 +56,7 @@ class Move(CopyEntry, Reversible):
 
 
 @dataclass(eq=False)
-class Sum(Reversible):
+class AxisSum(Reversible):
     """A sum or mean along some axes. Its adjoint is a broadcast, which the reverse of its kernels would hide."""
 
     target: BufferView

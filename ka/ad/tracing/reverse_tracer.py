@@ -8,7 +8,7 @@ from typing import Any
 
 from ka.ad.modes import Recording
 from ka.ad.tracing.activity import outline_on
-from ka.ad.tracing.entries import Lift, Move, Reversible, Sum, TapedLaunch
+from ka.ad.tracing.entries import AxisSum, Lift, Move, Reversible, TapedLaunch
 from ka.ad.tracing.floats import Float
 from ka.ad.tracing.regions import ActiveRegion
 from ka.ad.tracing.saving import Saver
@@ -107,7 +107,7 @@ class ReverseTracer(Tracer):
         with under(self.below):
             self.before_access([source], [])
             total = work()
-        self.entries.append(Sum(self.regions.add(total).view(total), region.view(source), axes, divisor))
+        self.entries.append(AxisSum(self.regions.add(total).view(total), region.view(source), axes, divisor))
         return total
 
     def derive(self, value: Any, slopes: Sequence[tuple[Float, Any]]) -> Float:

@@ -28,7 +28,7 @@ _MAX_DEPTH = 8  # of the `and`, `or` and `not` that are followed
 _MAX_FACTS = 64
 
 
-class Add(NamedTuple):
+class ShiftedAdd(NamedTuple):
     """Each item adds once, to the cell `origin + (position + turn) % size` on each axis of the range."""
 
     op: Op  # an atomic, or the store of the cell's old value and the shares
@@ -45,7 +45,7 @@ class Wrap(NamedTuple):
     is_below: bool  # that end is the low one
 
 
-class Footprint(NamedTuple):
+class ArrayFootprint(NamedTuple):
     reads: bool = False  # the contents from before the launch may matter
     writes: bool = False
     box: Box | None = None  # holds all that may be touched
@@ -58,11 +58,11 @@ class Footprint(NamedTuple):
     visited: Box | None = None
     stored: Value | None = None  # by its only write, which covers `box`
     copied: Memory | None = None  # `stored` is a load from this, at the same indices
-    adds: tuple[Add, ...] = ()  # if those are all that is done to it
+    adds: tuple[ShiftedAdd, ...] = ()  # if those are all that is done to it
     wraps: tuple[Wrap, ...] = ()  # among its indices
 
 
-class _Access(NamedTuple):
+class _Touch(NamedTuple):
     op: Op
     indices: tuple[Form, ...]
     box: Box
@@ -88,7 +88,7 @@ class Footprints:
 
     def at(
         self, ranges: Sequence[range], shapes: Sequence[Sequence[int]], scalars: Sequence[int | None]
-    ) -> tuple[list[Footprint], bool]:
+    ) -> tuple[list[ArrayFootprint], bool]:
         """One for each array, and whether the launch may fault or print. `scalars` are the decisive ones, if known."""
         kernel = self.kernel
         given: dict[Value, int] = {}
@@ -112,7 +112,7 @@ class _Walk:
         self._forms: dict[Value, Form] = {value: LinearForm({}, number) for value, number in given.items()}
         self._limits: dict[Value, Interval] = {}  # of atoms
         self._least: dict[Hashable, int] = {}  # of some sums of terms, in the current branch
-        self._accesses: dict[Memory, list[_Access]] = {}
+        self._accesses: dict[Memory, list[_Touch]] = {}
         self._ids: dict[tuple[str, int], Form] = {}
         self._positions: set[Value] = set()
         self._is_padded = False
@@ -290,15 +290,15 @@ class _Walk:
             low, high = self._interval(index)
             box.append((max(low, 0), min(high + 1, self._form(extent).constant)))
         if all(low < high for low, high in box):  # else a check stops whoever gets here
-            access = _Access(op, indices, tuple(box), blocks, is_certain, is_repeated)
+            access = _Touch(op, indices, tuple(box), blocks, is_certain, is_repeated)
             self._accesses.setdefault(op.array, []).append(access)
 
     # Arrays
 
-    def footprint(self, array: Memory) -> Footprint:
+    def footprint(self, array: Memory) -> ArrayFootprint:
         accesses = self._accesses.get(array)
         if not accesses:
-            return Footprint()
+            return ArrayFootprint()
         cells = self._cells(accesses)
         writes = [each for each in accesses if each.op.name in WRITES]
         seen = {each.op for each in accesses if any(map(self._used.get, each.op.results))}
@@ -310,7 +310,7 @@ class _Walk:
         box = _hull([each.box for each in accesses])
         covered = _tiled([each.box for each in writes if each.op.name == "store" and self._fills(each)])
         stored = writes[0].op.args[-1] if len(writes) == 1 and covered == box else None
-        return Footprint(
+        return ArrayFootprint(
             reads,
             bool(writes),
             box,
@@ -325,10 +325,10 @@ class _Walk:
             wraps=tuple({self._wraps[i]: None for each in accesses for i in each.op.indices if i in self._wraps}),
         )
 
-    def _adds(self, accesses: list[_Access], cells: list[list[_Access]]) -> tuple[Add, ...]:
+    def _adds(self, accesses: list[_Touch], cells: list[list[_Touch]]) -> tuple[ShiftedAdd, ...]:
         if self._is_padded or any(len(each.blocks) > 1 or len(each.indices) != len(self._sizes) for each in accesses):
             return ()
-        found: list[tuple[_Access, list[tuple[Value, bool]] | None]] = []
+        found: list[tuple[_Touch, list[tuple[Value, bool]] | None]] = []
         if all(each.op.attr == "add" and not self._used[each.op.result] for each in accesses):
             found = [(each, [(each.op.args[-1], False)]) for each in accesses]
         elif all([each.op.name for each in cell] == ["load", "store"] for cell in cells):
@@ -338,7 +338,7 @@ class _Walk:
             places = [place for axis, index in enumerate(access.indices) if (place := self._place(axis, index))]
             if not shares or len(places) < len(self._sizes):
                 return ()
-            adds.append(Add(access.op, tuple(shares), *zip(*places)))
+            adds.append(ShiftedAdd(access.op, tuple(shares), *zip(*places)))
         return tuple(adds)
 
     def _shares(self, total: Value, old: Value, depth: int = _MAX_DEPTH) -> list[tuple[Value, bool]] | None:
@@ -367,7 +367,7 @@ class _Walk:
             return load.array if tuple(map(self._form, load.indices)) == indices else None
         return None
 
-    def _fills(self, access: _Access) -> bool:
+    def _fills(self, access: _Touch) -> bool:
         """Whether it reaches every cell of its box."""
         terms = [term for index in access.indices for term in index.terms.items()]
         return (
@@ -377,8 +377,8 @@ class _Walk:
             and len({atom for atom, n in terms if abs(n) == 1 and atom in self._counters}) == len(terms)
         )
 
-    def _cells(self, accesses: list[_Access]) -> list[list[_Access]]:
-        by_indices: dict[tuple[Form, ...], list[_Access]] = {}
+    def _cells(self, accesses: list[_Touch]) -> list[list[_Touch]]:
+        by_indices: dict[tuple[Form, ...], list[_Touch]] = {}
         for access in accesses:
             by_indices.setdefault(access.indices, []).append(access)
         cells = list(by_indices.values())

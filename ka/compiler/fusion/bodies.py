@@ -34,7 +34,7 @@ class Operand(NamedTuple):
     overwrites: bool  # every item stores its cell
 
 
-class Body:
+class FixedBody:
     """It has no checks, so it serves only launches that cannot fault. Its range has no axes of one item."""
 
     def __init__(self, kernel: Kernel, shape: Ints, operands: list[Operand], extents: dict[Param, int]) -> None:
@@ -57,9 +57,9 @@ def is_joinable(kernel: Kernel) -> bool:
     )
 
 
-def body_of(kernel: Kernel, ranges: Sequence[range], layouts: Sequence[tuple[Ints, Ints]], fixes_extents: bool) -> Body:
+def body_of(kernel: Kernel, ranges: Sequence[range], layouts: Sequence[tuple[Ints, Ints]], fixes_extents: bool) -> FixedBody:
     """`layouts` are the arrays' shapes, and strides in elements. Extents become constants if it `fixes_extents`."""
-    specialiser = _Specialiser(kernel, ranges, layouts, fixes_extents)
+    specialiser = _LayoutFixer(kernel, ranges, layouts, fixes_extents)
     kernel, shape, extents = specialiser.run(), specialiser.shape, specialiser.extents
     forms, accesses = Affine(), [op for op in kernel.body.walk() if op.memory]
 
@@ -100,7 +100,7 @@ def body_of(kernel: Kernel, ranges: Sequence[range], layouts: Sequence[tuple[Int
     kernel.arrays, kernel.overlaps = list(operands), ()
     prune(kernel)
     used = kernel.body.used_values()
-    return Body(kernel, shape, list(operands.values()), {name: n for name, n in extents.items() if name in used})
+    return FixedBody(kernel, shape, list(operands.values()), {name: n for name, n in extents.items() if name in used})
 
 
 def _are_cells(array: Memory, cells: dict[Place | None, list[Op]], shape: Ints) -> bool:
@@ -129,7 +129,7 @@ def inner_sizes(shape: Ints) -> list[int]:
     return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
 
 
-class _Specialiser(Simplifier):
+class _LayoutFixer(Simplifier):
     def __init__(
         self, source: Kernel, ranges: Sequence[range], layouts: Sequence[tuple[Ints, Ints]], fixes_extents: bool
     ) -> None:

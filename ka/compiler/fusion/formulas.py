@@ -10,7 +10,7 @@ from ka.compiler.analysis import intervals
 from ka.compiler.analysis.costs import cost
 from ka.compiler.analysis.intervals import LIMITS, Interval
 from ka.compiler.analysis.slices import Slice
-from ka.compiler.fusion.bodies import Body, Ints
+from ka.compiler.fusion.bodies import FixedBody, Ints
 from ka.compiler.fusion.joining import argument, fused_name, rounded
 from ka.compiler.passes.dead_code import keep_only
 from ka.compiler.passes.simplify import simplify
@@ -18,10 +18,10 @@ from ka.ir import I64, Block, Const, Kernel, Memory, Op, Param, Rewriter, Value
 from ka.ir.ops import ELEMENTWISE
 
 
-class Formula:
+class CellFormula:
     """What a body stores in one cell, as a function of its scalars and of the cells at `inputs`."""
 
-    def __init__(self, body: Body, needed: Slice) -> None:
+    def __init__(self, body: FixedBody, needed: Slice) -> None:
         self.body, self.kernel = body, keep_only(body.kernel, needed)
         self.ops = {op for op in needed.ops if not op.memory}
         loaded = {op.memory for op in needed.ops if op.name == "load"}
@@ -29,7 +29,7 @@ class Formula:
         self.cost = sum(map(cost, self.ops))
 
 
-def formula_of(body: Body, operand: int) -> Formula | None:
+def formula_of(body: FixedBody, operand: int) -> CellFormula | None:
     """None if the value depends on the item's position, or on anything that the body changes."""
     arrays = body.kernel.arrays
     stores = [op for op in body.kernel.body.walk() if op.memory is arrays[operand] and op.name != "load"]
@@ -39,14 +39,14 @@ def formula_of(body: Body, operand: int) -> Formula | None:
     unchanged = {memory for memory, each in zip(arrays, body.operands) if each.place and not each.writes}
     if any(op.name == "position" or (op.memory and op.memory not in unchanged) for op in needed.ops - {*stores}):
         return None
-    return Formula(body, needed) if needed.values.isdisjoint(body.extents) else None
+    return CellFormula(body, needed) if needed.values.isdisjoint(body.extents) else None
 
 
 class Substitution(NamedTuple):
     """The array at `position` gives way to a formula. Its inputs are new arguments of that array's shape."""
 
     position: int
-    formula: Formula
+    formula: CellFormula
     inputs: Ints  # among the new arrays
     first_scalar: int  # among the new scalars
 
@@ -85,13 +85,13 @@ class _Substituter(Rewriter):
             return self.copy(op, args)
         _, formula, inputs, first_scalar = self._by_array[op.array]
         arrays = {formula.kernel.arrays[operand]: self._arrays[n] for operand, n in zip(formula.inputs, inputs)}
-        evaluator = _Evaluator(formula.kernel, arrays, args)
+        evaluator = _FormulaInliner(formula.kernel, arrays, args)
         evaluator.renamed.update({old: self._scalars[n] for n, old in enumerate(formula.kernel.scalars, first_scalar)})
         self.block.ops += evaluator.run().body.ops
         return evaluator.stored
 
 
-class _Evaluator(Rewriter):
+class _FormulaInliner(Rewriter):
     def __init__(self, source: Kernel, arrays: dict[Memory, Memory], indices: Sequence[Value]) -> None:
         super().__init__(source)
         self._arrays, self._indices = arrays, indices

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from ka.compiler.fusion.bodies import Body, Ints, axes_of_rank, inner_sizes
+from ka.compiler.fusion.bodies import FixedBody, Ints, axes_of_rank, inner_sizes
 from ka.compiler.passes.promote_private import promote_private
 from ka.compiler.passes.simplify import simplify
 from ka.ir import I64, Builder, Kernel, Memory, Op, Param, Rewriter, Scope, Type, Value, const
@@ -14,7 +14,7 @@ from ka.ir.hints import ROUNDED
 _MAX_NAMES = 6
 
 
-class Slot(NamedTuple):
+class JointSlot(NamedTuple):
     """An array of the joined kernel. It is an argument only if it is loaded or stored."""
 
     strides: Ints  # in elements. A cell has one for each axis of the range, and its argument lacks those of zero
@@ -28,8 +28,8 @@ class Joint(NamedTuple):
     """All that decides a joined kernel. Offsets and scalars do not, so like launches share one."""
 
     shape: Ints  # which splits the axes of each body's
-    bodies: tuple[tuple[Body, Ints], ...]  # with the slot of each operand
-    slots: tuple[Slot, ...]
+    bodies: tuple[tuple[FixedBody, Ints], ...]  # with the slot of each operand
+    slots: tuple[JointSlot, ...]
 
 
 def fused_name(names: Iterable[str]) -> str:
@@ -64,11 +64,11 @@ def join(joint: Joint) -> tuple[Kernel, list[int]]:
     kernel.location, kernel.boundscheck, kernel.fastmath = first.location, False, first.fastmath
     builder, extents = Builder(kernel), dict[int, Param]()
     positions = [builder.id("position", axis) for axis in range(len(joint.shape))]
-    arrays: dict[int, _Array] = {}
+    arrays: dict[int, _JointArray] = {}
     for body, slots in joint.bodies:
         for memory, n in zip(body.kernel.arrays, slots):
             if n not in arrays:
-                arrays[n] = _Array(memory, joint.slots[n], positions)
+                arrays[n] = _JointArray(memory, joint.slots[n], positions)
                 arrays[n].load(builder)
         own = {memory: arrays[n] for memory, n in zip(body.kernel.arrays, slots)}
         splicer = _Splicer(body, own, _positions_in(builder, body.shape, joint.shape, positions))
@@ -96,8 +96,8 @@ def _positions_in(builder: Builder, coarse: Ints, fine: Ints, positions: Sequenc
     return found
 
 
-class _Array:
-    def __init__(self, like: Memory, slot: Slot, positions: Sequence[Value]) -> None:
+class _JointArray:
+    def __init__(self, like: Memory, slot: JointSlot, positions: Sequence[Value]) -> None:
         self.slot = slot
         self.memory = argument(like, tuple(filter(None, slot.strides)) if slot.is_cell else slot.strides)
         self.indices = [position for position, stride in zip(positions, slot.strides) if stride and slot.is_cell]
@@ -117,7 +117,7 @@ def _register(type: Type) -> Memory:
 
 
 class _Splicer(Rewriter):
-    def __init__(self, body: Body, arrays: dict[Memory, _Array], positions: Sequence[Value]) -> None:
+    def __init__(self, body: FixedBody, arrays: dict[Memory, _JointArray], positions: Sequence[Value]) -> None:
         super().__init__(body.kernel)
         self._arrays, self._positions = arrays, positions
 

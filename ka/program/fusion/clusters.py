@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from itertools import pairwise
 
 from ka.compiler.fusion.bodies import Ints, inner_sizes
-from ka.program.fusion.members import Access, Member, Members
+from ka.program.fusion.members import Fusibles, Member, OperandView
 from ka.program.record import Entry, ProgramBuffer, Record
 from ndrange import MAX_RANK
 
@@ -27,7 +27,7 @@ class Cluster:
         self.entry, self.index = entry, index  # the entry stands for it if it has no members
         self.members = [member] if member else []
         self.shape = member.body.shape if member else ()
-        self.accesses: dict[ProgramBuffer, list[Access]] = {}
+        self.accesses: dict[ProgramBuffer, list[OperandView]] = {}
         self.dependents: set[Cluster] = set()
         self.merged_into: Cluster | None = None
         self.ops = self.scalars = self.inputs = 0
@@ -87,7 +87,7 @@ def _common_shape(a: Ints, b: Ints) -> Ints | None:
     return shape if shape[-1] >= _VECTOR or size <= _VECTOR**2 or a[-1] == b[-1] else None
 
 
-def clusters_of(record: Record, members: Members, joins_siblings: bool) -> list[Cluster]:
+def clusters_of(record: Record, members: Fusibles, joins_siblings: bool) -> list[Cluster]:
     """In an order in which they may run. Siblings are independent, but read the same buffer or are small."""
     is_host = record.backend.device.is_host
     clusters: list[Cluster] = []

@@ -7,17 +7,17 @@ from collections.abc import Container
 from dataclasses import replace
 
 from ka.compiler.fusion.bodies import Ints, inner_sizes
-from ka.compiler.fusion.joining import Joint, Slot, join
+from ka.compiler.fusion.joining import Joint, JointSlot, join
 from ka.launch.overloads import Overload
 from ka.program.fusion.clusters import Cluster
 from ka.program.fusion.derived import overload_of
-from ka.program.fusion.members import Access, Members, element_strides, replaces_all
+from ka.program.fusion.members import Fusibles, OperandView, element_strides, replaces_all
 from ka.program.record import BufferView, Entry, LaunchEntry, ProgramBuffer, Record
 
 MAX_KERNELS = 96  # that one pass makes for one record, as each must be compiled
 
 
-def launch_clusters(record: Record, clusters: list[Cluster], members: Members) -> Record:
+def launch_clusters(record: Record, clusters: list[Cluster], members: Fusibles) -> Record:
     seen = {*record.inputs, *record.outputs}
     live = set(seen)  # the buffers whose contents are used later
     joints: list[tuple[Joint, list[BufferView]] | None] = []
@@ -55,7 +55,7 @@ def _entries(cluster: Cluster) -> list[Entry]:
 
 def _joint(cluster: Cluster, live: Container[ProgramBuffer]) -> tuple[Joint, list[BufferView]]:
     """With the views that its kernel takes."""
-    shared: dict[tuple[BufferView, bool], tuple[int, list[Access]]] = {}
+    shared: dict[tuple[BufferView, bool], tuple[int, list[OperandView]]] = {}
     bodies, loaded = [], set()
     for member in cluster.members:
         numbers, known = [], len(shared)
@@ -78,7 +78,7 @@ def _joint(cluster: Cluster, live: Container[ProgramBuffer]) -> tuple[Joint, lis
             view = view._replace(shape=shape, strides=tuple(filter(None, steps)))
         else:
             strides = element_strides(view)
-        slots.append(Slot(strides, is_cell, is_loaded, is_stored, in_register))
+        slots.append(JointSlot(strides, is_cell, is_loaded, is_stored, in_register))
         views += [view] * (is_loaded or is_stored)
     return Joint(cluster.shape, tuple(bodies), tuple(slots)), views
 

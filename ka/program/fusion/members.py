@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ka.compiler.fusion.bodies import Body, Ints, Operand, axes_of_rank, body_of, is_joinable
+from ka.compiler.fusion.bodies import FixedBody, Ints, Operand, axes_of_rank, body_of, is_joinable
 from ka.ir import Builder, Kernel, Memory, Type, const
 from ka.launch.overloads import Overload
 from ka.memory import geometry
@@ -18,7 +18,7 @@ from ka.program.regions import Region, meets
 _MAX_LAYOUTS = 64  # of one kernel: more come from a loop whose ranges keep changing, which no compile would repay
 
 
-class Access(NamedTuple):
+class OperandView(NamedTuple):
     """The view of a cell lists its items' elements in order, on the fewest axes, so equal cells have equal views."""
 
     view: BufferView
@@ -26,7 +26,7 @@ class Access(NamedTuple):
     operand: Operand
     region: Region
 
-    def clashes(self, other: Access) -> bool:
+    def clashes(self, other: OperandView) -> bool:
         """Whether one item might touch what another writes. The two are of one buffer."""
         if not (self.operand.writes or other.operand.writes):
             return False
@@ -36,8 +36,8 @@ class Access(NamedTuple):
 class Member(NamedTuple):
     entry: Entry
     launch: LaunchEntry  # that does the same
-    body: Body
-    accesses: list[Access]  # for each of the body's operands
+    body: FixedBody
+    accesses: list[OperandView]  # for each of the body's operands
 
 
 def replaces_all(use: Use) -> bool:
@@ -51,11 +51,11 @@ def element_strides(view: BufferView) -> Ints:
     return tuple([stride // size for stride in view.strides])
 
 
-class Members:
+class Fusibles:
     def __init__(self, record: Record) -> None:
         self._backend = record.backend
         self._movers: dict[tuple[np.dtype[Any], int], Overload] = {}
-        self._bodies: dict[Overload, dict[Any, tuple[Body, list[tuple[Any, ...] | None]]] | None] = {}
+        self._bodies: dict[Overload, dict[Any, tuple[FixedBody, list[tuple[Any, ...] | None]]] | None] = {}
         self._known: dict[Entry, tuple[Effects, Member | None]] = {}
         self._dtypes: dict[ProgramBuffer, set[np.dtype[Any]]] = {}
         for entry in record.entries:
@@ -88,12 +88,12 @@ class Members:
             # The CPU's compiler finds the interior of a row by the extents that its tests name.
             body = body_of(overload.prepared(), launch.ranges, layouts, not self._backend.device.is_host)
             bodies[key] = body, [_cell(body, *pair) for pair in zip(body.operands, body.kernel.arrays)]
-        (body, cells), accesses = bodies[key], list[Access]()
+        (body, cells), accesses = bodies[key], list[OperandView]()
         for operand, cell in zip(body.operands, cells):
             view = views[operand.position]
             if cell:
                 view = BufferView(view.buffer, view.offset + cell[0], *cell[1:])
-            access = Access(view, bool(cell), operand, bytes_of(view) if cell else done.uses[operand.position].region)
+            access = OperandView(view, bool(cell), operand, bytes_of(view) if cell else done.uses[operand.position].region)
             if any(other.view.buffer is view.buffer and access.clashes(other) for other in accesses):
                 return None
             accesses.append(access)
@@ -117,7 +117,7 @@ class Members:
         return LaunchEntry(self._movers[dtype, len(rows)], (range(nbytes // size),), views, (), ())
 
 
-def _cell(body: Body, operand: Operand, memory: Memory) -> tuple[Any, ...] | None:
+def _cell(body: FixedBody, operand: Operand, memory: Memory) -> tuple[Any, ...] | None:
     """Its view's offset, shape, strides and dtype."""
     if operand.place is None:
         return None

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from ka.program.fusion.clusters import clusters_of
 from ka.program.fusion.launches import launch_clusters
-from ka.program.fusion.members import Members
+from ka.program.fusion.members import Fusibles
 from ka.program.fusion.recomputing import recompute
 from ka.program.record import Record
 
 
 def fuse(record: Record) -> Record:
     """A record with the same effects and fewer launches. Entries that may fault or print are left as they are."""
-    members = Members(record)
+    members = Fusibles(record)
 
     def joined(record: Record, joins_siblings: bool) -> Record:
         return launch_clusters(record, clusters_of(record, members, joins_siblings), members)

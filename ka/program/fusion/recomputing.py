@@ -14,14 +14,14 @@ from typing import Any, NamedTuple
 
 from ka.compiler.analysis.costs import cost
 from ka.compiler.fusion.bodies import Ints
-from ka.compiler.fusion.formulas import Formula, Substitution, count_loads, formula_of, substitute
+from ka.compiler.fusion.formulas import CellFormula, Substitution, count_loads, formula_of, substitute
 from ka.ir import Value
 from ka.launch.overloads import Overload
 from ka.memory import geometry
 from ka.program.effects import Use
 from ka.program.fusion.derived import overload_of
 from ka.program.fusion.launches import MAX_KERNELS, cell_strides
-from ka.program.fusion.members import Member, Members, element_strides, replaces_all
+from ka.program.fusion.members import Fusibles, Member, element_strides, replaces_all
 from ka.program.record import BufferView, CopyEntry, Entry, FillEntry, LaunchEntry, ProgramBuffer, Record
 
 _MAX_LOADS = 9  # of each element, by one launch
@@ -29,7 +29,7 @@ _MAX_OPS, _MAX_ARRAYS = 1200, 24  # that one launch may gain
 _CACHED_ITEMS = 1 << 17
 
 
-class _Reading(NamedTuple):
+class _Consumer(NamedTuple):
     launch: LaunchEntry
     position: int  # among its views
     inputs: list[BufferView]  # of the formula, laid out as that view is
@@ -43,16 +43,16 @@ class _Temporary:
 
     producer: Member
     cell: BufferView
-    formula: Formula
+    formula: CellFormula
     inputs: list[BufferView]
     versions: list[int]  # of the inputs' buffers
-    readings: list[_Reading] = field(default_factory=list)
+    readings: list[_Consumer] = field(default_factory=list)
     is_needed: bool = False  # in memory
 
 
-def recompute(record: Record, members: Members) -> Record:
+def recompute(record: Record, members: Fusibles) -> Record:
     """Producers stay in the record, with stores that nothing reads. Returns `record` itself if nothing is gained."""
-    chosen: dict[Entry, list[tuple[_Temporary, _Reading]]] = {}
+    chosen: dict[Entry, list[tuple[_Temporary, _Consumer]]] = {}
     for temporaries in _find_temporaries(record, members):
         candidates = [each for each in temporaries if each.readings and not each.is_needed]
         if candidates and candidates[0].producer.entry not in chosen:
@@ -70,7 +70,7 @@ def recompute(record: Record, members: Members) -> Record:
     return replace(record, entries=entries) if chosen else record
 
 
-def _find_temporaries(record: Record, members: Members) -> list[list[_Temporary]]:
+def _find_temporaries(record: Record, members: Fusibles) -> list[list[_Temporary]]:
     """For each producer, in order."""
     seen, formula_at = {*record.inputs, *record.outputs}, functools.cache(formula_of)
     loads_at = functools.cache(_loads)
@@ -107,7 +107,7 @@ def _find_temporaries(record: Record, members: Members) -> list[list[_Temporary]
     return found
 
 
-def _reading(temporary: _Temporary, launch: LaunchEntry, position: int, use: Use, loads_at: Any) -> _Reading | None:
+def _reading(temporary: _Temporary, launch: LaunchEntry, position: int, use: Use, loads_at: Any) -> _Consumer | None:
     cell, view, kernel = temporary.cell, use.view, launch.overload.prepared()
     if (
         not use.reads
@@ -134,7 +134,7 @@ def _reading(temporary: _Temporary, launch: LaunchEntry, position: int, use: Use
     loads, size = sum(counts) * math.prod(map(len, launch.ranges)), math.prod(view.shape)
     if max(counts, default=0) > 1 and loads < 2.1 * size:  # the count takes a short last chunk for a whole one
         loads = min(loads, size)
-    return _Reading(launch, position, inputs, loads, len(counts))
+    return _Consumer(launch, position, inputs, loads, len(counts))
 
 
 def _loads(
@@ -193,7 +193,7 @@ def _gain(temporaries: Sequence[_Temporary], is_host: bool) -> float:
     if len(temporaries) == sum(access.operand.writes for access in producer.accesses):
         gain += launch + items * producer.body.cost
         gain += byte * sum(_bytes(access.view) for access in producer.accesses if access.operand.reads)
-    by_launch: dict[LaunchEntry, list[tuple[_Temporary, _Reading]]] = {}
+    by_launch: dict[LaunchEntry, list[tuple[_Temporary, _Consumer]]] = {}
     for each in temporaries:
         for reading in each.readings:
             by_launch.setdefault(reading.launch, []).append((each, reading))
@@ -214,12 +214,12 @@ def _gain(temporaries: Sequence[_Temporary], is_host: bool) -> float:
     return gain
 
 
-def _fits(pairs: Sequence[tuple[_Temporary, _Reading]]) -> bool:
+def _fits(pairs: Sequence[tuple[_Temporary, _Consumer]]) -> bool:
     ops = sum(len(each.formula.ops) * reading.sites for each, reading in pairs)
     return ops <= _MAX_OPS and len({view for _, reading in pairs for view in reading.inputs}) <= _MAX_ARRAYS
 
 
-def _with_formulas(pairs: Sequence[tuple[_Temporary, _Reading]], made: dict[Any, Overload]) -> LaunchEntry:
+def _with_formulas(pairs: Sequence[tuple[_Temporary, _Consumer]], made: dict[Any, Overload]) -> LaunchEntry:
     launch = pairs[0][1].launch
     views: dict[BufferView, int] = {}
     first_scalars: dict[Entry, int] = {}

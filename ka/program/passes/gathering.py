@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from ka.compiler.analysis.footprints import Add
+from ka.compiler.analysis.footprints import ShiftedAdd
 from ka.compiler.passes.simplify import simplify
 from ka.ir import Axis, Builder, Kernel, Memory, Op, Rewriter, Type, Value
 from ka.ir.folding import neutral
@@ -37,7 +37,7 @@ _MAX_TEMPORARIES = 3  # for one array of one launch; past this, their traffic co
 _MAX_TERMS = 32  # of one gather
 
 
-class _Term(NamedTuple):
+class _ShiftedShares(NamedTuple):
     shift: _Ints  # of its window from the centre
     turn: _Ints
     shares: BufferView
@@ -52,7 +52,7 @@ def gather_adds(record: Record) -> Record:
     return replace(record, entries=[*entries, *gathering.flush(list(gathering.pending))])
 
 
-def _window(entry: LaunchEntry, use: Use, add: Add) -> BufferView:
+def _window(entry: LaunchEntry, use: Use, add: ShiftedAdd) -> BufferView:
     view = use.view
     offset = view.offset + sum(index * stride for index, stride in zip(add.origin, view.strides))
     return BufferView(view.buffer, offset, tuple(map(len, entry.ranges)), view.strides, view.dtype)
@@ -81,7 +81,7 @@ def _hull(centre: BufferView, shifts: Sequence[_Ints]) -> tuple[BufferView, _Int
 class _Gathering:
     def __init__(self, record: Record, done: Sequence[Effects]) -> None:
         self._backend = record.backend
-        self.pending: dict[ProgramBuffer, list[_Term]] = {}
+        self.pending: dict[ProgramBuffer, list[_ShiftedShares]] = {}
         self.centres: dict[ProgramBuffer, BufferView] = {}
         self._shifts: dict[BufferView, _Ints] = {}  # of the windows that may be gathered
         self._stencils: set[ProgramBuffer] = set()  # those with more than two
@@ -136,9 +136,9 @@ class _Gathering:
         yield self._split(entry, moved) if moved else entry
         yield from self.flush([buffer for buffer, _, _ in moved if len(self.pending[buffer]) >= _MAX_TERMS])
 
-    def _movable(self, entry: LaunchEntry, use: Use) -> dict[tuple[_Ints, _Ints], tuple[Add, ...]]:
+    def _movable(self, entry: LaunchEntry, use: Use) -> dict[tuple[_Ints, _Ints], tuple[ShiftedAdd, ...]]:
         """By shift and turn."""
-        places: dict[tuple[_Ints, _Ints], tuple[Add, ...]] = {}
+        places: dict[tuple[_Ints, _Ints], tuple[ShiftedAdd, ...]] = {}
         for add in use.footprint.adds:
             shift = self._shifts.get(_window(entry, use, add))
             if shift is None:
@@ -149,13 +149,13 @@ class _Gathering:
         return places if is_costly and len(set(map(_shares_of, places.values()))) <= _MAX_TEMPORARIES else {}
 
     def _split(
-        self, entry: LaunchEntry, moved: Sequence[tuple[ProgramBuffer, tuple[_Ints, _Ints], tuple[Add, ...]]]
+        self, entry: LaunchEntry, moved: Sequence[tuple[ProgramBuffer, tuple[_Ints, _Ints], tuple[ShiftedAdd, ...]]]
     ) -> LaunchEntry:
         temporaries: dict[_Shares, BufferView] = {}
         for buffer, place, adds in moved:
             if (shares := _shares_of(adds)) not in temporaries:
                 temporaries[shares] = _packed(self.centres[buffer])
-            self.pending.setdefault(buffer, []).append(_Term(*place, temporaries[shares]))
+            self.pending.setdefault(buffer, []).append(_ShiftedShares(*place, temporaries[shares]))
         dropped = frozenset(add.op for _, _, adds in moved for add in adds)
         sums = tuple(temporaries)
 
@@ -178,7 +178,7 @@ class _Gathering:
                 yield LaunchEntry(overload, tuple(map(range, target.shape)), [target, *sources], [], ())
 
 
-def _shares_of(adds: Sequence[Add]) -> _Shares:
+def _shares_of(adds: Sequence[ShiftedAdd]) -> _Shares:
     return tuple(share for add in adds for share in add.shares)
 
 
