@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import gc
+import re
 from collections.abc import Hashable, Iterator
 from typing import Any
 
 from ka.errors import LaunchError
+from ka.ir.printer import show
 from ka.location import Location
 from ka.program.numbers import fingerprint
 from ka.program.record import BufferView, Entry, LaunchEntry, ProgramBuffer
@@ -36,8 +38,22 @@ class _Names:
             return entry.location, *map(self.of_value, entry.given)
         views = map(self.of_value, views_of(entry))
         if isinstance(entry, LaunchEntry):
-            return entry.overload.digest, entry.ranges, entry.workgroup, *views, *map(fingerprint, entry.scalars)
+            return _code(entry), entry.ranges, entry.workgroup, *views, *map(fingerprint, entry.scalars)
         return type(entry), *views
+
+
+def _code(entry: LaunchEntry) -> str:
+    """Code for any layout suits a last axis of one element, so like launches may have been given different overloads."""
+    overload = entry.overload
+    if not any(0 in view.shape or view.shape[-1:] == (1,) for view in entry.views):
+        return overload.digest
+
+    def without_strides() -> str:
+        numbers: dict[str, str] = {}
+        text = re.sub(r"(?m)^(  global .*) strides \(.*?\)", r"\1", show(overload.kernel, exact=True))
+        return re.sub(r"%\d+", lambda match: numbers.setdefault(match[0], f"%{len(numbers)}"), text)
+
+    return overload.remembered("without strides", without_strides)
 
 
 def _kept(work: Work) -> dict[ProgramBuffer, Hashable]:

@@ -18,7 +18,7 @@ _MAX_LAYOUTS = 1024  # that are remembered for one overload
 
 
 class Use(NamedTuple):
-    """What an entry does to one view. The fields that `ArrayFootprint` has too mean the same, in the view's own axes."""
+    """What an entry does to one view. The fields that its footprint has too mean the same, in the view's own axes."""
 
     view: BufferView
     reads: bool

@@ -57,7 +57,9 @@ def is_joinable(kernel: Kernel) -> bool:
     )
 
 
-def body_of(kernel: Kernel, ranges: Sequence[range], layouts: Sequence[tuple[Ints, Ints]], fixes_extents: bool) -> FixedBody:
+def body_of(
+    kernel: Kernel, ranges: Sequence[range], layouts: Sequence[tuple[Ints, Ints]], fixes_extents: bool
+) -> FixedBody:
     """`layouts` are the arrays' shapes, and strides in elements. Extents become constants if it `fixes_extents`."""
     specialiser = _LayoutFixer(kernel, ranges, layouts, fixes_extents)
     kernel, shape, extents = specialiser.run(), specialiser.shape, specialiser.extents

@@ -93,7 +93,8 @@ class Fusibles:
             view = views[operand.position]
             if cell:
                 view = BufferView(view.buffer, view.offset + cell[0], *cell[1:])
-            access = OperandView(view, bool(cell), operand, bytes_of(view) if cell else done.uses[operand.position].region)
+            region = bytes_of(view) if cell else done.uses[operand.position].region
+            access = OperandView(view, bool(cell), operand, region)
             if any(other.view.buffer is view.buffer and access.clashes(other) for other in accesses):
                 return None
             accesses.append(access)
