@@ -80,6 +80,10 @@ class ArgumentCopies:
         entries = self._by_copy.values() if allocation.shared else self._by_original.get(allocation, ())
         return [entry for entry in entries if overlap.shares(entry.original, array)] if entries else []
 
+    def lie_in(self, allocations: Sequence[Allocation]) -> bool:
+        """Whether a copy or an original does. Another library's memory may hold one all the same."""
+        return not (self._by_copy.keys().isdisjoint(allocations) and self._by_original.keys().isdisjoint(allocations))
+
     def accessed(self, read: Sequence[Array], written: Sequence[Array]) -> None:
         by_copy, by_original = self._by_copy, self._by_original
         for array in read:

@@ -21,7 +21,7 @@ from ka.memory.views import allocation_of, current_queue, reaches, span_of, view
 from ka.program.record import BufferView, ProgramBuffer
 
 _ALIGNMENT = 16  # a shadow lies as far past a multiple of this as its region does
-_MAX_REPEATS = 1024
+_MAX_REPEATS, _MAX_VIEWS = 1024, 64
 _MAX_WAITING = 8  # bytes of wide shadows for each byte of a region
 
 
@@ -115,6 +115,7 @@ class _RegionAdjoint:
 
     def __init__(self) -> None:
         self.mirrors: dict[int, Array] = {}  # by scale: float16's is twice the size
+        self.views: dict[Hashable, Array] = {}  # of the mirrors, as a time loop asks for the same ones again
         self.waiting: dict[Hashable, WideShadows] = {}
         self.waiting_bytes = 0
         self.shares: dict[Hashable, int] = {}  # the most that a cell of each view of the mirrors holds
@@ -134,10 +135,19 @@ class AdjointBuffers:
 
     def view(self, view: BufferView, complete: bool = True) -> Array:
         """The adjoint of a view of a region. An add needs no `complete` one."""
-        region, offset, shape, strides, dtype = view
-        adjoint = self.buffers.get(region) or self.buffers.setdefault(region, _RegionAdjoint())
+        adjoint = self.buffers.get(view[0]) or self.buffers.setdefault(view[0], _RegionAdjoint())
         if complete and (adjoint.waiting or adjoint.shares):
             adjoint.complete()
+        found = adjoint.views.get(key := view[1:])
+        if found is None:
+            if len(adjoint.views) >= _MAX_VIEWS:
+                adjoint.views.clear()
+            found = adjoint.views[key] = self._new_view(adjoint, view)
+        return found
+
+    @staticmethod
+    def _new_view(adjoint: _RegionAdjoint, view: BufferView) -> Array:
+        region, offset, shape, strides, dtype = view
         scale = 1
         if dtype.char == "e":
             scale, dtype, strides = 2, np.dtype(np.float32), tuple([2 * stride for stride in strides])

@@ -96,8 +96,8 @@ class Saver:
         views = self._needed.get(allocation)
         if views is None:
             return
-        if (key := (address_of(written), layout_of(written))) in views:  # as in most time loops
-            _give_copy(*views[key])
+        if same := views.get(key := (address_of(written), layout_of(written))):  # as in most time loops
+            _give_copy(*same)
             del views[key]
         if views:
             if allocation not in self._bounds:
@@ -110,6 +110,9 @@ class Saver:
         if not views:
             del self._needed[allocation]
             self._bounds.pop(allocation, None)
+
+    def keeps_any(self, allocation: Allocation) -> bool:
+        return allocation in self._needed
 
     def needs(self, array: Array) -> bool:
         views = self._needed.get(allocation_of(array), {})

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 from ka.abi.contract import Allocation
@@ -20,12 +21,13 @@ from ka.device import recording
 from ka.device.queues import Queue
 from ka.errors import DifferentiationError, Error
 from ka.memory.arrays import Array
-from ka.memory.views import address_of, allocation_of, current_queue
-from ka.program.inputs import bytes_of
+from ka.memory.views import address_of, allocation_of, array_at, current_queue
+from ka.program.inputs import BYTE
 from ka.program.record import Record
 from ka.program.segments import Places
 from ka.tracked import primal
 
+_stamp_of = attrgetter("stamp")
 _MAX_ADJOINTS = 8  # for one pattern of activity. Integers that size tapes may ask for more.
 
 
@@ -90,7 +92,7 @@ class DifferentiableSegment:
         submit_record(self.record, places, numbers)
 
     def _adjoint(self, key: tuple[Any, Any], numbers: Sequence[Any]) -> tuple[RecordAdjoint, Sequence[Any]] | None:
-        known = self._adjoints.setdefault(key, [])
+        known = self._adjoints.get(key) or self._adjoints.setdefault(key, [])
         for adjoint in known:
             if adjoint is None:
                 return None
@@ -103,30 +105,36 @@ class DifferentiableSegment:
 
     def _run_whole(self, tracer: ReverseTracer, entries: list[Reversible], places: Places, numbers: Any) -> bool:
         record, backend, by_stamp = self.record, self.record.backend, tracer.regions.by_stamp
-        bound = [places[buffer] for buffer in record.inputs]
-        arrays = [bytes_of(backend, *place, buffer.nbytes) for place, buffer in zip(bound, record.inputs)]
-        shared = [n for n, (allocation, _) in enumerate(bound) if allocation.shared]
-        if shared and any(tracer.follows(arrays[n]) for n in shared):
+        bound = [*map(places.__getitem__, record.inputs)]
+        allocations, addresses = zip(*bound) if bound else ((), ())
+
+        def part(n: int, offset: int, nbytes: int) -> Array:
+            return array_at(backend, bound[n][0], bound[n][1] + offset, (nbytes,), (1,), BYTE)
+
+        shared = [n for n, each in enumerate(allocations) if each.shared]
+        if shared and any(tracer.follows(part(n, 0, record.inputs[n].nbytes)) for n in shared):
             return False
         floats: list[Float] = []
         positions: tuple[int, ...] = ()
         if Float in map(type, numbers):
             positions = tuple([n for n, number in enumerate(numbers) if tracer.owns(settled(number))])
             floats, numbers = [settled(numbers[n]) for n in positions], [*map(primal, numbers)]
-        found = self._adjoint((tuple([allocation.stamp in by_stamp for allocation, _ in bound]), positions), numbers)
+        found = self._adjoint((tuple(map(by_stamp.__contains__, map(_stamp_of, allocations))), positions), numbers)
         if found is None or (shared and not found[0].gaining.keys().isdisjoint(shared)):
             return False
         adjoint, parameters = found
-
-        def part(n: int, offset: int, nbytes: int) -> Array:
-            return bytes_of(backend, bound[n][0], bound[n][1] + offset, nbytes)
-
-        tracer.before_access([arrays[n] for n in adjoint.read], [part(*each) for each in adjoint.written])
+        if shared or tracer.arguments.lie_in(allocations):
+            read = [part(n, 0, record.inputs[n].nbytes) for n in adjoint.read]
+            tracer.before_access(read, [part(*each) for each in adjoint.written])
+        else:  # only the saver can be concerned
+            for stretch in adjoint.written:
+                if tracer.saver.keeps_any(allocations[stretch[0]]):
+                    tracer.saver.before_write(part(*stretch))
         tracer.uses += adjoint.is_use
         queue = current_queue(backend)
         outcome = tracer.outcomes.expect(queue, None)
         try:
-            made = adjoint.forward.run([each[0] for each in bound], parameters, queue, [each[1] for each in bound])
+            made = adjoint.forward.run(allocations, parameters, queue, addresses)
         except Error as fault:
             outcome.fault = fault
             entries.append(TapedCall(adjoint, queue, (), (), (), (), [], (), outcome))

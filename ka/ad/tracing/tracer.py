@@ -10,7 +10,7 @@ import itertools
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from functools import partial
+from functools import cache, partial
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -166,9 +166,7 @@ class Tracer(Recorder, ABC):
         return detour.body(*args, **kwargs)
 
     def call_jitted(self, jitted: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        from ka.ad.tracing.jitted import call
-
-        return call(self, jitted, args, kwargs)
+        return _jitted_caller()(self, jitted, args, kwargs)
 
     def needs(self, array: Array) -> bool:
         """Whether it will read these contents again, and has no copy yet."""
@@ -348,6 +346,13 @@ class Tracer(Recorder, ABC):
     @abstractmethod
     def lift(self, array: Array, region: ActiveRegion, values: HostArray) -> Sequence[Float]:
         """Floats for the elements of differentiated data, in C order. Called under `below`."""
+
+
+@cache
+def _jitted_caller() -> Callable[..., Any]:
+    from ka.ad.tracing.jitted import call
+
+    return call
 
 
 def _assign_by(elementwise: Any, arrays: list[Array], *scalars: Any) -> None:
