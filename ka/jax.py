@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from types import SimpleNamespace
+from types import MethodType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -61,6 +61,7 @@ def function(f: Callable[..., Any], out_shapes: Any, *, copy: bool = True) -> Ca
     @functools.wraps(f, updated=())
     @raising_for_user
     def call(*args: Any, **kwargs: Any) -> Any:
+        operations.refuse_in_jit("ka.jax.function")
         leaves, structure = jax.tree.flatten((args, kwargs))
         others = tuple(None if isinstance(leaf, jax.Array | np.ndarray) else _Plain(leaf) for leaf in leaves)
         arrays = [jax.numpy.asarray(leaf) for leaf, other in zip(leaves, others) if not other]
@@ -72,6 +73,8 @@ def function(f: Callable[..., Any], out_shapes: Any, *, copy: bool = True) -> Ca
                 raise LaunchError(f"ka.jax cannot pass {array.dtype}; kernels take {SUPPORTED}. Convert it.")
         return layout.unflatten(specialized(structure, others, layout, shapes)(*arrays))
 
+    # JAX must see each call, so `ka.jit` goes inside. Bound, as `functools.wraps` copies attributes.
+    vars(call)["__ka_jit__"] = MethodType(lambda _, jit: function(jit(f), out_shapes, copy=copy), call)
     return call
 
 

@@ -59,6 +59,10 @@ class _TorchOperation(FunctionWrapper):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return uncompiled(_call)(self._function, self._copy, args, kwargs)
 
+    def __ka_jit__(self, jit: Callable[[Any], Any]) -> _TorchOperation:
+        """Autograd must see each call, so `ka.jit` goes inside."""
+        return _TorchOperation(jit(self._function), self._copy)
+
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)
 
@@ -76,6 +80,7 @@ class _TorchOperation(FunctionWrapper):
 
 @raising_for_user
 def _call(f: Callable[..., Any], copy: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    operations.refuse_in_jit("ka.torch.function")
     tensors = [leaf for leaf in leaves_of((args, kwargs)) if isinstance(leaf, torch.Tensor)]
     arguments = trees.map_leaves(lambda leaf: _HOLE if isinstance(leaf, torch.Tensor) else leaf, (args, kwargs))
     layouts: list[Any] = []

@@ -354,6 +354,22 @@ def test_the_torch_bridge():
         check(operation(torch.tensor(x), a).item(), numpy_cost(x, a))
 
 
+def test_a_bridge_inside_a_jitted_function_is_refused():
+    torch = pytest.importorskip("torch")
+    operation = ka.torch.function(cost)
+    with pytest.raises(ka.LaunchError, match="Put ka.jit inside"):
+        ka.jit(lambda x: operation(x, 0.5))(torch.ones(N))
+
+
+def test_jits_at_every_level_of_a_gradient_of_a_gradient():
+    gradient = ka.jit(ad.grad(ka.jit(ka.jit(cost))))
+    second = ad.grad(ka.jit(lambda x, a: xp.sum(gradient(x, a))))
+    for both in second, ka.jit(second):
+        for x, a in points(3):
+            expected = slope(lambda t, x=x, a=a: slopes(lambda x: numpy_cost(x, a), x + t, 1e-4), 0.0, 1e-4)
+            check(both(cpu.asarray(x, copy=True), a), expected, 1e-4)
+
+
 def test_the_jax_bridge():
     jax = pytest.importorskip("jax")
     jitted, runs = counted(cost)

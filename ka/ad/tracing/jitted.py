@@ -116,7 +116,7 @@ class _DifferentiableProgram(Program):
         return self.work.trace.compile(*wanted, keeps_derivatives=True)
 
 
-class _Case:
+class _TracedPattern:
     def __init__(self, snapshot: CallSnapshot) -> None:
         self.setting = current_setting()
         self.match: Matcher = matcher(snapshot)
@@ -125,11 +125,11 @@ class _Case:
         self.recordings: tuple[tuple[CallRecording, Program], ...] = ()
 
 
-class _Cases:
+class _TracedPatterns:
     def __init__(self, function: Callable[..., Any]) -> None:
         self.followed = partial(_followed, function)
-        self.by_key: dict[Hashable, _Case] = {}
-        self.latest: tuple[_Case, ...] = ()
+        self.by_key: dict[Hashable, _TracedPattern] = {}
+        self.latest: tuple[_TracedPattern, ...] = ()
         self.varying: set[str] = set()
         self.count = 0
 
@@ -138,7 +138,8 @@ def call(tracer: Tracer, jitted: Jitted, args: tuple[Any, ...], kwargs: dict[str
     function = jitted.function
     if tracer.below and is_replayed():
         return function(*args, **kwargs)
-    cases: _Cases = vars(jitted).get("differentiated") or vars(jitted).setdefault("differentiated", _Cases(function))
+    own = vars(jitted)
+    cases: _TracedPatterns = own.get("differentiated") or own.setdefault("differentiated", _TracedPatterns(function))
     now = current_setting()
     for case in cases.latest:
         if case.setting == now and (matched := case.match(cases.followed, args, kwargs)):
@@ -158,11 +159,13 @@ def call(tracer: Tracer, jitted: Jitted, args: tuple[Any, ...], kwargs: dict[str
     return function(*args, **kwargs)
 
 
-def _record(cases: _Cases, function: Any, args: Any, kwargs: Any) -> tuple[_Case, CallRecording, Program] | None:
+def _record(
+    cases: _TracedPatterns, function: Any, args: Any, kwargs: Any
+) -> tuple[_TracedPattern, CallRecording, Program] | None:
     with under(None):
         snapshot = CallSnapshot(cases.followed, args, kwargs, cases.varying)
         key = current_setting(), snapshot.overlap, snapshot.signature
-        case = cases.by_key[key] = cases.by_key.pop(key) if key in cases.by_key else _Case(snapshot)
+        case = cases.by_key[key] = cases.by_key.pop(key) if key in cases.by_key else _TracedPattern(snapshot)
         if len(cases.by_key) > _MAX_RECORDINGS:
             del cases.by_key[next(iter(cases.by_key))]
         cases.latest = tuple(reversed(cases.by_key.values()))

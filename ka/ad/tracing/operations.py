@@ -11,7 +11,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ka.ad.tracing.transformations import jvp, vjp
-from ka.errors import DifferentiationError
+from ka.device.recording import is_compiling
+from ka.errors import DifferentiationError, LaunchError
 from ka.memory.arrays import Array
 from ka.memory.backends import Backend, backend
 from ka.memory.interop.foreign import as_array
@@ -19,6 +20,14 @@ from ka.memory.views import address_of, allocation_of, array_at, is_writable
 from ka.tracked import example
 
 Operation: TypeAlias = Callable[[Sequence[Array]], list[Array]]  # may write those inputs that are writable
+
+
+def refuse_in_jit(bridge: str) -> None:
+    if is_compiling():
+        raise LaunchError(
+            f"ka.jit cannot replay an operation from {bridge}, as that framework must see each call. Put ka.jit "
+            f"inside, as in {bridge}(ka.jit(f)), or call f itself here."
+        )
 
 
 def shared(foreign: Any, writable: bool = False) -> Array:
