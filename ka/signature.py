@@ -1,9 +1,10 @@
 """What a kernel is specialised on: the shape of its arguments, and how it is launched.
 
 Flattening an argument tree depth first gives the IR's parameters. An `ArraySpec` adds one entry to
-`Kernel.arrays` and, if it has an origin, one int64 to `Kernel.scalars` for each axis. A `ScalarSpec`
-adds one scalar, or two if it is complex. A `StaticSpec` adds nothing. Neither does an `ObjectSpec`: what the kernel
-reads from objects follows the arguments, in the order of `ka.reads`.
+`Kernel.arrays` and, if it has an origin, one int64 to `Kernel.scalars` for each axis. A `StructuredSpec` does the
+same, with one array for each field. A `ScalarSpec` adds one scalar, or two if it is complex. A `StaticSpec` adds
+nothing. Neither does an `ObjectSpec`: what the kernel reads from objects follows the arguments, in the order of
+`ka.reads`.
 """
 
 from __future__ import annotations
@@ -21,6 +22,16 @@ class ArraySpec:
     ndim: int
     unit_stride: bool  # the last axis is contiguous
     has_origin: bool = False  # made by `ka.offset`
+
+
+@dataclass(frozen=True, slots=True)
+class StructuredSpec:
+    """An array of records, or one record."""
+
+    dtype: np.dtype[Any]
+    ndim: int
+    has_origin: bool
+    members: tuple[ArraySpec, ...]  # for each of `ka.fields.numeric_fields`; none has an origin of its own
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,7 +73,7 @@ class RefusedSpec:
     reason: str
 
 
-Spec: TypeAlias = ArraySpec | ScalarSpec | StaticSpec | RecordSpec | ObjectSpec | RefusedSpec
+Spec: TypeAlias = ArraySpec | StructuredSpec | ScalarSpec | StaticSpec | RecordSpec | ObjectSpec | RefusedSpec
 
 
 class Options(NamedTuple):

@@ -17,6 +17,7 @@ from ka.compiler.frontend.library import numba_calls
 from ka.errors import KernelAssertionError, KernelIndexError, KernelZeroDivisionError
 from ka_debug import arithmetic, library, rewrite
 from ka_debug.arithmetic import OPERATORS, Fault, is_number
+from ka_debug.structured import CheckedRecords, of_numpy
 from ka_debug.updates import SUMS, Forwarder, UpdateTarget, Write
 from ka_debug.views import CheckedArray, NegativeLiteral, WatchedMemory, number
 
@@ -138,6 +139,8 @@ class Hooks:
     def attribute(self, holder: Any, name: str) -> Any:
         if read := self.launch.looked_up.get((id(holder), name)):
             return read[1]
+        if isinstance(holder, np.ndarray | np.void) and name in (holder.dtype.names or ()):
+            return getattr(self.indexable(holder, "a table"), name)
         descriptor = getattr(type(holder), name, None)
         if type(descriptor) is property:
             return self.callee(descriptor.fget)(holder)
@@ -185,9 +188,16 @@ class Hooks:
     def cells(self, holder: Any, name: str) -> UpdateTarget:
         return UpdateTarget(self, holder, name)
 
+    def attribute_cell(self, holder: Any, attribute: str, name: str) -> tuple[Any, Write]:
+        if type(holder) is CheckedRecords:
+            return self.cells(holder, name)[attribute]
+        return self.attribute(holder, attribute), lambda combine, *both: setattr(holder, attribute, combine(*both))
+
     def indexable(self, holder: Any, name: str) -> Any:
-        if type(holder) is CheckedArray or isinstance(holder, type):
+        if type(holder) in (CheckedArray, CheckedRecords) or isinstance(holder, type):
             return holder
+        if isinstance(holder, np.ndarray | np.void) and holder.dtype.names:
+            return of_numpy(holder, lambda: WatchedMemory(self.launch, name), name)
         return (
             CheckedArray(holder, WatchedMemory(self.launch, name))
             if isinstance(holder, np.ndarray)
@@ -200,14 +210,14 @@ class Hooks:
 
     def named(self, value: Any, name: str) -> Any:
         """A new local or private array takes the name of its variable."""
-        if type(value) is CheckedArray:
+        if type(value) in (CheckedArray, CheckedRecords):
             value.name_once(name)
         return value
 
     # Statements
 
     def looped(self, iterable: Iterable[Any]) -> Iterable[Any]:
-        return iterable if isinstance(iterable, range | CheckedArray) else self.unrolled(iterable)
+        return iterable if isinstance(iterable, range | CheckedArray | CheckedRecords) else self.unrolled(iterable)
 
     def unrolled(self, iterable: Iterable[Any]) -> Iterator[Any]:
         """Each trip of an unrolled loop has local arrays of its own."""

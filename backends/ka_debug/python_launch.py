@@ -16,6 +16,7 @@ import numpy as np
 from ka import language
 from ka.abi.python_arguments import PythonArguments
 from ka.errors import CompileError, Error, KernelAssertionError, KernelIndexError
+from ka.fields import Field
 from ka.location import Location
 from ka.signature import Options
 from ka_debug import shared_ops
@@ -24,6 +25,7 @@ from ka_debug.hooks import Hooks
 from ka_debug.items import Grid, Item
 from ka_debug.races import Races, granule_of
 from ka_debug.scheduler import Abandoned, GroupScheduler
+from ka_debug.structured import CheckedRecords, of_fields
 from ka_debug.views import Array, CheckedArray, WatchedMemory, number
 
 Stack = tuple[tuple[CodeType, int], ...]  # the user's running calls and their instructions, innermost first
@@ -43,10 +45,10 @@ class PythonLaunch:
         self.grid = grid
         self.phase = 0
         self.hooks = Hooks(self)
-        self.local_arrays: dict[Any, CheckedArray] = {}
+        self.local_arrays: dict[Any, Any] = {}
         self._arrays: list[Array] = []
         self._races = Races(1, self.locate)
-        watched, self.looked_up = arguments.watched(self._watch)
+        watched, self.looked_up = arguments.watched(self._watch, CheckedRecords)
         self._races.granule = granule_of(self._arrays)
         bound = inspect.BoundArguments(inspect.signature(function, follow_wrapped=False), watched)
         self._call = functools.partial(self.hooks.callee(function), *bound.args, **bound.kwargs)
@@ -209,16 +211,24 @@ class RunningItem:
     def in_range(self) -> bool:
         return self.item.in_range
 
-    def local_array(self, shape: Any, dtype: Any, fill: Any) -> CheckedArray:
+    def local_array(self, shape: Any, dtype: Any, fill: Any) -> Any:
         arrays, key = self.launch.local_arrays, (self.launch.stack(), tuple(self.trips.values()), repr(shape))
         if key not in arrays:
             arrays[key] = self._scratch(shape, dtype, fill, Races(np.dtype(dtype).itemsize, self.launch.locate))
         return arrays[key]
 
-    def private_array(self, shape: Any, dtype: Any, fill: Any) -> CheckedArray:
+    def private_array(self, shape: Any, dtype: Any, fill: Any) -> Any:
         return self._scratch(shape, dtype, fill, None)
 
-    def _scratch(self, shape: Any, dtype: Any, fill: Any, races: Races | None) -> CheckedArray:
+    def _scratch(self, shape: Any, dtype: Any, fill: Any, races: Races | None) -> Any:
+        if (dtype := np.dtype(dtype)).names:
+            extents = np.empty(shape, "V0").shape
+
+            def part(field: Field) -> Any:
+                own = races and Races(field.dtype.itemsize, self.launch.locate)
+                return self._scratch(extents + field.shape, field.dtype, fill, own)
+
+            return of_fields("an array of records", dtype, part)
         array = np.full(shape, convert(0 if fill is None else number(fill), np.dtype(dtype)))
         name = "a local array" if races else "a private array"
         return CheckedArray(

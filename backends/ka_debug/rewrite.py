@@ -90,6 +90,9 @@ class _HookInserter(ast.NodeTransformer):
             # The array and the index are evaluated once, and the load comes before the right-hand side.
             old.value = _hook(node.target, "cells", old.value, name)
             return _at(node, ast.Expr(_hook(node, "update", name, old, self.visit(node.value))))
+        if isinstance(node.target, ast.Attribute) and isinstance(old, ast.Call):  # unless its name is mangled
+            cell = _hook(node.target, "attribute_cell", *old.args, name)
+            return _at(node, ast.Expr(_hook(node, "update", name, cell, self.visit(node.value))))
         return _at(
             node, ast.Assign([self.visit(node.target)], _hook(node, "in_place", name, old, self.visit(node.value)))
         )

@@ -12,8 +12,10 @@ from ka.errors import DifferentiationError
 from ka.launch.arguments import AnnotationBase
 from ka.memory import overlap
 from ka.memory.arrays import Array
+from ka.memory.interop.foreign import as_records_like
 from ka.memory.interop.tensors import mark_written
 from ka.memory.staging import arrays_in, mirror
+from ka.memory.structured import float_parts
 from ka.memory.views import as_numpy, current_queue
 from ka.tracebacks import calling_line
 from ka.tracked import example
@@ -98,7 +100,8 @@ def make_zero(tree: Any) -> Any:
 
     def zero(leaf: Any) -> Any:
         if id(leaf) in found:
-            return as_numpy(shadows[id(leaf)]) if isinstance(leaf, np.ndarray) else shadows[id(leaf)]
+            shadow = shadows[id(leaf)]
+            return as_records_like(leaf, as_numpy(shadow)) if isinstance(leaf, np.ndarray | np.void) else shadow
         if not is_inexact(leaf):
             return leaf
         number = example(leaf)
@@ -121,5 +124,6 @@ def remake_zero(tree: Any) -> Any:
     """Zero the arrays of a shadow in place, and return it."""
     for leaf, array in arrays_in(tree).values():
         mark_written([leaf])
-        array.fill(0)
+        for part in float_parts(array) if array.dtype.names else [array]:
+            part.fill(0)
     return tree

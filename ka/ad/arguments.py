@@ -14,15 +14,17 @@ from ka import reads, references, trees
 from ka.ad.annotations import Active, Annotation, BatchDuplicated, Const, Duplicated, is_inexact
 from ka.ad.members import Members, mismatch
 from ka.errors import DifferentiationError, LaunchError
+from ka.fields import has_floats
 from ka.launch.arguments import leaf_names
 from ka.launch.dispatch import Kernel, bind_arguments, resolve_call
 from ka.launch.parameters import LAUNCH_OPTIONS
 from ka.memory import overlap
-from ka.memory.arrays import DTYPES, Array
-from ka.memory.interop.foreign import as_array
+from ka.memory.arrays import Array
+from ka.memory.interop.foreign import as_argument
 from ka.memory.interop.tensors import is_tensor
+from ka.memory.structured import numeric_parts
 from ka.memory.views import address_of, is_writable, reaches
-from ka.signature import ArraySpec, ObjectSpec, RecordSpec, ScalarSpec, Spec
+from ka.signature import ArraySpec, ObjectSpec, RecordSpec, ScalarSpec, Spec, StructuredSpec
 from ka.tracked import at_run_time, example, primal
 from ka.wrappers import Offset, without_origin
 
@@ -119,9 +121,9 @@ class Annotated:
             self._objects[spec.position] = source
             if spec.number:
                 self._visit(name, spec.number, value, source)
-        elif isinstance(spec, ArraySpec):
+        elif isinstance(spec, ArraySpec | StructuredSpec):
             self._visit_array(name, spec, value, source)
-            self._arrays += 1
+            self._arrays += len(spec.members) if isinstance(spec, StructuredSpec) else 1
             self._scalars += spec.ndim * spec.has_origin
         elif isinstance(spec, ScalarSpec):
             parts = ("real", "imag") if spec.dtype.kind == "c" else ("real",)
@@ -136,9 +138,10 @@ class Annotated:
         elif source.members and any(map(_varies, references.referents(value))) and source.again() is not value:
             _leaf(name, value, source)  # Python may have made this function around the floats
 
-    def _visit_array(self, name: str, spec: ArraySpec, value: Any, source: _ValueSource) -> None:
+    def _visit_array(self, name: str, spec: ArraySpec | StructuredSpec, value: Any, source: _ValueSource) -> None:
+        positions = range(self._arrays, self._arrays + (len(spec.members) if isinstance(spec, StructuredSpec) else 1))
         if isinstance(source.argument, Const):
-            self.constant.add(self._arrays)
+            self.constant.update(positions)
         if isinstance(source.argument, Active) and source.members and _differentiable(spec):
             _leaf(name, value, source)  # Python may have computed it from the floats
         if not isinstance(source.argument, Duplicated | BatchDuplicated) or not _differentiable(spec):
@@ -149,8 +152,11 @@ class Annotated:
             shadows = source.members.shadows_at(leaf)
         else:
             return
-        array = self.call.launch.arrays[self._arrays]
-        self.shadows[self._arrays] = [_checked_shadow(name, value, array, shadow) for shadow in shadows]
+        arrays, bare = self.call.launch.arrays, without_origin(value)
+        whole = arrays[self._arrays] if isinstance(spec, ArraySpec) else as_argument(bare)
+        assert whole is not None
+        parts = zip(*[numeric_parts(_checked_shadow(name, value, whole, shadow)) for shadow in shadows])
+        self.shadows.update({n: list(part) for n, part in zip(positions, parts) if arrays[n].dtype.kind in "fc"})
         for direction, shadow in enumerate(map(without_origin, shadows)):
             if is_tensor(shadow):
                 self.shadow_tensors[self._arrays, direction] = shadow
@@ -268,11 +274,11 @@ def _width(arguments: Sequence[tuple[str, Any]], mode: str) -> tuple[int, bool]:
 
 
 def _differentiable(spec: Spec) -> bool:
-    return isinstance(spec, ArraySpec | ScalarSpec) and spec.dtype.kind in "fc"
+    return isinstance(spec, ArraySpec | StructuredSpec | ScalarSpec) and has_floats(spec.dtype)
 
 
 def _varies(leaf: Any) -> bool:
-    return is_inexact(leaf) or getattr(getattr(leaf, "dtype", None), "kind", "") in ("f", "c")
+    return is_inexact(leaf) or (isinstance(dtype := getattr(leaf, "dtype", None), np.dtype) and has_floats(dtype))
 
 
 def _shadows_of(argument: Annotation) -> Sequence[Any]:
@@ -290,7 +296,7 @@ def _members_of(name: str, spec: Spec, argument: Any, stored: Container[int]) ->
             f"argument {name} is not a float or an array of floats, so it has no derivative. Pass it bare, "
             "or convert it to floats."
         )
-    return None if isinstance(spec, ArraySpec) else Members(name, argument.value, _shadows_of(argument), stored)
+    return None if isinstance(spec, ArraySpec | StructuredSpec) else Members(name, argument.value, _shadows_of(argument), stored)
 
 
 def _read_again(read: reads.Read, holder: Callable[[], Any]) -> Any:
@@ -320,14 +326,14 @@ def _checked_shadow(name: str, value: Any, array: Array, given: Any) -> Array:
             f"the shadow of {name} has the origin {shadow_origin}, but {name} has {origin}. Give both one ka.offset."
         )
     try:
-        shadow = as_array(without_origin(given))
+        shadow = as_argument(without_origin(given))
     except LaunchError as error:
         raise DifferentiationError(f"the shadow of {name} cannot be used: {error.message}") from None
     if shadow is None:
         raise mismatch(name, f"is a {type(given).__name__}", "is an array")
     if shadow.shape != array.shape:
         raise mismatch(name, f"has the shape {shadow.shape}", f"has {array.shape}")
-    if DTYPES[shadow.dtype] != DTYPES[array.dtype]:
+    if shadow.dtype != array.dtype and shadow.dtype.newbyteorder("=") != array.dtype.newbyteorder("="):
         raise mismatch(name, f"has the dtype {shadow.dtype}", f"has {array.dtype}")
     if not reaches(array.backend, shadow):
         raise mismatch(name, f"is on {shadow.backend.name}", f"is on {array.backend.name}")

@@ -25,7 +25,7 @@ from ka.launch.native.handover import Key
 from ka.launch.native.nodes import CallPlan, Unplannable
 from ka.launch.native.plans import CallPlanner
 from ka.launch.record import Launch, submit
-from ka.signature import ArraySpec, ScalarSpec, Spec
+from ka.signature import ArraySpec, ScalarSpec, Spec, StructuredSpec
 
 Places: TypeAlias = dict[int, range]  # for each shadowed array, where its shadows are among those handed over
 _MAX_KEYS = 64
@@ -64,12 +64,19 @@ class AnnotatedPlanner(CallPlanner):
             return self.argument(value, spec)
         number = len([n for n in self.array_places if n < len(self.launch.arrays)])
         nodes = {"value": self.argument(value.value, spec)}
-        is_array = isinstance(spec, ArraySpec) and not spec.has_origin and number in self.shadows
+        owners = range(number, number + (len(spec.members) if isinstance(spec, StructuredSpec) else 1))
+        is_array = isinstance(spec, ArraySpec | StructuredSpec) and not spec.has_origin
+        is_array = is_array and not self.shadows.keys().isdisjoint(owners)
         if type(value) is not Const and not is_array and not (isinstance(spec, ScalarSpec) and _is_real(value.value)):
             raise Unplannable
 
         def shadow(given: Any, direction: int) -> int:
-            return self.shadow(given, number, self.shadows[number][direction]) if is_array else self.tangent(given)
+            if not is_array:
+                return self.tangent(given)
+            parts = [self.shadow(n, self.shadows[n][direction]) if n in self.shadows else (None, 0) for n in owners]
+            if isinstance(spec, StructuredSpec):
+                return self.records(given, spec, parts)
+            return self.array(given, self.shadows[number][direction], parts[0][1])
 
         if type(value) is Duplicated:
             nodes["shadow"] = shadow(value.shadow, 0)
@@ -79,11 +86,12 @@ class AnnotatedPlanner(CallPlanner):
             raise Unplannable
         return self.attributes(type(value), nodes)
 
-    def shadow(self, value: Any, owner: int, number: int) -> int:
+    def shadow(self, owner: int, number: int) -> tuple[int, bool]:
+        """It must keep its owner's shape. Gives its number, and whether its last axis is contiguous."""
         extents = zip(self.layout_words(owner)[: self.arrays[owner].ndim], self.layout_words(number))
         self.lists[at.DISTANCES] += [word for pair in extents for word in (*pair, 0)]
         array = self.arrays[number]
-        return self.array(value, number, not array.ndim or array.strides[-1] == array.itemsize)
+        return number, not array.ndim or array.strides[-1] == array.itemsize
 
     def tangent(self, value: Any) -> int:
         if not _is_real(value):

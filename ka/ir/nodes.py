@@ -42,11 +42,12 @@ class Const(Value):
 class Param(Value):
     """A scalar from the argument block: the same for the whole launch, and in scope everywhere."""
 
-    __slots__ = ("name",)
+    __slots__ = ("name", "usual")
 
     def __init__(self, type: Type, name: str) -> None:
         super().__init__(type)
         self.name = name
+        self.usual: int | None = None  # of a stride: a guess, which code must test before it relies on it
 
 
 _constants: WeakValueDictionary[tuple[Type, Any], Const] = WeakValueDictionary()

@@ -38,6 +38,8 @@ class _Printer:
 
     def declare(self, memory: Memory) -> None:
         details = " complex" * memory.is_complex + (f" fill ({self.values(memory.fill)})" if memory.fill else "")
+        if any(usual := [stride.usual if isinstance(stride, Param) else None for stride in memory.strides]):
+            details += f" usually {usual}"
         self.lines.append(
             f"  {memory.scope.value} {self.name(memory)}: {memory.type}[{self.values(memory.shape)}]"
             f" strides ({self.values(memory.strides)}){details}{self.place(memory.location)}"

@@ -11,12 +11,14 @@ import numpy as np
 
 from ka import trees
 from ka.errors import LaunchError
+from ka.fields import numeric_fields
 from ka.launch.parameters import Keywords
 from ka.memory.arrays import DTYPES, SUPPORTED, Array
-from ka.memory.interop.foreign import as_array, borrow
+from ka.memory.interop.foreign import as_argument, borrow
 from ka.memory.interop.tensors import is_tensor
+from ka.memory.structured import numeric_parts
 from ka.reads import MISSING, Read, Reading, in_class, stored
-from ka.signature import ArraySpec, ObjectSpec, RecordSpec, RefusedSpec, ScalarSpec, Spec, StaticSpec
+from ka.signature import ArraySpec, ObjectSpec, RecordSpec, RefusedSpec, ScalarSpec, Spec, StaticSpec, StructuredSpec
 from ka.tracked import RuntimeNumber, Tracked, tied_within
 from ka.wrappers import Offset, Static
 
@@ -154,7 +156,7 @@ class Leaves:
         cls = type(value)
         try:
             if cls is np.ndarray:
-                self._add_array(borrow(value), False)
+                self._add_array(borrow(value, True), False)
             elif cls is Array:
                 self._add_array(value, False)
             elif cls is float or cls is bool or (cls is int and -_INT64_END <= value < _INT64_END):
@@ -175,12 +177,22 @@ class Leaves:
 
     def _add_array(self, array: Array, has_origin: bool) -> None:
         shape, dtype = array.shape, array.dtype
+        if dtype.names:
+            return self._add_records(array, has_origin)
         self.arrays.append(array)
         self.types.append((ArraySpec, dtype, len(shape), has_origin))
         # NumPy makes up the strides of empty arrays and new axes
         self.layouts.append(
             not shape or array.strides[-1] == dtype.itemsize or 0 in shape or (shape[-1], array.strides[-1]) == (1, 0)
         )
+
+    def _add_records(self, array: Array, has_origin: bool) -> None:
+        parts = numeric_parts(array)
+        if not parts:
+            raise _Refusal(f"has no field that a kernel can take, which are those of {SUPPORTED}. Convert it.")
+        self.types.append((StructuredSpec, array.dtype, array.ndim, has_origin))
+        for part in parts:
+            self._add_array(part, False)
 
     def _add_foreign(self, value: Any, array: Array, has_origin: bool) -> None:
         if is_tensor(value):
@@ -201,7 +213,7 @@ class Leaves:
         elif isinstance(value, Static):
             self._add_static(value.value)
         elif isinstance(value, Offset):
-            array = as_array(value.array)
+            array = as_argument(value.array)
             if array is None or array.ndim != len(value.origin):
                 raise _Refusal(f"has the origin {value.origin}, which no longer suits its array. Call ka.offset again.")
             self._add_foreign(value.array, array, True)
@@ -210,7 +222,7 @@ class Leaves:
             self._add_static(value)
         elif _is_object(value):
             self._add_object(value, False)
-        elif (array := as_array(value)) is not None:
+        elif (array := as_argument(value)) is not None:
             self._add_foreign(value, array, False)
         elif isinstance(value, AnnotationBase):
             raise _Refusal(
@@ -324,6 +336,9 @@ def _spec(node: Any, types: Iterator[Any], unit_strides: Iterator[bool], statics
         return ScalarSpec(_WEAK[node], True)
     if node[0] is ArraySpec:
         return ArraySpec(DTYPES[node[1]], node[2], next(unit_strides), node[3])
+    if node[0] is StructuredSpec:
+        members: Any = [_spec(next(types), types, unit_strides, statics) for _ in numeric_fields(node[1])]
+        return StructuredSpec(node[1], node[2], node[3], tuple(members))
     if node[0] is ScalarSpec:
         return ScalarSpec(node[1], False)
     if node[0] is StaticSpec:
@@ -363,8 +378,8 @@ def leaf_names(arguments: Iterable[tuple[str, Spec]]) -> tuple[list[str], list[s
     pending = list(arguments)[::-1]
     while pending:
         name, spec = pending.pop()
-        if isinstance(spec, ArraySpec):
-            arrays.append(name)
+        if isinstance(spec, ArraySpec | StructuredSpec):
+            arrays += [field.name_in(name) for field in numeric_fields(spec.dtype)] or [name]
             scalars += [f"{name}.origin[{axis}]" for axis in range(spec.ndim * spec.has_origin)]
         elif isinstance(spec, ScalarSpec):
             scalars += [f"{name}.real", f"{name}.imag"] if spec.dtype.kind == "c" else [name]

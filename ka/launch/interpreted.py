@@ -9,12 +9,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ka import reads, trees
-from ka.abi.python_arguments import WatchArray
+from ka.abi.python_arguments import JoinFields, WatchArray
+from ka.errors import LaunchError
+from ka.fields import numeric_fields
 from ka.launch.arguments import Leaves
 from ka.launch.parameters import Keywords
 from ka.memory.arrays import Array
 from ka.memory.views import as_numpy
-from ka.signature import ArraySpec, RecordSpec, Spec
+from ka.signature import ArraySpec, RecordSpec, Spec, StructuredSpec
 from ka.tracked import concrete
 from ka.wrappers import Offset, Static
 
@@ -25,7 +27,7 @@ class Inputs(NamedTuple):
     specs: Sequence[tuple[str, Spec]]  # of the arguments, then of the reads
     arrays: Sequence[Array]
 
-    def watched(self, watch: WatchArray) -> tuple[dict[str, Any], dict[tuple[int, str], tuple[Any, Any]]]:
+    def watched(self, watch: WatchArray, join: JoinFields | None = None) -> tuple[dict[str, Any], dict[tuple[int, str], tuple[Any, Any]]]:
         """See `PythonArguments`. An object is copied if the kernel reads an array through it, and only then."""
         remaining, stand_ins = iter(self.arrays), dict[int, Any]()
 
@@ -33,6 +35,16 @@ class Inputs(NamedTuple):
             if isinstance(spec, ArraySpec):
                 origin = value.origin if isinstance(value, Offset) else ()
                 stand_ins[id(value)] = made = watch(name, as_numpy(next(remaining)), origin)
+                return made
+            if isinstance(spec, StructuredSpec):
+                if join is None:
+                    raise LaunchError(f"this backend takes no records. Pass the fields of {name} one by one.")
+                origins: Any = value.origin if isinstance(value, Offset) else (None,) * spec.ndim
+                parts = [
+                    watch(field.name_in(name), as_numpy(next(remaining)), origins + (None,) * len(field.shape))
+                    for field in numeric_fields(spec.dtype)
+                ]
+                stand_ins[id(value)] = made = join(name, spec.dtype, parts)
                 return made
             if not isinstance(spec, RecordSpec):
                 return value

@@ -18,7 +18,7 @@ from ka.device.commands import Run
 from ka.device.queues import Queue
 from ka.errors import LaunchError
 from ka.launch.native import sites
-from ka.memory.views import address_of, allocation_of
+from ka.memory.views import address_of, allocation_of, is_unaligned
 from ka.tracked import example
 
 if TYPE_CHECKING:
@@ -109,7 +109,8 @@ class LoadedKernel:
         arrays: Sequence[Array],
         scalars: Sequence[Any],
         queue: Queue,
-    ) -> None:
+    ) -> bool:
+        """False, with nothing done, if an array is not aligned."""
         if self._pack_scalars:
             # While anything is differentiated, `Queue.submit` orders a side queue with the others.
             word = queue.is_side and self.takes_streams and not recording.watching and queue.inner.entry_word
@@ -118,9 +119,11 @@ class LoadedKernel:
                 if self._site(workgroup, ranges, tuple(arrays), numbers, word or 0) is None:
                     if word:
                         self.keep(queue, arrays)
-                    return
+                    return True
         if not all(ranges):
-            return
+            return True
+        if any(map(is_unaligned, arrays)):
+            return False
         began, workgroup = perf_counter(), workgroup or self.workgroup_for(tuple(map(len, ranges)))
         packed = self.compiled.block.pack(
             self.tag, ranges, workgroup, map(address_of, arrays), arrays, map(example, scalars)
@@ -128,6 +131,7 @@ class LoadedKernel:
         queue.submit(Run(self.name, self.executable, *packed, workgroup, list(map(allocation_of, arrays))))
         if not sites.has_plans(self._site) and sites.is_due(self._site, began):
             sites.add_plans(self._site, lambda: self._plan(len(ranges), [array.ndim for array in arrays], len(scalars)))
+        return True
 
     def keep(self, queue: Queue, arrays: Sequence[Array]) -> None:
         """After a native launch on a side queue. See Note [Order and lifetime]."""

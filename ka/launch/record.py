@@ -54,4 +54,7 @@ def check_use(launch: Launch) -> None:
 def enqueue(launch: Launch) -> None:
     """Queue a launch that no recorder is to see. It never waits and never raises a fault: `queue.settle()` does."""
     overload, queue, ranges, arrays, scalars, workgroup = launch
-    overload.loaded().launch(ranges, workgroup, arrays, scalars, queue)
+    if not overload.loaded().launch(ranges, workgroup, arrays, scalars, queue):
+        from ka.launch.unaligned import enqueue_aligned
+
+        enqueue_aligned(launch)

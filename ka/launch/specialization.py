@@ -10,7 +10,7 @@ from ka.errors import LaunchError
 from ka.launch.arguments import Leaves
 from ka.launch.parameters import Keywords
 from ka.reads import MISSING
-from ka.signature import ArraySpec, ObjectSpec, RecordSpec, RefusedSpec, ScalarSpec, Spec, StaticSpec
+from ka.signature import ArraySpec, ObjectSpec, RecordSpec, RefusedSpec, ScalarSpec, Spec, StaticSpec, StructuredSpec
 
 if TYPE_CHECKING:
     from ka.launch.overloads import Overload
@@ -60,6 +60,8 @@ def _compare(name: str, fixed: Spec, given: Spec) -> None:
         same &= fixed.cls is given.cls or given.cls is Keywords
     elif isinstance(given, ObjectSpec) and not given.number and not isinstance(fixed, ArraySpec | ScalarSpec):
         same = given.cls is (type(fixed.value) if isinstance(fixed, StaticSpec) else getattr(fixed, "cls", None))
+    elif isinstance(fixed, StructuredSpec) and isinstance(given, StructuredSpec):
+        same = (fixed.dtype, fixed.ndim, fixed.has_origin) == (given.dtype, given.ndim, given.has_origin)
     elif isinstance(fixed, StaticSpec) and isinstance(given, StaticSpec):
         same = static_key(fixed.value) == given.key
     else:
@@ -72,7 +74,7 @@ def _compare(name: str, fixed: Spec, given: Spec) -> None:
 
 
 def _described(spec: Spec) -> str:
-    if isinstance(spec, ArraySpec):
+    if isinstance(spec, ArraySpec | StructuredSpec):
         return f"a {spec.ndim}-D {spec.dtype} array{' with an origin' * spec.has_origin}"
     if isinstance(spec, ScalarSpec):
         return f"a Python {type(spec.dtype.type().item()).__name__}" if spec.weak else f"a NumPy {spec.dtype}"

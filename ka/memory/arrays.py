@@ -20,8 +20,9 @@ from ka.bases import ArrayBase
 from ka.containers import contents
 from ka.device import recording
 from ka.device.commands import HostArray as HostArray
-from ka.errors import BackendError
-from ka.memory import copies, geometry, transfers
+from ka.errors import BackendError, LaunchError
+from ka.fields import all_fields
+from ka.memory import copies, geometry, structured, transfers
 from ka.memory.geometry import Ints
 from ka.memory.interop.conversion import require_plain
 from ka.memory.operations import operations
@@ -32,21 +33,39 @@ if TYPE_CHECKING:
     from ka.abi.contract import Allocation
     from ka.memory.backends import Backend
 
+
+class _NativeTypes(dict[np.dtype[Any], np.dtype[Any]]):
+    def __missing__(self, dtype: np.dtype[Any]) -> np.dtype[Any]:
+        """Structured dtypes are not listed, but a subscript takes them too."""
+        if not can_hold(dtype):
+            raise LaunchError(f"a ka.Array cannot hold {dtype}. Pass the fields that are numbers.")
+        return dtype if is_native(dtype) else dtype.newbyteorder("=")
+
+
 # Each supported dtype, in either byte order, to the one object that stands for it.
-DTYPES: dict[np.dtype[Any], np.dtype[Any]] = {
-    either: np.dtype(code)
+DTYPES = _NativeTypes(
+    (either, np.dtype(code))
     for code in "? i1 i2 i4 i8 u1 u2 u4 u8 f2 f4 f8 c8 c16".split()
     for either in (np.dtype(code), np.dtype(code).newbyteorder())
-}
+)
 SUPPORTED = "bool, integers of 8 to 64 bits, float16, float32, float64, complex64 and complex128"
 _DLPACK_CPU = (1, 0)
 
 
+def can_hold(dtype: np.dtype[Any]) -> bool:
+    return dtype in DTYPES or (bool(dtype.names) and dtype.itemsize > 0 and not dtype.hasobject)
+
+
+def is_native(dtype: np.dtype[Any]) -> bool:
+    """`dtype.isnative` overlooks array fields."""
+    return all(field.dtype.isnative for field in all_fields(dtype)) if dtype.names else dtype.isnative
+
+
 def as_dtype(dtype: Any) -> np.dtype[Any]:
-    native = DTYPES.get(np.dtype(dtype))
-    if native is None:
-        raise TypeError(f"a ka.Array cannot hold {np.dtype(dtype)}. It holds {SUPPORTED}.")
-    return native
+    native = DTYPES.get(dtype := np.dtype(dtype))
+    if native is None and not can_hold(dtype):
+        raise TypeError(f"a ka.Array cannot hold {dtype}. It holds {SUPPORTED}, and records without objects.")
+    return DTYPES[dtype] if native is None else native
 
 
 _layout = operator.attrgetter("_allocation", "_shape", "_strides", "_dtype")
@@ -141,7 +160,8 @@ class Array(Operators, ArrayBase):
             "strides": self._strides,
             "typestr": self._dtype.str,
         }
-        return np.asarray(SimpleNamespace(__array_interface__=interface, owner=self._allocation))
+        array = np.asarray(SimpleNamespace(__array_interface__=interface, owner=self._allocation))
+        return array.view(self._dtype) if self._dtype.names and not self._dtype.hasobject else array
 
     def _view(self, offset: int, shape: Ints, strides: Ints, dtype: np.dtype[Any] | None = None) -> Array:
         view = object.__new__(type(self))  # not through `_at`: array operations make several for each launch
@@ -156,6 +176,10 @@ class Array(Operators, ArrayBase):
             require_plain(value)
         if isinstance(value, Array) and value._address == self._address and _layout(value) == _layout(self):
             return  # as at the end of `x[1:] += y`
+        if self._dtype.names:
+            return structured.assign(self, value)
+        if getattr(getattr(value, "dtype", None), "names", None):
+            raise TypeError(f"records cannot be assigned to an array of {self._dtype}. Choose one of their fields.")
         if recording.assign(self, value):
             return
         if isinstance(primal(value), RuntimeNumber):
@@ -182,7 +206,16 @@ class Array(Operators, ArrayBase):
         return bool(recording.opened and (recording.thread.recorder or recording.is_watched(self._allocation)))
 
     def __getitem__(self, key: Any) -> Array:
-        """A view, as in NumPy. One element, or those that a mask or an array of indices names, come as a copy."""
+        """A view, as in NumPy. One element, or those that a mask or an array of indices names, come as a copy.
+
+        One record is a view, as is the field that a string names.
+        """
+        if self._dtype.names:
+            if isinstance(key, str):
+                return structured.named(self, key)
+            if is_advanced(key):
+                return structured.take(self, key)
+            return self._view(*geometry.index(self._shape, self._strides, key))
         if (offset := geometry.element(self._shape, self._strides, key)) is not None:
             if self._backend.device.is_host and not (self._is_borrowed or self._is_recorded()):
                 return copies.element(self, offset)
@@ -195,8 +228,10 @@ class Array(Operators, ArrayBase):
         return view.copy()
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        if is_advanced(key):
-            operations().put(self, key, value)
+        if self._dtype.names and isinstance(key, str):
+            structured.named(self, key)._assign(value)
+        elif is_advanced(key):
+            (structured.put if self._dtype.names else operations().put)(self, key, value)
         else:
             self._view(*geometry.index(self._shape, self._strides, key))._assign(value)
 
@@ -247,7 +282,7 @@ class Array(Operators, ArrayBase):
 
     def copy(self) -> Array:
         """A C-contiguous copy on the same backend."""
-        if self._is_irregular or self._is_recorded():
+        if self._is_irregular or self._is_recorded() or (self._dtype.names and not self._is_contiguous()):
             return Array.astype(self, self._dtype)
         result = blank(self._backend, self._shape, self._dtype)()
         if copy := copies.copier(self._backend, self._shape, self._dtype.itemsize, self._strides, result._strides):
@@ -266,7 +301,7 @@ class Array(Operators, ArrayBase):
 
     def fill(self, value: Any) -> None:
         """Set every element."""
-        if np.ndim(contents(example(value))):
+        if not (self._dtype.names and type(value) is tuple) and np.ndim(contents(example(value))):
             raise ValueError("fill takes one number. To broadcast an array, write a[...] = value.")
         self._assign(value)
 

@@ -12,8 +12,8 @@ from ka.containers import contents
 from ka.device import devices, queues, recording, registry
 from ka.device.devices import OpenDevice
 from ka.locks import Lock
-from ka.memory import geometry
-from ka.memory.arrays import DTYPES, Array, as_dtype, blank
+from ka.memory import geometry, structured
+from ka.memory.arrays import Array, as_dtype, blank, can_hold
 from ka.memory.interop.conversion import require_plain
 from ka.tracked import Tracked, example
 
@@ -87,7 +87,11 @@ class Backend:
 
     def zeros(self, shape: Any, dtype: Any = np.float64) -> Array:
         """A C-contiguous array of zeros."""
-        return self.full(shape, 0, np.dtype(dtype))
+        if not (dtype := np.dtype(dtype)).names:
+            return self.full(shape, 0, dtype)
+        records = self.empty(shape, dtype)
+        structured.as_bytes(records)._assign(0)
+        return records
 
     def ones(self, shape: Any, dtype: Any = np.float64) -> Array:
         """A C-contiguous array of ones."""
@@ -109,7 +113,7 @@ class Backend:
         if isinstance(values, Tracked):
             return self.full((), values, dtype)
         values = contents(values)
-        needs_conversion = type(values) is np.ndarray and values.dtype not in DTYPES
+        needs_conversion = type(values) is np.ndarray and not can_hold(values.dtype)
         source = None if needs_conversion else foreign.as_array(values)
         if source is None:
             if copy is False:

@@ -67,6 +67,31 @@ def is_nested(shape: Ints, strides: Ints, itemsize: int) -> bool:
     return True
 
 
+def is_unaligned(address: int, shape: Ints, strides: Ints, dtype: np.dtype[Any]) -> bool:
+    """Whether any of these numbers lies off a multiple of its size, as in a field of packed records."""
+    size = dtype.itemsize >> (dtype.kind == "c")
+    if not math.gcd(address, *strides) % size or 0 in shape:
+        return False
+    return bool(math.gcd(address, *[stride for extent, stride in zip(shape, strides) if extent > 1]) % size)
+
+
+@lru_cache(maxsize=4096)
+def are_interleaved(distance: int, *layouts: tuple[Ints, Ints, int]) -> bool:
+    """Whether two arrays keep to different parts of some period, as fields do, which proves that they are apart.
+
+    Each is a shape, strides and an item's size. The second starts `distance` bytes after the first.
+    """
+    steps = sorted({abs(s) for shape, strides, _ in layouts for n, s in zip(shape, strides) if n > 1 and s})
+    for period in {math.gcd(*steps[n:]) for n in range(len(steps))}:
+        (low, high), (start, end) = (
+            span(at, shape, tuple([stride if stride % period else 0 for stride in strides]), size)
+            for at, (shape, strides, size) in zip((0, distance), layouts)
+        )
+        if high - low <= (start - low) % period <= period - (end - start):
+            return True
+    return False
+
+
 def element(shape: Ints, strides: Ints, key: Any) -> int | None:
     """The byte offset, if the subscript is a plain int for each axis and all are in range."""
     parts = key if type(key) is tuple else (key,)

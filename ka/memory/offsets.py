@@ -7,14 +7,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from ka.errors import LaunchError
-from ka.memory.interop.foreign import as_array
+from ka.memory.interop.foreign import as_argument
 from ka.wrappers import Offset, without_origin
 
 
 def offset(array: Any, origin: int | Sequence[int]) -> Offset:
     """`array` as a kernel argument whose indices start at `origin` and never wrap. One int stands for every axis."""
     array = without_origin(array)
-    wrapped = as_array(array)
+    wrapped = as_argument(array)
     if wrapped is None:
         raise LaunchError(f"ka.offset takes an array, not a {type(array).__name__}.")
     given: Any = origin if hasattr(origin, "__len__") else (origin,) * wrapped.ndim

@@ -27,6 +27,8 @@ def shares(a: Array, b: Array) -> bool:
         return False
     if a._address == b._address:
         return True
+    if geometry.are_interleaved(b._address - a._address, *[(x._shape, x._strides, x._dtype.itemsize) for x in (a, b)]):
+        return False
     try:
         return bool(np.shares_memory(a._as_numpy(), b._as_numpy(), max_work=_MAX_WORK))  # type: ignore[call-arg, arg-type, unused-ignore]
     except (np.exceptions.TooHardError, OverflowError):

@@ -12,7 +12,7 @@ from ka.device import recording
 from ka.device.commands import HostArray, HostCall
 from ka.device.queues import refuse_in_capture
 from ka.errors import LaunchError
-from ka.memory import copies, geometry, overlap
+from ka.memory import copies, geometry, overlap, structured
 from ka.tracked import at_run_time
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ def _wait_for(array: Array) -> None:
 
 def read_number(array: Array) -> Any:
     """`read(array).item()` of a 0-d array."""
-    if array._is_borrowed or not array._backend.device.is_host:
+    if array._is_borrowed or array._dtype.names or not array._backend.device.is_host:
         return read(array).item()
     _wait_for(array)
     return np.ndarray((), array._dtype, copies.CELLS[array._dtype.itemsize].from_address(array._address)).item()
@@ -178,6 +178,8 @@ def copy_on_device(target: Array, source: Array) -> None:
 def _as_bits(array: Array) -> Array:
     """The same bytes as unsigned integers, so that all dtypes of a size share their compiled kernels."""
     size = array.itemsize
+    if array.dtype.names:
+        return structured.as_bytes(array)
     if array.dtype.kind == "c":  # aligned only as its halves are
         return array._view(0, (*array.shape, 2), (*array.strides, size // 2), np.dtype(f"u{size // 2}"))
     return array._view(0, array.shape, array.strides, np.dtype(f"u{size}"))

@@ -10,6 +10,7 @@ import numpy as np
 
 from ka.abi.contract import Allocation
 from ka.device.queues import Queue
+from ka.memory import geometry
 from ka.memory.arrays import Array
 from ka.memory.backends import Backend
 from ka.memory.geometry import Ints
@@ -39,6 +40,10 @@ as_numpy = Array._as_numpy
 assign_to = Array._assign
 peek = Array._peek
 reaches = Backend._reaches
+
+
+def is_unaligned(array: Array) -> bool:
+    return geometry.is_unaligned(array._address, array._shape, array._strides, array._dtype)
 
 
 def make_read_only(array: Array) -> None:

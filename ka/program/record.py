@@ -18,6 +18,7 @@ import numpy as np
 from ka.abi.contract import Allocation
 from ka.device.commands import Command
 from ka.launch.overloads import Overload
+from ka.memory import geometry
 from ka.memory.arrays import Array
 from ka.memory.backends import Backend
 from ka.memory.views import address_of, allocation_of, array_at, layout_of
@@ -55,6 +56,10 @@ class BufferView(NamedTuple):
     def place(self, bindings: Bindings) -> tuple[Allocation, int]:
         allocation = bindings[self.buffer]
         return allocation, allocation.address + self.offset
+
+    @property
+    def is_unaligned(self) -> bool:
+        return geometry.is_unaligned(self.buffer.address + self.offset, self.shape, self.strides, self.dtype)
 
     def bound(self, bindings: Bindings) -> Array:
         return array_at(self.buffer.backend, *self.place(bindings), self.shape, self.strides, self.dtype)
@@ -170,3 +175,8 @@ class Record:
     entries: list[Entry]
     inputs: list[ProgramBuffer]
     outputs: list[ProgramBuffer]
+
+
+def has_unaligned(record: Record) -> bool:
+    """Whether a launch takes a field of packed records. No pass or packing allows for one, but `submit` does."""
+    return any(view.is_unaligned for entry in record.entries if isinstance(entry, LaunchEntry) for view in entry.views)

@@ -28,6 +28,7 @@ from ka.program.record import (
     Parameter,
     ProgramBuffer,
     Record,
+    has_unaligned,
 )
 
 _address = attrgetter("address")
@@ -51,6 +52,7 @@ class Replay:
         self.record = record
         self._device = record.backend.device
         self._output_sizes = [buffer.nbytes for buffer in record.outputs]
+        self._has_unaligned = has_unaligned(record)
         self._runners: dict[Queue, tuple[CommandRunner, ArenaPool]] = {}
         commands = [entry.command for entry in record.entries if isinstance(entry, HostEntry)]
         self._host_allocations = [allocation for command in commands for allocation in command.allocations]
@@ -74,6 +76,8 @@ class Replay:
         """
         others_watch = recording.watching and len(recording.watching) > recording.thread.watching
         if (others_watch and any(map(recording.is_watched, inputs))) or open_profiles or recording.thread.recorder:
+            return self._run_entries(inputs, parameters, queue, addresses)
+        if self._has_unaligned:
             return self._run_entries(inputs, parameters, queue, addresses)
         packed, device = self._packed, self._device
         if packed.arena_bytes > device.limits.allocation_bytes:

@@ -51,6 +51,8 @@ class NumPyStandIn(Borrowed):
         return _retyped(found, NumPyStandIn if found.shape else _ScalarStandIn)
 
     def __getattr__(self, name: str) -> Any:
+        if name in (self.dtype.names or ()) and not hasattr(np.ndarray, name):  # as of a recarray
+            return self[name]
         if name.startswith("_") or not hasattr(np.ndarray, name):
             raise AttributeError(f"'numpy.ndarray' object has no attribute {name!r}")
         if name == "flags" or not recording.is_compiling():
@@ -82,8 +84,8 @@ def _retyped(array: Array, cls: type[NumPyStandIn], allocation: Allocation | Non
     return cls._at(backend, *place, shape, strides, dtype, is_writable(array))
 
 
-def stand_in(array: np.ndarray[Any, Any], allocation: Allocation | None = None) -> NumPyStandIn:
-    borrowed = borrow(array)
+def stand_in(array: Any, allocation: Allocation | None = None) -> NumPyStandIn:
+    borrowed = borrow(np.asarray(array))  # it may be one record
     made = _retyped(borrowed, _IrregularStandIn if type(borrowed) is Irregular else NumPyStandIn, allocation)
     made._original = array
     return made

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from functools import reduce
+from itertools import accumulate
+from operator import getitem
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +13,7 @@ import numpy as np
 from ka import ad, trees
 from ka.ad.annotations import is_inexact, zeros_like_all
 from ka.ad.tracing.argument_copies import array_or_none
+from ka.fields import has_floats, numeric_fields
 from ka.launch.dispatch import Kernel, parameters_of, resolve_call
 from ka.launch.parameters import LAUNCH_OPTIONS
 from ka.memory.arrays import HostArray
@@ -33,12 +37,26 @@ class _Leaf(NamedTuple):
 
     @property
     def varies(self) -> bool:
-        return np.asarray(self.value).dtype.kind in "fc" and np.size(self.value) > 0
+        return has_floats(np.asarray(self.value).dtype) and np.size(self.value) > 0
 
 
 class _Difference(NamedTuple):
     slope: HostArray
     excess: HostArray  # of its distance from the derivative, over what rounding explains
+
+
+class _Parts(list[Any]):
+    """A float or an array for each leaf. Arrays of records, which launches take whole, are here as their fields."""
+
+    def __init__(self, wholes: Iterable[Any]) -> None:
+        self.wholes = list(wholes)
+        super().__init__(part for whole in self.wholes for part in _fields(whole))
+
+    def joined(self) -> Iterator[Any]:
+        position = 0
+        for whole in self.wholes:
+            yield whole if _has_fields(whole) else self[position]
+            position += len(_fields(whole))
 
 
 class _LeafNumber(int):
@@ -75,7 +93,9 @@ class _Checker:
             for path, leaf in trees.named_leaves("", self.arguments)
             if _is_leaf(leaf)
         ]
-        self.leaves = [_Leaf(name, value) for (name, _), value in zip(found, _copies([value for _, value in found]))]
+        self.wholes = _copies([value for _, value in found])
+        names = [each for (name, _), whole in zip(found, self.wholes) for each in _names(name, whole)]
+        self.leaves = list(map(_Leaf, names, _Parts(self.wholes)))
         kinds = {np.asarray(leaf.value).dtype for leaf in self.leaves if leaf.varies}
         if not kinds:
             raise AssertionError(f"kernel {kernel.__name__} has no float argument, so there is no gradient to check")
@@ -91,36 +111,36 @@ class _Checker:
         parts = self.random.uniform(0.5, 1.5, (2, *like.shape)) * self.random.choice([-1, 1], (2, *like.shape))
         return np.asarray(parts[0] + 1j * parts[1] if like.dtype.kind == "c" else parts[0], like.dtype)
 
-    def values(self) -> list[Any]:
-        return _copies([leaf.value for leaf in self.leaves])
+    def values(self) -> _Parts:
+        return _Parts(_copies(self.wholes))
 
-    def zeros(self) -> list[Any]:
-        return list(ad.make_zero(tuple(leaf.value for leaf in self.leaves)))
+    def zeros(self) -> _Parts:
+        return _Parts(ad.make_zero(tuple(self.wholes)))
 
     def filled(self, leaves: Iterable[Any]) -> Any:
         remaining = iter(leaves)
         return trees.map_leaves(lambda leaf: next(remaining) if _is_leaf(leaf) else leaf, self.arguments)
 
-    def launch(self, how: Any, values: list[Any], shadows: list[Any] | None = None) -> Any:
+    def launch(self, how: Any, values: _Parts, shadows: _Parts | None = None) -> Any:
         def paired(value: Any, shadow: Any) -> Any:
             varies = any(_Leaf("", leaf).varies for leaf in trees.leaves(value) if _is_leaf(leaf))
             return ad.Duplicated(value, shadow) if varies else value
 
-        args, own = self.filled(values)
+        args, own = self.filled(values.joined())
         if shadows is None:
             return self.kernel(*args, **own, **self.options)
-        shadow_args, shadow_own = self.filled(shadows)
+        shadow_args, shadow_own = self.filled(shadows.joined())
         named = {name: paired(own[name], shadow_own[name]) for name in own}
         return how(self.kernel, *map(paired, args, shadow_args), **named, **self.options)
 
     def reverse(self) -> list[Any]:
-        shadows = _copies(self.seeds)
+        shadows = _Parts(_copies(self.seeds.wholes))
         entries = self.launch(ad.reverse, self.values(), shadows)
         args, own = self.arguments
         order = [name for name in parameters_of(self.kernel).names if name in own]
         order += [name for name in own if name not in order]
         by_name = dict(zip(order, entries[len(args) :]))
-        named_args, named_own = self.filled(map(_LeafNumber, range(len(self.leaves))))
+        named_args, named_own = self.filled(map(_LeafNumber, accumulate(map(len, map(_fields, self.wholes)), initial=0)))
         totals = [shadow if leaf.is_array else 0.0 for leaf, shadow in zip(self.leaves, shadows)]
         for numbers, entry in (*zip(named_args, entries), *[(named_own[name], by_name[name]) for name in own]):
             gradients = dict(trees.named_leaves("", entry))
@@ -142,7 +162,7 @@ class _Checker:
         if value.size > _ALL_ELEMENTS:
             yield f"{leaf.name} (in a random direction)", self.noise(value)
 
-    def moved(self, leaves: list[Any], number: int, step: HostArray) -> list[Any]:
+    def moved(self, leaves: _Parts, number: int, step: HostArray) -> _Parts:
         if self.leaves[number].is_array:
             leaves[number] += step
         else:
@@ -159,7 +179,7 @@ class _Checker:
         self.compare_with_differences(number, label, direction, tangents)
 
         # <J v, w> = <v, J'w>. Seeds are cleared as they are used, so that overlapping arrays count once.
-        seeds, terms = _copies(self.seeds), []
+        seeds, terms = _Parts(_copies(self.seeds.wholes)), []
         for n in self.outputs():
             terms.append(np.ravel(tangents[n].astype(np.complex128) * seeds[n]).real)
             seeds[n][...] = 0
@@ -226,6 +246,18 @@ def _scales(typical: float) -> tuple[float, ...]:
 
 def _is_leaf(value: Any) -> bool:
     return is_inexact(value) or array_or_none(value) is not None
+
+
+def _has_fields(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype.names is not None
+
+
+def _fields(value: Any) -> list[Any]:
+    return [reduce(getitem, f.path, value) for f in numeric_fields(value.dtype)] if _has_fields(value) else [value]
+
+
+def _names(name: str, value: Any) -> list[str]:
+    return [field.name_in(name) for field in numeric_fields(value.dtype)] if _has_fields(value) else [name]
 
 
 def _copies(values: list[Any]) -> list[Any]:

@@ -14,6 +14,7 @@ from ka.errors import DifferentiationError
 from ka.language import atomic_max, global_id
 from ka.launch.dispatch import kernel
 from ka.memory.arrays import Array
+from ka.memory.structured import field_parts
 from ka.memory.views import address_of, allocation_of, current_queue, is_contiguous, peek, reaches, span_of, view_of
 from ka.tracebacks import calling_line
 
@@ -34,6 +35,8 @@ def _bits(array: Array) -> Array:
 
 def same_bits(a: Array, b: Array) -> bool:
     """For arrays of one shape, dtype and device. Unlike `==`, it tells 0.0 from -0.0, and a NaN only from others."""
+    if a.dtype.names:
+        return all(map(same_bits, field_parts(a), field_parts(b)))
     if a.backend.device.is_host or not a.size:
         return bool(np.array_equal(peek(_bits(a)), peek(_bits(b))))
     with untraced():

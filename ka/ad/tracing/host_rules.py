@@ -18,6 +18,7 @@ from ka.ad.tracing.tracer import Tracer, chain
 from ka.custom_rules import Detour, custom_rule, warn
 from ka.device.recording import under
 from ka.errors import DifferentiationError, Error
+from ka.fields import has_floats
 from ka.memory.arrays import Array
 from ka.memory.backends import backend
 from ka.memory.views import make_read_only, peek
@@ -55,6 +56,8 @@ def call(detour: Detour, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if tracer.uses != uses or _follows(tracer, value):
         reason = "the function also reads differentiated data that is no argument. Pass that as an argument"
         warn(detour.function, detour.rule, reason, "does not cover everything")
+    if any(getattr(getattr(each, "dtype", None), "names", None) for each in (value, *[x for x, _ in terms])):
+        raise _refusal(detour, "it takes or returns an array of records. Pass and return their fields")
     if isinstance(value, bool | np.bool_) or getattr(getattr(value, "dtype", None), "kind", "f") not in "fc":
         return value
     if not isinstance(value, Float | Array | np.ndarray | np.number | int | float | complex):
@@ -75,7 +78,7 @@ def _refusal(detour: Detour, reason: str) -> DifferentiationError:
 
 def _follows(tracer: Tracer, leaf: Any) -> bool:
     if isinstance(leaf, Array):
-        return leaf.dtype.kind in "fc" and tracer.regions.find(leaf) is not None
+        return has_floats(leaf.dtype) and tracer.regions.find(leaf) is not None
     return tracer.owns(settled(leaf))
 
 

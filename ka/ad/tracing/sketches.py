@@ -12,6 +12,7 @@ from ka.device.recording import untraced
 from ka.language import atomic_add, global_id
 from ka.launch.dispatch import kernel
 from ka.memory.arrays import Array
+from ka.memory.structured import float_parts
 from ka.memory.views import peek
 
 _SIDE = 64  # each item sums a column of a square tile, which spares the atomics
@@ -38,8 +39,8 @@ def sketch(arrays: Sequence[Array]) -> tuple[float, float]:
     """A sum of the finite elements with scattered weights, and their Euclidean norm."""
     projection = squares = 0.0
     with untraced():
-        for number, array in enumerate(arrays):
-            if array.dtype.kind in "fc" and array.size:
+        for number, array in enumerate([part for each in arrays for part in float_parts(each)]):
+            if array.size:
                 sums = array.backend.zeros(2, np.float64 if array.backend.device.limits.has_float64 else np.float32)
                 _project(sums, array.reshape(-1), ndrange=(-(-array.size // _SIDE**2), min(array.size, _SIDE)))
                 own, own_squares = peek(sums).tolist()
@@ -49,5 +50,5 @@ def sketch(arrays: Sequence[Array]) -> tuple[float, float]:
 
 def differs(arrays: Sequence[Array], expected: Sequence[float], digits: float) -> bool:
     """`digits` is the share of their digits in which the arrays must agree with the sketch."""
-    epsilon = max((float(np.finfo(a.dtype).eps) for a in arrays if a.dtype.kind in "fc"), default=0.0)
+    epsilon = max((float(np.finfo(a.dtype).eps) for each in arrays for a in float_parts(each)), default=0.0)
     return any(abs(now - then) > epsilon**digits * expected[1] for now, then in zip(sketch(arrays), expected))

@@ -15,10 +15,12 @@ from ka.ad.tracing.regions import AdjointBuffers
 from ka.ad.tracing.tracer import summed
 from ka.ad.wide_shadows import WideShadows, layout_of
 from ka.device.queues import Queue
+from ka.fields import numeric_fields
 from ka.language import global_id
 from ka.launch.dispatch import kernel
 from ka.memory import overlap
 from ka.memory.arrays import Array
+from ka.memory.structured import float_parts
 from ka.program.record import BufferView
 
 
@@ -40,6 +42,16 @@ def add_into(target: Array, source: Array) -> None:
             add_into(target[index], source[index])
     elif target.size:
         launch_elementwise(_add, [target, source])
+
+
+def _float_views(view: BufferView) -> list[BufferView]:
+    if not view.dtype.names:
+        return [view]
+    return [
+        BufferView(view.buffer, view.offset + offset, view.shape + shape, view.strides + strides, dtype)
+        for _, dtype, offset, shape, strides in numeric_fields(view.dtype)
+        if dtype.kind in "fc"
+    ]
 
 
 class Sweep:
@@ -85,7 +97,17 @@ class Sweep:
 
     def gradient(self, view: BufferView) -> Array:
         """A finished adjoint, in the view's dtype."""
-        return self.shadows.view(view).astype(view.dtype, copy=False)
+        if not view.dtype.names:
+            return self.shadows.view(view).astype(view.dtype, copy=False)
+        records = view.buffer.backend.zeros(view.shape, view.dtype)
+        for target, part in zip(float_parts(records), _float_views(view)):
+            target[...] = self.shadows.view(part)
+        return records
+
+    def seed(self, view: BufferView, seeds: Array) -> None:
+        """Add to the adjoint of a view."""
+        for part, given in zip(_float_views(view), float_parts(seeds)):
+            add_into(self.shadows.view(part), given)
 
     def totals_for(self, queue: Queue, floats: Sequence[Float]) -> Array:
         """Launches that take the same floats add to one array, which the host reads only at the end."""

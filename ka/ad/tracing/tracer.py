@@ -30,6 +30,7 @@ from ka.device import recording
 from ka.device.queues import Queue
 from ka.device.recording import Recorder, Watchlist, beneath_tracers, under, untraced
 from ka.errors import DifferentiationError, Error
+from ka.fields import has_floats
 from ka.launch.overloads import Overload
 from ka.launch.record import Launch, submit
 from ka.location import Location
@@ -37,6 +38,7 @@ from ka.memory import geometry, overlap
 from ka.memory.arrays import Array, HostArray
 from ka.memory.backends import Backend
 from ka.memory.interop.foreign import Borrowed, as_array
+from ka.memory.structured import field_parts
 from ka.memory.views import allocation_of, peek, place_of, reaches, view_of
 from ka.tracebacks import calling_line
 from ka.tracked import RuntimeNumber, Tracked, at_run_time, primal
@@ -197,7 +199,7 @@ class Tracer(Recorder, ABC):
         self.outcomes.reported(queue, fault)
 
     def expose(self, array: Array) -> None:
-        if array.dtype.kind in "fc" and self.regions.find(array):
+        if has_floats(array.dtype) and self.regions.find(array):
             raise DifferentiationError(
                 "reading differentiated data on the host (by .numpy(), .item(), float(), np.asarray or another "
                 "library) would lose its derivative. Keep it in ka.Arrays and use ka.array's functions, or read "
@@ -401,8 +403,9 @@ def _stopped(leaf: Any) -> Any:
     if not isinstance(leaf, Array):
         return at_run_time(primal, primal(leaf))
     copy = leaf.backend.empty(leaf.shape, leaf.dtype)
-    if leaf.size:
-        launch_elementwise(partial(stop_kernel, backend=leaf.backend), [copy, leaf])
+    for parts in zip(field_parts(copy), field_parts(leaf)):
+        if parts[0].size:
+            launch_elementwise(partial(stop_kernel, backend=leaf.backend), list(parts))
     return copy
 
 

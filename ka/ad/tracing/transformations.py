@@ -18,14 +18,15 @@ from ka.ad.tracing.entries import Reversible, run_backward
 from ka.ad.tracing.floats import Float, settled
 from ka.ad.tracing.forward_tracer import ForwardTracer
 from ka.ad.tracing.reverse_tracer import ReverseTracer
-from ka.ad.tracing.sweep import Sweep, add_into
+from ka.ad.tracing.sweep import Sweep
 from ka.ad.tracing.tracer import Tracer, is_differentiated
 from ka.ad.tracing.tracer import stop_gradient as stop_gradient
 from ka.device.recording import is_compiling, on_host, under
 from ka.errors import DifferentiationError, LaunchError
+from ka.fields import has_floats
 from ka.memory.arrays import Array
 from ka.memory.backends import backend
-from ka.memory.interop.foreign import Borrowed, as_array
+from ka.memory.interop.foreign import Borrowed, as_array, as_records_like
 from ka.memory.views import assign_to
 from ka.program.stand_ins import NumPyStandIn, as_numpy_result
 from ka.tracked import Tracked, at_run_time, example
@@ -34,7 +35,7 @@ from ka.wrappers import without_origin
 
 def _varies(leaf: Any) -> bool:
     array = array_or_none(leaf)
-    return is_inexact(leaf) if array is None else array.dtype.kind in "fc"
+    return is_inexact(leaf) if array is None else has_floats(array.dtype)
 
 
 def _refilled(tree: Any, leaves: Iterable[Any]) -> Any:
@@ -150,11 +151,11 @@ def _name(argument: Any, position: int, number: int) -> str:
 
 def _in_form_of(leaf: Any, derivative: Any) -> Any:
     if isinstance(derivative, Array):
-        is_numpy = isinstance(leaf, np.ndarray | NumPyStandIn | complex | np.complexfloating)
+        is_numpy = isinstance(leaf, np.ndarray | np.void | NumPyStandIn | complex | np.complexfloating)
         if is_numpy and not is_differentiated(derivative):
             if isinstance(leaf, complex | np.complexfloating):
                 return at_run_time(type(example(leaf)), on_host(Array.item, derivative))
-            return as_numpy_result(derivative) if is_compiling() else derivative.numpy()
+            return as_numpy_result(derivative) if is_compiling() else as_records_like(leaf, derivative.numpy())
         return derivative
     derivative = settled(derivative)
     if derivative is None or isinstance(derivative, Float):
@@ -237,7 +238,7 @@ class _Pullback:
             elif isinstance(leaf, Array) and _varies(leaf):
                 seeds = _seed_array(name, leaf, seed)
                 if region := tracer.regions.find(leaf):
-                    add_into(sweep.shadows.view(region.view(leaf)), replicas.share(tracer.peers, seeds))
+                    sweep.seed(region.view(leaf), replicas.share(tracer.peers, seeds))
         run_backward(entries, sweep)
         sweep.propagate()
 

@@ -6,7 +6,7 @@ from collections.abc import Container
 from typing import NamedTuple
 
 from ka.compiler.autodiff.interface import Extra, Interface, Request
-from ka.ir import F32, F64, I64, Kernel, Memory, Scope, Type, Value, const
+from ka.ir import F32, F64, I64, Kernel, Memory, Param, Scope, Type, Value, const
 from ka.ir.ops import READS, WRITES
 
 _SUMS = ("shadow", "residue")
@@ -84,6 +84,9 @@ class Extras:
             layout = "unit" if memory.ndim and memory.strides[memory.ndim - 1] is const(1 + memory.is_complex) else None
         template = Memory.argument(f"{kind}({memory.name})", memory.type.dtype, memory.ndim, unit_stride=False)
         strides = [*template.strides, *memory.strides[memory.ndim :]]
+        for own, like in zip(template.strides, memory.strides):
+            if isinstance(own, Param) and isinstance(like, Param):
+                own.usual = like.usual
         if layout == "unit" and memory.ndim:
             strides[memory.ndim - 1] = const(1 + memory.is_complex)
         return tuple(strides)

@@ -12,14 +12,14 @@ from typing import Any
 import numpy as np
 
 from ka import reads, trees
-from ka.compiler.frontend import arrays
+from ka.compiler.frontend import arrays, structured
 from ka.compiler.frontend.context import Trace
 from ka.compiler.frontend.conversions import dtype_kind
 from ka.compiler.frontend.values import LazyObject, List, Number, Partial, Record, Refused, is_constant
 from ka.errors import CompileError, LaunchError
 from ka.ir import I64, Memory, Param
 from ka.reads import MISSING, Read, Reader
-from ka.signature import ArraySpec, ObjectSpec, RefusedSpec, ScalarSpec, Spec, StaticSpec
+from ka.signature import ArraySpec, ObjectSpec, RefusedSpec, ScalarSpec, Spec, StaticSpec, StructuredSpec
 
 MAX_MEMBERS = 4096  # of a list that is read as a whole
 _MAX_PLAIN = 256  # members of an object that a join may copy
@@ -97,6 +97,8 @@ def declare(t: Trace, name: str, spec: Spec) -> Any:
         kernel.arrays.append(memory)
         kernel.scalars += origin
         return arrays.whole(memory, name, kind, memory.shape[: spec.ndim], origin)
+    if isinstance(spec, StructuredSpec):
+        return structured.declare(t, name, spec)
     if isinstance(spec, ObjectSpec):
         holder = (_Sequence if issubclass(spec.cls, list | tuple) else _Object)(t, spec.position, name, spec.cls)
         if spec.number is None:

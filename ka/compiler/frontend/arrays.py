@@ -107,6 +107,11 @@ def whole(root: Any, name: str, kind: Kind, shape: Sequence[Value], origin: Sequ
 
 def captured(t: Trace, array: Any, name: str) -> Any:
     """An array from outside the kernel, as a constant table."""
+    require_constant(t, array, name)
+    return table(t, array, name)
+
+
+def require_constant(t: Trace, array: Any, name: str) -> None:
     if not isinstance(array, np.ndarray) or array.flags.writeable:
         t.refuse(
             f"the kernel captures the writable array '{name}', whose changes it would miss. Pass it as an argument "
@@ -116,7 +121,6 @@ def captured(t: Trace, array: Any, name: str) -> Any:
         t.guards.contents(array)
     elif isinstance(array.base, np.ndarray) and array.base.flags.writeable:
         t.refuse(f"the captured array '{name}' is a view of a writable one. Pass it as an argument instead.")
-    return table(t, array, name)
 
 
 def table(t: Trace, array: np.ndarray[Any, Any], name: str) -> View:

@@ -28,6 +28,7 @@ from ka.compiler.frontend.mappings import is_mapping
 from ka.compiler.frontend.registry import Getter
 from ka.compiler.frontend.source import is_library
 from ka.compiler.frontend.special_methods import call_special, class_attribute, is_users, special_method
+from ka.compiler.frontend.structured import StructuredView
 from ka.compiler.frontend.values import Abstract, Builtin, Choice, LazyObject, List, Number, Partial, Record, class_of
 from ka.errors import CompileError
 from ka.reads import MISSING
@@ -51,6 +52,8 @@ def get(t: Trace, holder: Any, name: str) -> Any:
     holder = present(t, holder)
     if isinstance(holder, Choice):
         return _of_choice(t, holder, name)
+    if isinstance(holder, Abstract) and (own := holder.get_attribute(t, name)) is not NotImplemented:
+        return own
     if isinstance(holder, Super):
         order = class_of(holder.instance).__mro__
         value = _bound(t, holder.instance, name, _in_classes(t, order[order.index(holder.after) + 1 :], name))
@@ -80,6 +83,8 @@ def has(t: Trace, holder: Any, name: str) -> bool:
             return t.guards.attribute(holder, name) is not MISSING
         except Exception:  # a property that works only in a kernel
             return True
+    if isinstance(holder, StructuredView) and name in holder.names:
+        return True
     found = class_attribute(t, class_of(holder), name)
     if _is_instance(holder) and (name in holder.fields or isinstance(found, MemberDescriptorType)):
         return name in holder.fields
@@ -304,6 +309,11 @@ def _absent(t: Trace, holder: Any, name: str) -> NoReturn:
 
 
 def put(t: Trace, holder: Any, name: str, value: Any) -> None:
+    if isinstance(holder := present(t, holder), Choice) and StructuredView in map(type, holder.options):
+        each_option(t, holder, lambda option: put(t, option, name, value))
+        return
+    if isinstance(holder, Abstract) and holder.set_attribute(t, name, value) is not NotImplemented:
+        return
     if not _is_instance(holder):
         t.refuse(f"a kernel cannot assign to an attribute of {describe(holder)}. Store the value in an array argument.")
     found = class_attribute(t, holder.cls, name)

@@ -31,6 +31,7 @@ from ka.compiler.frontend.context import RUNNING, UNASSIGNED, CallFrame, Ending,
 from ka.compiler.frontend.conversions import without
 from ka.compiler.frontend.diagnostics import suggestion
 from ka.compiler.frontend.mappings import dict_key
+from ka.compiler.frontend import structured
 from ka.compiler.frontend.values import Abstract, Choice, List, Number, Poison, Record, Refused, boolean, kind_of
 from ka.errors import DifferentiationError
 from ka.ir import BOOL, Const, Value
@@ -67,6 +68,10 @@ def _admitted(t: Trace, value: Any, node: ast.expr) -> Any:
         t.at(node)
         value.report(t.location)
     value = tied(value)
+    if isinstance(value, np.ndarray | np.void) and value.dtype.names:
+        require_bare(t, value, node)
+        t.at(node)
+        return structured.captured(t, np.asarray(value), ast.unparse(node))
     if type(value) in _PLAIN or isinstance(value, Abstract | type | np.generic):
         return value
     require_bare(t, value, node)

@@ -60,6 +60,13 @@ class Abstract:
     def set_item(self, t: Trace, key: Any, value: Any) -> Any:
         return NotImplemented
 
+    def get_attribute(self, t: Trace, name: str) -> Any:
+        """For names that depend on the value."""
+        return NotImplemented
+
+    def set_attribute(self, t: Trace, name: str, value: Any) -> Any:
+        return NotImplemented
+
     def operate(self, t: Trace, name: str, *operands: Any) -> Any:
         """An operator or comparison, named as in Python's `operator` module. This is among the operands."""
         return NotImplemented

@@ -128,6 +128,8 @@ def contents_fit(node: int, value: int, work: int) -> int:
         return fits(word(node, 2), field(value, at.CELL_CONTENTS), work)
     if kind == at.DIRECT_IF:
         return direct_if(fits(word(node, 2), value, work), work)
+    if kind == at.RECORDS:
+        return records_fit(node, value, work)
     return members_fit(node, value, work)
 
 
@@ -209,6 +211,30 @@ def device_array_fits(node: int, array: int, work: int) -> int:
     return tuples_fit(node, field(array, at.ARRAY_ADDRESS), shape, strides, 1, work)
 
 
+def records_fit(node: int, array: int, work: int) -> int:
+    """The whole array leaves its layout in the block, and each field's follows from that."""
+    whole = word(node, 2)
+    if not fits(whole, array, work):
+        return 0
+    rank = word(whole, at.NDIM)
+    found = word(work, at.BLOCK) + 8 * word(whole, at.DESTINATION)
+    extents, steps = found + 8 * FIRST_EXTENT, found + 8 * (FIRST_EXTENT + rank)
+    if word(whole, at.WRITTEN) and not is_nested(rank, extents, steps, word(whole, at.ITEMSIZE)):
+        return 0
+    shape, strides = stack(at.MAX_FIELD_AXES), stack(at.MAX_FIELD_AXES)
+    for axis in range(rank):
+        set_word(shape, axis, word(extents, axis))
+        set_word(strides, axis, word(steps, axis))
+    for n in range(word(node, 3)):
+        part, own = word(node, 4 + 3 * n), word(node, 6 + 3 * n)
+        for axis in range(word(part, at.NDIM) - rank):
+            set_word(shape, rank + axis, word(own, 2 * axis))
+            set_word(strides, rank + axis, word(own, 2 * axis + 1))
+        if not layout_fits(part, word(found, 0) + word(node, 5 + 3 * n), shape, strides, work):
+            return 0
+    return 1
+
+
 def tensor_fits(node: int, tensor: int, work: int) -> int:
     description = hold(c.PyObject_CallOneArg(word(node, at.DESCRIBE), tensor), work)
     if not description or description == word(symbols.shared, at.NONE):
@@ -246,7 +272,9 @@ def layout_fits(node: int, address: int, shape: int, strides: int, work: int) ->
     low = address
     high = address + itemsize
     is_empty = 0
+    bits = address
     for axis in range(ndim):
+        bits |= word(strides, axis)
         set_word(target, FIRST_EXTENT + axis, word(shape, axis))
         set_word(target, FIRST_EXTENT + ndim + axis, word(strides, axis) >> word(node, at.STRIDE_SHIFT))
         is_empty |= word(shape, axis) == 0
@@ -254,6 +282,8 @@ def layout_fits(node: int, address: int, shape: int, strides: int, work: int) ->
             low += (word(shape, axis) - 1) * word(strides, axis)
         else:
             high += (word(shape, axis) - 1) * word(strides, axis)
+    if bits & word(node, at.ALIGNMENT):
+        return 0
     bounds = word(work, at.BOUNDS) + 16 * word(node, at.NUMBER)
     set_word(bounds, 0, low * (not is_empty))
     set_word(bounds, 1, high * (not is_empty))

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Sequence
 from enum import Enum
 from functools import partial
 from types import FunctionType
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from ka.abi import block
 from ka.abi.contract import Device
 from ka.compiler.frontend import static_key
 from ka.device import queues, recording
+from ka.fields import Field, numeric_fields
 from ka.launch.calls import Call
 from ka.launch.native import handover, offsets
 from ka.launch.native import tables as at
@@ -23,11 +24,12 @@ from ka.launch.native.nodes import CallPlan, PlanWriter, Unplannable
 from ka.launch.parameters import LAUNCH_OPTIONS
 from ka.launch.record import Launch, submit
 from ka.memory.arrays import Array
-from ka.memory.interop.foreign import Irregular, as_array
+from ka.memory.interop.foreign import Irregular, as_argument, as_array, is_record
 from ka.memory.interop.tensors import tensor_describer
-from ka.memory.views import address_of, default_queue, queue_behind, span_of
+from ka.memory.structured import view_of_field
+from ka.memory.views import address_of, default_queue, is_unaligned, queue_behind, span_of
 from ka.reads import MISSING
-from ka.signature import ObjectSpec, RecordSpec, RefusedSpec, ScalarSpec, Spec, StaticSpec
+from ka.signature import ArraySpec, ObjectSpec, RecordSpec, RefusedSpec, ScalarSpec, Spec, StaticSpec, StructuredSpec
 from ka.tracked import RuntimeNumber, Tracked
 from ka.wrappers import Offset, Static
 from ndrange import NDRange
@@ -52,6 +54,8 @@ class CallPlanner(PlanWriter):
         *self.array_words, self.first_scalar = block.array_words(rank, [array.ndim for array in self.arrays])
         super().__init__(rank, self.first_scalar + len(call.launch.scalars), len(call.leaves.objects))
         self.written: Collection[int] = call.launch.overload.writes
+        self.used = {*call.launch.overload.reads, *self.written}
+        self.siblings: dict[int, int] = {}  # for each field of records, the number of their first
         self.element_sizes: Sequence[int] = ()  # for a direct launch; strides are in bytes otherwise
         self.next_array = itertools.count()
         self.array_places: dict[int, int] = {}
@@ -68,7 +72,8 @@ class CallPlanner(PlanWriter):
         overload = self.launch.overload
         is_ready = overload.kernel.overlaps in self.call.trace.listed  # else only its derivatives have been needed
         has_tracked = any(isinstance(scalar, Tracked) for scalar in self.launch.scalars)
-        if is_ready and not has_tracked and (entry := overload.loaded().native_entry()):
+        is_direct = not has_tracked and not any(is_unaligned(self.arrays[n]) for n in self.used)
+        if is_ready and is_direct and (entry := overload.loaded().native_entry()):
             self.launch_by(overload.loaded(), entry, chooses_workgroup=True)
             self.element_sizes = overload.loaded().compiled.block.element_sizes
             self.header[at.KEEP] = self.pin(overload.loaded().keep) if overload.loaded().takes_streams else 0
@@ -185,6 +190,7 @@ class CallPlanner(PlanWriter):
         self.require(self.attributes(None, nodes), function)
 
     def read(self, read: reads.Read, answer: Any, spec: Spec) -> None:
+        start = len(self.lists[at.READS])
         if read.function is getattr and answer is not MISSING:
             how = at.ATTRIBUTE
         else:
@@ -194,6 +200,8 @@ class CallPlanner(PlanWriter):
         else:
             node = self.constant(answer, spec) if read.is_constant else self.argument(answer, spec)
         self.row(how, read.holder, node, read.args, read.other)
+        rows = self.lists[at.READS]  # any that the answer's node added need the answer
+        rows[start:] = rows[-at.READ_WORDS :] + rows[start : -at.READ_WORDS]
 
     def row(self, how: int, holder: int, node: int, args: Sequence[Any] = (), other: int | None = None) -> None:
         first, second = [*map(self.pin, args), 0, 0][:2]
@@ -223,10 +231,39 @@ class CallPlanner(PlanWriter):
         if spec.has_origin:
             if type(value) is not Offset or len(value.origin) != spec.ndim:
                 raise Unplannable
-            array = self.array(value.array, next(self.next_array), spec.unit_stride)
+            array = self.next_array_node(value.array, spec)
             origin = [self.scalar(start, np.dtype(np.int64), True) for start in value.origin]
             return self.attributes(Offset, {"array": array, "origin": self.members(origin)})
-        return self.array(value, next(self.next_array), spec.unit_stride)
+        return self.next_array_node(value, spec)
+
+    def next_array_node(self, value: Any, spec: ArraySpec | StructuredSpec) -> int:
+        if isinstance(spec, ArraySpec):
+            return self.array(value, next(self.next_array), spec.unit_stride)
+        return self.records(value, spec, [(next(self.next_array), member.unit_stride) for member in spec.members])
+
+    def records(self, value: Any, spec: StructuredSpec, parts: Sequence[tuple[int | None, int]]) -> int:
+        """`parts` has each field's number, or None if it is left out, and whether its last axis is contiguous."""
+        if is_record(value):
+            place = self.new_place()
+            self.row(self.pin(np.asarray), place, self.records(np.asarray(value), spec, parts))
+            return self.node(at.OBJECT, type(value), place, 0)
+        kept = [(n, unit, field) for (n, unit), field in zip(parts, numeric_fields(spec.dtype)) if n is not None]
+        if type(value) not in (Array, np.ndarray, np.recarray) or (value.dtype, value.ndim) != (spec.dtype, spec.ndim):
+            raise Unplannable
+        if any(self.arrays[n].ndim > at.MAX_FIELD_AXES for n, _, _ in kept):
+            raise Unplannable
+        place, first, rows = self.new_place(), kept[0][0], []
+        for n, unit_stride, field in kept:
+            axes = self.words(*itertools.chain(*zip(field.shape, field.strides)), 0)
+            rows += [self.array_node(at.RECORDS, None, self.layout(n, unit_stride)), field.offset, axes]
+            self.array_places[n], self.siblings[n] = place, first
+            self.array_conversions.append((n, partial(_field_of, field)))
+        fields = self.layout(first, at.EITHER) | {at.STRIDE_SHIFT: 0, at.ALIGNMENT: 0, at.NDIM: spec.ndim}
+        fields |= {at.DESTINATION: self.spare_words(spec.ndim), at.ITEMSIZE: spec.dtype.itemsize}
+        fields[at.WRITTEN] = any(n in self.written for n, _, _ in kept)
+        whole = self.array_node(self.owned_by(value, fields), type(value), fields)
+        self.require(self.attributes(None, {"names": self.same(value.dtype.names)}), value.dtype)  # they can be set
+        return self.node(at.OBJECT, None, place, self.node(at.RECORDS, None, whole, len(kept), *rows))
 
     def record(self, value: Any, spec: RecordSpec) -> int:
         node = self.members(list(map(self.argument, tuple.__iter__(value), spec.members)), spec.cls)
@@ -236,13 +273,15 @@ class CallPlanner(PlanWriter):
         self.row(self.pin(vars), place, self.node(at.EQUAL, dict, self.pin({})))
         return self.node(at.OBJECT, spec.cls, place, node)
 
-    def array(self, value: Any, number: int, unit_stride: int) -> int:
+    def layout(self, number: int, unit_stride: int) -> dict[int, int]:
+        """The fields of an array's node that do not depend on whose array it is."""
         wrapped, is_host = self.arrays[number], self.backend.device.is_host
         if isinstance(wrapped, Irregular) or not (
             wrapped.backend.device.is_host if is_host else wrapped.backend is self.backend
         ):
             raise Unplannable  # it is copied
-        fields = {
+        return {
+            at.ALIGNMENT: self.element_size(number) - 1 if number in self.used else 0,
             at.NDIM: wrapped.ndim,
             at.STRIDE_SHIFT: self.element_size(number).bit_length() - 1,
             at.DESTINATION: self.array_words[number],
@@ -252,10 +291,18 @@ class CallPlanner(PlanWriter):
             at.WRITTEN: number in self.written,
             at.BACKEND: self.pin(wrapped.backend),
         }
+
+    def owned_by(self, value: Any, fields: dict[int, int]) -> int:
+        """The kind of node for an array of ka's or NumPy's, whose fields this completes."""
+        fields[at.DTYPE] = self.pin(value.dtype)
+        if self.header[at.ENTRY_ADDRESS] and not self.backend.device.is_host:
+            fields[at.MAY_SHARE] = self.pin(default_queue(self.backend).may_skip)
+        return at.DEVICE if type(value) is Array else at.NUMPY
+
+    def array(self, value: Any, number: int, unit_stride: int) -> int:
+        wrapped, fields = self.arrays[number], self.layout(number, unit_stride)
         if type(value) in (Array, np.ndarray) and value.dtype == wrapped.dtype:
-            kind, fields[at.DTYPE] = at.DEVICE if type(value) is Array else at.NUMPY, self.pin(value.dtype)
-            if self.header[at.ENTRY_ADDRESS] and not is_host:
-                fields[at.MAY_SHARE] = self.pin(default_queue(self.backend).may_skip)
+            kind = self.owned_by(value, fields)
         elif describe := tensor_describer(value, wrapped.dtype):
             kind, fields[at.DESCRIBE] = at.TENSOR, self.pin(describe)
             fields[at.DESCRIPTION] = self.tensors[number] = self.new_place()
@@ -269,12 +316,15 @@ class CallPlanner(PlanWriter):
 
     def add_arrays(self, arrays: Sequence[Array]) -> range:
         """Numbers for arrays that are checked and handed over beside the launch's own. Their words follow its block."""
-        for array in arrays:
-            word = len(self.template) - 1
-            self.array_words.append(word)
-            self.template += [0] * (block.stride_word(word, array.ndim, array.ndim) - word)
+        self.array_words += [self.spare_words(array.ndim) for array in arrays]
         self.arrays += arrays
         return range(len(self.arrays) - len(arrays), len(self.arrays))
+
+    def spare_words(self, ndim: int) -> int:
+        """Room after the block for an array's address and layout."""
+        word = len(self.template) - 1
+        self.template += [0] * (block.stride_word(word, ndim, ndim) - word)
+        return word
 
     def element_size(self, number: int) -> int:
         return self.element_sizes[number] if self.element_sizes else 1
@@ -335,6 +385,8 @@ class CallPlanner(PlanWriter):
         sets = {} if exactly else {n: members for members in self.launch.overload.kernel.overlaps for n in members}
         interleaved = set()
         for a, b in sorted({(min(w, n), max(w, n)) for w in concerned for n in range(len(arrays)) if n != w}):
+            if self.siblings.get(a, -1) == self.siblings.get(b) and {a, b} & {*self.written} and arrays[a].size:
+                continue  # their dtype says how they lie, as records that are written never overlap
             if max(bounds[a][0], bounds[b][0]) >= min(bounds[a][1], bounds[b][1]):
                 self.lists[at.DISJOINT] += [a, b]
             else:
@@ -365,6 +417,10 @@ def _part(base: Any, which: int, value: Any) -> Any:
     if isinstance(number, complex):
         return (number.real, number.imag)[which]
     return float.__float__(number) if base is float else int.__int__(number) if base is int else number
+
+
+def _field_of(field: Field, value: Any) -> Array:
+    return view_of_field(cast(Array, as_argument(value)), field)
 
 
 def _anything(value: Any) -> bool:

@@ -28,6 +28,7 @@ def plan_records(loaded: LoadedKernel, rank: int, ndims: Sequence[int], scalars:
         fields = {at.UNIT_STRIDE: at.EITHER, at.MAY_SHARE: never}
         arrays = [
             {at.NDIM: ndim, at.STRIDE_SHIFT: size.bit_length() - 1, at.DESTINATION: word, at.NUMBER: n}
+            | {at.ALIGNMENT: size - 1}
             for n, (ndim, size, word) in enumerate(zip(ndims, loaded.compiled.block.element_sizes, addresses))
         ]
         writer.lists[at.ARGUMENTS] = [

@@ -39,8 +39,10 @@ NUMPY_ALIGNED, NUMPY_WRITABLE = 0x100, 0x400
     CELL,  # a node for its contents
     IN_CLASS,  # a name; what the class has under it, or 0 if nothing
     DIRECT_IF,  # a node. If that fails, the call still fits, but must be handed over
-) = range(15)
+    RECORDS,  # a node for the whole array; a count, then for each field: its node, its offset, and its own axes' layout
+) = range(16)
 EITHER = -1
+MAX_FIELD_AXES = 16
 
 # Of an array's node.
 (
@@ -54,9 +56,10 @@ EITHER = -1
     DTYPE,  # or 0 for an array of a launch record, which needs no checks
     BACKEND,
     MAY_SHARE,  # a predicate for an allocation that another library can reach, or 0 on the host
+    ALIGNMENT,  # the bits that must be clear in its address and strides
     DESCRIBE,  # the function from a tensor to its description, which is kept among the objects
     DESCRIPTION,  # that place
-) = range(2, 14)
+) = range(2, 15)
 
 # A plan. A list is a count, then that many rows.
 (

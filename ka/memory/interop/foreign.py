@@ -12,7 +12,7 @@ from ka.abi.contract import Allocation
 from ka.containers import contents
 from ka.errors import LaunchError
 from ka.memory import geometry
-from ka.memory.arrays import DTYPES, SUPPORTED, Array, HostArray
+from ka.memory.arrays import DTYPES, SUPPORTED, Array, HostArray, can_hold, is_native
 from ka.memory.backends import Backend, backend
 from ka.memory.interop.tensors import is_dense_cuda_tensor, without_autograd
 from ka.wrappers import without_origin
@@ -49,11 +49,16 @@ _address = (
 )
 
 
-def borrow(array: HostArray) -> Borrowed:
+def borrow(array: HostArray, may_hold_objects: bool = False) -> Borrowed:
+    """Records that hold objects serve only for views of their other fields."""
     dtype, flags, shape, strides = array.dtype, array.flags, array.shape, array.strides
     native = DTYPES.get(dtype)
-    if native is None:
-        remedy = "Pass its fields one by one." if dtype.names else "Convert it with astype."
+    if native is not None:
+        is_regular = flags.aligned and dtype.isnative
+    elif can_hold(dtype) or (may_hold_objects and dtype.names):
+        native, is_regular = dtype, is_native(dtype)  # each launch sees to the alignment of its fields
+    else:
+        remedy = "Pass the fields that are numbers." if dtype.names else "Convert it with astype."
         raise LaunchError(f"an array of dtype {dtype} is not supported; kernels take {SUPPORTED}. {remedy}")
     address = _address(array)
     if flags.forc:
@@ -61,10 +66,27 @@ def borrow(array: HostArray) -> Borrowed:
     else:
         low, high = geometry.span(address, shape, strides, dtype.itemsize)
         allocation = Allocation(low, high - low, array, True)
-    cls = Borrowed if flags.aligned and dtype.isnative else Irregular
+    cls = Borrowed if is_regular else Irregular
     return cls._at(
         backend("cpu"), allocation, address, shape, strides, native if dtype.isnative else dtype, flags.writeable
     )
+
+
+def is_record(value: Any) -> bool:
+    """One element of an array of records. It is a view of that array, so ka takes it for a 0-d one."""
+    return isinstance(value, np.void) and bool(value.dtype.names)
+
+
+def as_argument(value: Any) -> Array | None:
+    """As `as_array`, for a kernel, which leaves any objects in records alone."""
+    if isinstance(value, np.ndarray | np.void) and value.dtype.names:
+        return borrow(np.asarray(contents(value) if isinstance(value, np.ndarray) else value), True)
+    return as_array(value)
+
+
+def as_records_like(model: Any, values: HostArray) -> Any:
+    """As one record or a recarray, if `model` is."""
+    return values[()] if is_record(model) else values.view(np.recarray) if isinstance(model, np.recarray) else values
 
 
 def as_array(value: Any) -> Array | None:
@@ -74,7 +96,7 @@ def as_array(value: Any) -> Array | None:
     if isinstance(value, Array):
         return value
     if isinstance(value, np.generic | type):
-        return None
+        return borrow(np.asarray(value)) if is_record(value) else None
     value = contents(value)
     if isinstance(value, Array):
         return value

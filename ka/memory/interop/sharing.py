@@ -114,6 +114,8 @@ def _touch(array: Array) -> None:
 
 
 def _expose(array: Array) -> None:
+    if not array._dtype.names and geometry.is_unaligned(array._address, array._shape, array._strides, array._dtype):
+        raise BufferError("this field of packed records is not aligned, as a device needs. Share its .copy().")
     refuse_in_capture(array._backend, "giving an array to another library", "Do that before or after the capture.")
     array._allocation.shared = True
     recording.expose(array)
@@ -143,6 +145,7 @@ def to_cuda_interface(array: Array) -> dict[str, Any]:
         "shape": array._shape,
         "strides": None if array._is_contiguous() else array._strides,
         "typestr": array._dtype.str,
+        **({"descr": array._dtype.descr} if array._dtype.names else {}),
         "data": (array._address if array.size else 0, not array._writable),
         "stream": LEGACY_STREAM,
     }

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from ka.memory.arrays import DTYPES, Array
+from ka.memory.arrays import Array, can_hold
 from ka.program.jit import holders
 from ka.program.jit.constants import constant_key
 from ka.program.jit.holders import ATTRIBUTE, ITEM, OWN_DICT, Key, Members, Variable, class_of
@@ -34,7 +34,7 @@ def is_number(value: Any) -> bool:
 
 
 def is_array(value: Any) -> bool:
-    return issubclass(type(value), Array | NumPyStandIn) or (type(value) is np.ndarray and value.dtype in DTYPES)
+    return issubclass(type(value), Array | NumPyStandIn) or (type(value) is np.ndarray and can_hold(value.dtype))
 
 
 def is_same(old: Any, new: Any) -> bool:
@@ -84,7 +84,7 @@ class EffectTracker:
         made: dict[ValueNode, Any] = {node: trace.add(node.value) for node in self.snapshot.number_nodes}
         for node in self.snapshot.array_nodes:
             if node.kind is NodeKind.ARRAY and node.array is not None and not issubclass(type(node.value), Array):
-                made[node] = stand_in(node.value) if isinstance(node.value, np.ndarray) else tensor_stand_in(node.array)
+                made[node] = stand_in(node.value) if isinstance(node.value, np.ndarray | np.void) else tensor_stand_in(node.array)
         for node in reversed(self.snapshot.nodes):
             if node.kind is NodeKind.HOLDER and holders.is_immutable(node.value):
                 members = [member for key, member in node.members.items() if key[0] != LINK]

@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 from ka import trees
 from ka.custom_rules import detour_of
 from ka.errors import LaunchError
+from ka.fields import alignment
 from ka.memory.arrays import Array
 from ka.memory.interop.foreign import as_array
 from ka.memory.views import address_of, is_writable, layout_of
@@ -114,6 +115,8 @@ class _MatcherWriter:
         elif cls is Array:
             self._require(f"{constant(layout_of)}({name}) == {constant(layout_of(value))}")
             self._require(f"{'not ' * (not is_writable(value))}{constant(is_writable)}({name})")
+            unit = alignment(value.dtype)
+            self._require(f"{constant(address_of)}({name}) % {unit} == {address_of(value) % unit}")
         elif node.array is not None:
             self._source.add(f"a{node.position} = {constant(as_array)}({name})")
             self._require(f"{constant(array_key)}(a{node.position}) == {constant(array_key(node.array))}")

@@ -20,9 +20,10 @@ import numpy as np
 from ka import trees
 from ka.errors import LaunchError
 from ka.launch.dispatch import Kernel
+from ka.fields import alignment
 from ka.memory.arrays import Array
 from ka.memory.interop.foreign import as_array
-from ka.memory.views import is_writable, layout_of
+from ka.memory.views import address_of, is_writable, layout_of
 from ka.program import inputs
 from ka.program.jit import holders
 from ka.program.jit.constants import constant_key, contents_key, has_contents
@@ -312,7 +313,7 @@ def _is_all_users(cls: type) -> bool:
 
 
 def array_key(array: Array) -> Hashable:
-    return holders.class_of(array), layout_of(array), is_writable(array)
+    return holders.class_of(array), layout_of(array), is_writable(array), address_of(array) % alignment(array.dtype)
 
 
 def _signature(node: ValueNode) -> Hashable:

@@ -10,11 +10,13 @@ from ka.program.passes.destinations import write_to_destinations
 from ka.program.passes.forwarding import forward_contents
 from ka.program.passes.gathering import gather_adds
 from ka.program.passes.wrapping import unwrap_indices
-from ka.program.record import Record
+from ka.program.record import Record, has_unaligned
 
 
 def optimise(record: Record) -> Record:
     """A record with the same inputs, outputs, faults and printing. The given one is left as it is."""
+    if has_unaligned(record):
+        return record
     with collector.paused():
         result = fuse(simplify_record(record))
     forget_effects([*record.entries, *result.entries])

@@ -14,4 +14,5 @@ from ka.compiler.frontend.library import (  # noqa: F401
     real_functions,
     sequence_functions,
     strings,
+    structured_functions,
 )  # fmt: skip
