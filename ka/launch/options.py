@@ -10,7 +10,7 @@ from ka.errors import LaunchError
 from ka.memory import backends
 from ka.memory.arrays import Array
 from ka.memory.backends import Backend
-from ka.memory.interop.foreign import Borrowed
+from ka.memory.interop.foreign import Borrowed, SingleRecord
 from ka.memory.views import backend_of, current_queue, queue_behind, reaches
 from ndrange import NDRange, as_ranges, as_workgroup
 
@@ -63,13 +63,14 @@ def place(
 
 
 def _where(arrays: Sequence[Array], array_names: Callable[[], Sequence[str]]) -> Backend:
-    chosen = arrays[0].backend
+    first = next((n for n, array in enumerate(arrays) if type(array) is not SingleRecord), 0)
+    chosen = arrays[first].backend
     for position, array in enumerate(arrays):
-        if array.backend is not chosen:
+        if array.backend is not chosen and type(array) is not SingleRecord:
             if not reaches(chosen, array):
                 names = array_names()
                 raise LaunchError(
-                    f"argument {names[0]} is on {arrays[0].backend.name}, but {names[position]} is on "
+                    f"argument {names[first]} is on {arrays[first].backend.name}, but {names[position]} is on "
                     f"{array.backend.name}. Move them to one backend with ka.adapt, or pass backend=... to have "
                     "NumPy arrays copied for the launch."
                 )

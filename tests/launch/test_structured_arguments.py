@@ -86,7 +86,7 @@ def tally(bins, values):
 
 def test_atomics_on_fields_that_are_not_aligned(ka_backend):
     values, bins = np.arange(300, dtype=np.float32), ka_backend.zeros(3, PAIR)
-    tally(bins, values, ndrange=300)
+    tally(bins, values, ndrange=300, backend=ka_backend)
     assert bins.tolist() == [(max(i % 200 for i in range(k, 300, 3)), values[k::3].sum(), 200) for k in range(3)]
 
 
@@ -175,6 +175,27 @@ def test_an_index_out_of_range_names_the_array(ka_backend):
     with pytest.raises(ka.KernelIndexError, match=r"p\[2\]|index 2 .* p\b"):
         beyond(records(ALIGNED, 2), ndrange=2, backend=ka_backend)
         ka_backend.synchronize()
+
+
+def test_one_record_follows_the_arrays(ka_backend):
+    x = ka_backend.zeros(2)
+    ka.kernel(lambda x, one: x.fill(one.c))(x, np.array([(1, 2, 3)], PAIR)[0], ndrange=1)
+    assert x.tolist() == [3, 3]
+
+
+@pytest.mark.parametrize(
+    "test",
+    [
+        lambda backend: test_every_access(backend, PACKED),
+        test_atomics_on_fields_that_are_not_aligned,
+        test_fields_are_different_cells,
+        test_local_and_private_records,
+        test_single_records_tables_origins_and_other_fields,
+        test_an_index_out_of_range_names_the_array,
+    ],
+)
+def test_on_the_debug_backend(test):
+    test(ka.backend("debug"))
 
 
 def _copies_text(p):

@@ -34,6 +34,12 @@ class Irregular(Borrowed):
     _is_irregular = True
 
 
+class SingleRecord(Borrowed):
+    """An `np.void`. Like a number, it goes to whichever device the launch's arrays are on."""
+
+    __slots__ = ()
+
+
 def _address_from_field(array: HostArray) -> int:
     return ctypes.c_size_t.from_address(id(array) + _DATA_FIELD).value
 
@@ -77,10 +83,18 @@ def is_record(value: Any) -> bool:
     return isinstance(value, np.void) and bool(value.dtype.names)
 
 
+def _borrow_record(value: Any, may_hold_objects: bool = False) -> Borrowed:
+    view = borrow(np.asarray(value), may_hold_objects)
+    view.__class__ = SingleRecord if type(view) is Borrowed else type(view)
+    return view
+
+
 def as_argument(value: Any) -> Array | None:
     """As `as_array`, for a kernel, which leaves any objects in records alone."""
-    if isinstance(value, np.ndarray | np.void) and value.dtype.names:
-        return borrow(np.asarray(contents(value) if isinstance(value, np.ndarray) else value), True)
+    if is_record(value):
+        return _borrow_record(value, True)
+    if isinstance(value, np.ndarray) and value.dtype.names:
+        return borrow(np.asarray(contents(value)), True)
     return as_array(value)
 
 
@@ -96,7 +110,7 @@ def as_array(value: Any) -> Array | None:
     if isinstance(value, Array):
         return value
     if isinstance(value, np.generic | type):
-        return borrow(np.asarray(value)) if is_record(value) else None
+        return _borrow_record(value) if is_record(value) else None
     value = contents(value)
     if isinstance(value, Array):
         return value
