@@ -89,29 +89,40 @@ def barrier() -> None:
     _ask("barrier")
 
 
-def group_sum(x: Any) -> Any:
-    """The sum of `x` over the workgroup's active items."""
-    return _ask("group_sum", x)
+def group_sum(x: Any, width: int | None = None) -> Any:
+    """The sum of `x` over the active items of the workgroup, or of this item's run of `width` items."""
+    return _ask("group_sum", x, width)
 
 
-def group_min(x: Any) -> Any:
-    """The least of `x` over the workgroup's active items."""
-    return _ask("group_min", x)
+def group_min(x: Any, width: int | None = None) -> Any:
+    """The least of `x` over the active items of the workgroup, or of this item's run of `width` items."""
+    return _ask("group_min", x, width)
 
 
-def group_max(x: Any) -> Any:
-    """The greatest of `x` over the workgroup's active items."""
-    return _ask("group_max", x)
+def group_max(x: Any, width: int | None = None) -> Any:
+    """The greatest of `x` over the active items of the workgroup, or of this item's run of `width` items."""
+    return _ask("group_max", x, width)
 
 
-def group_scan(x: Any) -> Any:
-    """The sum of `x` over the active items up to and including this one, in `local_linear_id` order."""
-    return _ask("group_scan", x)
+def group_reduce(op: Callable[[Any, Any], Any], x: Any, width: int | None = None) -> Any:
+    """The `x` of the active items of the workgroup or the run, combined in order by the associative `op`."""
+    return _ask("group_reduce", op, x, width)
 
 
-def group_broadcast(x: Any, item: Any) -> Any:
-    """The `x` of the item whose `local_linear_id` is `item`."""
-    return _ask("group_broadcast", x, item)
+def group_scan(x: Any, op: Callable[[Any, Any], Any] | None = None, width: int | None = None) -> Any:
+    """The sum of `x`, or its combination by `op`, over the active items up to and including this one.
+
+    The order is that of `local_linear_id`. With a `width`, each run of that many items starts afresh.
+    """
+    return _ask("group_scan", x, op, width)
+
+
+def group_broadcast(x: Any, lane: Any = None, width: int | None = None, *, item: Any = None) -> Any:
+    """The `x` of the item at position `lane` of the workgroup, or of this item's run of `width` items.
+
+    `item` is another name for `lane`.
+    """
+    return _ask("group_broadcast", x, item if lane is None else lane, width)
 
 
 def atomic_add(a: Any, index: Any, v: Any) -> Any:

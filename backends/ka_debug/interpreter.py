@@ -142,6 +142,11 @@ class _Interpretation:
             return shared_ops.reduced(op.attr, values)
         if op.name == "group_scan":
             return shared_ops.scanned(values)
+        ranks = [item.rank for item in items]
+        if op.name in ("run_reduce", "run_scan"):
+            return shared_ops.over_runs(op.attr, op.name == "run_scan", ranks, values, waits[0].args[1])
+        if op.name == "run_previous":
+            return [np.int32(max((other for other in ranks if other < rank), default=-1)) for rank in ranks]
         offered = {item.rank: value for item, value in zip(items, values)}
         for item, wait in zip(items, waits):
             if not 0 <= wait.args[1] < np.prod(self.grid.workgroup):

@@ -19,8 +19,8 @@ from ka.errors import CompileError, Error, KernelAssertionError, KernelIndexErro
 from ka.fields import Field
 from ka.location import Location
 from ka.signature import Options
-from ka_debug import shared_ops
-from ka_debug.arithmetic import WEAK, Fault, convert, promote, strong
+from ka_debug.arithmetic import Fault, convert
+from ka_debug.group_calls import GroupCalls, answers
 from ka_debug.hooks import Hooks
 from ka_debug.items import Grid, Item
 from ka_debug.races import Races, granule_of
@@ -86,22 +86,12 @@ class PythonLaunch:
     def _meet(self, members: list[RunningItem], requests: list[_GroupRequest]) -> Sequence[Any]:
         name, stack, _ = requests[0]
         for member, request in zip(members, requests):
-            if request.stack != stack:
+            if (request.name, request.stack) != (name, stack):
                 raise self._divergence(members[0], requests[0], member, request)
         if name == "barrier":
             self.phase += 1
             return [None] * len(members)
-        values = promote([request.args[0] for request in requests])
-        if name == "group_broadcast":
-            offered = {member.item.rank: value for member, value in zip(members, values)}
-            return [offered.get(request.args[1]) for request in requests]
-        is_weak = type(values[0]) in WEAK
-        values = [strong(value) for value in values]
-        if name in ("group_sum", "group_scan") and values[0].dtype.kind == "b":
-            values = [np.int64(value) for value in values]
-        kind = name.removeprefix("group_").replace("sum", "add")
-        results = shared_ops.scanned(values) if kind == "scan" else shared_ops.reduced(kind, values)
-        return [result.item() for result in results] if is_weak else results
+        return answers(name, [member.item.rank for member in members], [request.args for request in requests])
 
     def _divergence(self, first: RunningItem, here: _GroupRequest, second: RunningItem, there: _GroupRequest) -> Error:
         """The compiler refuses these beforehand. This keeps the reference right should it ever miss one."""
@@ -180,11 +170,7 @@ def _atomic(kind: str) -> Callable[..., Any]:
     return lambda self, array, index, *operands: array.atomic(kind, index, *map(number, operands))
 
 
-def _collective(name: str) -> Callable[..., Any]:
-    return lambda self, *args: self._wait(name, *args)
-
-
-class RunningItem:
+class RunningItem(GroupCalls):
     """One work-item. It has a method for each function of `ka.language`."""
 
     def __init__(self, launch: PythonLaunch, item: Item) -> None:
@@ -239,18 +225,11 @@ class RunningItem:
     atomic_and, atomic_or, atomic_xor = map(_atomic, ("and", "or", "xor"))
     atomic_exchange, atomic_cas = map(_atomic, ("exchange", "cas"))
 
-    barrier, group_scan = map(_collective, ("barrier", "group_scan"))
-    group_sum, group_min, group_max = map(_collective, ("group_sum", "group_min", "group_max"))
+    def barrier(self) -> None:
+        self._wait("barrier")
 
-    def group_broadcast(self, x: Any, item: Any) -> Any:
-        if isinstance(x, tuple):
-            return tuple.__new__(type(x), [self.group_broadcast(member, item) for member in x])
-        answer = self._wait("group_broadcast", x, int(item))
-        if answer is None:
-            raise Fault(
-                KernelIndexError, f"ka.group_broadcast from item {item}, which is inactive or outside the group"
-            )
-        return answer
+    def _callee(self, function: Any) -> Any:
+        return self.launch.hooks.callee(function)
 
     def _wait(self, name: str, *args: Any) -> Any:
         answer = self.launch.scheduler.wait(_GroupRequest(name, self.launch.stack(), tuple(map(number, args))))

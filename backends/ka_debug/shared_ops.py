@@ -35,3 +35,15 @@ def reduced(kind: str, values: Sequence[Any]) -> list[Any]:
 
 def scanned(values: Sequence[Any]) -> list[Any]:
     return list(itertools.accumulate(values, np.add))
+
+
+def over_runs(kind: str, is_scan: bool, ranks: Sequence[int], values: Sequence[Any], width: int) -> list[Any]:
+    """A reduction or a scan of each run of `width` items, half by half. Only the items at `ranks` are active."""
+    held = {rank: np.float32(value) if value.dtype == np.float16 else value for rank, value in zip(ranks, values)}
+    for level in range(min(int(width), 2 * max(ranks) + 1).bit_length() - 1):
+        totals = {rank >> level: held[rank] for rank in sorted(held)}
+        for rank, value in held.items():
+            other = rank >> level ^ 1
+            if other in totals and not (is_scan and other & 1):
+                held[rank] = _COMBINE[kind](totals[other], value)
+    return [value.dtype.type(held[rank]) for rank, value in zip(ranks, values)]

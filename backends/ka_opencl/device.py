@@ -127,6 +127,9 @@ class OpenCLDevice(Device):
             options = ["-cl-std=CL1.2", "-w"]
             if self.handle.platform.name == "Oclgrind":  # it cannot run all that its own optimiser makes
                 options.append("-cl-opt-disable")
+            elif variant.has_runs and is_pocl(self.handle):
+                # It would pack the steps' tests of the local id into a vector of bits, and misread that after a barrier.
+                options.append("-cl-opt-disable")
             if program.fastmath:
                 options.append("-cl-mad-enable")
             elif self.handle.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
     from ka.ir.nodes import Value
@@ -24,6 +24,15 @@ LEAST = "least"  # a `group_reduce` of int64s that works for any number of items
 # The GPU backends'.
 COLLIDING_ADD = "colliding_add"  # an atomic add with no use, whose address neighbouring items probably share
 ROLLED = "rolled"  # on a `for` that is not to be unrolled
+
+WARP = 32  # the longest run of items within which a GPU may move values without memory
+
+
+class Within(NamedTuple):
+    """On a `group_broadcast`, at any stage: each item's source is in its own run. A backend may ignore this."""
+
+    width: int  # a power of two, of which the runs start at multiples
+    is_checked: bool  # the source is known to be an active item
 
 
 def unwidened(value: Value) -> Value:

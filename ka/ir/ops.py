@@ -34,7 +34,7 @@ OpName: TypeAlias = Literal[
     "cast", "bitcast", "select", "bounds", "position", "local_id", "group_id", "in_range", "assume_uniform",
     "stop_gradient", "custom", "load", "store", "atomic", "fence", "barrier", "group_reduce", "group_scan",
     "group_broadcast", "check", "report", "print", "retire", "if", "for", "loop", "items", "versions", "fold", "scan",
-    "aligned", "load_vector", "repeats", "is_leader",
+    "aligned", "load_vector", "repeats", "is_leader", "run_reduce", "run_scan", "run_previous",
 ]  # fmt: skip
 Stage: TypeAlias = Literal["traced", "prepared", "lowered", "cpu", "gpu"]
 Effect: TypeAlias = Literal[
@@ -122,7 +122,13 @@ OPS: dict[str, Declaration] = {
     "group_reduce": Declaration("T -> T", ("collective",), (*_REDUCTIONS, hints.LEAST)),
     "group_scan": Declaration("T -> T", ("collective",)),  # the inclusive sum in local linear order
     # The value of the item at that position, which may differ between items.
-    "group_broadcast": Declaration("T i64 -> T", ("collective",)),
+    "group_broadcast": Declaration("T i64 -> T", ("collective",), (None, hints.Within)),
+    # (x, width): as the two ops above that, for each run of `width` items. That is a constant power of two.
+    "run_reduce": Declaration("T i64 -> T", ("collective",), ("add", "min", "max"), stages=("traced", "prepared")),
+    "run_scan": Declaration("T i64 -> T", ("collective",), ("add", "max"), stages=("traced", "prepared")),
+    # (width): the position of the nearest earlier active item of the run, or a number below the run's first.
+    # `attr` names the user's call.
+    "run_previous": Declaration("i64 -> T", ("collective",), (str,), stages=("traced",)),
     # (ok, *payload): unless `ok`, report the fault that `attr` describes and stop the item.
     "check": Declaration("bool ... ->", ("reports", "stops"), _SITE),
     # Report that fault and go on. Only `retire_on_fault` makes these.

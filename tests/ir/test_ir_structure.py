@@ -107,7 +107,9 @@ def test_the_type_of_op_names_lists_the_declared_ops():
 
 def test_effects():
     assert ops.EFFECTS == {"store", "atomic", "scan", "fence", "barrier", "check", "report", "print", "retire"}
-    assert ops.COLLECTIVES == {"barrier", "group_reduce", "group_scan", "group_broadcast"}
+    assert ops.COLLECTIVES == {
+        "barrier", "group_reduce", "group_scan", "group_broadcast", "run_reduce", "run_scan", "run_previous",
+    }  # fmt: skip
     assert (ops.LOOPS, ops.MARKERS) == ({"for", "loop"}, {"stop_gradient", "custom"})
     assert ops.IDS == {"position", "local_id", "group_id", "in_range"}
     assert ops.PURE - ops.IDS - ops.MARKERS == {*ops.ELEMENTWISE, "cast", "bitcast", "select", "bounds"}

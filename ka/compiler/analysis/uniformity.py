@@ -15,7 +15,7 @@ class Level(IntEnum):
 
 
 _FIXED = {
-    **dict.fromkeys(("local_id", "atomic", "group_scan"), Level.ITEM),
+    **dict.fromkeys(("local_id", "atomic", "group_scan", "run_reduce", "run_scan", "run_previous"), Level.ITEM),
     **dict.fromkeys(("group_id", "group_reduce", "assume_uniform"), Level.GROUP),
 }
 

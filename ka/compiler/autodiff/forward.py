@@ -81,7 +81,7 @@ class _Forward(Rewriter):
         if op.name in GROUP_OPS:
             tangents, attr = self.tangents_of(op.args[0]), op.attr
             if attr in ("min", "max"):
-                share = winner_share(self, args[0], result)
+                share = winner_share(self, args[0], result, *args[1:])
                 tangents, attr = [chain(self, tangent, share) for tangent in tangents], "add"
             return [self.emit(op.name, (tangent, *args[1:]), (result.type,), attr=attr)[0] for tangent in tangents]
         terms = [

@@ -9,6 +9,7 @@ from ka.compiler.analysis.uniformity import Level
 from ka.compiler.autodiff.interface import FEW
 from ka.compiler.autodiff.replay import Replayer
 from ka.compiler.autodiff.slopes import chain, winner_share
+from ka.compiler.passes.expand_runs import run_width, shuffled
 from ka.ir import Memory, Op, Scope, Type, Value, const
 
 
@@ -27,6 +28,15 @@ def group_adjoint(
         opposite = builder.op("sub", items - 1, me)
         mirrored = collective("group_scan", collective("group_broadcast", seed, opposite))
         return collective("group_broadcast", mirrored, opposite)
+    if op.name == "run_scan":
+        width = run_width(op)
+        last = builder.op("min", builder.op("or", me, width - 1), items - 1)
+        opposite = builder.op("sub", last, builder.op("and", me, width - 1))
+        mirrored = collective("run_scan", shuffled(builder, seed, opposite, width), const(width), attr="add")
+        return shuffled(builder, mirrored, opposite, width)
+    if op.name == "run_reduce":
+        total = collective("run_reduce", seed, const(run_width(op)), attr="add")
+        return total if op.attr == "add" else chain(builder, total, winner_share(builder, args[0], result, args[1]))
     if op.name == "group_broadcast" and builder.uniformity[op.args[1]] is Level.ITEM:
         share = builder.cast(seed, sum_type) if items > FEW else seed
         inbox = Memory.scratch("the adjoint of a broadcast", Scope.LOCAL, share.type, (items,), location=op.location)

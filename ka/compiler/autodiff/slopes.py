@@ -129,10 +129,10 @@ def linearize(builder: Builder, op: Op, args: Sequence[Value], result: Value) ->
     return [(operand, times(*as_values(slope))) for operand, slope in zip(op.args, slopes) if slope is not None]
 
 
-def winner_share(builder: Builder, x: Value, extreme: Value) -> Value:
-    """The slope of a group's minimum or maximum in this item's `x`: tied winners share evenly."""
+def winner_share(builder: Builder, x: Value, extreme: Value, *width: Value) -> Value:
+    """The slope of a group's or a run's minimum or maximum in this item's `x`: tied winners share evenly."""
     wins = builder.select(builder.op("eq", x, extreme), const(1, x.type), const(0, x.type))
-    (winners,) = builder.emit("group_reduce", (wins,), (x.type,), attr="add")
+    (winners,) = builder.emit("run_reduce" if width else "group_reduce", (wins, *width), (x.type,), attr="add")
     return builder.op("div", wins, builder.op("max", winners, 1))
 
 

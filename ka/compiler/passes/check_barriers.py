@@ -29,6 +29,7 @@ def _check(block: Block, levels: Uniformity, varying: Op | None) -> None:
 
 def _refusal(collective: Op, control: Op) -> CompileError:
     name = {"add": "group_sum", "min": "group_min", "max": "group_max"}.get(collective.attr, collective.name)
+    name = {"run_scan": "group_scan", "run_previous": collective.attr}.get(collective.name, name)
     subject = {"if": "the condition", "for": "the trip count of the loop", "loop": "the end of the loop"}[control.name]
     if place := control.location:
         elsewhere = collective.location is None or collective.location.file != place.file

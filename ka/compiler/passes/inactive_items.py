@@ -13,6 +13,7 @@ from functools import partial
 from ka.compiler.analysis.slices import Slice
 from ka.compiler.analysis.uniformity import Level, Uniformity
 from ka.compiler.passes.algebra import TRUE
+from ka.compiler.passes.expand_runs import run_width, shuffled
 from ka.compiler.passes.stopping import Stopper
 from ka.ir import BOOL, I32, Block, Const, Kernel, Op, Value, const
 from ka.ir.folding import neutral
@@ -46,6 +47,7 @@ class _Predicator(Stopper):
         super().__init__(source, lambda op: op.name == stop)
         self._on_fault = stop == "check"
         self._shared = _Shared(source)
+        self._find_neighbours = {op for op in self._shared.ops if any(o.name == "run_previous" for o in op.walk())}
         self.kernel.skips_padding = False
         has_padding = source.skips_padding and not source.whole_groups
         self._at_start = self.pure("in_range", (), BOOL) if has_padding else TRUE  # true for some item of every group
@@ -82,7 +84,9 @@ class _Predicator(Stopper):
         return [alive, *self.all_new(block.yields)]
 
     def _shared_op(self, op: Op, alive: Value, args: list[Value]) -> Sequence[Value]:
-        if alive is TRUE and op not in self.stops:
+        if op.name == "run_previous":
+            return [alive, self._previous(alive, run_width(op))]
+        if alive is TRUE and op not in self.stops and op not in self._find_neighbours:
             return [alive, *self.copy(op, args)]
         if not op.blocks:
             return [alive, *self._simple(op, alive, args)]
@@ -97,26 +101,34 @@ class _Predicator(Stopper):
         if op.name == "load":
             inside = self.bounds(args, op.array.shape)
             return self.if_(inside, lambda: self.copy(op, args), lambda: [const(0, op.array.type)])
-        if op.name in ("group_reduce", "group_scan"):
-            return [self._among_live(op.name, op.attr, alive, args[0])]
+        if op.name in ("group_reduce", "group_scan", "run_reduce", "run_scan"):
+            return [self._among_live(op.name, op.attr, alive, *args)]
         if op.name == "group_broadcast":
             return self._broadcast(op, alive, *args)
         if op.name == "assume_uniform" and not self._shared.needs(op):
             return [self._among_live("group_reduce", "or" if args[0].type is BOOL else "max", alive, args[0])]
         return self.copy(op, args)
 
-    def _among_live(self, name: str, kind: str | None, alive: Value, value: Value) -> Value:
-        return self.emit(
-            name, [self.select(alive, value, neutral(kind or "add", value.type))], [value.type], attr=kind
-        )[0]
+    def _among_live(self, name: str, kind: str | None, alive: Value, value: Value, *width: Value) -> Value:
+        offered = self.select(alive, value, neutral(kind or "add", value.type))
+        return self.emit(name, [offered, *width], [value.type], attr=kind)[0]
+
+    def _previous(self, alive: Value, width: int) -> Value:
+        me = self.linear_id("local_id")
+        before = self.op("sub", me, 1)
+        if alive is TRUE or (alive is self._at_start and len(self.kernel.axes) == 1):  # no gaps among the active
+            return self.cast(before, I32)
+        latest = self._among_live("run_scan", "max", alive, self.cast(me, I32), const(width))
+        is_first = self.op("eq", self.op("and", me, width - 1), 0)
+        return self.select(is_first, const(-1, I32), shuffled(self, latest, self.select(is_first, me, before), width))
 
     def _anyone(self, alive: Value) -> Value:
         return self.emit("group_reduce", [alive], [BOOL], attr="or")[0]
 
     def _broadcast(self, op: Op, alive: Value, value: Value, item: Value) -> Sequence[Value]:
         item = self.select(self.bounds([item], [group_items(self.kernel)]), item, const(0))
-        if not self._on_fault:
-            (active,) = self.emit("group_broadcast", [self.cast(alive, I32), item], [I32])
+        if not self._on_fault and needs_check(op):
+            (active,) = self.emit("group_broadcast", [self.cast(alive, I32), item], [I32], attr=op.attr)
             problem = "which has returned or is past the end of the range. Broadcast from an active item"
             site = broadcast_fault(op, problem)
             self.when(alive, lambda: self.emit("check", [self.op("ne", active, 0), item], attr=site))
@@ -126,7 +138,7 @@ class _Predicator(Stopper):
         """A group with no live item must leave: it may be reading values that no live item would have seen."""
         (body,) = op.blocks
         stops = op in self.stops
-        all_may_stop = stops or alive is not self._at_start
+        all_may_stop = stops or alive not in (TRUE, self._at_start)
 
         def counted(counter: Value, living: Value, *carried: Value) -> list[Value]:
             return self._shared_block(body, living if stops else alive, counter, *carried)
@@ -174,6 +186,10 @@ class _Predicator(Stopper):
 def group_items(kernel: Kernel) -> Const:
     assert kernel.workgroup is not None
     return const(math.prod(kernel.workgroup))
+
+
+def needs_check(broadcast: Op) -> bool:
+    return not (broadcast.attr and broadcast.attr.is_checked)
 
 
 def broadcast_fault(op: Op, problem: str) -> TextSite:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from ka.compiler.analysis.uniformity import Level, Uniformity
 from ka.compiler.passes.algebra import TRUE
 from ka.compiler.passes.check_barriers import check_barriers
-from ka.compiler.passes.inactive_items import broadcast_fault, group_items, predicate_inactive_items
+from ka.compiler.passes.inactive_items import broadcast_fault, group_items, needs_check, predicate_inactive_items
 from ka.compiler.passes.stopping import Stopper
 from ka.ir import Block, Kernel, Op, Rewriter, Value
 from ka.ir.ops import COLLECTIVES
@@ -55,7 +55,7 @@ class _GroupQueries(Rewriter):
     def rewrite(self, op: Op, args: list[Value]) -> Sequence[Value]:
         if op.name == "in_range" and self.source.skips_padding:
             return [TRUE]
-        if op.name == "group_broadcast":
+        if op.name == "group_broadcast" and needs_check(op):
             items = group_items(self.source)
             site = broadcast_fault(op, f"but the workgroup has {items.value} items. Count from 0 within the group")
             self.emit("check", [self.bounds([args[1]], [items]), args[1]], attr=site)

@@ -6,6 +6,7 @@ from ka.abi.reports import SiteTable
 from ka.compiler.passes.carry_stores import carry_stores
 from ka.compiler.passes.count_loops import count_loops
 from ka.compiler.passes.dead_code import prune
+from ka.compiler.passes.expand_runs import expand_runs
 from ka.compiler.passes.hoist_checks import hoist_checks
 from ka.compiler.passes.hoist_invariants import hoist_invariants
 from ka.compiler.passes.lower_ops import lower_ops
@@ -49,7 +50,9 @@ def lower(kernel: Kernel) -> tuple[Kernel, SiteTable]:
     No derivative markers remain. Float16 is only loaded, stored, updated atomically, converted, selected
     and carried. Checks and prints are numbered, and their payloads are int64.
     """
-    passes = Pipeline(kernel, "lowered")
+    passes = Pipeline(kernel, "prepared")
+    passes.run(expand_runs)
+    passes.stage = "lowered"
     passes.run(lower_ops)  # a copy, which the rest change in place
     passes.run(merge_checks)
     passes.run(hoist_invariants)

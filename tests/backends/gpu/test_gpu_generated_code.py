@@ -256,3 +256,13 @@ def test_chosen_workgroups_are_full_and_waste_little(shape):
     padded = math.prod(-(-extent // width) * width for extent, width in zip(shape, workgroup))
     assert 64 <= math.prod(workgroup) <= 256 and math.prod(workgroup[:-2]) <= 64
     assert padded < 1.3 * math.prod(shape)
+
+
+def test_runs_within_a_warp_use_shuffles_and_no_barrier(generate):
+    def in_runs(a):
+        i = ka.global_id()
+        total = ka.group_reduce(max, ka.group_sum(a[i], width=8), width=32)
+        a[i] = ka.group_broadcast(ka.group_scan(total, width=4), i % 3, width=16)
+
+    source = generate(in_runs, zeros()).fast.source
+    assert "shfl.sync.idx" in source and "__syncthreads" not in source

@@ -3,6 +3,8 @@
 from ka.compiler.frontend.library import (  # noqa: F401
     complex_functions,
     custom_rules,
+    group_functions,
+    groups,
     inherited,
     intrinsics,
     iteration,

@@ -1,4 +1,4 @@
-"""The functions of `ka.language`: ids, scratch arrays, barriers, group operations and atomics."""
+"""The functions of `ka.language`: ids, scratch arrays, barriers and atomics."""
 
 from __future__ import annotations
 
@@ -10,13 +10,13 @@ from ka.compiler.frontend import arrays, registry, sequences, subscripts
 from ka.compiler.frontend.arrays import View
 from ka.compiler.frontend.branches import each_option
 from ka.compiler.frontend.context import Trace
-from ka.compiler.frontend.conversions import constant_int, dtype_kind, index_value, numeric, parts_as, present
+from ka.compiler.frontend.conversions import constant_int, dtype_kind, numeric, parts_as, present
 from ka.compiler.frontend.diagnostics import describe
 from ka.compiler.frontend.kinds import Kind
 from ka.compiler.frontend.library import custom_rules
 from ka.compiler.frontend.registry import Handler
 from ka.compiler.frontend.values import Choice, IndexedIterator, List, Number, Record, boolean, integer, kind_of, number
-from ka.ir import BOOL, I64, U8, Const, Memory, Scope, Value
+from ka.ir import BOOL, Const, Memory, Scope, Value
 
 MAX_PRIVATE_BYTES = 256 * 1024
 
@@ -106,33 +106,6 @@ def _barrier(t: Trace) -> None:
     t.emit("barrier")
 
 
-def _collective(op: str, attr: str | None = None) -> Handler:
-    def call(t: Trace, x: Any) -> Any:
-        t.observe_groups()
-        x, kind = numeric(t, x, "the argument")
-        is_sum = attr in (None, "add")
-        if kind.is_complex and not is_sum:
-            t.refuse("complex numbers have no order. Use abs() or .real.")
-        if kind.type is BOOL and is_sum:  # a count, as in np.sum
-            kind = Kind(I64, kind.weak)
-        parts = [t.cast(part, U8) if part.type is BOOL else part for part in parts_as(t, x, kind)]
-        results = [t.emit(op, (part,), (part.type,), attr=attr)[0] for part in parts]
-        return number(kind, *[t.cast(result, t.storage(kind)) for result in results])
-
-    return call
-
-
-def _group_broadcast(t: Trace, x: Any, item: Any) -> Any:
-    t.observe_groups()
-    position = index_value(t, item, "the item")
-    if isinstance(x, tuple):
-        return tuple.__new__(type(x), [_group_broadcast(t, member, item) for member in x])
-    x, kind = numeric(t, x, "the argument")
-    return number(
-        kind, *[t.emit("group_broadcast", (part, position), (part.type,))[0] for part in parts_as(t, x, kind)]
-    )
-
-
 def _atomic(t: Trace, name: str, a: Any, index: Any, *operands: Any) -> Any:
     if isinstance(a := present(t, a), Choice):
         return each_option(t, a, lambda option: _atomic(t, name, option, index, *operands))
@@ -199,11 +172,6 @@ _HANDLERS: dict[str, Handler] = {
     "local_array": _local_array,
     "private_array": _private_array,
     "barrier": _barrier,
-    "group_sum": _collective("group_reduce", "add"),
-    "group_min": _collective("group_reduce", "min"),
-    "group_max": _collective("group_reduce", "max"),
-    "group_scan": _collective("group_scan"),
-    "group_broadcast": _group_broadcast,
     **{f"atomic_{name}": _atomic_update(name) for name in ("add", "sub", "min", "max", "and", "or", "xor", "exchange")},
     "atomic_cas": lambda t, a, index, expected, v: _atomic(t, "cas", a, index, expected, v),
     "unroll": _unroll,

@@ -10,6 +10,7 @@ from ka.compiler.gpu.c import ptx
 from ka.compiler.gpu.c.dialect import C_TYPES, STORED_TYPES, unsigned
 from ka.compiler.gpu.c.scalars import Scalars
 from ka.ir import BOOL, U64, Op, Scope, Type
+from ka.ir.hints import WARP
 
 _WARP = """const int lane = me & 31, width = n % 32 == 0 || (me | 31) < n ? 32 : n & 31;
 const u32 lanes = ~0U >> (32 - width);
@@ -28,7 +29,13 @@ def shuffle(scalars: Scalars, mode: str, type: Type) -> str:
     return scalars.helper(f"shuffle_{mode}_{type}", C_TYPES[type], f"u32 lanes, {C_TYPES[type]} a, int b", body)
 
 
+def _stays_in_warp(scalars: Scalars, op: Op) -> bool:
+    return bool(scalars.dialect.ptx_version and op.name == "group_broadcast" and op.attr and op.attr.width <= WARP)
+
+
 def scratch_size(scalars: Scalars, op: Op, items: int) -> int:
+    if _stays_in_warp(scalars, op):
+        return 1  # never touched
     return -(-items // 32) if scalars.dialect.ptx_version and op.name != "group_broadcast" else items
 
 
@@ -40,7 +47,9 @@ def group_op(scalars: Scalars, op: Op) -> str:
         kind = "and" if kind == "min" else "or"
     spelling = _GroupSpelling(scalars, kind, type)
     parameters = f"{C_TYPES[type]} a, {dialect.spaces[Scope.LOCAL]}{STORED_TYPES[type]} *s, int me, int n"
-    if op.name == "group_broadcast":
+    if _stays_in_warp(scalars, op):
+        kind, body, parameters = "warp", spelling.warp_broadcast(), f"{parameters}, i64 from"
+    elif op.name == "group_broadcast":
         body, parameters = spelling.broadcast(), f"{parameters}, i64 from"
     elif dialect.ptx_version:
         body = spelling.warp_reduce() if op.name == "group_reduce" else spelling.warp_scan()
@@ -65,6 +74,10 @@ class _GroupSpelling:
 
     def broadcast(self) -> str:
         return f"{self.share()}\nreturn s[(u64)from < (u64)n ? (int)from : 0];"
+
+    def warp_broadcast(self) -> str:
+        """Only an inactive item can name a lane that the warp lacks, and it ignores what it gets."""
+        return f"{_WARP}return {self.move('idx', '(int)from & 31')};"
 
     def warp_reduce(self) -> str:
         return f"""{_WARP}for (int d = 16; d > 0; d >>= 1) {{
