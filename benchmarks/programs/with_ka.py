@@ -15,16 +15,14 @@ def version():
 class Checkpointed(tracer.Model):
     """The state is the one field, so that a snapshot holds no more."""
 
-    snapshots = calls = 0
+    snapshots = 0
 
     def run(self, amplitude, kappa, c):
         def advance(c, n):
-            self.calls += 1
             after = self.backend.empty(c.shape)
             tracer.step(after, c, kappa, *self.fixed, **self.everywhere)
             c[...] = after
 
-        self.calls = 0
         tracer.release(c, amplitude, self.grid, **self.everywhere)
         return ad.checkpointed(advance, c, self.steps, self.snapshots)
 
@@ -50,5 +48,13 @@ class Gradient:
         facts = {"bytes": self.meter.peak}
         if self.model.snapshots:
             facts["states"] = (self.meter.peak - self.given) / self.background.nbytes
-            facts["evaluations"] = self.model.calls / self.model.steps - 1
+            facts["evaluations"] = self.launches_a_step(self.model.steps) - self.launches_a_step(1) + 1
         return facts
+
+    def launches_a_step(self, steps):
+        """A loop of one step has only the first run and the taped one."""
+        timed, self.model.steps = self.model.steps, steps
+        with ka.profile() as profile:
+            self()
+        self.model.steps = timed
+        return sum(row.launches for row in profile.rows if row.kernel == "step") / steps

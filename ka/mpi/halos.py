@@ -11,7 +11,7 @@ import numpy as np
 from ka.ad.launches import raising_for_user
 from ka.ad.tracing import external
 from ka.ad.tracing.tracer import innermost
-from ka.device.recording import untraced
+from ka.device.recording import is_compiling, under, untraced
 from ka.errors import DifferentiationError, LaunchError
 from ka.language import global_id
 from ka.launch.dispatch import kernel
@@ -81,7 +81,7 @@ class _HaloCells:
     def _launch(self, copy: Any, target: Array, source: Array, members: tuple[int, ...]) -> None:
         backend = target.backend
         if backend not in self._on:
-            with untraced():
+            with under(None) if is_compiling() else untraced():  # the tables outlast any recording
                 self._on[backend] = tuple(backend.asarray(row, copy=True) for row in self._rows)
         if self.count:
             copy(target, source, self._on[backend], ndrange=(1, *members, self.count))
@@ -116,7 +116,8 @@ class Halo:
     def start(self, fields: Sequence[Array]) -> Exchange:
         pending = []
         # The tags carry this, as the backward pass starts exchanges in the order that they finished.
-        serial = next(self._channel.serials)
+        # Under ka.jit each finishes at once, and ranks need not record at the same calls.
+        serial = 0 if is_compiling() else next(self._channel.serials)
         for n, field in enumerate(fields if self._channel.size > 1 else ()):
             kind = f"{field.dtype} field {n + 1} of {len(fields)}, with leading axes {field.shape[: -len(self._axes)]}"
             what = f"in exchange {serial} of layout {hash(self._axes) % 10**6}, on the halos of {kind}"

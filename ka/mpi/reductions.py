@@ -10,13 +10,15 @@ from mpi4py import MPI
 from ka.ad.launches import raising_for_user
 from ka.ad.tracing import external
 from ka.ad.tracing.tracer import is_differentiated, numbers
+from ka.device.recording import is_compiling, on_host
 from ka.errors import LaunchError
 from ka.memory.arrays import Array
 from ka.memory.backends import backend
 from ka.memory.interop.foreign import as_array
 from ka.memory.views import peek
 from ka.mpi.channel import Channel, channel_of, wait
-from ka.tracked import concrete
+from ka.program.stand_ins import NumPyStandIn, as_numpy_result
+from ka.tracked import example
 
 
 class _Sum(NamedTuple):
@@ -38,7 +40,7 @@ class _Sum(NamedTuple):
 
 
 def _as_array(value: Any) -> Array:
-    if isinstance(concrete(value), int | float | complex | np.number | np.bool_):
+    if isinstance(example(value), int | float | complex | np.number | np.bool_):
         return backend("cpu").asarray(value)
     array = as_array(value)
     if array is None:
@@ -47,12 +49,16 @@ def _as_array(value: Any) -> Array:
 
 
 def _in_form_of(value: Any, result: Array) -> Any:
-    if isinstance(value, np.ndarray) and not is_differentiated(result):
-        return result.numpy()
+    if isinstance(value, np.ndarray | NumPyStandIn) and not is_differentiated(result):
+        return as_numpy_result(result) if is_compiling() else result.numpy()
     if as_array(value) is not None or (result.dtype.kind == "c" and is_differentiated(result)):
         return result
     number = numbers(result)[()]
-    return number.item() if isinstance(number, np.generic) and not isinstance(concrete(value), np.generic) else number
+    return number.item() if isinstance(number, np.generic) and not isinstance(example(value), np.generic) else number
+
+
+def _announce(channel: Channel, what: str) -> None:
+    channel.post(what, "", 0, {}, {})()
 
 
 def summed(channel: Channel, value: Any) -> Any:
@@ -74,7 +80,7 @@ def all_reduce(value: Any, op: str = "sum", comm: Any = None) -> Any:
     if op == "sum":
         return summed(channel, value)
     array = _as_array(value)
-    channel.post(f"taking a {op}", "", 0, {}, {})()
+    on_host(lambda: _announce(channel, f"taking a {op}"))
     rows = array.backend.zeros((channel.size, *array.shape), array.dtype)
     rows[channel.rank] = array
     from ka.array import reductions

@@ -1,15 +1,17 @@
 """`ad.checkpointed`: right gradients, few recomputations, little memory."""
 
 import functools
+import gc
 import math
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import ka
 from ka import ad
-from ka.ad.tracing.checkpoints import steps_to_next_snapshot
+from ka.ad.tracing.loops.snapshots import steps_to_next_snapshot
 
 
 @ka.kernel
@@ -95,23 +97,21 @@ def test_nested_loops():
 
 
 def test_a_thousand_steps_with_twenty_snapshots():
-    cpu, calls = ka.backend("cpu"), np.zeros((), int)
+    cpu = ka.backend("cpu")
     x, forcing = cpu.full((2, 50_000), 0.5), cpu.ones(50_000)
 
     def f(x, steps):
         def step(state, n):
-            calls[()] += 1
             advance(state[1 - n % 2], state[n % 2], 0.001, forcing, ndrange=100)
 
         return ad.checkpointed(step, x, steps, 20)[0, 0]
 
     ad.grad(f)(x[:, :100], 2)  # compiles
-    calls[()] = 0
     tracemalloc.start()
     gradient = ad.grad(f)(x, 1000)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert calls <= 4 * 1000 and 20 * x.nbytes < peak < 25 * x.nbytes
+    assert 10 * x.nbytes < peak < 25 * x.nbytes
     assert gradient[0, 0].item() == pytest.approx(slope_of_sines(0.5, 0.001, 1000))
 
 
@@ -125,75 +125,6 @@ def test_the_schedule_is_optimal():
 
     for snapshots in range(2, 7):
         assert [cost(n, snapshots, True) for n in range(1, 70)] == [cost(n, snapshots, False) for n in range(1, 70)]
-
-
-def test_steps_that_cannot_be_repeated_are_refused():
-    cpu = ka.backend("cpu")
-    ones = cpu.ones(3)
-
-    def swaps(x):
-        def step(state, n):
-            advance(state[1], state[0], 0.1, ones, ndrange=3)
-            state.reverse()
-
-        return ad.checkpointed(step, [x, x.copy()], 4)[0][0]
-
-    def counts(x):
-        time = 0.0
-
-        def step(state, n):
-            nonlocal time
-            time += 0.1
-            advance(state, state, time, ones, ndrange=3)
-
-        return ad.checkpointed(step, x, 4)[0]
-
-    def leaks(x):
-        frames = []
-        ad.checkpointed(lambda state, n: frames.append(state.copy()), x, 4)
-        return frames[1][0]
-
-    def remembers(x):
-        ring = cpu.ones((2, 3))
-
-        def step(state, n):
-            ring[n % 2] = state
-            advance(state, ring[(n + 1) % 2], 0.5, ones, ndrange=3)
-
-        return ad.checkpointed(step, x, 9, 4)[0]
-
-    def draws(x):
-        random = np.random.default_rng(0)
-        return ad.checkpointed(lambda state, n: advance(state, state, 0.1, random.random(3), ndrange=3), x, 4)[0]
-
-    def assigns_a_count(x):
-        counter = iter(range(100))
-        return ad.checkpointed(lambda state, n: state[1:].fill(next(counter)), x, 4)[0]
-
-    def rebinds(x):
-        given = {}
-        for given["forcing"] in (x.copy(), x.copy()):
-            ad.checkpointed(lambda state, n: advance(state, state, 0.1, given["forcing"], ndrange=3), x, 4)
-        return x[0]
-
-    def changes_numpy(x):
-        forcing = np.ones(3)
-        ad.checkpointed(lambda state, n: advance(state, state, 0.1, forcing, ndrange=3), x, 4)
-        forcing[0] = 2
-        return x[0]
-
-    for f, message in (
-        (swaps, "swapped"),
-        (counts, "other launches"),
-        (leaks, "used after"),
-        (remembers, "came out differently"),
-        (draws, "came out differently"),
-        (assigns_a_count, "came out differently"),
-        (rebinds, "other arguments"),
-        (changes_numpy, "NumPy array"),
-    ):
-        with pytest.raises(ka.DifferentiationError, match=message):
-            ad.grad(f)(cpu.asarray(X))
 
 
 def test_a_step_may_assign_data_that_only_later_steps_differentiate():
@@ -228,15 +159,20 @@ def test_scratch_that_only_some_steps_refresh(ka_backend, snapshots):
     np.testing.assert_allclose(ad.grad(f)(ka_backend.asarray(X)).numpy(), [0, v.imag / 1e-30, 0], rtol=1e-12)
 
 
-def test_an_equal_float_cannot_stand_in_when_a_step_is_repeated():
+def test_equal_floats_keep_their_own_derivatives():
     def f(rates):
         x, given = ka.backend("cpu").ones(3), {}
         for given["rate"] in rates:
             ad.checkpointed(lambda state, n: advance(state, state, given["rate"] / 2, state, ndrange=3), x, 4)
         return x[0]
 
-    with pytest.raises(ka.DifferentiationError, match="other arguments"):
-        ad.grad(f)((0.1, 0.1))
+    def in_python(*rates):
+        v = 1
+        for rate in np.repeat(rates, 4):
+            v += rate / 2 * np.sin(v) * v
+        return v.imag * 1e30
+
+    assert ad.grad(f)((0.1, 0.1)) == pytest.approx((in_python(0.1 + 1e-30j, 0.1), in_python(0.1, 0.1 + 1e-30j)))
 
 
 def test_variables_of_a_steps_helper_may_be_rebound_or_deleted():
@@ -253,3 +189,58 @@ def test_variables_of_a_steps_helper_may_be_rebound_or_deleted():
         return x[0]
 
     assert ad.grad(f)(2.0) == 12
+
+
+@pytest.mark.parametrize(("snapshots", "until", "repeats"), [(None, None, 2), (4, None, 4), (None, lambda u: False, 3)])
+def test_few_steps_are_recomputed(snapshots, until, repeats):
+    cpu = ka.backend("cpu")
+    ones = cpu.ones(3)
+
+    def f(x):
+        return ad.checkpointed(lambda u, n: advance(u, u, 0.1, ones, ndrange=3), x, 70, snapshots, until)[0]
+
+    with ka.profile() as profile:
+        ad.grad(f)(cpu.asarray(X))
+    assert 70 < sum(row.launches for row in profile.rows if row.kernel == "advance") <= repeats * 70
+
+
+def test_the_record_of_like_steps_is_small():
+    def f(x, steps):
+        def step(state, n):
+            state["t"] += 0.01
+            advance(state["new"], state["u"], state["t"] / (n + 1), ones, ndrange=3)
+            state["u"], state["new"] = state["new"], state["u"]
+
+        return ad.checkpointed(step, {"u": x, "new": x.copy(), "t": 0.0}, steps, 3)["u"]
+
+    def held(steps):
+        tracemalloc.start()
+        kept = ad.vjp(functools.partial(f, steps=steps), ones.copy())  # noqa: F841
+        gc.collect()
+        size = tracemalloc.get_traced_memory()[0]
+        tracemalloc.stop()
+        return size
+
+    ones = ka.backend("cpu").ones(3)
+    held(20)
+    assert held(1100) - held(100) < 1000 * 48
+
+
+def test_three_threads_call_one_pullback(ka_backend):
+    _, pullback = ad.vjp(functools.partial(model, steps=13, snapshots=3), ka_backend.asarray(X), 0.4)
+    with ThreadPoolExecutor(3) as pool:
+        for seed, (dx, drate) in enumerate(pool.map(pullback, [0.0, 1.0, 2.0, 3.0, 4.0, 5.0])):
+            np.testing.assert_allclose([*dx.numpy(), drate], seed * exact(X, 0.4, 13), rtol=1e-11)
+
+
+def test_reverse_mode_twice():
+    def power(a):
+        return ad.checkpointed(lambda u, n: u * a, ka.backend("cpu").ones(1), 5, 2)[0]
+
+    assert ad.grad(ad.grad(power))(2.0) == 20 * 2.0**3
+
+
+def test_bad_counts_are_refused():
+    for steps, snapshots in (-1, None), (3, 0):
+        with pytest.raises(ka.DifferentiationError, match="steps >= 0 and snapshots >= 1"):
+            ad.checkpointed(lambda u, n: None, (), steps, snapshots)

@@ -172,6 +172,10 @@ def check_derivatives(backend, comms=GROUPS):
             close(flat(ad.hvp(cost, args, tangents)), curvature, 1e-8)
             slope = ad.grad(lambda *at, cost=cost, tangents=tangents: ad.jvp(cost, at, tangents)[1], (0, 1))
             close(flat(slope(*args)), curvature, 1e-8)
+        if backend.name == "cpu" and snapshots == 1:
+            jitted = ka.jit(ad.grad(cost, (0, 1)))
+            for scale in 1, 0.9, 0.8, 0.7:
+                close(flat(jitted(block.scatter(scale * x), scale * 0.3)), numpy_gradient(scale * x, scale * 0.3))
 
 
 def check_agreement(backend):

@@ -92,11 +92,6 @@ class SharedMemory:
                 with untraced():
                     launch_elementwise(copy_kernel, [_bits(copy), _bits(written)])
 
-    def renew(self) -> None:
-        """ka has put earlier contents back."""
-        for allocation in self.copies:
-            self._renew(allocation)
-
     def _renew(self, allocation: Allocation) -> None:
         copy = self.copies[allocation]
         current_queue(copy.backend).copy(

@@ -9,22 +9,27 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
 from ka.ad.tracing.entries import Reversible
 from ka.ad.tracing.forward_tracer import ForwardTracer
+from ka.ad.tracing.loops.steps import WorkKind
 from ka.ad.tracing.regions import ActiveRegion
 from ka.ad.tracing.reverse_tracer import ReverseTracer
 from ka.ad.tracing.sweep import Sweep, add_into
 from ka.ad.tracing.tracer import innermost
 from ka.device import queues
-from ka.device.recording import deferred_on, under
+from ka.device.recording import deferred_on, is_compiling, on_host, under
 from ka.errors import DifferentiationError
 from ka.location import Location
 from ka.memory.arrays import Array
 from ka.memory.views import assign_to
 from ka.program.record import BufferView
 from ka.tracebacks import calling_line
+
+if TYPE_CHECKING:
+    from ka.ad.tracing.loops.recorder import StepRecorder
 
 
 class Peers(Protocol):
@@ -67,7 +72,12 @@ def start(operation: LinearMap, source: Array, modes: str = "", activity: int = 
         queues.refuse_in_capture(captured, "communication between ranks", "Do it between graph launches.")
     tracer = innermost()
     if tracer is None:
+        if is_compiling():
+            return _start_compiled(operation, source, modes, activity)
         return operation.start(source, modes, activity)
+    for log in tracer.logs:
+        if log.is_listening:
+            return _start_in_step(log, tracer.level, operation, source, modes, activity)
     assert isinstance(tracer, ForwardTracer | ReverseTracer)
     if operation.peers.size > 1:
         if tracer.peers not in (None, operation.peers):
@@ -97,6 +107,47 @@ def start(operation: LinearMap, source: Array, modes: str = "", activity: int = 
         return Received(target, activity >> 1)
 
     return finish
+
+
+def _start_compiled(operation: LinearMap, source: Array, modes: str, activity: int) -> Finish:
+    """One host step does it all. The recording holds the derivatives that the others' activity called for."""
+    activities: list[int] = []
+
+    def communicate(source: Array) -> Array:
+        target, theirs = operation.start(source, modes, activity)()
+        activities[1:] = [theirs]
+        if activities[0] != theirs:
+            raise DifferentiationError(
+                "another rank differentiates other data than when this jitted function was recorded. Make a jitted "
+                "function for each case."
+            )
+        return target
+
+    received = Received(on_host(communicate, source), activities[0])
+    return lambda: received
+
+
+def _start_in_step(
+    log: StepRecorder, level: int, operation: LinearMap, source: Array, modes: str, activity: int
+) -> Finish:
+    work = partial(start, operation, source, modes, activity)
+    finish_unheard = log.record(WorkKind.SEND, level, [source], (0,), (), [operation], (modes, activity), work)
+    operations, position, location = log.operations, len(log.operations) - 1, calling_line()
+
+    def finish() -> Received:
+        if log.operations is not operations:
+            raise _crossing(location)
+        received = log.unheard(finish_unheard)
+        log.made(WorkKind.RECEIVE, level, [received.array], position)
+        return received
+
+    return finish
+
+
+def _crossing(location: Location | None) -> DifferentiationError:
+    return DifferentiationError(
+        "an exchange cannot cross a step of ad.checkpointed. Finish it in the step that starts it.", location
+    )
 
 
 _Derivative: TypeAlias = Callable[[Array, ActiveRegion | None], None]
@@ -162,12 +213,7 @@ def _start_adjoint(tracer: ReverseTracer, operation: LinearMap, source: Array) -
 
     def finish(target: Array, born: ActiveRegion | None) -> None:
         if tracer.entries is not entries:
-            raise DifferentiationError(
-                "an exchange cannot cross a step of ad.checkpointed. Finish it in the step that starts it.",
-                started.location,
-            )
-        if born:
-            tracer.note_writes([born], [born])
+            raise _crossing(started.location)
         if entries is not None:
             entries.append(_Finished(operation, started, tracer.view(target)))
 

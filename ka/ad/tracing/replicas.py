@@ -9,31 +9,38 @@ adjoints are summed.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from ka.ad.annotations import is_inexact
 from ka.ad.tracing.argument_copies import array_or_none
+from ka.device.recording import on_host
 from ka.errors import DifferentiationError
 from ka.memory.views import peek
-from ka.tracked import concrete
+from ka.tracked import concrete, primal
 
 if TYPE_CHECKING:
     from ka.ad.tracing.external import Peers
 
 
+def _is_scalar(leaf: Any) -> bool:
+    if is_inexact(leaf):
+        return True
+    return (array := array_or_none(leaf)) is not None and not array.ndim and array.dtype.kind in "fc"
+
+
 def _scalars(leaves: Sequence[Any]) -> list[Any]:
-    found = []
-    for leaf in leaves:
-        if is_inexact(leaf):
-            found.append(concrete(leaf))
-        elif (array := array_or_none(leaf)) is not None and not array.ndim and array.dtype.kind in "fc":
-            found.append(peek(array)[()])
-    return found
+    return [concrete(leaf) if (array := array_or_none(leaf)) is None else peek(array)[()] for leaf in leaves]
 
 
 def check(peers: Peers | None, arguments: Sequence[Any], results: Sequence[Any]) -> None:
     if peers is None:
         return
+    numbers = [[primal(leaf) for leaf in leaves if _is_scalar(leaf)] for leaves in (arguments, results)]
+    on_host(partial(_check, peers), *numbers)
+
+
+def _check(peers: Peers, arguments: Sequence[Any], results: Sequence[Any]) -> None:
     given, returned = _scalars(arguments), _scalars(results)
     position = peers.differing(given + returned)
     if position is not None:

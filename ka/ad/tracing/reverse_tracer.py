@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ka.ad.modes import Recording
 from ka.ad.tracing.activity import outline_on
@@ -21,11 +21,14 @@ from ka.memory.overlap import overlaps_itself
 from ka.memory.views import allocation_of
 from ka.program.record import Buffers, BufferView
 
+if TYPE_CHECKING:
+    from ka.ad.tracing.loops.recorder import StepRecorder
+
 
 class ReverseTracer(Tracer):
     def __init__(self) -> None:
         super().__init__()
-        self.entries: list[Reversible] | None = []  # None while `ad.checkpointed` runs steps that it will record later
+        self.entries: list[Reversible] | None = []  # None while `ad.checkpointed` runs steps that it will tape later
         self.constants = Buffers()  # those without a derivative; the others are regions
         self.saver = Saver(self.watchlist)
         self._summed: set[int] = set()  # regions, by number
@@ -39,33 +42,21 @@ class ReverseTracer(Tracer):
 
     def before_access(self, read: Sequence[Array], written: Sequence[Array]) -> None:
         Tracer.before_access(self, read, written)
-        for log in self.logs:
-            log.accessed(read, written)
         for array in written:
             self.saver.before_write(array)
 
     def before_exposure(self, array: Array) -> None:
-        for log in self.logs:
-            log.accessed([array], [])
         self.saver.save_allocation(allocation_of(array))
-
-    def note_writes(self, written: Sequence[ActiveRegion], born: Sequence[ActiveRegion]) -> None:
-        for log in self.logs:
-            log.differentiated(written, born)
 
     def differentiate(self, launch: Launch, part: Differentiated) -> None:
         overload, queue, ranges, arrays, scalars, workgroup = launch
-        if self.logs:
-            regions = part.by_position()
-            self.note_writes([regions[n] for n in part.activity.written], part.born)
         if self.entries is None:
             submit(launch)
             return
         if part.prepared is None or (part.prepared[0].shares and not part.prepared[0].suits_scalars(launch)):
             views = [(region or self.constants).view(array) for region, array in zip(part.regions, arrays)]
             part.prepared = *part.activity.reverse_plan(launch, part.may_overlap), views
-            # A checkpointed loop drops its entries, and counts on their regions going too.
-            if part.key and not (part.born or part.is_shared or self.logs):
+            if part.key and not (part.born or part.is_shared):
                 self.regions.remember(part.key, part, arrays)
         plan, outlines, views = part.prepared
         recording = Recording(launch, plan)
@@ -115,12 +106,22 @@ class ReverseTracer(Tracer):
 
     def after_move(self, target: Array, source: Array, region: ActiveRegion) -> None:
         moved = self.regions.add(target)
-        self.note_writes([moved], [moved])
         if self.entries is not None:
             self.entries.append(Move(moved.view(target), region.view(source)))
 
     def lift(self, array: Array, region: ActiveRegion, values: HostArray) -> Sequence[Float]:
         floats = [Float(self, value, ()) for value in values.ravel().tolist()]
-        if self.entries is not None and floats:
-            self.entries.append(Lift(region.view(array), floats))
+        if floats:
+            self.note_lift(array, floats)
         return floats
+
+    def note_lift(self, array: Array, floats: Sequence[Float]) -> None:
+        if self.entries is not None:
+            self.entries.append(Lift(self.view(array), floats))
+        elif loop := self.loop:
+            loop.lifted(array, floats)
+
+    @property
+    def loop(self) -> StepRecorder | None:
+        """That of the checkpointed loop whose steps it leaves untaped."""
+        return next((log for log in self.logs if log.tracer is self), None)

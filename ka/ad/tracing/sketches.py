@@ -1,4 +1,4 @@
-"""Two numbers that stand for some arrays, so that a repeated step can be compared with its first run."""
+"""Two numbers that stand for some arrays, so that a function that runs again can be compared with its first run."""
 
 from __future__ import annotations
 

@@ -45,8 +45,8 @@ from ka.tracked import RuntimeNumber, Tracked, at_run_time, primal
 
 if TYPE_CHECKING:
     from ka.ad.tracing.external import Peers
+    from ka.ad.tracing.loops.recorder import StepRecorder
     from ka.ad.tracing.provenance import Provenance
-    from ka.ad.tracing.step_log import StepLog
 
 _T = TypeVar("_T")
 
@@ -93,7 +93,7 @@ class Tracer(Recorder, ABC):
         self.arguments = ArgumentCopies()
         self.shared = SharedMemory()
         self.outcomes = Outcomes()
-        self.logs: list[StepLog] = []  # of the checkpointed loops whose steps are running
+        self.logs: list[StepRecorder] = []  # of the checkpointed loops whose steps are running
         self.uses = 0  # counts the launches and comparisons that took its data
 
     @property
@@ -130,16 +130,6 @@ class Tracer(Recorder, ABC):
             self.regions.repeats.clear()
         with _lock:
             custom_rules.divert_calls(host_rules.call if any(map(_differentiates, recording.watching)) else None)
-
-    def pause_for(self, work: Callable[[], None]) -> None:
-        """`work()`, with this tracer closed and those below it still open."""
-        below, owner = self.below, self.owner
-        try:
-            self.owner = None
-            with under(below):
-                work()
-        finally:
-            self.below, self.owner = below, owner
 
     def owns(self, number: Any) -> bool:
         return isinstance(number, Float) and number.tracer is self
@@ -252,6 +242,9 @@ class Tracer(Recorder, ABC):
         overload, queue, ranges, arrays, scalars, workgroup = launch
         if not all(ranges):
             return True
+        for log in self.logs:
+            if log.is_listening:
+                return log.launched(launch, self)
         if (provenance := thread.provenance) and provenance.tracer is self:
             provenance.launched(launch)
             return provenance.during(partial(self.launch, launch), is_watching=False)
@@ -311,9 +304,6 @@ class Tracer(Recorder, ABC):
 
     def _run(self, launch: Launch, part: Differentiated) -> None:
         overload, array_at = launch.overload, launch.arrays.__getitem__
-        for log in self.logs:
-            log.launched(launch)
-            log.drew_on([*part.by_position().values(), *part.floats])
         self.before_access([*map(array_at, overload.reads)], [*map(array_at, overload.writes)])
         if not part.activity.written:
             submit(launch)
@@ -450,6 +440,9 @@ def move(source: Array, backend: Backend) -> Array:
     tracer = innermost()
     if tracer is None:
         return backend.asarray(source if recording.is_compiling() else np.array(peek(source)), copy=True)
+    for log in tracer.logs:
+        if log.is_listening:
+            return log.moved(source, backend, tracer)
     with under(tracer.below):
         tracer.before_access([source], [])
         target = move(source, backend)
