@@ -8,6 +8,7 @@ import json
 import os
 import subprocess
 import sys
+import textwrap
 from pathlib import Path
 from statistics import geometric_mean
 
@@ -90,6 +91,7 @@ def main(argv=None):
     parser.add_argument("--tiny", action="store_true", help="tiny sizes, to check the results; the times mean nothing")
     parser.add_argument("--only", nargs="+", default=[""], metavar="TEXT", help=f"parts of names: {', '.join(ROWS)}")
     parser.add_argument("--jobs", type=int, help="rows that compile at once (default: all with --gpu, or else one)")
+    parser.add_argument("--profile", action="store_true", help="print each gradient's launches and their times")
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the results there")
     args = parser.parse_args(argv)
     if unknown := [text for text in args.only if not any(text in name for name in ROWS)]:
@@ -100,6 +102,8 @@ def main(argv=None):
     for name, row in run(names, "cuda" if args.gpu else "cpu", size, args.jobs or (len(names) if args.gpu else 1)):
         results[name] = row
         print(line(name, row), flush=True)
+        if args.profile and row and "profile" in row:
+            print(textwrap.indent(row["profile"], "    "), flush=True)
     for what, measured, most in targets(results):
         print(f"{what:56}{measured:8.2f}  at most {most:<5}{'' if measured <= most else 'missed'}".rstrip())
     if args.json:

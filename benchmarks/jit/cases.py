@@ -83,4 +83,6 @@ class Comparison:
             pairs = zip(jax.tree.leaves(self.call(name)), jax.tree.leaves(self.call_peer(name)), strict=True)
             errors += [np.abs(np.array(a) - np.array(b)).max() / np.abs(np.array(b)).max() for a, b in pairs]
         error = float(np.max(errors))
-        return found | {"error": error, "is_right": error < TOLERANCE[self.dtype]}
+        with ka.profile() as profile:
+            self.call("gradient")
+        return found | {"profile": str(profile), "error": error, "is_right": error < TOLERANCE[self.dtype]}

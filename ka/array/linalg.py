@@ -10,23 +10,10 @@ import numpy as np
 from ka.array import manipulation
 from ka.array.fold_kernels import start_from_zero
 from ka.array.folding import Fold, accumulator, fold
-from ka.array.operands import arrays_of, axes_of, axis_of, deliver, kernel_of, moved_last, pieces, stretched
-from ka.language import global_id, unroll
+from ka.array.operands import arrays_of, axes_of, axis_of, deliver, moved_last, stretched
+from ka.array.products import in_rows, multiply
 from ka.memory.arrays import Array
-
-_ROWS = 6  # of the product for each item, which share its loads from the second matrix
-
-
-def _multiply_matrices(to: Any, a: Any, b: Any, product: Any) -> None:
-    batch, block, column = global_id()
-    rows = [min(block * _ROWS + k, a.shape[1] - 1) for k in range(_ROWS)]
-    totals = [to(0) for _ in rows]
-    for k in range(a.shape[2]):
-        factor = to(b[batch, k, column])
-        totals = [total + to(a[batch, row, k]) * factor for total, row in zip(totals, rows)]
-    for k in unroll(range(_ROWS)):
-        if block * _ROWS + k < a.shape[1]:
-            product[batch, block * _ROWS + k, column] = totals[k]
+from ka.memory.views import is_contiguous
 
 
 def _conjugate_product(a: Any, b: Any) -> Any:
@@ -60,14 +47,12 @@ def matmul(x1: Any, x2: Any, /, *, out: Any = None) -> Any:
     _check_lengths(a, b, -1, -min(b.ndim, 2))
     if b.ndim == 1 or a.ndim == 1:
         return deliver(_dots(np.multiply, a, b if b.ndim == 1 else manipulation.matrix_transpose(b)), out)
-    batch, dtype = np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), np.result_type(a.dtype, b.dtype)
-    product = a.backend.empty((*batch, a.shape[-2], b.shape[-1]), dtype)
-    if b.shape[-1] >= 8 and b.strides[-1] != b.itemsize:  # neighbouring items read neighbours in its rows
-        b = b.copy()
-    views = [stretched(x, (*batch, *x.shape[-2:])).reshape(math.prod(batch), *x.shape[-2:]) for x in (a, b, product)]
-    ndrange = math.prod(batch), pieces(a.shape[-2], _ROWS), b.shape[-1]
-    kernel_of(_multiply_matrices)(accumulator(dtype, a.backend, False).type, *views, ndrange=ndrange)
-    return deliver(product, out)
+    batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    shape = (*batch, a.shape[-2], b.shape[-1])
+    if b.ndim == 2 and a.size and is_contiguous(a):  # a stack of matrices is one tall matrix
+        a, batch = a.reshape(-1, a.shape[-1]), ()
+    stacks = [stretched(x, (*batch, *x.shape[-2:])).reshape(math.prod(batch), *x.shape[-2:]) for x in (a, in_rows(b))]
+    return deliver(multiply(stacks[0], stacks[1]).reshape(shape), out)
 
 
 def tensordot(x1: Any, x2: Any, /, axes: Any = 2) -> Any:

@@ -45,6 +45,10 @@ class Recorder:
         """`work()`, which launches kernels to give a new array: the sum along `axes`, over any `divisor`."""
         return work()
 
+    def product(self, a: Any, b: Any, work: Callable[[], Any]) -> Any:
+        """Likewise for the product of two stacks of matrices."""
+        return work()
+
     def command(self, queue: Any, command: Command) -> bool:
         """Likewise for a command on its way to a queue: a copy, a fill, a transfer, a host call or a lowered launch."""
         return self.below is not None and self.below.command(queue, command)

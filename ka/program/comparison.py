@@ -43,7 +43,7 @@ class _Names:
 
 
 def _code(entry: LaunchEntry) -> str:
-    """Code for any layout suits a last axis of one element, so like launches may have been given different overloads."""
+    """Code for any layout suits a last axis of one element, so like launches may have different overloads."""
     overload = entry.overload
     if not any(0 in view.shape or view.shape[-1:] == (1,) for view in entry.views):
         return overload.digest

@@ -14,6 +14,7 @@ from ka.ad.tracing.regions import ActiveRegion
 from ka.ad.tracing.sweep import Sweep, add_into
 from ka.ad.tracing.tracer import move
 from ka.memory import geometry
+from ka.memory.arrays import Array
 from ka.memory.views import view_of
 from ka.program.record import BufferView, CopyEntry, Entry, LaunchEntry
 
@@ -78,7 +79,36 @@ class AxisSum(Reversible):
             adjoint = adjoint / adjoint.dtype.type(self.divisor)
         adjoint = adjoint.reshape([1 if axis in self.axes else extent for axis, extent in enumerate(shape)])
         strides = geometry.broadcast_strides(adjoint.shape, adjoint.strides, shape)
-        add_into(sweep.shadows.view(self.source), view_of(adjoint, 0, shape, strides))
+        sweep.add_share(self.source, view_of(adjoint, 0, shape, strides))
+        sweep.shadows.buffers.pop(self.target.buffer, None)
+
+
+@dataclass(eq=False)
+class MatrixProduct(Reversible):
+    """Its adjoint is two more products. The reverse of its kernel would make an atomic add of every term."""
+
+    target: BufferView
+    factors: Sequence[BufferView | None]  # None if it has no derivative
+    others: dict[int, Array]  # for each factor that has, the other's contents
+
+    @property
+    def reads(self) -> Sequence[BufferView]:
+        return [view for view in self.factors if view]
+
+    @property
+    def writes(self) -> Sequence[BufferView]:
+        return [self.target]
+
+    def reverse(self, sweep: Sweep) -> None:
+        from ka.array.products import share_of_factor
+
+        adjoint, shares = sweep.shadows.view(self.target), []
+        for n, view in enumerate(self.factors):
+            if view:
+                other = self.others[n].transpose(0, 2, 1)
+                shares.append((view, share_of_factor(other, adjoint) if n else share_of_factor(adjoint, other)))
+        for view, share in shares:
+            sweep.add_share(view, share)
         sweep.shadows.buffers.pop(self.target.buffer, None)
 
 

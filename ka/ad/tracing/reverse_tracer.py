@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from ka.ad.modes import Recording
 from ka.ad.tracing.activity import outline_on
-from ka.ad.tracing.entries import AxisSum, Lift, Move, Reversible, TapedLaunch
+from ka.ad.tracing.entries import AxisSum, Lift, MatrixProduct, Move, Reversible, TapedLaunch
 from ka.ad.tracing.floats import Float
 from ka.ad.tracing.regions import ActiveRegion
 from ka.ad.tracing.saving import Saver
@@ -31,7 +31,6 @@ class ReverseTracer(Tracer):
         self.entries: list[Reversible] | None = []  # None while `ad.checkpointed` runs steps that it will tape later
         self.constants = Buffers()  # those without a derivative; the others are regions
         self.saver = Saver(self.watchlist)
-        self._summed: set[int] = set()  # regions, by number
 
     def needs(self, array: Array) -> bool:
         return self.saver.needs(array)
@@ -79,27 +78,48 @@ class ReverseTracer(Tracer):
                 kept[n] = outline_on(outline.backend.empty(2, complex), outline)
 
     def sum(self, source: Array, axes: Sequence[int], divisor: Any, work: Callable[[], Array]) -> Array:
-        """In a jitted function, so that the adjoint fuses with what follows it."""
-        region = self.regions.find(source)
-        if (
-            region is None
-            or region.number in self._summed  # launches count their shares, which may come to need a wider shadow
-            or self.entries is None
-            or self.logs
-            or thread.provenance
-            or not is_compiling()
-            or source.dtype.char not in "fd"
-            or allocation_of(source).shared
-            or overlaps_itself(source)
-        ):
+        if not self._takes_whole([source]):
             return work()
-        self._summed.add(region.number)
+        total = self._run_whole([source], work)
+        self._append(AxisSum(self.view(total), self.view(source), axes, divisor))
+        return total
+
+    def product(self, a: Array, b: Array, work: Callable[[], Array]) -> Array:
+        if not self._takes_whole([a, b]):
+            return work()
+        product = self._run_whole([a, b], work)
+        entry = MatrixProduct(self.view(product), [self.view(x) if self.follows(x) else None for x in (a, b)], {})
+        for n, other in enumerate((b, a)):
+            if entry.factors[n]:
+                entry.others[n] = other
+                with under(self.below):
+                    self.saver.keep(other, partial(entry.others.__setitem__, n))
+        self._append(entry)
+        return product
+
+    def _takes_whole(self, operands: Sequence[Array]) -> bool:
+        """Whether an array operation gets one entry, whose adjoint is array operations that `ka.jit` can fuse."""
+        followed = list(filter(self.follows, operands))
+        return (
+            bool(followed)
+            and self.entries is not None
+            and not (self.logs or thread.provenance)
+            and is_compiling()
+            and all(x.size and x.dtype == operands[0].dtype and x.dtype.char in "fd" for x in operands)
+            and not any(allocation_of(x).shared or overlaps_itself(x) for x in followed)
+        )
+
+    def _run_whole(self, operands: Sequence[Array], work: Callable[[], Array]) -> Array:
         self.uses += 1
         with under(self.below):
-            self.before_access([source], [])
-            total = work()
-        self.entries.append(AxisSum(self.regions.add(total).view(total), region.view(source), axes, divisor))
-        return total
+            self.before_access(operands, [])
+            result = work()
+        self.regions.add(result)
+        return result
+
+    def _append(self, entry: Reversible) -> None:
+        assert self.entries is not None
+        self.entries.append(entry)
 
     def derive(self, value: Any, slopes: Sequence[tuple[Float, Any]]) -> Float:
         return Float(self, value, slopes)

@@ -21,6 +21,7 @@ from ka.launch.dispatch import kernel
 from ka.memory import overlap
 from ka.memory.arrays import Array
 from ka.memory.structured import float_parts
+from ka.memory.views import current_queue
 from ka.program.record import BufferView
 
 
@@ -90,10 +91,20 @@ class Sweep:
             if n in plan.shares and n not in written and n not in crowded:
                 shadow = adjoints.view(views[n], complete=False)
                 shares = plan.shares[n].of_a_cell * (repeats([shadow]) if plan.request.overlaps else 1)
-                if adjoints.has_filled(views[n].buffer, shadow, shares):
-                    dtype = sum_dtype(shadow.backend.limits)
-                    make = partial(WideShadows, recording.launch.queue, [shadow], dtype, dtype == "float32")
-                    adjoints.wide(views[n].buffer, (layout_of(shadow),), make).drain()
+                self._drain_if_filled(recording.launch.queue, views[n], shadow, shares)
+
+    def _drain_if_filled(self, queue: Queue, view: BufferView, shadow: Array, shares: int) -> None:
+        if self.shadows.has_filled(view.buffer, shadow, shares):
+            dtype = sum_dtype(shadow.backend.limits)
+            make = partial(WideShadows, queue, [shadow], dtype, dtype == "float32")
+            self.shadows.wide(view.buffer, (layout_of(shadow),), make).drain()
+
+    def add_share(self, view: BufferView, share: Array) -> None:
+        """To the adjoint of a view of real numbers, no two of which overlap."""
+        shadow = self.shadows.view(view, complete=False)
+        add_into(shadow, share)
+        if shadow.dtype.char == "f":
+            self._drain_if_filled(current_queue(shadow.backend), view, shadow, 1)
 
     def gradient(self, view: BufferView) -> Array:
         """A finished adjoint, in the view's dtype."""

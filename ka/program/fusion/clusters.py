@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Sequence
 from itertools import pairwise
 
 from ka.compiler.fusion.bodies import Ints, inner_sizes
@@ -17,9 +17,9 @@ from ka.program.record import Entry, ProgramBuffer, Record
 from ndrange import MAX_RANK
 
 _REACH = 16  # clusters that a launch may pass: it bounds the search, and how much longer a buffer may live
-_MAX_MEMBERS, _MAX_OPS, _MAX_INPUTS, _MAX_SCALARS = 64, 800, 24, 64  # for compile time, registers and parameters
+_MAX_MEMBERS, MAX_OPS, _MAX_INPUTS, MAX_SCALARS = 64, 800, 24, 64  # for compile time, registers and parameters
 _VECTOR = 16  # items. A shorter last axis would leave lanes idle
-_SMALL = 1 << 16  # items that take a GPU less time than their launch does
+SMALL = 1 << 16  # items that take a GPU less time than their launch does
 
 
 class Cluster:
@@ -51,8 +51,8 @@ class Cluster:
             bodies[0].kernel.fastmath != bodies[1].kernel.fastmath
             or (is_host and any(body.has_atomics for body in bodies))  # they may cost the whole kernel its vectors
             or len(self.members) + len(other.members) > _MAX_MEMBERS
-            or self.ops + other.ops > _MAX_OPS
-            or self.scalars + other.scalars > _MAX_SCALARS
+            or self.ops + other.ops > MAX_OPS
+            or self.scalars + other.scalars > MAX_SCALARS
         ):
             return False
         inputs = first.inputs
@@ -102,7 +102,7 @@ def clusters_of(record: Record, members: Fusibles, joins_siblings: bool) -> list
         needed = sorted({each for old in earlier if (each := old.current).index >= floor}, key=lambda each: -each.index)
         hosts = needed[:1]
         if joins_siblings and member:
-            hosts += _siblings(new, reversed(clusters[needed[0].index + 1 if needed else floor :]), is_host)
+            hosts += _siblings(new, clusters[needed[0].index + 1 if needed else floor :], is_host)
         home = next((host for host in hosts if host.absorb(new, is_host)), new)
         if home is new:
             clusters.append(new)
@@ -122,10 +122,8 @@ def clusters_of(record: Record, members: Fusibles, joins_siblings: bool) -> list
     return [cluster for cluster in clusters if not cluster.merged_into]
 
 
-def _siblings(new: Cluster, others: Iterable[Cluster], is_host: bool) -> list[Cluster]:
-    is_small = not is_host and math.prod(new.shape) <= _SMALL
-    return [
-        other
-        for other in others
-        if not other.merged_into and (is_small or not new.accesses.keys().isdisjoint(other.accesses))
-    ]
+def _siblings(new: Cluster, others: Sequence[Cluster], is_host: bool) -> list[Cluster]:
+    """The best first. A small one goes as far back as it can, so that what depends on it may follow."""
+    others = [other for other in others if not other.merged_into]
+    sharing = [other for other in reversed(others) if not new.accesses.keys().isdisjoint(other.accesses)]
+    return sharing + others if not is_host and math.prod(new.shape) <= SMALL else sharing

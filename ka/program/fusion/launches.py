@@ -27,7 +27,7 @@ def launch_clusters(record: Record, clusters: list[Cluster], members: Fusibles) 
             for buffer, accesses in cluster.accesses.items()
             for access in accesses
         )
-        joints.append(_joint(cluster, live) if len(cluster.members) > 1 or is_partly_dead else None)
+        joints.append(joint_of(cluster, live) if len(cluster.members) > 1 or is_partly_dead else None)
         for entry in reversed(_entries(cluster)):
             uses = members.describe(entry)[0].uses
             live -= {use.view.buffer for use in uses if use.covers and replaces_all(use)} - seen
@@ -53,7 +53,7 @@ def _entries(cluster: Cluster) -> list[Entry]:
     return [member.entry for member in cluster.members] or [cluster.entry]
 
 
-def _joint(cluster: Cluster, live: Container[ProgramBuffer]) -> tuple[Joint, list[BufferView]]:
+def joint_of(cluster: Cluster, live: Container[ProgramBuffer]) -> tuple[Joint, list[BufferView]]:
     """With the views that its kernel takes."""
     shared: dict[tuple[BufferView, bool], tuple[int, list[OperandView]]] = {}
     bodies, loaded = [], set()

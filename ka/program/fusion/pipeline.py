@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from ka.program.fusion.batches import batch_small_launches
 from ka.program.fusion.clusters import clusters_of
 from ka.program.fusion.launches import launch_clusters
 from ka.program.fusion.members import Fusibles
@@ -21,4 +22,6 @@ def fuse(record: Record) -> Record:
         if (recomputed := recompute(record, members)) is record:
             break
         record = joined(recomputed, False)
-    return joined(record, True)
+    record = joined(record, True)
+    # A host's launches cost less than the masks of a batch would.
+    return record if record.backend.device.is_host else batch_small_launches(record, members)

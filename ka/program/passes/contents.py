@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from dataclasses import dataclass
 
-from ka.ir import Const, Param
+from ka.ir import Const, Param, const
 from ka.memory.geometry import is_nested
 from ka.program.effects import Effects, Use
 from ka.program.passes.buffers import moved
@@ -147,12 +147,15 @@ def _add(facts: list[Fact], fact: Fact) -> None:
 
 def _uniform(entry: LaunchEntry, use: Use) -> Uniform | None:
     value = use.footprint.stored
+    is_sum = False  # of a number and zero, as a seed is
+    if value and value.op and value.op.name == "add" and value.op.args[1] is const(0, value.type):
+        value, is_sum = value.op.args[0], True
     if isinstance(value, Const):
         number = value.value
     elif isinstance(value, Param) and value in (scalars := entry.overload.prepared().scalars):
         number = entry.scalars[scalars.index(value)]
     else:
         return None
-    if use.view.dtype.kind == "c":
+    if use.view.dtype.kind == "c" or (is_sum and (type(number) not in (int, float) or not number)):  # -0.0 would change
         return None
     return ZEROS if str(number) in ("0", "0.0", "False") else Uniform(number)

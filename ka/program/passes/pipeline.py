@@ -9,6 +9,7 @@ from ka.program.passes.dead_work import drop_dead_work
 from ka.program.passes.destinations import write_to_destinations
 from ka.program.passes.forwarding import forward_contents
 from ka.program.passes.gathering import gather_adds
+from ka.program.passes.repeats import drop_repeats
 from ka.program.passes.wrapping import unwrap_indices
 from ka.program.record import Record, has_unaligned
 
@@ -26,4 +27,4 @@ def optimise(record: Record) -> Record:
 def simplify_record(record: Record) -> Record:
     record = gather_adds(drop_dead_work(forward_contents(record)))
     record = drop_dead_work(forward_contents(record))  # an adjoint is seen to be a copy once it does not clear its seed
-    return unwrap_indices(write_to_destinations(record))
+    return unwrap_indices(write_to_destinations(drop_repeats(record)))

@@ -245,3 +245,32 @@ def test_sums_along_axes_have_first_and_second_derivatives():
         value, gradient = slopes(ka.backend("cpu").asarray(x))
     np.testing.assert_allclose(float(value), 2 * np.sum(x.sum(0) ** 2) + x.sum())
     np.testing.assert_allclose(gradient.numpy(), np.broadcast_to(4 * x.sum(0) + 1, x.shape))
+
+
+def launches(jitted, *args):
+    return [line for line in jitted.inspect(*args).splitlines() if not line.startswith("buffer")]
+
+
+def test_a_seed_costs_no_launch():
+    gradient = ka.jit(ad.grad(lambda x: xp.sum(xp.sin(x) * x)))
+    assert len(launches(gradient, ka.backend("cpu").zeros(100))) == 1
+
+
+def test_small_independent_launches_of_different_shapes_are_one(ka_backend):
+    if ka_backend.device.is_host:
+        pytest.skip("a host's launches are nearly free")
+
+    def fill(u, v):
+        for f in (u, v):
+            f[:2, :], f[-2:, :] = f[-4:-2, :], f[2:4, :]
+            f[:, 0], f[:, -1] = f[:, -2], f[:, 1]
+
+    jitted = ka.jit(fill)
+    for scale in (1, 2, 3):
+        expected = [scale * each for each in random((9, 7), (8, 300))]
+        arrays = [ka_backend.asarray(each, copy=True) for each in expected]
+        jitted(*arrays)
+        fill(*expected)
+    for found, right in zip(arrays, expected):
+        np.testing.assert_array_equal(found.numpy(), right)
+    assert len(launches(jitted, *arrays)) == 2

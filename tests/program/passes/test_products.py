@@ -1,0 +1,87 @@
+"""Under `ka.jit`, the adjoint of a matrix product is two more products."""
+
+import numpy as np
+import pytest
+
+import ka
+from ka import ad
+from ka import array as xp
+from ka.array import products
+
+CPU = ka.backend("cpu")
+
+
+def third_call(f, backend, *values):
+    jitted = ka.jit(ad.grad(f, tuple(range(len(values)))))
+    arrays = [backend.asarray(value, copy=True) for value in values]
+    for _ in range(3):
+        gradients = jitted(*arrays)
+    return [each.numpy() for each in gradients], jitted.inspect(*arrays)
+
+
+def random(*shapes):
+    rng = np.random.default_rng(0)
+    return [rng.standard_normal(shape) for shape in shapes]
+
+
+def test_a_loop_that_overwrites_a_factor_transposes_its_weight_once(ka_backend):
+    def cost(start, w):
+        h = start.copy()
+        for _ in range(3):
+            h[...] = h @ w
+        return xp.sum(h)
+
+    h, w = random((9, 33), (33, 33))
+    (dh, dw), listing = third_call(cost, ka_backend, h, w)
+    ones, powers = np.ones_like(h), [np.linalg.matrix_power(w, n) for n in range(4)]
+    np.testing.assert_allclose(dh, ones @ powers[3].T, rtol=1e-9)
+    np.testing.assert_allclose(dw, sum((h @ powers[n]).T @ ones @ powers[2 - n].T for n in range(3)), rtol=1e-9)
+    if ka_backend.name != "debug":
+        assert listing.count("_multiply_matrices") == 8  # the last value is not needed
+        assert len([line for line in listing.splitlines() if "elementwise(" in line and "input1" in line]) == 1
+
+
+def test_a_weight_that_changes_is_transposed_again():
+    def cost(x, w):
+        w = ad.stop_gradient(w)
+        first = xp.sum(x @ w.T)
+        w[0] += 1
+        return first + xp.sum(x @ w.T)
+
+    x, w = random((2, 8), (8, 8))
+    (dx, _), _ = third_call(cost, CPU, x, w)
+    np.testing.assert_allclose(dx, np.broadcast_to(2 * w.sum(0) + 1, x.shape))
+
+
+@pytest.mark.parametrize("shapes", [((2, 3, 4), (2, 4, 5)), ((3, 4), (2, 4, 5)), ((2, 300, 4), (4, 5))])
+def test_stacks_broadcasts_and_long_sums(shapes):
+    a, b = random(*shapes)
+    (da, db), _ = third_call(lambda a, b: xp.sum((a @ b) ** 2) / 2, CPU, a, b)
+    for found, right in ((da, a @ b @ b.swapaxes(-1, -2)), (db, a.swapaxes(-1, -2) @ (a @ b))):
+        np.testing.assert_allclose(found, right if right.ndim == found.ndim else right.sum(0), rtol=1e-10)
+
+
+def test_an_infinite_factor_with_no_adjoint_gives_no_nan():
+    a, b = random((3, 4), (4, 5))
+    a[0, 0] = b[0, 0] = np.inf
+    (da, db), _ = third_call(lambda a, b: xp.sum((a @ b)[1:, 1:]), CPU, a, b)
+    np.testing.assert_allclose(da, np.outer([0, 1, 1], b[:, 1:].sum(1)))
+    np.testing.assert_allclose(db, np.outer(a[1:].sum(0), [0, 1, 1, 1, 1]))
+
+
+def test_second_derivatives():
+    def slope(a, b):
+        return xp.sum(ad.grad(lambda a: xp.sum((a @ b) ** 2) / 2)(a))
+
+    a, b = random((3, 4), (4, 5))
+    (da, db), _ = third_call(slope, CPU, a, b)
+    ones = np.ones_like(a)
+    np.testing.assert_allclose(da, ones @ b @ b.T)
+    np.testing.assert_allclose(db, a.T @ ones @ b + ones.T @ a @ b)
+
+
+def test_the_kernel_for_an_idle_gpu():
+    a, b = random((1, 3, 19), (1, 19, 5))
+    product = np.zeros((1, 3, 5))
+    products._multiplier(1, 8, True)(np.float64, a, b, product, ndrange=product.shape, backend="cpu")
+    np.testing.assert_allclose(product, a @ b)
