@@ -1,28 +1,38 @@
 """Launches on numbers that do not lie on multiples of their size, as the fields of packed records do not.
 
-No device has atomics on those, and a GPU cannot even load them. So the kernel runs on aligned stand-ins, which are
-filled and emptied on the device itself. This happens beneath every recorder, so that derivatives need not know of it.
+A GPU cannot load those, so another form of the kernel takes them as smaller words. An atomic needs its number whole,
+so an array with atomics gets an aligned stand-in, which is filled and emptied on the device itself. All this happens
+beneath every recorder, so that derivatives need not know of it.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ka import cache
 from ka.device.commands import HostCall
 from ka.device.queues import Queue
 from ka.errors import LaunchError
 from ka.fields import alignment
 from ka.language import global_id, unroll
 from ka.launch.dispatch import kernel, resolve_call
+from ka.launch.overloads import Overload
 from ka.launch.record import Launch, enqueue
 from ka.memory import geometry, overlap
 from ka.memory.arrays import Array
 from ka.memory.backends import Backend
 from ka.memory.views import address_of, allocation_of, array_at, as_numpy, is_unaligned, span_of, view_of
+
+if TYPE_CHECKING:
+    from ka.ir import Kernel
+
+_SHORT = 16  # words
+_UNSIGNED = {size: np.dtype(f"u{size}") for size in (1, 2, 4)}
 
 
 @kernel(boundscheck=False)
@@ -36,25 +46,70 @@ def realign(target: Any, source: Any) -> None:
 
 
 def enqueue_aligned(launch: Launch) -> None:
-    overload, backend, arrays = launch.overload, launch.backend, list(launch.arrays)
-    used = sorted({*overload.reads, *overload.writes})
-    sets = [[used[n] for n in members] for members in overlap.find([arrays[n] for n in used], range(len(used)))]
-    moved = []
-    for members in sets + [[n] for n in sorted(set(used).difference(*sets))]:
-        if any(is_unaligned(arrays[n]) for n in members):
-            names = [overload.kernel.arrays[n].name for n in members]
-            for n, stand_in in zip(members, _stand_ins(backend, [arrays[n] for n in members], names)):
-                _copy(launch.queue, stand_in, arrays[n])
-                arrays[n] = stand_in
-            moved += members
-    for n in set(range(len(arrays))).difference(used):  # only their shapes are read
-        if is_unaligned(array := arrays[n]):
-            shift = -address_of(array) % alignment(array.dtype)
-            arrays[n] = view_of(array, shift, array.shape, geometry.c_strides(array.shape, array.itemsize))
-    enqueue(launch._replace(arrays=arrays))
+    overload, arrays = launch.overload, list(launch.arrays)
+    used, atomic = overload.remembered("atomic arrays", partial(_accessed, overload))
+    unaligned = [n for n, array in enumerate(arrays) if is_unaligned(array)]
+    moved = [] if atomic.isdisjoint(unaligned) else _move(launch, arrays, used, atomic.intersection(unaligned))
+    words = {n: _word_size(arrays[n]) for n in unaligned if n not in moved}
+    key = tuple([(n, size, _short_strides(arrays[n], size)) for n, size in words.items()])
+    for n, size in words.items():
+        array = arrays[n]
+        shape, strides = (*array.shape, array.itemsize // size), (*array.strides, size)
+        arrays[n] = view_of(array, 0, shape, strides, _UNSIGNED[size])
+    if words:
+        overload = overload.remembered(("words", key), partial(_in_words, overload, key))
+    enqueue(launch._replace(overload=overload, arrays=arrays))
     for n in moved:
         if n in overload.writes:
             _copy(launch.queue, launch.arrays[n], arrays[n])
+
+
+def _accessed(overload: Overload) -> tuple[list[int], set[int]]:
+    """The positions of the arrays that it uses, and of those that it has atomics on."""
+    prepared = overload.prepared()
+    atomic = {op.memory for op in prepared.body.walk() if op.name == "atomic"}
+    return sorted({*overload.reads, *overload.writes}), {n for n, each in enumerate(prepared.arrays) if each in atomic}
+
+
+def _word_size(array: Array) -> int:
+    return math.gcd(array.itemsize, address_of(array), *[s for n, s in zip(array.shape, array.strides) if n > 1])
+
+
+def _short_strides(array: Array, size: int) -> geometry.Ints:
+    """In words. Longer ones may depend on the array's extents, and no code gains from knowing them."""
+    return tuple([stride // size if 0 < stride <= _SHORT * size else 0 for stride in array.strides[-2:]])
+
+
+def _in_words(overload: Overload, key: Sequence[tuple[int, int, geometry.Ints]]) -> Overload:
+    from ka.compiler.passes.split_words import Words, split_words
+
+    def make_kernel() -> Kernel:
+        kernel = overload.prepared()
+        words = {n: Words(size, (0,) * (kernel.arrays[n].ndim - len(usual)) + usual) for n, size, usual in key}
+        return split_words(kernel, words)
+
+    return _WordOverload(
+        overload.backend, cache.digest(overload.digest, repr(key)), make_kernel, overload.writes, overload.root
+    )
+
+
+class _WordOverload(Overload):
+    def prepared(self) -> Kernel:
+        return self.kernel
+
+
+def _move(launch: Launch, arrays: list[Array], used: list[int], wanted: set[int]) -> list[int]:
+    """Put stand-ins in `arrays` for those `wanted` and all that overlap them, and say which those are."""
+    sets = [[used[n] for n in members] for members in overlap.find([arrays[n] for n in used], range(len(used)))]
+    moved = []
+    for members in sets + [[n] for n in sorted(wanted.difference(*sets))]:
+        if not wanted.isdisjoint(members):
+            names = [launch.overload.kernel.arrays[n].name for n in members]
+            for n, stand_in in zip(members, _stand_ins(launch.backend, [arrays[n] for n in members], names)):
+                _copy(launch.queue, stand_in, arrays[n])
+                arrays[n] = stand_in
+            moved += members
+    return moved
 
 
 def _distinct(array: Array) -> geometry.Ints:
@@ -114,7 +169,7 @@ def _copy(queue: Queue, target: Array, source: Array) -> None:
     word = math.gcd(size, 4, address_of(target), address_of(source), *layouts[0], *layouts[1])
     shape, layouts = geometry.merge_axes((*shape, size // word), [(*strides, word) for strides in layouts])
     words = [
-        array_at(backend, allocation_of(array), address_of(array), shape, strides, np.dtype(f"u{word}"))
+        array_at(backend, allocation_of(array), address_of(array), shape, strides, _UNSIGNED[word])
         for array, strides in zip((target, source), layouts)
     ]
     enqueue(resolve_call(realign, tuple(words), {"ndrange": math.prod(shape)}).launch._replace(queue=queue))

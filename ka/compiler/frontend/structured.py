@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -76,7 +75,9 @@ class StructuredView(Abstract):
         if isinstance(key, str):
             return self.field(t, key)
         parts = key if type(key) is tuple else (key,)
-        if any(isinstance(part, str | tuple | list | List) or (isinstance(part, View) and part.shape) for part in parts):
+        if any(
+            isinstance(part, str | tuple | list | List) or (isinstance(part, View) and part.shape) for part in parts
+        ):
             t.refuse("records take integers and slices, or the name of one field, as in p[i]['x'].")
         if not self.rank and parts and parts[0] is not Ellipsis:
             position = constant_int(t, key, "the position of a field")
@@ -86,7 +87,9 @@ class StructuredView(Abstract):
         parts = tuple([as_number(t, part) for part in parts])
         arrays.select(t, self.frame(t), parts)
         with _unchecked(t):
-            return self.with_leaves(t, lambda v: arrays.select(t, v, (*parts, *[slice(None)] * (len(v.shape) - self.rank))))
+            return self.with_leaves(
+                t, lambda v: arrays.select(t, v, (*parts, *[slice(None)] * (len(v.shape) - self.rank)))
+            )
 
     def row(self, t: Trace, position: Any) -> Any:
         """At a position that counts from 0, and is known to be in range."""
@@ -236,7 +239,7 @@ def declare(t: Trace, name: str, spec: StructuredSpec) -> StructuredView:
         member = next(members)
         memory = Memory.argument(field.name_in(name), member.dtype, member.ndim, member.unit_stride)
         t.kernel.arrays.append(memory)
-        for stride, usual in zip(memory.strides[: member.ndim][::-1], _usual_strides(spec.dtype, field)[::-1]):
+        for stride, usual in zip(memory.strides[: member.ndim][::-1], (*field.strides[::-1], spec.dtype.itemsize)):
             if isinstance(stride, Param):
                 stride.usual = usual // memory.type.size
         extents[:] = extents or memory.shape[: spec.ndim]
@@ -244,10 +247,3 @@ def declare(t: Trace, name: str, spec: StructuredSpec) -> StructuredView:
         return arrays.whole(memory, name, dtype_kind(t, member.dtype), (*extents, *map(const, field.shape)), origins)
 
     return of_fields(t, spec.dtype, name, argument)
-
-
-def _usual_strides(dtype: DType, field: Field) -> tuple[int, ...]:
-    """From one record to the next, then within one. A field that is not aligned gets a contiguous stand-in."""
-    if not math.gcd(dtype.itemsize, field.offset, *field.strides) % fields.alignment(field.dtype):
-        return (dtype.itemsize, *field.strides)
-    return tuple([field.dtype.itemsize * math.prod(field.shape[axis:]) for axis in range(len(field.shape) + 1)])
