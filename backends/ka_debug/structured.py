@@ -106,7 +106,9 @@ class CheckedRecords:
             field[self._at] = value  # unless this ends `one["x"] += v`
 
     def fill(self, value: Any) -> None:
-        if self.shape and (isinstance(value, tuple) or (isinstance(value, CheckedRecords | np.void) and not value.shape)):
+        if self.shape and (
+            isinstance(value, tuple) or (isinstance(value, CheckedRecords | np.void) and not value.shape)
+        ):
             value = [value] * len(self)
         if isinstance(value, list):
             if len(value) != len(self):
@@ -123,7 +125,9 @@ class CheckedRecords:
     def copy(self) -> CheckedRecords:
         launch = self._leaves[0]._buffer.launch
         values = [np.array(leaf[self._at]) for leaf in self._leaves]
-        return CheckedRecords(self._name, self.dtype, [CheckedArray(v, WatchedMemory(launch, self._name)) for v in values])
+        return CheckedRecords(
+            self._name, self.dtype, [CheckedArray(v, WatchedMemory(launch, self._name)) for v in values]
+        )
 
     def name_once(self, name: str) -> None:
         if not self._leaves[0]._buffer.is_named:

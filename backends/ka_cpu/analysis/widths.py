@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from ka.ir import F32, F64, Block, Const, Kernel, Memory, Op, Param, Scope, Value
 from ka.ir.ops import ELEMENTWISE, LOOPS
+from ka_cpu.analysis.interleaving import find_bundles
 from ka_cpu.analysis.lanes import UNIFORM, UNIT, Lanes, hot_blocks
 from ka_cpu.analysis.row_loops import trips_as_lanes
 from ka_cpu.target import CpuTarget
@@ -17,6 +18,8 @@ _ASSUMED_TRIPS = 32
 _DIVERGENCE = 1.5  # what idle lanes and masks add to a divergent loop
 _ROW_LOOP_SHARE = 0.4  # of its scalar cost that a loop keeps with its trips as lanes; its rows may be short
 _TWO_COPIES = 440  # the most vector instructions for which a second, unmasked copy is worth its compile time
+_BUNDLED_SIZE = 16  # of an access to a row, which has code for several layouts
+_SHUFFLE = 1.5  # an access to whole vectors of rows takes about one for each element of a row
 _BUDGET = 900  # the most vector instructions that widening may lead to
 
 
@@ -87,6 +90,8 @@ def choose_widths(kernel: Kernel, lanes: Lanes, target: CpuTarget) -> Widths:
         copies = max(32 // native, 1)
     elif cost.per_lane > 0.25 * cost.vector:
         native, copies = min(native, 8), 1  # more rows than the cache has ways would evict each other
+    if cost.dense and not cost.hottest_loop:
+        copies = 1  # the elements of a row are chains enough
     while copies > 1 and cost.size * copies > _BUDGET:
         copies //= 2
     has_interior = any(op.name == "versions" for op in kernel.body.ops)
@@ -100,6 +105,7 @@ class _Cost:
 
     def __init__(self, kernel: Kernel, lanes: Lanes, target: CpuTarget) -> None:
         self.kernel, self.lanes, self.used, self.target = kernel, lanes, kernel.body.used_values(), target
+        self.dense = {op: each for op, each in find_bundles(kernel, lanes, target).items() if each.is_dense(target)}
         self.scalar = self.vector = 0.25
         self.per_lane = 0.0  # the part of `vector` that is done lane by lane
         self.size = 0  # vector instructions
@@ -157,6 +163,12 @@ class _Cost:
             cycles, is_vector = 6.0, not self.lanes.is_uniform(op.result)
         elif op.name in ELEMENTWISE and type.is_float and op.name not in INLINE_FLOAT_OPS:
             cycles, per_lane = 40.0, 40.0 * is_vector
+        if bundle := self.dense.get(op):
+            self.scalar += weight * cycles
+            self.vector += weight * waste * _SHUFFLE * share * ((bundle.period or 1) - 0.8)
+            self.size += _BUNDLED_SIZE
+            self.floats[F64 if type.size == 8 else F32] += weight
+            return
         self.scatters_far |= bool(per_lane) and not (op.name == "atomic" and op.array.scope is Scope.LOCAL)
         self.scalar += weight * cycles
         self.per_lane += weight * waste * per_lane

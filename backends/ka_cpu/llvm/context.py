@@ -9,6 +9,7 @@ from ka.abi.block import layout
 from ka.compiler.analysis.accesses import Accesses
 from ka.ir import BOOL, I8, I64, U8, Const, Memory, Op, Scope, Value
 from ka_cpu.analysis.array_uses import ArgumentUses, group_arrays
+from ka_cpu.analysis.interleaving import find_bundles
 from ka_cpu.analysis.lanes import small_values
 from ka_cpu.binary import RECORD_BYTES, STREAM_FLAG
 from ka_cpu.llvm.writer import POINTER, Module, Reg, Writer, constant
@@ -36,6 +37,8 @@ class FunctionContext:
         kernel = self.kernel = form.kernel
         self.target = target
         self.lanes = form.lanes
+        self.bundles = find_bundles(kernel, form.lanes, target)
+        self.has_full_vectors = form.widths.full > 0  # so a prefix of lanes is only the end of a row
         self.axis = form.axis
         self.layout = layout(kernel)
         self.runs_padding = not kernel.skips_padding and not kernel.whole_groups

@@ -9,7 +9,7 @@ from ka.ir.hints import USUALLY
 from ka.ir.ops import LOOPS, PURE
 from ka_cpu.analysis.lanes import Lanes
 from ka_cpu.analysis.row_loops import trips_as_lanes
-from ka_cpu.llvm import atomics, memory, reporting
+from ka_cpu.llvm import atomics, bundles, reporting
 from ka_cpu.llvm.arithmetic import identity, reduce_lanes
 from ka_cpu.llvm.frame import VectorFrame
 from ka_cpu.llvm.masks import Mask
@@ -223,8 +223,8 @@ def _fence(frame: VectorFrame, op: Op) -> None:
 
 
 HANDLERS: dict[str, Handler] = {
-    "load": memory.load,
-    "store": memory.store,
+    "load": bundles.load,
+    "store": bundles.store,
     "atomic": atomics.atomic,
     "fence": _fence,
     "check": reporting.check,

@@ -12,6 +12,7 @@ class Mask:
         self.flags = flags
         self.lanes = flags.lanes
         self.is_full = bool(flags.number)
+        self.is_prefix = count is not None and not self.is_full
         self._count = count  # if set, just the first `count` lanes are on
         self._bits = bits
 
