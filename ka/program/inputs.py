@@ -27,9 +27,9 @@ from ka.location import Location
 from ka.memory import backends
 from ka.memory.arrays import Array
 from ka.memory.backends import Backend
-from ka.memory.interop.foreign import Borrowed
+from ka.memory.interop.foreign import Borrowed, borrow
 from ka.memory.views import address_of, allocation_of, array_at, as_numpy, default_queue, layout_of, place_of, span_of
-from ka.program.record import BufferView, CopyEntry, ProgramBuffer
+from ka.program.record import BufferView, CopyEntry, Entry, FillEntry, ProgramBuffer
 from ka.tracebacks import calling_line
 
 BYTE = np.dtype(np.uint8)
@@ -113,7 +113,7 @@ def _forever() -> bool:
 class MemoryMap:
     """Holds none of the memory that the function allocates. See Note [Memory that a recording meets]."""
 
-    def __init__(self, emit: Callable[[CopyEntry], None]) -> None:
+    def __init__(self, emit: Callable[[Entry], None], is_scratch: Callable[[Any], bool]) -> None:
         self.began = self.ended = next(allocation_stamps)
         self.own: dict[int, ProgramBuffer | None] = {}  # by the allocation's stamp
         self.fixed: dict[ProgramBuffer, Allocation] = {}  # constants too
@@ -125,11 +125,12 @@ class MemoryMap:
         self._constants: dict[tuple[Backend, bytes], ProgramBuffer] = {}
         self._regions: dict[Hashable, list[tuple[int, int, ProgramBuffer, Callable[[], Any]]]] = {}
         self._numbers = itertools.count()
-        self._emit: Callable[[CopyEntry], None] | None = emit
+        self._emit: Callable[[Entry], None] | None = emit
+        self._is_scratch: Callable[[Any], bool] | None = is_scratch  # asked of a NumPy array that is to be written
 
     def close(self) -> None:
         self.ended, self._views = next(allocation_stamps), {}
-        self._emit = None  # which would keep the recorder, and so the arguments
+        self._emit = self._is_scratch = None  # which would keep the recorder, and so the arguments
 
     def _buffer(self, backend: Backend, low: int, high: int) -> ProgramBuffer:
         return ProgramBuffer(next(self._numbers), backend, Allocation(low, high - low, None))
@@ -207,7 +208,7 @@ class MemoryMap:
             low, high = span_of(array)
             return self._snapshot(array, low, high).view(array)._replace(offset=address_of(array) - low)
         self.check_writable(array)
-        return self.adopt(array)
+        return self.view(array) if self.find(array) else self.adopt(array)
 
     def outline(self, array: Array) -> BufferView:
         """For an array whose elements are never touched, and may have been freed."""
@@ -216,24 +217,30 @@ class MemoryMap:
             self.outlines[layout] = BufferView(self._buffer(array.backend, 0, 1), 0, *layout[:3])
         return self.outlines[layout]
 
-    def adopt(self, array: Array) -> BufferView:
+    def adopt(self, array: Array, is_alive: Callable[[], Any] | None = None) -> BufferView:
         """Give a constant a buffer of its own, which starts each replay with its contents."""
         allocation = allocation_of(array)
         low, high = allocation.address, allocation.address + allocation.nbytes
-        contents = self._snapshot(array, low, high)
-        buffer = self._add_region(array.backend, low, high, weakref.ref(allocation))
+        is_zero = not as_numpy(bytes_of(array.backend, allocation, low, high - low)).any()
+        if is_zero:
+            self.note_table(array)
+        contents = None if is_zero else self._snapshot(array, low, high)
+        buffer = self._add_region(array.backend, low, high, is_alive or weakref.ref(allocation))
         if isinstance(owner := owner_of(array), np.ndarray):
             self.adopted.append(Adopted(weakref.ref(owner), calling_line()))
         assert self._emit
-        self._emit(CopyEntry(buffer.bytes_at(low, high - low), contents.bytes_at(contents.address, high - low)))
+        whole = buffer.bytes_at(low, high - low)
+        self._emit(CopyEntry(whole, contents.bytes_at(contents.address, high - low)) if contents else FillEntry(whole))
         return buffer.view(array)
 
     def check_writable(self, array: Array) -> None:
         if isinstance(array, Borrowed) and array.size and self.find(array) is None:
+            if self._is_scratch and self._is_scratch(owner := owner_of(array)):
+                self.adopt(borrow(owner), weakref.ref(owner))
+                return
             raise LaunchError(
-                "this writes a host array that is not among the jitted function's arguments, and ka.jit cannot follow "
-                "what NumPy does with it. Allocate it with ka.array, or with np.zeros_like of an argument, or pass it "
-                "as an argument.",
+                "this writes a host array that NumPy computed, and ka.jit cannot follow what NumPy does with it. Make "
+                "it with ka.array, np.zeros, np.empty or np.array, or pass it as an argument.",
                 calling_line(),
             )
 

@@ -12,6 +12,7 @@ import threading
 import warnings
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
+from opcode import opname
 from types import FrameType
 from typing import Any, NamedTuple, TypeVar
 
@@ -42,6 +43,7 @@ from ka.memory.views import (
 from ka.program import assignments
 from ka.program.inputs import BYTE, MemoryMap, bytes_of, owner_of
 from ka.program.numbers import NumberTrace
+from ka.program.numpy_scratch import NumPyScratch
 from ka.program.record import CopyEntry, Entry, FillEntry, LaunchEntry
 from ka.program.segments import ArrayRecipe, HostStep, Instruction, Program, Returned, Work
 from ka.program.stand_ins import as_numpy_result, numpy_form, plain, stand_in
@@ -67,7 +69,8 @@ class ProgramRecorder(Recorder):
         self._entries: list[Entry | HostStep] = []
         self._lines: list[Instruction | None] = []
         self._segment_start = 0
-        self._memory = MemoryMap(self._add)
+        self.scratch = NumPyScratch(lambda: current() is not None)
+        self._memory = MemoryMap(self._add, self.scratch.follow)
         self.began = self._memory.began
         self._sources = self._memory.bind(arrays, True)
         self._watchlist = Watchlist(self)
@@ -82,7 +85,7 @@ class ProgramRecorder(Recorder):
             for array in self._arrays:
                 self._watchlist.add(allocation_of(array))
             self._switch(True)
-            with under(self):
+            with under(self), self.scratch.watching():
                 return work()
         except BaseException:
             self._trace.close()
@@ -141,9 +144,7 @@ class ProgramRecorder(Recorder):
         return False
 
     def _add(self, entry: Entry | HostStep) -> None:
-        frame: FrameType | None = sys._getframe(2)
-        while frame and _is_own(frame.f_globals.get("__name__")):
-            frame = frame.f_back
+        frame = _users_frame()
         self._entries.append(entry)
         self._lines.append(frame and (frame.f_code, frame.f_lasti))
 
@@ -245,10 +246,14 @@ class ProgramRecorder(Recorder):
     def read(self, array: Array) -> None:
         self.compiles &= not array.backend.device.runs_python
         if self.compiles and array.size and not self.is_constant(array):
-            hint = " In place of np.asarray or np.array of an argument, use ka.array's." * isinstance(array, Borrowed)
+            if isinstance(array, Borrowed) and self.scratch.lines and _is_assigning():
+                self.scratch.follow_all()  # NumPy may be copying it into one of those
+                if self.scratch.is_trial:
+                    self.compiles = False
+                    return
             raise self._refuse(
                 "this reads an array on the host (to print it, to branch on it, for NumPy, or for a shape that depends "
-                f"on its data), which ka.jit cannot replay. {_EAGER}{hint}"
+                f"on its data), which ka.jit cannot replay. {_EAGER}"
             )
 
     expose = read
@@ -383,6 +388,18 @@ class ProgramRecorder(Recorder):
             result = array = as_numpy_result(array) if isinstance(result, Borrowed) else array
         step.results.append(Returned(*layout_of(array), None, next(iter(memory.bind([array], False)), None)))
         return result
+
+
+def _users_frame() -> FrameType | None:
+    frame: FrameType | None = sys._getframe(2)
+    while frame and _is_own(frame.f_globals.get("__name__")):
+        frame = frame.f_back
+    return frame
+
+
+def _is_assigning() -> bool:
+    frame = _users_frame()
+    return frame is not None and opname[frame.f_code.co_code[frame.f_lasti]] in ("STORE_SUBSCR", "STORE_SLICE")
 
 
 def _lies_in(array: Array, other: Array) -> bool:

@@ -6,6 +6,7 @@ It is no `ndarray`, so NumPy can get its values only by asking, which the record
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from typing import Any, cast
 
@@ -15,11 +16,12 @@ from ka.abi.contract import Allocation
 from ka.device import recording
 from ka.errors import LaunchError
 from ka.memory import backends
-from ka.memory.arrays import Array
+from ka.memory.arrays import DTYPES, Array
 from ka.memory.interop.foreign import Borrowed, Irregular, borrow
 from ka.memory.operations import operations
 from ka.memory.operators import Operators
-from ka.memory.views import address_of, allocation_of, as_numpy, is_writable, layout_of
+from ka.memory.views import address_of, allocation_of, as_numpy, is_contiguous, is_writable, layout_of
+from ka.program.names import is_users
 from ka.tracebacks import calling_line
 
 _ASK_LAYOUT = frozenset({np.shape, np.ndim, np.size, np.result_type, np.iscomplexobj, np.isrealobj, np.can_cast})
@@ -31,6 +33,13 @@ class NumPyStandIn(Borrowed):
     __slots__ = ("_original",)
 
     _original: np.ndarray[Any, Any]
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        """So that `isinstance` tells the user's code what it would of the original."""
+        if not is_users(sys._getframe(1).f_globals):
+            return type(self)
+        return self.dtype.type if type(self) is _ScalarStandIn else np.ndarray
 
     def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
         if function in _ASK_LAYOUT or not recording.is_compiling():
@@ -96,6 +105,18 @@ def as_numpy_result(array: Array) -> NumPyStandIn:
     if not array.backend.device.is_host:
         array = backends.backend("cpu").asarray(array)
     return _retyped(array, NumPyStandIn)
+
+
+def converted_like_numpy(name: str, array: NumPyStandIn, dtype: Any = None, **options: Any) -> Array | None:
+    """What `np.asarray` or its relative of this name gives. None for the options that only NumPy has."""
+    copy, order = options.pop("copy", name == "array" or None), options.pop("order", None)
+    is_scalar, dtype = type(array) is _ScalarStandIn, array.dtype if dtype is None else np.dtype(dtype)
+    if options or order not in (None, "C", "K") or dtype not in DTYPES or (name[:3] == "asc" and not array.ndim):
+        return None
+    needs_rows = (order == "C" or name == "ascontiguousarray") and not is_contiguous(array)
+    if not (copy or needs_rows or is_scalar or dtype != array.dtype):
+        return array
+    return None if copy is False else _retyped(Array.astype(array, dtype, copy=True), NumPyStandIn)
 
 
 def numpy_form(value: Any) -> Callable[[Array], Any] | None:

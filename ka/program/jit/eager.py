@@ -6,7 +6,7 @@ import functools
 import threading
 from collections.abc import Callable
 from types import MethodType
-from typing import Any
+from typing import Any, cast
 
 from ka.launch.pickling import FunctionWrapper
 from ka.program import recorder
@@ -71,4 +71,6 @@ def eager(function: Callable[..., Any], /) -> Eager:
 
     It may read arrays, print and call any library. It returns None, or numbers and arrays of the same shapes each time.
     """
+    if isinstance(function, classmethod):
+        return cast(Eager, classmethod(Eager(function.__func__)))
     return Eager(function)

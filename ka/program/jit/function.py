@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, cast
 
 from ka.device import devices, queues, recording
 from ka.errors import Error
@@ -98,7 +98,10 @@ class Jitted(Wrapper):
             oldest = self._cases.pop(next(iter(self._cases)))
             self._ready = tuple([each for each in self._ready if each is not oldest])
         first = next((each for each in case.firsts if not recorded.trace.parting_line(each.trace)), None)
-        if recorded.is_repeatable and (first or not recorded.program.is_replayable):
+        if first and first.is_trial and not recorded.is_like(first):
+            case.firsts.remove(first)
+            first = None
+        if recorded.is_repeatable and not recorded.is_trial and (first or not recorded.program.is_replayable):
             if first:
                 recorded.check_like(first, self.function)
                 case.firsts.remove(first)
@@ -108,7 +111,7 @@ class Jitted(Wrapper):
             self._ready = (case, *[each for each in self._ready if each is not case])
             return result
         others = [*case.firsts, *case.recordings]
-        case.firsts = [recorded] * recorded.is_repeatable + case.firsts[:_MAX_RECORDINGS]
+        case.firsts = [recorded] * (recorded.is_repeatable and recorded.program.is_replayable) + case.firsts[:_MAX_RECORDINGS]
         self._count += 1
         if self._count == _WARNED_AT:
             self._warn(recorded, others, snapshot, latest)
@@ -190,4 +193,6 @@ def jit(function: Callable[..., Any], /) -> Jitted:
 
     Its Python runs on the first two calls with like arguments. Later calls replay their work, optimised as a whole.
     """
+    if isinstance(function, classmethod):
+        return cast(Jitted, classmethod(Jitted(function.__func__)))
     return Jitted(function)

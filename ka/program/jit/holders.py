@@ -15,7 +15,7 @@ from typing import Any, TypeAlias
 from ka import trees
 from ka.custom_rules import detour_of
 from ka.launch.arguments import AnnotationBase
-from ka.program.jit.names import is_users
+from ka.program.names import is_users
 from ka.reads import MISSING
 from ka.wrappers import Offset, Static
 

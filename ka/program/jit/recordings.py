@@ -6,6 +6,7 @@ import inspect
 import threading
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
+from types import CellType
 from typing import Any, cast
 
 from ka import trees
@@ -17,6 +18,7 @@ from ka.memory.interop.tensors import is_tensor
 from ka.program.comparison import check_same
 from ka.program.jit import eager, holders
 from ka.program.jit.constants import constant_key, contents_key
+from ka.program.jit.draws import HostDraws
 from ka.program.jit.effects import EffectTracker, Update, is_array, is_number, is_same, watched_members
 from ka.program.jit.holders import Key, Members
 from ka.program.jit.matching import known_nodes
@@ -141,12 +143,14 @@ class CallRecording:
         self.varying: set[str] = set()
         self.is_repeatable = True
         self._progress = Progress()
+        self.is_trial = False  # see Note [Scratch from NumPy]
         self._calls: list[EagerCall] = []
 
     def make(self, snapshot: CallSnapshot) -> Any:
         """Call the function, and return its result."""
         self._effects = effects = EffectTracker(snapshot)
         tables = {node: contents_key(node.value) for node in snapshot.nodes if node.kind is NodeKind.TABLE}
+        self._draws, self._stored = HostDraws(snapshot), dict[Hashable, set[str]]()
         outer, result = eager.thread.current, None
         try:
             try:
@@ -154,6 +158,8 @@ class CallRecording:
                 function, args, kwargs = effects.substitute(self.trace)
                 self._recorder = ProgressRecorder(effects, self.trace, self._progress)
                 result = self._recorder.run(lambda: function(*args, **kwargs))
+                self._draws.note()
+                self.is_trial = self._recorder.scratch.is_trial
             finally:
                 eager.thread.current = outer
                 self.update, seen = effects.update(result)  # which also finds the new holders
@@ -190,14 +196,17 @@ class CallRecording:
             def plain(value: Any) -> Any:
                 return others[id(value)] if id(value) in others else effects.plain(value)
 
+            self._draws.note()
             changes = effects.convert(plain, effects.log_lengths())
             try:
                 with turns.given_up():
                     result, replaced = step.run(effects.known, *holders.converted(call, plain))
+                replaced = self._may_replace(step, *holders.converted(call, plain)) | replaced
             finally:
                 for holder, key, old, new in changes:
                     if holders.members(holder).get(key) is new:
                         holders.put(holder, key, old)
+            self._draws.note(is_own=False)
             outcome.append(result)
             leaves, step.rest = _split(result)
             step.rebound = [place for place, value in replaced.items() if _is_data(value)]
@@ -217,6 +226,29 @@ class CallRecording:
         self._calls.append(step)
         return result
 
+    def _may_replace(self, step: EagerCall, function: Any, args: Any, kwargs: Any) -> dict[tuple[int, Key], Any]:
+        """The numbers and arrays that a `ka.eager` function has code to rebind, as it may do so only in some calls."""
+        function = function.function if type(function) is eager.Eager else function
+        key = getattr(function, "__code__", None) or id(function), *map(type, args)
+        if key not in self._stored:
+            names = CallSnapshot(function, args, kwargs).names
+            self._stored[key] = names.stored | names.keys
+        found, known, stored = {}, self._effects.known, self._stored[key]
+        variables = {n: node.name for n, node in enumerate(known_nodes(self._effects.snapshot))} if stored else {}
+        for position, watched in step.watched.items() if stored else ():
+            is_variable = type(known[position]) in (holders.Variable, CellType)
+            for member, value in watched_members(known[position], watched).items():
+                if (variables.get(position) if is_variable else member[1]) in stored and _is_data(value):
+                    found[position, member] = value
+        return found
+
+    def is_like(self, first: CallRecording) -> bool:
+        try:
+            self.check_like(first, None)
+        except LaunchError:
+            return False
+        return True
+
     def stop_at(self, error: Error, known: list[Any], numbers: list[Any]) -> None:
         """Leave the members as the function would, after a replay has raised this."""
         later = [() for entry in self.program.work.entries if isinstance(entry, HostStep)]
@@ -232,6 +264,12 @@ class CallRecording:
             _check_updates(call.update, other.update, "gives this ka.eager function, or stores,", call.location)
         line = self.trace.novel_line(first.trace) or definition_line(function)
         _check_updates(self.update, first.update, "returns or stores", line)
+        if self._draws.ends and first._draws.ends and self._draws.ends != first._draws.ends:
+            raise LaunchError(
+                "this jitted function draws random numbers on the host, which a replay would not draw again. Pass "
+                "them as arguments, draw them with ka.array.random, or get them from a function marked with ka.eager.",
+                definition_line(function),
+            )
 
 
 def _check_updates(update: Update, first: Update, verb: str, location: Location | None) -> None:

@@ -29,7 +29,7 @@ from ka.program.jit import holders
 from ka.program.jit.constants import constant_key, contents_key, has_contents
 from ka.program.jit.eager import Eager
 from ka.program.jit.holders import ATTRIBUTE, ITEM, OWN_DICT, Key, Variable
-from ka.program.jit.names import UsedNames, is_users, is_users_class, names_in
+from ka.program.names import UsedNames, is_users, is_users_class, names_in
 from ka.program.numbers import is_traceable
 from ka.reads import MISSING, Pinned
 from ka.tracebacks import is_own

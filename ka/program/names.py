@@ -25,12 +25,13 @@ class UsedNames(NamedTuple):
     appended: set[str]  # as in `name.append(...)`
     marked: set[str]  # as in `ka.eager(name)`
     stored: set[str]
+    keys: set[str]  # as in `table["name"] = ...`
     globals: set[str]
     imports: set[tuple[str, int]]  # modules, each with the dots before it
 
     @classmethod
     def empty(cls) -> UsedNames:
-        return cls(set(), set(), set(), set(), set(), set())
+        return cls(set(), set(), set(), set(), set(), set(), set())
 
     def include(self, other: UsedNames) -> None:
         for own, more in zip(self, other):
@@ -52,6 +53,8 @@ def names_in(code: CodeType) -> UsedNames:
             names.globals.add(name)
         if step.opname in _STORES:
             names.stored.add(name)
+        elif step.opname == "LOAD_CONST" and type(name) is str and following.opname in ("STORE_SUBSCR", "COPY"):
+            names.keys.add(name)
         elif step.opname == "IMPORT_NAME":
             names.imports.add((name, steps[n - 2].argval))
         elif is_load and following.opname in ("LOAD_ATTR", "LOAD_METHOD") and following.argval == "append":
