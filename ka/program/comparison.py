@@ -20,18 +20,22 @@ class _Names:
 
     def __init__(self, work: Work, has_cache: bool) -> None:
         self._has_cache = has_cache
-        self._names: dict[ProgramBuffer, Hashable] = {buffer: ("argument", n) for buffer, n, _ in work.sources}
+        self.buffers: dict[ProgramBuffer, Hashable] = {buffer: ("argument", n) for buffer, n, _ in work.sources}
         if not has_cache:
-            self._names |= _kept(work)
+            self.buffers |= _kept(work)
+        self._given = len(self.buffers)
+
+    def of_buffer(self, buffer: ProgramBuffer) -> Hashable:
+        return self.buffers.setdefault(buffer, len(self.buffers) - self._given)
 
     def of_value(self, value: Any) -> Hashable:
         if type(value) is ArrayRecipe:
             value = value.view
         if type(value) is not BufferView:
             return fingerprint(value)
-        if self._has_cache and value.buffer not in self._names:
+        if self._has_cache and value.buffer not in self.buffers:
             return value.shape, value.dtype
-        return self._names.setdefault(value.buffer, len(self._names)), *value[1:]
+        return self.of_buffer(value.buffer), *value[1:]
 
     def of_entry(self, entry: Entry | HostStep) -> Hashable:
         if isinstance(entry, HostStep):
@@ -54,6 +58,19 @@ def _code(entry: LaunchEntry) -> str:
         return re.sub(r"%\d+", lambda match: numbers.setdefault(match[0], f"%{len(numbers)}"), text)
 
     return overload.remembered("without strides", without_strides)
+
+
+def beginning(work: Work, stage: int) -> tuple[list[Hashable], dict[ProgramBuffer, Hashable]]:
+    """The names of its work up to and with the host step that starts this stage, and of the buffers in that."""
+    names, found = _Names(work, False), list[Hashable]()
+    for entry in work.entries:
+        found.append(names.of_entry(entry))
+        if isinstance(entry, HostStep):
+            for buffer in entry.bound:
+                names.of_buffer(buffer)
+            if not (stage := stage - 1):
+                break
+    return found, names.buffers
 
 
 def _kept(work: Work) -> dict[ProgramBuffer, Hashable]:

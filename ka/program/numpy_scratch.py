@@ -2,8 +2,8 @@
 
 Note [Scratch from NumPy]
 What NumPy does with its own array goes unseen, so one that ka writes must be a stand-in. Most that a function makes are
-tables, which must stay NumPy's own. So a recording notes the line that made each. If ka writes one, that recording is
-only a trial, and from then on the line gives stand-ins. To see those lines, the `numpy` module has another class while
+tables, which must stay NumPy's own. So a recording notes the call that made each. If ka writes one, that recording is
+only a trial, and from then on the call gives stand-ins. To see those calls, the `numpy` module has another class while
 any thread records. Its functions are left as they are, and only the user's code in such a thread gets others.
 """
 
@@ -28,7 +28,7 @@ _CONVERTERS = frozenset("array asarray asanyarray ascontiguousarray".split())
 _MAKERS = _CONVERTERS.union(
     "empty zeros ones full empty_like zeros_like ones_like full_like arange linspace eye copy".split()
 )
-_followed = weakref.WeakKeyDictionary[CodeType, set[int]]()  # the lines that give stand-ins
+_followed = weakref.WeakKeyDictionary[CodeType, set[int]]()  # the instructions that give stand-ins
 _open: list[NumPyScratch] = []
 
 
@@ -67,11 +67,11 @@ def _make(function: Callable[..., Any], name: str, /, *args: Any, **options: Any
     if name.startswith("empty"):  # or the recordings would differ
         made.fill(0)
     scratch.made[id(made)] = made
-    scratch.lines[id(made)] = frame.f_code, frame.f_lineno
-    if frame.f_lineno not in _followed.get(frame.f_code, ()):
-        return made
-    del scratch.lines[id(made)]
-    return stand_in(made)
+    if frame.f_lasti in _followed.get(frame.f_code, ()):
+        scratch.sites.pop(id(made), None)
+        return stand_in(made)
+    scratch.sites[id(made)] = frame.f_code, frame.f_lasti
+    return made
 
 
 class NumPyScratch:
@@ -80,8 +80,9 @@ class NumPyScratch:
     def __init__(self, is_recording: Callable[[], bool]) -> None:
         self.is_recording = is_recording
         self.made = weakref.WeakValueDictionary[int, Any]()
-        self.lines: dict[int, tuple[CodeType, int]] = {}  # of those without a stand-in
+        self.sites: dict[int, tuple[CodeType, int]] = {}  # of those without a stand-in
         self.is_trial = False
+        self._suspects: list[tuple[Any, bytes]] = []
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -92,6 +93,7 @@ class NumPyScratch:
             if type(np) is ModuleType:
                 np.__class__ = _WatchedModule
             yield
+            self._follow_suspects()
         finally:
             _thread.scratch = outer
             if self in _open:
@@ -103,11 +105,18 @@ class NumPyScratch:
         """Whether the function made this array, which ka is about to write."""
         if self.made.get(id(owner)) is not owner or owner is None:
             return False
-        if line := self.lines.pop(id(owner), None):
-            _followed.setdefault(line[0], set()).add(line[1])
+        if site := self.sites.pop(id(owner), None):
+            _followed.setdefault(site[0], set()).add(site[1])
             self.is_trial = True
         return True
 
-    def follow_all(self) -> None:
-        for owner in list(self.made.values()):
+    def suspect_all(self) -> bool:
+        """NumPy is about to copy a stand-in into some array. False if that is none of these."""
+        self._suspects = [(owner, owner.tobytes()) for key, owner in self.made.items() if key in self.sites]
+        self.is_trial |= bool(self._suspects)
+        return bool(self._suspects)
+
+    def _follow_suspects(self) -> None:
+        changed = [owner for owner, before in self._suspects if owner.tobytes() != before]
+        for owner in changed or [owner for owner, _ in self._suspects]:
             self.follow(owner)

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import sys
 import threading
-import warnings
+import weakref
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from opcode import opname
@@ -41,18 +41,20 @@ from ka.memory.views import (
     span_of,
 )
 from ka.program import assignments
+from ka.program.branches import CatchUp
 from ka.program.inputs import BYTE, MemoryMap, bytes_of, owner_of
 from ka.program.numbers import NumberTrace
 from ka.program.numpy_scratch import NumPyScratch
-from ka.program.record import CopyEntry, Entry, FillEntry, LaunchEntry
-from ka.program.segments import ArrayRecipe, HostStep, Instruction, Program, Returned, Work
-from ka.program.stand_ins import as_numpy_result, numpy_form, plain, stand_in
+from ka.program.record import CopyEntry, Entry, FillEntry, LaunchEntry, ProgramBuffer
+from ka.program.segments import ArrayRecipe, HostStep, Instruction, Program, Returned, StepResults, Work
+from ka.program.stand_ins import NumPyStandIn, as_numpy_result, numpy_form, plain, stand_in
 from ka.tracebacks import calling_line, is_own
 from ka.tracked import RuntimeNumber, Tracked, example, primal
 
 _T = TypeVar("_T")
 
 _is_own = lru_cache(maxsize=1024)(lambda module: is_own(str(module)))
+_MAX_LIVE = 256  # buffers that a replay keeps at a branch
 _EAGER = "Move it into a function marked with ka.eager, whose Python runs at every call."
 
 
@@ -64,7 +66,12 @@ def current() -> ProgramRecorder | None:
 class ProgramRecorder(Recorder):
     compiles = True
 
-    def __init__(self, arrays: Sequence[Array], trace: NumberTrace) -> None:
+    def __init__(self, arrays: Sequence[Array], trace: NumberTrace, catch_up: CatchUp | None = None) -> None:
+        self.catch_up = catch_up  # until it has been caught up with
+        self._steps: list[HostStep] = []
+        self._made = weakref.WeakValueDictionary[int, Allocation]()  # by stamp
+        self._results = weakref.WeakValueDictionary[ProgramBuffer, Allocation]()
+        self._can_catch_up = True
         self._arrays, self._trace = arrays, trace
         self._entries: list[Entry | HostStep] = []
         self._lines: list[Instruction | None] = []
@@ -73,6 +80,7 @@ class ProgramRecorder(Recorder):
         self._memory = MemoryMap(self._add, self.scratch.follow)
         self.began = self._memory.began
         self._sources = self._memory.bind(arrays, True)
+        self._argument_buffers = {source.buffer for source in self._sources}
         self._watchlist = Watchlist(self)
         self._thread: int | None = None  # while the function runs, but not during a host step
         self._has_streams = False
@@ -117,7 +125,7 @@ class ProgramRecorder(Recorder):
             }
             memory.adopted = [each for each in memory.adopted if id(each.owner()) not in given_away]
             work = Work(self._entries, self._lines, self._sources, recipes, memory, self._trace)
-            return Program(work, self._written(), self._has_streams, self.compiles and not self._branches_late())
+            return Program(work, self._written(), self._has_streams, self.compiles, self._branches())
         finally:
             self._trace.close()
             memory.close()
@@ -126,22 +134,20 @@ class ProgramRecorder(Recorder):
         changed = {view.buffer for entry in self._entries for view in entry.writes}
         return [n for n, array in enumerate(self._arrays) if self._memory.find(array) in changed]
 
-    def _branches_late(self) -> bool:
-        """A replay could not turn back from a branch that it met half way. A test that an int fits is none."""
-        steps = [entry for entry in self._entries if isinstance(entry, HostStep)]
+    def _branches(self) -> dict[int, Location | None]:
+        """The stages after the first that have guards. A test that an int fits is none."""
+        found: dict[int, Location | None] = {}
         for expression, location in self._trace.guards:
             limits = [limit for test in expression.operands for limit in getattr(test, "operands", ())]
             is_range_test = any(type(limit) is int and abs(limit) == 1 << 63 for limit in limits)
             if expression.stage and not is_range_test:
-                place = location or steps[expression.stage - 1].location
-                warnings.warn_explicit(
-                    "Python needs the value of a number that came from ka.eager or from a device, so ka.jit must run "
-                    "this function's Python at every call. Move this line into the function marked with ka.eager.",
-                    RuntimeWarning,
-                    *((place.file, place.line) if place else ("", 0)),
-                )
-                return True
-        return False
+                found.setdefault(expression.stage, location or self._steps[expression.stage - 1].location)
+        return found
+
+    def _live(self) -> dict[ProgramBuffer, Allocation]:
+        """The memory with contents that the function made or was given by a host step, and still has."""
+        own = self._memory.own
+        return {**{buffer: each for stamp, each in self._made.items() if (buffer := own[stamp])}, **self._results}
 
     def _add(self, entry: Entry | HostStep) -> None:
         frame = _users_frame()
@@ -150,6 +156,7 @@ class ProgramRecorder(Recorder):
 
     def _add_step(self, step: HostStep) -> None:
         self._add(step)
+        self._steps.append(step)
         self._segment_start = len(self._entries)
         self._memory.outlines.clear()
         self._trace.next_stage()
@@ -169,7 +176,7 @@ class ProgramRecorder(Recorder):
         return not self.compiles
 
     def allocated(self, allocation: Allocation) -> None:
-        self._memory.own[allocation.stamp] = None
+        self._memory.own[allocation.stamp], self._made[allocation.stamp] = None, allocation
         self._watchlist.add(allocation)
 
     def launch(self, launch: Launch) -> bool:
@@ -184,6 +191,8 @@ class ProgramRecorder(Recorder):
                 for n, array in enumerate(arrays)
             ]
             self._add(LaunchEntry(overload, ranges, views, [*map(primal, scalars)], workgroup))
+            if self.catch_up:
+                return True
             stack = recording.thread
             outer = stack.recorder
             try:
@@ -219,7 +228,7 @@ class ProgramRecorder(Recorder):
             return self._transfer(backend, command)
         else:
             raise self._refuse(f"ka.jit cannot replay this work, which the host does. {_EAGER}")
-        return False
+        return bool(self.catch_up)
 
     def _transfer(self, backend: Backend, command: Transfer) -> bool:
         host, memory = borrow(command.values.reshape(-1).view(BYTE)), self._memory
@@ -228,7 +237,7 @@ class ProgramRecorder(Recorder):
             memory.note_table(host)
             constant = memory.constant(backend, command.values)
             self._add(CopyEntry(memory.view(array, True), constant.bytes_at(constant.address, host.size)))
-            return False
+            return bool(self.catch_up)
         target, source = (array, host) if isinstance(command, Upload) else (host, array)
         memory.check_writable(target)
         self.on_host(assign_to, (target, source))
@@ -246,11 +255,9 @@ class ProgramRecorder(Recorder):
     def read(self, array: Array) -> None:
         self.compiles &= not array.backend.device.runs_python
         if self.compiles and array.size and not self.is_constant(array):
-            if isinstance(array, Borrowed) and self.scratch.lines and _is_assigning():
-                self.scratch.follow_all()  # NumPy may be copying it into one of those
-                if self.scratch.is_trial:
-                    self.compiles = False
-                    return
+            if isinstance(array, Borrowed) and _is_assigning() and self.scratch.suspect_all():
+                self.compiles = False
+                return
             raise self._refuse(
                 "this reads an array on the host (to print it, to branch on it, for NumPy, or for a shape that depends "
                 f"on its data), which ka.jit cannot replay. {_EAGER}"
@@ -303,28 +310,26 @@ class ProgramRecorder(Recorder):
         (recording.thread.recorder or self).before_host_step()
         given: list[Any] = []
         form = _hollow(tuple(args), given)
-        forms: list[Any] = []
 
         def call(values: list[Any], context: Any) -> list[Any]:
-            results: list[Any] = []
-            shape = _hollow(function(*_filled(form, values)), results)
-            forms[:] = [shape]
+            results = StepResults()
+            results.rest = _hollow(function(*_filled(form, values)), results)
             return results
 
         results = self._step(call, given, keeps_borrowed=True)
-        return _filled(forms[0], results)
+        return _filled(results.rest, results)
 
     def on_host_early(self, function: Callable[..., Any], args: Sequence[Any]) -> Any:
         """Its step goes before the open segment, and so does not split it."""
         place, result = self._segment_start, self.on_host(function, args)
         self._entries.insert(place, self._entries.pop())
         self._lines.insert(place, self._lines.pop())
-        self._segment_start = place + 1
+        self._segment_start, self._steps[-1].live = place + 1, None
         return result
 
     def host_step(
         self, function: Callable[[list[Any], Any], Sequence[Any]], given: Sequence[Any], is_eager: bool = True
-    ) -> list[Any]:
+    ) -> StepResults:
         """`function(values, context)` runs now and at each replay, with the arrays and numbers of that call."""
         if is_eager and (innermost := recording.thread.recorder):
             innermost.before_eager([each if (array := _array_or_none(each)) is None else array for each in given])
@@ -332,8 +337,11 @@ class ProgramRecorder(Recorder):
 
     def _step(
         self, function: Callable[[list[Any], Any], Sequence[Any]], given: Sequence[Any], keeps_borrowed: bool
-    ) -> list[Any]:
+    ) -> StepResults:
         memory = self._memory
+        for each in given:
+            if isinstance(each, NumPyStandIn) and self.scratch.made.get(id(owner_of(each))) is not None:
+                memory.check_writable(each)
         recipes = list(map(self._recipe, given))
         values = [plain(example(each)) for each in given]
         if keeps_borrowed:  # ka's own functions take ka's own arrays
@@ -349,7 +357,7 @@ class ProgramRecorder(Recorder):
         try:
             self._switch(False)
             with under(None):
-                results = list(function(values, None))
+                results = self.catch_up.results[len(self._steps)] if self.catch_up else function(values, None)
         except Exception as error:
             self._refuse(
                 f"the jitted function caught a {type(error).__name__} here, which a replay would raise. Catch it in "
@@ -360,12 +368,25 @@ class ProgramRecorder(Recorder):
             self._switch(True)
         for array, before in constants:
             if before.tobytes() != as_numpy(array).tobytes():
+                if self.scratch.follow(owner_of(array)):
+                    self.compiles = False
+                    continue
                 raise self._refuse(
                     "this changes a host array that the jitted function made, which ka.jit cannot follow. Make the "
                     "array in the function marked with ka.eager and return it, or allocate it with ka.array."
                 )
         self._add_step(step)
-        return [self._take(result, step, given) for result in results]
+        taken = StepResults([self._take(result, step, given) for result in results])
+        taken.rest = getattr(results, "rest", None)
+        views = [each.view for each in step.results if isinstance(each, Returned) and each.view]
+        self._can_catch_up &= not memory.adopted and all(view.buffer in self._argument_buffers for view in views)
+        if self._can_catch_up and len(self._made) + len(self._results) <= _MAX_LIVE:
+            step.live = list(self._live())
+        if self.catch_up and len(self._steps) == len(self.catch_up.results):
+            catch_up, self.catch_up = self.catch_up, None
+            work = Work(self._entries, self._lines, self._sources, [], memory, self._trace)
+            catch_up.hand_over(work, self._live(), step)
+        return taken
 
     def _take(self, result: Any, step: HostStep, given: Sequence[Any]) -> Any:
         """A result of a host step, as the function is to have it."""
@@ -386,7 +407,9 @@ class ProgramRecorder(Recorder):
             with under(None):
                 array = array.backend.asarray(array, copy=True)
             result = array = as_numpy_result(array) if isinstance(result, Borrowed) else array
-        step.results.append(Returned(*layout_of(array), None, next(iter(memory.bind([array], False)), None)))
+        if source := next(iter(memory.bind([array], False)), None):
+            self._results[source.buffer] = allocation_of(array)
+        step.results.append(Returned(*layout_of(array), None, source))
         return result
 
 

@@ -45,6 +45,11 @@ def stop_of(error: BaseException) -> Stop | None:
     return vars(error).get("_stop")
 
 
+def take_stop(error: BaseException) -> Stop | None:
+    """So that an outer replay does not take it for its own."""
+    return vars(error).pop("_stop", None)
+
+
 class Replay:
     """Runs one record again and again, on any thread and any queue of its backend."""
 

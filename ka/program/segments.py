@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from types import CodeType
 from typing import Any, NamedTuple
@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ka.abi.contract import Allocation
-from ka.errors import LaunchError
+from ka.errors import Error, LaunchError
 from ka.location import Location
 from ka.memory.arrays import DTYPES, Array
 from ka.memory.backends import Backend
@@ -29,7 +29,7 @@ from ka.memory.views import (
 from ka.program.inputs import MemoryMap, Source, space_of
 from ka.program.numbers import NumberTrace, Stage
 from ka.program.record import BufferView, Entry, LaunchEntry, Parameter, ProgramBuffer, Record
-from ka.program.replay import Replay
+from ka.program.replay import Replay, stop_of
 from ka.tracebacks import line_of
 from ka.tracked import example
 
@@ -62,6 +62,32 @@ class Returned(NamedTuple):
     source: Source | None
 
 
+class StepResults(list[Any]):
+    """The numbers and arrays that a host step gave, and what its caller needs beside them to do without the step."""
+
+    rest: Any = None
+
+
+class RunState(NamedTuple):
+    """How far a replay has come."""
+
+    places: Places
+    inputs: list[Sequence[Any]]  # the numbers of each stage
+    results: list[Sequence[Any]]  # of each host step, if the program has branches
+
+
+class Diverged(Exception):
+    """The latest host step gave a number for which the recording does not stand. See Note [Catching up]."""
+
+    def __init__(self, state: RunState) -> None:
+        self.state = state
+
+
+def take_state(error: BaseException) -> RunState | None:
+    """That of the replay which raised it."""
+    return vars(error).pop("_run_state", None)
+
+
 @dataclass(eq=False)
 class HostStep:
     function: Callable[[list[Any], Any], Sequence[Any]]
@@ -69,6 +95,7 @@ class HostStep:
     location: Location | None
     is_wait: bool
     results: list[Returned | type] = field(default_factory=list)
+    live: list[ProgramBuffer] | None = None  # those that Python had, if a replay can be caught up with here
 
     @property
     def views(self) -> list[BufferView]:
@@ -77,8 +104,13 @@ class HostStep:
 
     writes = views
 
-    def run(self, places: Places, numbers: Sequence[Any], context: Any) -> list[Any]:
-        """Binds the arrays that it gives, and returns its numbers."""
+    @property
+    def bound(self) -> list[ProgramBuffer]:
+        """The buffers that its results begin."""
+        return [each.source.buffer for each in self.results if isinstance(each, Returned) and each.source]
+
+    def run(self, places: Places, numbers: Sequence[Any], context: Any) -> tuple[Sequence[Any], list[Any]]:
+        """Binds the arrays that it gives. Returns its results, and the numbers among them."""
         values = _made(self.given, places, numbers)
         results = self.function(values, context)
         if len(results) != len(self.results):
@@ -94,7 +126,7 @@ class HostStep:
                 found.append(before(result))
             else:
                 raise self._changed(f"a {before.__name__}", f"a {type(result).__name__}")
-        return found
+        return results, found
 
     def _bind(self, result: Any, before: Returned, places: Places, others: Sequence[Any]) -> None:
         shape, strides, dtype, backend, view, source = before
@@ -195,9 +227,15 @@ class _Segment:
     def run(self, places: Places, numbers: Sequence[Any]) -> None:
         record = self.record
         allocations, addresses = zip(*map(places.__getitem__, record.inputs)) if record.inputs else ((), ())
-        made = self._replay.run(allocations, numbers, self._queue_of(record.backend), addresses)
-        for buffer, allocation in zip(record.outputs, made):
-            places[buffer] = allocation, allocation.address
+        made: list[Allocation] = []
+        try:
+            made = self._replay.run(allocations, numbers, self._queue_of(record.backend), addresses)
+        except Error as error:
+            made = stop.outputs if (stop := stop_of(error)) else []
+            raise
+        finally:
+            for buffer, allocation in zip(record.outputs, made):
+                places[buffer] = allocation, allocation.address
 
 
 class _Part(NamedTuple):
@@ -218,11 +256,20 @@ class _Plan(NamedTuple):
 class Program:
     """Optimises and compiles its segments when they are first wanted."""
 
-    def __init__(self, work: Work, written: list[int], has_streams: bool, is_replayable: bool) -> None:
+    def __init__(
+        self,
+        work: Work,
+        written: list[int],
+        has_streams: bool,
+        is_replayable: bool,
+        branches: Mapping[int, Location | None] | None = None,
+    ) -> None:
         self.work = work
+        self.branches = branches or {}  # the stages with numbers whose values Python needed, and where it did
         self.written = written  # positions among the arguments' arrays
         self.is_replayable = is_replayable  # else the function itself must run
         self._has_streams = has_streams
+        self._carried: dict[int, set[ProgramBuffer]] = {}
         memory = work.memory
         self._fixed: Places = {buffer: (kept, kept.address) for buffer, kept in memory.fixed.items()}
         self._outside = [buffer for buffer in memory.fixed if buffer not in memory.digests]
@@ -247,7 +294,7 @@ class Program:
         for entry in entries:
             if isinstance(entry, HostStep):
                 given = list(map(stages[-1].replaced, entry.given))
-                runs.append([HostStep(entry.function, given, entry.location, entry.is_wait, entry.results)])
+                runs.append([replace(entry, given=given, live=entry.live if len(stages) in self.branches else None)])
                 stages.append(_Numbers(trace))
                 continue
             if isinstance(entry, LaunchEntry):
@@ -263,6 +310,12 @@ class Program:
         runs, stages, seen = self._split()
         sources = self.work.sources
         used = [dict.fromkeys(view.buffer for entry in run for view in views_of(entry)) for run in runs]
+        met: set[ProgramBuffer] = set()
+        for run, buffers in zip(runs, used) if self.branches else ():
+            met.update(buffers)
+            if isinstance(run[0], HostStep):
+                buffers.update(dict.fromkeys(each for each in run[0].live or () if each in met))
+                met.update(run[0].bound)
         used.append(dict.fromkeys(each.view.buffer for each in seen if type(each) is ArrayRecipe))
         last = {buffer: n for n, buffers in enumerate(used) for buffer in buffers}
         bound = dict.fromkeys([*self._fixed, *[source.buffer for source in sources]])
@@ -279,8 +332,7 @@ class Program:
                 dead += [buffer for buffer in buffers if last[buffer] == n]
                 parts.append(_Part(segments, new, step, dead))
                 segments, dead = [], []
-                results = step.results if step else ()
-                new = new + [each.source.buffer for each in results if isinstance(each, Returned) and each.source]
+                new = new + (step.bound if step else [])
             bound.update(dict.fromkeys(new))
         return _Plan(parts, self.stages([stage.wanted for stage in stages]), seen)
 
@@ -290,33 +342,69 @@ class Program:
 
     def run(self, arrays: Sequence[Array], numbers: Sequence[Any], context: Any = None) -> list[Any] | None:
         """The arrays and numbers that are seen. None, before any work, if the recording does not stand for these."""
-        parts, stages, seen = self._plan
         kept: dict[str, Any] = {}
-        values = stages[0](numbers, kept)
+        values = self._plan.stages[0](numbers, kept)
         if values is None or ((self._outside or self._tables) and not self._stands(arrays)):
             return None
         places = self._fixed.copy()
         for buffer, position, lead in self.work.sources:
             array = arrays[position]
             places[buffer] = allocation_of(array), address_of(array) - lead
-        stage = 0
-        for segments, blank, step, dead in parts:
-            for segment in segments:
-                segment.run(places, values)
-            for buffer in blank:
-                places[buffer] = (allocation := _allocate(buffer)), allocation.address
-            if step:
-                stage += 1
-                values = stages[stage](step.run(places, values, context), kept)
-                if values is None:
-                    raise LaunchError(
-                        "a number that the host got here has a value that the rest of the recorded call cannot take. "
-                        "Move the code that uses it into a function marked with ka.eager.",
-                        step.location,
-                    )
-                for buffer in dead:
-                    del places[buffer]
-        return _made(seen, places, values)
+        return self._run_from(RunState(places, [numbers], []), values, kept, context)
+
+    def take_over(self, arrays: Sequence[Array], state: RunState, places: Places, context: Any) -> list[Any] | None:
+        """Go on from where another program diverged, with its memory in `places`. None if this one would have too."""
+        stages, kept, values = self._plan.stages, dict[str, Any](), None
+        for stage, inputs in zip(stages, state.inputs):
+            if (values := stage(inputs, kept)) is None:
+                return None
+        places |= self._fixed
+        for buffer, position, lead in self.work.sources:
+            places[buffer] = allocation_of(arrays[position]), address_of(arrays[position]) - lead
+        if values is None or not (self._stands(arrays) and self._needed(len(state.results)) <= places.keys()):
+            return None
+        return self._run_from(state._replace(places=places), values, kept, context)
+
+    def _needed(self, stage: int) -> set[ProgramBuffer]:
+        """The buffers that are made before this stage, and used in it or later."""
+        if stage not in self._carried:
+            parts, made = self._plan.parts[:stage], set[ProgramBuffer]()
+            for segments, blank, step, _ in parts:
+                made.update(blank, *[segment.record.outputs for segment in segments])
+                made.update(step.bound if step else ())
+            later = self._plan.parts[stage:]
+            self._carried[stage] = made.intersection(itertools.chain(*[part.dead for part in later]))
+        return self._carried[stage]
+
+    def _run_from(self, state: RunState, values: Any, kept: dict[str, Any], context: Any) -> list[Any]:
+        (parts, stages, seen), (places, inputs, results) = self._plan, state
+        try:
+            for segments, blank, step, dead in parts[len(results) :] if results else parts:
+                for segment in segments:
+                    segment.run(places, values)
+                for buffer in blank:
+                    places[buffer] = (allocation := _allocate(buffer)), allocation.address
+                if step:
+                    given, numbers = step.run(places, values, context)
+                    inputs.append(numbers)
+                    if self.branches:
+                        results.append(given)
+                    if (values := stages[len(inputs) - 1](numbers, kept)) is None:
+                        break
+                    for buffer in dead:
+                        places.pop(buffer, None)
+            else:
+                return _made(seen, places, values)
+        except Exception as error:
+            vars(error)["_run_state"] = state
+            raise
+        if len(results) in self.branches:
+            raise Diverged(state)
+        raise LaunchError(
+            "a number that the host got here has a value that the rest of the recorded call cannot take. Move the code "
+            "that uses it into a function marked with ka.eager.",
+            step and step.location,
+        )
 
     def _stands(self, arrays: Sequence[Array]) -> bool:
         """Whether the memory that the recording keeps is still as it was, and is apart from the arguments."""

@@ -222,7 +222,7 @@ def test_operations_that_use_the_host():
         lambda x: 1 if x[0] else 2,
         lambda x: print(x),
         lambda x: x[x > 0],
-        lambda x: add(np.zeros(N), x, ndrange=N),
+        lambda x: add(np.zeros(N) + 1, x, ndrange=N),
         lambda x: CPU.default_stream.query(),
         lambda x: CPU.capture().__enter__(),
         lambda x: shift(x, np.random.rand(), ndrange=N),
@@ -235,7 +235,7 @@ def test_refusal_names_the_line(function):
     assert "lambda x" in refusal(function)
 
 
-@pytest.mark.parametrize("function", [lambda x: np.asarray(x), lambda x: np.fft.fft(x), lambda x: x.tobytes()])
+@pytest.mark.parametrize("function", [lambda x: x.tolist(), lambda x: np.fft.fft(x), lambda x: x.tobytes()])
 def test_what_only_numpy_can_do_is_refused(function):
     assert "lambda x" in refusal(function, np.ones(N))
 
@@ -318,5 +318,4 @@ def test_branch_on_what_the_host_read_is_right():
             shift(x, 10.0, ndrange=N)
         return x[0]
 
-    with pytest.warns(RuntimeWarning, match="at every call"):
-        assert [jitted(CPU.full(N, v)).item() for v in (1.0, 1.0, 2.0, 1.0)] == [1, 1, 12, 1]
+    assert [jitted(CPU.full(N, v)).item() for v in (1.0, 1.0, 2.0, 1.0)] == [1, 1, 12, 1]

@@ -25,7 +25,7 @@ class Log(recording.Recorder, list):
 
 
 class Three(Tracked):
-    concrete = np.float32(3)
+    concrete = example = np.float32(3)
 
 
 @pytest.fixture

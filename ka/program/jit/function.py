@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Callable, Hashable
-from typing import Any, cast
+from typing import Any, NoReturn, cast
 
 from ka.device import devices, queues, recording
 from ka.errors import Error
@@ -13,14 +13,19 @@ from ka.memory import backends
 from ka.memory.interop.tensors import mark_written, uncompiled
 from ka.memory.overlap import overlaps_itself
 from ka.memory.views import assign_to, is_writable
+from ka.program.branches import CatchUp
 from ka.program.jit import holders
 from ka.program.jit.eager import Wrapper
+from ka.program.jit.effects import watched_members
 from ka.program.jit.matching import Matcher, matcher
-from ka.program.jit.recordings import CallRecording, turns
+from ka.program.jit.recordings import CallRecording, turns, warn_of_branch
 from ka.program.jit.snapshot import CallSnapshot, NodeKind
+from ka.program.segments import Diverged, Program, RunState
+from ka.reads import MISSING
 from ka.tracebacks import calling_line, for_user
 
 _WARNED_AT = 32
+_MAX_CATCH_UPS = 24  # for each case. After those, its branches are taken to have no end of ways.
 _MAX_CASES, _MAX_RECORDINGS = 128, 256  # the latter for each case. The oldest are dropped.
 
 
@@ -30,11 +35,12 @@ class _CallPattern:
     def __init__(self, setting: Hashable) -> None:
         self.setting = setting
         self.match: Matcher
+        self.catch_ups = 0
         self.firsts: list[CallRecording] = []  # those that wait for a second call to confirm them
         self.recordings: tuple[CallRecording, ...] = ()  # none, once it has a matcher, if the function itself must run
 
 
-def _is_on() -> bool:
+def is_on() -> bool:
     return os.environ.get("KA_JIT") != "0"
 
 
@@ -62,7 +68,7 @@ class Jitted(Wrapper):
         function = self.function
         if recorder := recording.thread.recorder:  # that of a derivative, a graph or another jitted function
             hook = getattr(recorder, "call_jitted", None)
-            return hook(self, args, kwargs) if hook and _is_on() else function(*args, **kwargs)
+            return hook(self, args, kwargs) if hook and is_on() else function(*args, **kwargs)
         setting, ready = current_setting(), self._ready
         for case in ready:
             if case.setting == setting and (matched := case.match(function, args, kwargs)):
@@ -72,14 +78,19 @@ class Jitted(Wrapper):
                 for recorded in case.recordings:
                     if recorded.tensors and recorded.program.holds(numbers):  # first, as a fault may follow writes
                         mark_written([known[position] for position in recorded.tensors])
+                    if recorded.program.branches:
+                        if recorded.program.holds(numbers) and (
+                            found := self._branch(case, recorded, matched, args, kwargs)
+                        ):
+                            return found[0]
+                        continue
                     try:
                         values = recorded.program.run(arrays, numbers, known)
-                    except Error as error:
-                        recorded.stop_at(error, known, numbers)
-                        raise for_user(error) from error.__cause__
+                    except Exception as error:
+                        _fail(recorded, error, known)
                     if values is not None:
                         return recorded.update.apply(known, values)
-        if not _is_on():  # asked last, as it takes a tenth of a replay's time
+        if not is_on():  # asked last, as it takes a tenth of a replay's time
             return function(*args, **kwargs)
         with turns.taken() as is_taken:
             if is_taken and ready is self._ready:
@@ -88,9 +99,51 @@ class Jitted(Wrapper):
                     return self._record(snapshot, setting)
         return function(*args, **kwargs) if ready is self._ready else self._call(args, kwargs)
 
-    def _record(self, snapshot: CallSnapshot, setting: Hashable) -> Any:
-        recorded = CallRecording()
-        result = recorded.make(snapshot)
+    def _branch(self, case: _CallPattern, recorded: CallRecording, matched: Any, args: Any, kwargs: Any) -> list[Any]:
+        """A replay that may diverge. The result in a list, or none if it could not start. See Note [Catching up]."""
+        known, arrays, numbers = matched
+        before = [(known[n], names, watched_members(known[n], names)) for n, names in recorded.mutable]
+        others, diverged = iter(case.recordings), None
+        while True:
+            try:
+                if diverged is None:
+                    if (values := recorded.program.run(arrays, numbers, known)) is None:
+                        return []
+                elif (places := recorded.takeovers.places(*diverged)) is None:
+                    values = None
+                else:
+                    values = recorded.program.take_over(arrays, diverged[1], places, known)
+            except Diverged as divergence:
+                others, diverged, values = iter(case.recordings), (recorded.program, divergence.state), None
+            except Exception as error:
+                _fail(recorded, error, known)
+            if values is not None:
+                return [recorded.update.apply(known, values)]
+            assert diverged
+            if not (other := next((each for each in others if each.program is not diverged[0]), None)):
+                break
+            recorded = other
+        for holder, names, members in before:
+            if names is None:
+                holders.restore(holder, members)
+            else:
+                for key in members | watched_members(holder, names):
+                    holders.put(holder, key, members.get(key, MISSING))
+        return [self._catch_up(case, *diverged, args, kwargs)]
+
+    def _catch_up(self, case: _CallPattern, program: Program, state: RunState, args: Any, kwargs: Any) -> Any:
+        with turns.taken():
+            snapshot = CallSnapshot(self.function, args, kwargs, self._varying)
+            result = self._record(snapshot, case.setting, CatchUp(program, state))
+        case.catch_ups += 1
+        if case.catch_ups == _MAX_CATCH_UPS:
+            case.recordings, case.firsts = (), []
+            warn_of_branch(program.branches[len(state.results)])
+        return result
+
+    def _record(self, snapshot: CallSnapshot, setting: Hashable, catch_up: CatchUp | None = None) -> Any:
+        recorded = CallRecording(may_branch=True)
+        result = recorded.make(snapshot, catch_up)
         self._varying |= recorded.varying
         key, latest = (setting, snapshot.overlap, snapshot.signature), next(reversed(self._cases), None)
         case = self._cases[key] = self._cases.pop(key, _CallPattern(setting))
@@ -111,8 +164,14 @@ class Jitted(Wrapper):
             self._ready = (case, *[each for each in self._ready if each is not case])
             return result
         others = [*case.firsts, *case.recordings]
-        case.firsts = [recorded] * (recorded.is_repeatable and recorded.program.is_replayable) + case.firsts[:_MAX_RECORDINGS]
+        case.firsts = [recorded] * (recorded.is_repeatable and recorded.program.is_replayable) + case.firsts[
+            :_MAX_RECORDINGS
+        ]
         self._count += 1
+        if recorded.program.branches and not case.recordings and len(case.firsts) >= _MAX_CATCH_UPS:
+            case.match, case.firsts = matcher(snapshot), []
+            self._ready = (case, *[each for each in self._ready if each is not case])
+            warn_of_branch(next(iter(recorded.program.branches.values())))
         if self._count == _WARNED_AT:
             self._warn(recorded, others, snapshot, latest)
         return result
@@ -157,6 +216,13 @@ class Jitted(Wrapper):
         return f"<ka.jit {self.__name__}>"
 
 
+def _fail(recorded: CallRecording, error: Exception, known: list[Any]) -> NoReturn:
+    recorded.stop_at(error, known)
+    if isinstance(error, Error):
+        raise for_user(error) from error.__cause__
+    raise error
+
+
 def runs_python(snapshot: CallSnapshot) -> bool:
     used = {array.backend for array in snapshot.arrays}
     used.update(node.value for node in snapshot.nodes if type(node.value) is backends.Backend)
@@ -175,7 +241,7 @@ def _tried(snapshot: CallSnapshot) -> CallRecording:
     ]
     states = [(node.value, holders.members(node.value)) for node in mutable if not holders.is_immutable(node.value)]
     try:
-        (recorded := CallRecording()).make(snapshot)
+        (recorded := CallRecording(may_branch=True)).make(snapshot)
     finally:
         for array, copy in arrays:
             assign_to(array, copy)

@@ -145,6 +145,15 @@ def refill(holder: Any, items: Iterable[Any]) -> None:
         (base.update if base is set else base.extend)(holder, items)
 
 
+def add_members(holder: Any, added: Members) -> None:
+    base = container_base(class_of(holder))
+    for key, value in added.items():
+        if key[0] == ITEM and not issubclass(base, dict):
+            (base.add if base is set else base.append)(holder, value)
+        else:
+            put(holder, key, value)
+
+
 def blank(cls: type) -> Any:
     """A mutable holder with no members."""
     return trees.native_base(cls).__new__(cls)  # type: ignore[call-overload]

@@ -7,52 +7,96 @@ from contextlib import suppress
 from itertools import chain
 from operator import is_
 from types import CellType, FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
-from ka.errors import Error
 from ka.launch.record import Launch
+from ka.memory.arrays import Array
+from ka.memory.views import is_writable
+from ka.program.branches import CatchUp
 from ka.program.jit import holders
 from ka.program.jit.effects import EffectTracker, is_array, is_number
 from ka.program.jit.holders import ITEM, Key, Variable
 from ka.program.jit.matching import known_nodes
 from ka.program.numbers import NumberTrace
+from ka.program.record import Entry
 from ka.program.recorder import ProgramRecorder
-from ka.program.replay import stop_of
+from ka.program.segments import ArrayRecipe, HostStep, Places, RunState, StepResults
+from ka.program.stand_ins import numpy_form
 from ka.reads import MISSING
 from ka.tracked import primal
 
-_Recipe = Callable[[list[Any], Sequence[Any]], Any]  # of the known objects and the numbers
+_APPEND, _ALL_ITEMS = ("append", None), ("items", None)
+_MAX_DEPTH = 4
+
+
+class _Call(NamedTuple):
+    known: list[Any]
+    numbers: dict[int, Any]  # by the address of the traced number
+    places: Places
+
+
+_Recipe = Callable[[_Call], Any]  # raises KeyError for what a replay does not have
+
+
+class _Change(NamedTuple):
+    position: int  # of the holder among the known objects
+    key: Key
+    recipe: _Recipe
+    numbers: list[Any]
 
 
 class _Ranges(tuple[range, ...]):
-    """A launch's, with the count of changes before it. Passes hand ranges on as they are."""
+    """A launch's, with the changes before it. Passes hand ranges on as they are."""
 
-    changes = 0
+    changes: range
 
 
 class Progress:
-    """Follows only numbers, constants and what the call was given: a fault leaves no new array to store."""
+    """A `ka.eager` call makes all the changes before it, so only those since then are due at a fault."""
 
-    def __init__(self) -> None:
-        self.changes: list[tuple[int, Key, _Recipe]] = []  # each with its holder's position among the known objects
-        self.numbers: list[Any] = []
+    def __init__(self, trace: NumberTrace) -> None:
+        self._trace = trace
+        self.changes: list[_Change] = []
+        self.at_steps: list[range] = []
 
-    def repeat(self, error: Error, known: list[Any], evaluate: Callable[[list[Any]], Any]) -> None:
-        """Make the changes that came before a host backend's fault. A device's comes later, after them all."""
-        stop = stop_of(error)
-        if count := getattr(getattr(stop and stop.entry, "ranges", None), "changes", 0):
-            values = evaluate(self.numbers)
-            for position, key, recipe in self.changes[:count]:
-                with suppress(KeyError):  # a member is deleted that was never stored
-                    holders.put(known[position], key, recipe(known, values))
+    def repeat(self, error: BaseException, entry: Entry | None, state: RunState, known: list[Any]) -> None:
+        """Make the changes that came before a host backend's faulty entry, or else before the current host step."""
+        stage = len(state.inputs) - 1
+        at_step = self.at_steps[stage] if entry is None and stage < len(self.at_steps) else ()
+        changes = [self.changes[n] for n in getattr(getattr(entry, "ranges", None), "changes", at_step)]
+        if not changes:
+            return
+        traced, kept = [number for change in changes for number in change.numbers], dict[str, Any]()
+        stages = self._trace.compile(*[traced if n == stage else () for n in range(len(self.at_steps) + 1)])
+        values = [evaluate(inputs, kept) for evaluate, inputs in zip(stages, state.inputs)][-1]
+        call, lost = _Call(known, dict(zip(map(id, traced), values or ())), state.places), {}
+        for position, key, recipe, _ in changes:
+            try:
+                _apply(known[position], key, recipe(call))
+            except KeyError:
+                lost[position, key] = repr(key[1]) if type(key[1]) is str else "an item"
+            else:
+                lost.pop((position, key), None)
+        if lost:
+            names = ", ".join(dict.fromkeys(lost.values()))
+            error.add_note(f"ka.jit had not kept the latest value of {names}. With KA_JIT=0 you can look at it.")
+
+
+def _apply(holder: Any, key: Key, value: Any) -> None:
+    if key is _APPEND:
+        holder.append(value)
+    elif key is _ALL_ITEMS:
+        holders.refill(holder, value)
+    else:
+        with suppress(KeyError):  # a member is deleted that was never stored
+            holders.put(holder, key, value)
 
 
 class ProgressRecorder(ProgramRecorder):
-    """Stops following at the first host step, whose numbers a fault leaves unknown."""
-
-    def __init__(self, effects: EffectTracker, trace: NumberTrace, progress: Progress) -> None:
-        super().__init__(effects.snapshot.arrays, trace)
-        self.is_following = True
+    def __init__(
+        self, effects: EffectTracker, trace: NumberTrace, progress: Progress, catch_up: CatchUp | None = None
+    ) -> None:
+        super().__init__(effects.snapshot.arrays, trace, catch_up)
         self._effects, self._progress = effects, progress
         stored = effects.snapshot.names.stored
         self._followed = [
@@ -61,53 +105,89 @@ class ProgressRecorder(ProgramRecorder):
             if position in effects.states
             and (node.name in stored if type(node.value) in (Variable, CellType) else _may_change(node.value))
         ]
-        self._given = len(effects.known)
         self._dicts = [holder for _, holder in self._followed if type(holder) is dict]
         self._others = [holder for _, holder in self._followed if type(holder) is not dict]
+        self._logs = [effects.known[position] for position in effects.log_lengths()]
+        self.rebase()
+
+    def rebase(self) -> None:
+        """A replay has made the changes so far."""
+        self._start, self._given = len(self._progress.changes), len(self._effects.known)
         self._states = {position: holders.members(holder) for position, holder in self._followed}
+        self._lengths = self._effects.log_lengths()
         self._last = self._values()
 
-    def _values(self) -> list[Any]:
+    def _values(self) -> tuple[list[Any], int]:
         others = [each if type(each) is list else holders.members(each).values() for each in self._others]
-        return [*chain(*map(dict.values, self._dicts), *others)]
+        return [*chain(*map(dict.values, self._dicts), *others)], sum(map(len, self._logs))
 
-    def on_host(self, function: Callable[..., Any], args: Sequence[Any]) -> Any:
-        self.is_following = False
-        return super().on_host(function, args)
+    def _due(self) -> range:
+        (values, length), (last, last_length) = self._values(), self._last
+        if length != last_length or len(values) != len(last) or not all(map(is_, values, last)):
+            self._last = values, length
+            self._note_changes()
+        return range(self._start, len(self._progress.changes))
+
+    def host_step(self, function: Any, given: Sequence[Any], is_eager: bool = True) -> StepResults:
+        self._start = -1
+        return super().host_step(function, given, is_eager)
+
+    def _add_step(self, step: HostStep) -> None:
+        self._progress.at_steps.append(range(0) if self._start < 0 else self._due())
+        super()._add_step(step)
 
     def launch(self, launch: Launch) -> bool:
-        if self.is_following and launch.backend.device.is_host:
-            values = self._values()
-            if len(values) != len(self._last) or not all(map(is_, values, self._last)):
-                self._last = values
-                self._note_changes()
-            if self._progress.changes:
-                launch = launch._replace(ranges=(ranges := _Ranges(launch.ranges)))
-                ranges.changes = len(self._progress.changes)
+        if self._start >= 0 and launch.backend.device.is_host and (due := self._due()):
+            launch = launch._replace(ranges=(ranges := _Ranges(launch.ranges)))
+            ranges.changes = due
         return super().launch(launch)
 
+    def _note(self, position: int, key: Key, value: Any) -> None:
+        numbers: list[Any] = []
+        self._progress.changes.append(_Change(position, key, self._recipe_of(value, numbers, 0), numbers))
+
     def _note_changes(self) -> None:
+        for position, length in self._lengths.items():
+            for item in (log := self._effects.known[position])[length:]:
+                self._note(position, _APPEND, item)
+            self._lengths[position] = len(log)
         for position, holder in self._followed:
             old, new = self._states[position], holders.members(holder)
-            if not isinstance(holder, dict) and old.keys() != new.keys():
-                continue
             self._states[position] = new
+            if not isinstance(holder, dict) and old.keys() != new.keys():
+                items = [value for key, value in new.items() if key[0] == ITEM]
+                if type(holder) is list and len(new) == len(old) + 1 and all(map(is_, old.values(), items)):
+                    self._note(position, _APPEND, items[-1])
+                else:
+                    self._note(position, _ALL_ITEMS, items)
+                continue
             for key in old | new:
                 value = new.get(key, MISSING)
                 is_plain = key[0] != ITEM or key in old or type(key[1]) in (str, int)
-                if value is not old.get(key, MISSING) and is_plain and (recipe := self._recipe_of(value)):
-                    self._progress.changes.append((position, key, recipe))
+                if value is not old.get(key, MISSING) and is_plain:
+                    self._note(position, key, value)
 
-    def _recipe_of(self, value: Any) -> _Recipe | None:
+    def _recipe_of(self, value: Any, numbers: list[Any], depth: int) -> _Recipe:
+        """It must not keep an array."""
         if is_number(value):
-            n = len(self._progress.numbers)
-            self._progress.numbers.append(primal(value))
-            return lambda known, numbers: numbers[n]
+            numbers.append(number := primal(value))
+            return lambda call: call.numbers[id(number)]
         if (position := self._effects.positions.get(id(value), self._given)) < self._given:
-            return lambda known, numbers: known[position]
-        if type(value) is tuple and all(parts := list(map(self._recipe_of, value))):
-            return lambda known, numbers: tuple([part(known, numbers) for part in parts if part])
-        return None if is_array(value) or holders.is_holder(value) else lambda known, numbers: value
+            return lambda call: call.known[position]
+        if isinstance(value, Array) and (buffer := self._memory.find(value)):
+            array = ArrayRecipe(buffer.view(value), is_writable(value), numpy_form(value))
+            return lambda call: array.make(call.places)
+        if (cls := type(value)) in (tuple, list) and depth < _MAX_DEPTH:
+            parts = [self._recipe_of(each, numbers, depth + 1) for each in value]
+            return lambda call: cls([part(call) for part in parts])
+        if is_array(value) or holders.is_holder(value):
+            return _lost
+        constant = value
+        return lambda call: constant
+
+
+def _lost(call: _Call) -> Any:
+    raise KeyError
 
 
 def _may_change(holder: Any) -> bool:

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import inspect
 import threading
+import warnings
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from types import CellType
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 from ka import trees
-from ka.errors import Error, LaunchError
+from ka.errors import LaunchError
 from ka.location import Location
 from ka.locks import after_fork
 from ka.memory.interop.foreign import as_array
 from ka.memory.interop.tensors import is_tensor
+from ka.program.branches import CatchUp, Takeovers, other_work
 from ka.program.comparison import check_same
 from ka.program.jit import eager, holders
 from ka.program.jit.constants import constant_key, contents_key
@@ -26,7 +29,8 @@ from ka.program.jit.progress import Progress, ProgressRecorder
 from ka.program.jit.snapshot import CallSnapshot, NodeKind
 from ka.program.jit.tensors import TensorStandIn, refusal
 from ka.program.numbers import NumberTrace
-from ka.program.segments import HostStep
+from ka.program.replay import take_stop
+from ka.program.segments import HostStep, StepResults, take_state
 from ka.reads import MISSING
 from ka.tracebacks import calling_line, line_of
 
@@ -76,6 +80,15 @@ def definition_line(function: Any) -> Location | None:
     return line_of(code.co_filename, code.co_firstlineno, code.co_name) if code else calling_line()
 
 
+def warn_of_branch(place: Location | None) -> None:
+    warnings.warn_explicit(
+        "Python needs the value of a number that came from ka.eager or from a device, in a way that makes ka.jit run "
+        "this function's Python at every call. Move this line into the function marked with ka.eager.",
+        RuntimeWarning,
+        *((place.file, place.line) if place else ("", 0)),
+    )
+
+
 def _is_data(value: Any) -> bool:
     return is_number(value) or is_array(value) or (not holders.is_holder(value) and as_array(value) is not None)
 
@@ -89,6 +102,12 @@ def _split(result: Any) -> tuple[list[Any], Hashable]:
     return [leaf for _, leaf in leaves if _is_data(leaf)], rest
 
 
+class _Outcome(NamedTuple):
+    result: Any
+    replaced: dict[tuple[int, Key], Any]  # members, by their holders' positions and their keys
+    added: dict[int, Members]
+
+
 class EagerCall:
     """A call of a `ka.eager` function in a replay. The members that it rebinds count among its results."""
 
@@ -99,22 +118,23 @@ class EagerCall:
         self.rest: Hashable = None
         self.first: Callable[[list[Any]], list[Any]] | None = None  # makes the call that is recorded
 
-    def run(self, known: list[Any], function: Any, args: Any, kwargs: Any) -> tuple[Any, dict[tuple[int, Key], Any]]:
-        """The result, and the members that it replaced."""
+    def run(self, known: list[Any], function: Any, args: Any, kwargs: Any) -> _Outcome:
         before = [watched_members(known[position], names) for position, names in self.watched.items()]
-        result, replaced = function(*args, **dict(kwargs)), {}
+        result, replaced, grown = function(*args, **dict(kwargs)), {}, {}
         for position, old in zip(self.watched, before):
-            new: Members = holders.members(known[position])
+            new: Members = watched_members(known[position], self.watched[position])
+            if len(new) > len(old):
+                grown[position] = {key: value for key, value in new.items() if key not in old}
             for key, value in old.items():
                 if (now := new.get(key, MISSING)) is not value and not is_same(value, now):
                     replaced[position, key] = now
-        return result, replaced
+        return _Outcome(result, replaced, grown)
 
     def __call__(self, values: list[Any], known: list[Any] | None) -> list[Any]:
         if known is None:
             assert self.first
             return self.first(values)
-        result, replaced = self.run(known, *self.update.apply(known, values))
+        result, replaced, added = self.run(known, *self.update.apply(known, values))
         for position in self.update.arrays:  # or a loop would keep those of every step
             known[position] = None
         leaves, rest = _split(result)
@@ -132,21 +152,25 @@ class EagerCall:
                 "the jitted function.",
                 self.location,
             )
-        return leaves + [holders.members(known[position]).get(key) for position, key in self.rebound]
+        replaced = {(position, key): holders.members(known[position]).get(key) for position, key in self.rebound}
+        results = StepResults([*leaves, *replaced.values()])
+        results.rest = _Outcome(result, replaced, added)
+        return results
 
 
 class CallRecording:
     """It holds none of the call's arrays. `varying` has the paths of what should have been traced and was not."""
 
-    def __init__(self) -> None:
+    def __init__(self, may_branch: bool = False) -> None:
+        self._may_branch = may_branch  # on a host step's numbers, as its caller will catch up with a replay
         self.trace = NumberTrace()
         self.varying: set[str] = set()
         self.is_repeatable = True
-        self._progress = Progress()
+        self._progress = Progress(self.trace)
         self.is_trial = False  # see Note [Scratch from NumPy]
         self._calls: list[EagerCall] = []
 
-    def make(self, snapshot: CallSnapshot) -> Any:
+    def make(self, snapshot: CallSnapshot, catch_up: CatchUp | None = None) -> Any:
         """Call the function, and return its result."""
         self._effects = effects = EffectTracker(snapshot)
         tables = {node: contents_key(node.value) for node in snapshot.nodes if node.kind is NodeKind.TABLE}
@@ -156,10 +180,12 @@ class CallRecording:
             try:
                 eager.thread.current = self
                 function, args, kwargs = effects.substitute(self.trace)
-                self._recorder = ProgressRecorder(effects, self.trace, self._progress)
+                self._recorder = ProgressRecorder(effects, self.trace, self._progress, catch_up)
                 result = self._recorder.run(lambda: function(*args, **kwargs))
                 self._draws.note()
                 self.is_trial = self._recorder.scratch.is_trial
+                if self._recorder.catch_up:
+                    raise other_work(definition_line(function))
             finally:
                 eager.thread.current = outer
                 self.update, seen = effects.update(result)  # which also finds the new holders
@@ -170,6 +196,13 @@ class CallRecording:
         finally:
             self.trace.close()
             self._effects = self._recorder = cast(Any, None)  # which hold the arguments
+        if catch_up:
+            catch_up.finish()
+        steps = [entry for entry in self.program.work.entries if isinstance(entry, HostStep)]
+        for stage, place in self.program.branches.items():
+            if self.program.is_replayable and not (self._may_branch and steps[stage - 1].live is not None):
+                self.program.is_replayable = False
+                warn_of_branch(place)
         written = [snapshot.array_nodes[position] for position in self.program.written]
         changed = [node for node, contents in tables.items() if node in written or contents_key(node.value) != contents]
         for node in changed:
@@ -180,13 +213,19 @@ class CallRecording:
                 )
         self.is_repeatable &= not changed
         self.varying = set(map(snapshot.path, [*changed, *effects.changed_numbers()]))
+        self.mutable = [  # what a replay may change, but for logs
+            (position, node.watched)
+            for position, node in enumerate(known_nodes(snapshot))
+            if self.program.branches and (node.kind is NodeKind.HOLDER or type(node.value) is holders.Variable)
+        ]
         self.tensors = [n for n, node in enumerate(known_nodes(snapshot)) if node in written and is_tensor(node.value)]
         return holders.converted(result, effects.plain)
 
     def call_eager(self, *call: Any) -> Any:
         """`call` is the function, its args and the items of its kwargs."""
-        effects, outcome = self._effects, []
-        self._recorder.is_following = False
+        effects = self._effects
+        lengths = effects.log_lengths()
+        logs = {id(effects.known[position]) for position in lengths}  # whose items the function never looks at
         update, given = effects.update(call)
         step = EagerCall(update, {position: effects.watched.get(position) for position in effects.states})
 
@@ -200,29 +239,36 @@ class CallRecording:
             changes = effects.convert(plain, effects.log_lengths())
             try:
                 with turns.given_up():
-                    result, replaced = step.run(effects.known, *holders.converted(call, plain))
+                    result, replaced, added = step.run(effects.known, *holders.converted(call, plain))
                 replaced = self._may_replace(step, *holders.converted(call, plain)) | replaced
             finally:
                 for holder, key, old, new in changes:
-                    if holders.members(holder).get(key) is new:
+                    if id(holder) not in logs and holders.members(holder).get(key) is new:
                         holders.put(holder, key, old)
             self._draws.note(is_own=False)
-            outcome.append(result)
-            leaves, step.rest = _split(result)
-            step.rebound = [place for place, value in replaced.items() if _is_data(value)]
-            self.is_repeatable &= len(step.rebound) == len(replaced)  # no replay could follow any other change
-            return leaves + [replaced[place] for place in step.rebound]
+            found = StepResults([*_split(result)[0], *filter(_is_data, replaced.values())])
+            found.rest = _Outcome(result, replaced, added)
+            return found
 
-        step.first = first
+        step.first, is_repeated = first, bool(self._recorder.catch_up)
         try:
-            results = iter(self._recorder.host_step(step, given, is_eager=True))
+            taken = self._recorder.host_step(step, given, is_eager=True)
         finally:
             step.first = None
-        result = trees.map_leaves(lambda leaf: next(results) if _is_data(leaf) else leaf, outcome[0])
+        results, (result, replaced, added) = iter(taken), taken.rest
+        step.rest, step.rebound = _split(result)[1], [place for place, value in replaced.items() if _is_data(value)]
+        self.is_repeatable &= len(step.rebound) == len(replaced)  # no replay could follow any other change
+        if is_repeated:
+            for position, length in lengths.items():  # the replay has appended these
+                del effects.known[position][length:]
+            for position, members in added.items():
+                holders.add_members(effects.known[position], members)
+        result = trees.map_leaves(lambda leaf: next(results) if _is_data(leaf) else leaf, result)
         for (position, key), value in zip(step.rebound, results):
             holders.put(effects.known[position], key, value)
         effects.forget(update.arrays)
         effects.rebase()
+        self._recorder.rebase()
         self._calls.append(step)
         return result
 
@@ -249,10 +295,15 @@ class CallRecording:
             return False
         return True
 
-    def stop_at(self, error: Error, known: list[Any], numbers: list[Any]) -> None:
+    @cached_property
+    def takeovers(self) -> Takeovers:
+        return Takeovers(self.program)
+
+    def stop_at(self, error: BaseException, known: list[Any]) -> None:
         """Leave the members as the function would, after a replay has raised this."""
-        later = [() for entry in self.program.work.entries if isinstance(entry, HostStep)]
-        self._progress.repeat(error, known, lambda wanted: self.trace.compile(wanted, *later)[0](numbers, {}))
+        stop, state = take_stop(error), take_state(error)
+        if state:
+            self._progress.repeat(error, stop and stop.entry, state, known)
 
     def check_like(self, first: CallRecording, function: Any) -> None:
         """Raise unless this does what `first` did, which was given the like."""

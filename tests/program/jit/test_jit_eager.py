@@ -76,11 +76,25 @@ def test_members_that_it_rebinds_are_read_again():
     check_like_plain(step, lambda: (Model(),))
 
 
+def test_it_may_rebind_a_member_in_only_some_calls():
+    @ka.eager
+    def adapt(model, options):
+        if model.steps % 4 == 3:
+            model.time = 0.0
+            options["dt"] /= 2
+
+    def step(model, options):
+        adapt(model, options)
+        model.step(options["dt"])
+
+    check_like_plain(step, lambda: (Model(), {"dt": 0.5}), calls=9)
+
+
 def test_a_change_that_was_not_recorded_is_refused():
     @ka.eager
     def reset(model):
         if model.steps == 3:
-            model.time = 0.0
+            vars(model).update(time=0.0)
 
     jitted, model = ka.jit(lambda model: (model.step(0.5), reset(model), model.step(0.5))), Model()
     for steps in (4, 4):
