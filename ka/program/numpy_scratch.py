@@ -20,7 +20,7 @@ from typing import Any
 
 import numpy as np
 
-from ka.memory.arrays import DTYPES
+from ka.memory.arrays import can_hold
 from ka.program.names import is_users
 from ka.program.stand_ins import NumPyStandIn, converted_like_numpy, stand_in
 
@@ -60,7 +60,7 @@ def _make(function: Callable[..., Any], name: str, /, *args: Any, **options: Any
         if (converted := converted_like_numpy(name, *args, **options)) is not None:
             return converted
     made = function(*args, **options)
-    if type(made) is not np.ndarray or made.base is not None or made.dtype not in DTYPES:
+    if type(made) is not np.ndarray or made.base is not None or not can_hold(made.dtype):
         return made
     if args and made is args[0]:
         return made

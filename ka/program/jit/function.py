@@ -259,6 +259,9 @@ def jit(function: Callable[..., Any], /) -> Jitted:
 
     Its Python runs on the first two calls with like arguments. Later calls replay their work, optimised as a whole.
     """
+    inside = getattr(function, "__ka_jit__", None)  # of a framework's operation, which that framework must see
+    if inside and getattr(inside, "__self__", None) is function:
+        return cast(Jitted, inside(jit))
     if isinstance(function, classmethod):
         return cast(Jitted, classmethod(Jitted(function.__func__)))
     return Jitted(function)
