@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from types import CodeType
@@ -27,7 +27,7 @@ from ka.memory.views import (
     span_of,
 )
 from ka.program.inputs import MemoryMap, Source, space_of
-from ka.program.numbers import NumberTrace, Stage
+from ka.program.numbers import NumberTrace, Stage, is_traceable
 from ka.program.record import BufferView, Entry, LaunchEntry, Parameter, ProgramBuffer, Record
 from ka.program.replay import Replay, stop_of
 from ka.tracebacks import line_of
@@ -124,6 +124,8 @@ class HostStep:
                 found.append(result)
             elif _holds(before, result):
                 found.append(before(result))
+            elif self.live is not None and is_traceable(result):  # with which the next stage diverges
+                found.append(result)
             else:
                 raise self._changed(f"a {before.__name__}", f"a {type(result).__name__}")
         return results, found
@@ -262,7 +264,7 @@ class Program:
         written: list[int],
         has_streams: bool,
         is_replayable: bool,
-        branches: Mapping[int, Location | None] | None = None,
+        branches: dict[int, Location | None] | None = None,
     ) -> None:
         self.work = work
         self.branches = branches or {}  # the stages with numbers whose values Python needed, and where it did

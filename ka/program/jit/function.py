@@ -150,7 +150,7 @@ class Jitted(Wrapper):
         if len(self._cases) > _MAX_CASES:
             oldest = self._cases.pop(next(iter(self._cases)))
             self._ready = tuple([each for each in self._ready if each is not oldest])
-        first = next((each for each in case.firsts if not recorded.trace.parting_line(each.trace)), None)
+        first = next((each for each in case.firsts if recorded.takes_the_way_of(each)), None)
         if first and first.is_trial and not recorded.is_like(first):
             case.firsts.remove(first)
             first = None

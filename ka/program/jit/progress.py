@@ -29,16 +29,16 @@ _APPEND, _ALL_ITEMS = ("append", None), ("items", None)
 _MAX_DEPTH = 4
 
 
-class _Call(NamedTuple):
+class _Replayed(NamedTuple):
     known: list[Any]
     numbers: dict[int, Any]  # by the address of the traced number
     places: Places
 
 
-_Recipe = Callable[[_Call], Any]  # raises KeyError for what a replay does not have
+_Recipe = Callable[[_Replayed], Any]  # raises KeyError for what a replay does not have
 
 
-class _Change(NamedTuple):
+class _MemberChange(NamedTuple):
     position: int  # of the holder among the known objects
     key: Key
     recipe: _Recipe
@@ -56,7 +56,7 @@ class Progress:
 
     def __init__(self, trace: NumberTrace) -> None:
         self._trace = trace
-        self.changes: list[_Change] = []
+        self.changes: list[_MemberChange] = []
         self.at_steps: list[range] = []
 
     def repeat(self, error: BaseException, entry: Entry | None, state: RunState, known: list[Any]) -> None:
@@ -69,7 +69,7 @@ class Progress:
         traced, kept = [number for change in changes for number in change.numbers], dict[str, Any]()
         stages = self._trace.compile(*[traced if n == stage else () for n in range(len(self.at_steps) + 1)])
         values = [evaluate(inputs, kept) for evaluate, inputs in zip(stages, state.inputs)][-1]
-        call, lost = _Call(known, dict(zip(map(id, traced), values or ())), state.places), {}
+        call, lost = _Replayed(known, dict(zip(map(id, traced), values or ())), state.places), {}
         for position, key, recipe, _ in changes:
             try:
                 _apply(known[position], key, recipe(call))
@@ -144,7 +144,7 @@ class ProgressRecorder(ProgramRecorder):
 
     def _note(self, position: int, key: Key, value: Any) -> None:
         numbers: list[Any] = []
-        self._progress.changes.append(_Change(position, key, self._recipe_of(value, numbers, 0), numbers))
+        self._progress.changes.append(_MemberChange(position, key, self._recipe_of(value, numbers, 0), numbers))
 
     def _note_changes(self) -> None:
         for position, length in self._lengths.items():
@@ -186,7 +186,7 @@ class ProgressRecorder(ProgramRecorder):
         return lambda call: constant
 
 
-def _lost(call: _Call) -> Any:
+def _lost(call: _Replayed) -> Any:
     raise KeyError
 
 

@@ -102,7 +102,7 @@ def _split(result: Any) -> tuple[list[Any], Hashable]:
     return [leaf for _, leaf in leaves if _is_data(leaf)], rest
 
 
-class _Outcome(NamedTuple):
+class _EagerOutcome(NamedTuple):
     result: Any
     replaced: dict[tuple[int, Key], Any]  # members, by their holders' positions and their keys
     added: dict[int, Members]
@@ -118,7 +118,7 @@ class EagerCall:
         self.rest: Hashable = None
         self.first: Callable[[list[Any]], list[Any]] | None = None  # makes the call that is recorded
 
-    def run(self, known: list[Any], function: Any, args: Any, kwargs: Any) -> _Outcome:
+    def run(self, known: list[Any], function: Any, args: Any, kwargs: Any) -> _EagerOutcome:
         before = [watched_members(known[position], names) for position, names in self.watched.items()]
         result, replaced, grown = function(*args, **dict(kwargs)), {}, {}
         for position, old in zip(self.watched, before):
@@ -128,7 +128,7 @@ class EagerCall:
             for key, value in old.items():
                 if (now := new.get(key, MISSING)) is not value and not is_same(value, now):
                     replaced[position, key] = now
-        return _Outcome(result, replaced, grown)
+        return _EagerOutcome(result, replaced, grown)
 
     def __call__(self, values: list[Any], known: list[Any] | None) -> list[Any]:
         if known is None:
@@ -154,7 +154,7 @@ class EagerCall:
             )
         replaced = {(position, key): holders.members(known[position]).get(key) for position, key in self.rebound}
         results = StepResults([*leaves, *replaced.values()])
-        results.rest = _Outcome(result, replaced, added)
+        results.rest = _EagerOutcome(result, replaced, added)
         return results
 
 
@@ -169,6 +169,7 @@ class CallRecording:
         self._progress = Progress(self.trace)
         self.is_trial = False  # see Note [Scratch from NumPy]
         self._calls: list[EagerCall] = []
+        self._eager_stages: set[int] = set()
 
     def make(self, snapshot: CallSnapshot, catch_up: CatchUp | None = None) -> Any:
         """Call the function, and return its result."""
@@ -203,6 +204,9 @@ class CallRecording:
             if self.program.is_replayable and not (self._may_branch and steps[stage - 1].live is not None):
                 self.program.is_replayable = False
                 warn_of_branch(place)
+        for stage in self.trace.unsure_stages() if self._may_branch else ():
+            if (step := steps[stage - 1]).live is not None and stage in self._eager_stages:
+                self.program.branches.setdefault(stage, step.location)
         written = [snapshot.array_nodes[position] for position in self.program.written]
         changed = [node for node, contents in tables.items() if node in written or contents_key(node.value) != contents]
         for node in changed:
@@ -247,7 +251,7 @@ class CallRecording:
                         holders.put(holder, key, old)
             self._draws.note(is_own=False)
             found = StepResults([*_split(result)[0], *filter(_is_data, replaced.values())])
-            found.rest = _Outcome(result, replaced, added)
+            found.rest = _EagerOutcome(result, replaced, added)
             return found
 
         step.first, is_repeated = first, bool(self._recorder.catch_up)
@@ -270,6 +274,7 @@ class CallRecording:
         effects.rebase()
         self._recorder.rebase()
         self._calls.append(step)
+        self._eager_stages.add(len(self._progress.at_steps))
         return result
 
     def _may_replace(self, step: EagerCall, function: Any, args: Any, kwargs: Any) -> dict[tuple[int, Key], Any]:
@@ -287,6 +292,9 @@ class CallRecording:
                 if (variables.get(position) if is_variable else member[1]) in stored and _is_data(value):
                     found[position, member] = value
         return found
+
+    def takes_the_way_of(self, other: CallRecording) -> bool:
+        return self.trace.takes_like(other.trace) and not self.trace.parting_line(other.trace)
 
     def is_like(self, first: CallRecording) -> bool:
         try:

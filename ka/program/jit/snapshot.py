@@ -19,8 +19,8 @@ import numpy as np
 
 from ka import trees
 from ka.errors import LaunchError
-from ka.launch.dispatch import Kernel
 from ka.fields import alignment
+from ka.launch.dispatch import Kernel
 from ka.memory.arrays import Array
 from ka.memory.interop.foreign import as_array
 from ka.memory.views import address_of, is_writable, layout_of

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -10,6 +11,8 @@ from ka.program.numbers.evaluation import Stage, compile_stages
 from ka.program.numbers.expressions import INPUT_TYPES, Computation, Expression, Guard, constant_key
 from ka.program.numbers.traced import expression_of, traced
 from ka.tracked import concrete, primal
+
+_MAY_RAISE = operator.truediv, operator.floordiv, operator.mod, operator.pow
 
 
 def is_traceable(value: Any) -> bool:
@@ -69,6 +72,21 @@ class NumberTrace:
     @property
     def guards(self) -> list[Guard]:
         return [step for step in self._computation.steps if isinstance(step, Guard)]
+
+    def unsure_stages(self) -> set[int]:
+        """The later stages whose arithmetic may well raise, or that take an int, which may be a float next time."""
+        steps, inputs = self._computation.steps, self._computation.inputs
+        found = {n for n, stage in enumerate(inputs) if any(type(each.value) is int for each in stage)}
+        for step in steps:
+            if type(step) is Expression and step.function in _MAY_RAISE:
+                operands = step.operands if step.function is operator.pow else step.operands[1:]
+                found.update(each.stage for each in operands if type(each) is Expression)
+        return found - {0}
+
+    def takes_like(self, other: NumberTrace) -> bool:
+        """Whether the stages that both have take numbers of the same types."""
+        pairs = zip(self._computation.inputs, other._computation.inputs)
+        return all(type(a.value) is type(b.value) for ours, theirs in pairs for a, b in zip(ours, theirs))
 
     def parting_line(self, other: NumberTrace) -> Location | None:
         """The user's line that first needed a value which was different in `other`."""

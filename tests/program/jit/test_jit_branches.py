@@ -34,7 +34,7 @@ class Adaptive(Model):
         axpy(extra, spare, 0.5, ndrange=8)
         if is_third:
             self.u[...] = rarely_used
-        for _ in range(int(top(spare)) % 2 + 1):
+        for _ in range(round(top(spare)) % 2 + 1):
             axpy(self.new, extra, -0.125, ndrange=8)
         self.log.append(self.dt)
         return spare, extra, notes
@@ -58,6 +58,18 @@ def test_a_number_with_no_end_of_values_makes_the_function_just_run():
         for _ in range(30):
             expected += expected.max()
             assert jitted(u, True).tolist() == expected.tolist()
+
+
+def test_pythons_own_errors_and_types_follow_from_its_numbers():
+    def step(u):
+        u[0] = 5
+        return 1 / ka.eager(lambda u: max(0, float(u[1])))(u), ka.eager(lambda u: max(3, float(u[1])))(u) * 2
+
+    jitted = ka.jit(step)
+    assert [jitted(ramp(n)) for n in (0, 1, 0, 3.5, 3.5, 3.5)] == [(1, 6), (0.5, 6), (1, 6), *[(1 / 4.5, 9)] * 3]
+    with pytest.raises(ZeroDivisionError):
+        jitted(u := ramp(-1))
+    assert float(u[0]) == 5
 
 
 @pytest.mark.parametrize("is_eager", [False, True])
