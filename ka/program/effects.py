@@ -33,7 +33,7 @@ class Use(NamedTuple):
 
     @property
     def touched(self) -> BufferView:
-        return self.view._make((self.view.buffer, *_narrowed(self.view[1:], self.box)))
+        return BufferView(self.view.buffer, *_narrowed(self.view[1:], self.box))
 
 
 class Effects(NamedTuple):

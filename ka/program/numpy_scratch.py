@@ -99,7 +99,7 @@ class NumPyScratch:
             if self in _open:
                 _open.remove(self)
             if not _open and type(np) is _WatchedModule:
-                np.__class__ = ModuleType
+                np.__class__ = ModuleType  # type: ignore[assignment]
 
     def follow(self, owner: Any) -> bool:
         """Whether the function made this array, which ka is about to write."""

@@ -47,7 +47,8 @@ def stop_of(error: BaseException) -> Stop | None:
 
 def take_stop(error: BaseException) -> Stop | None:
     """So that an outer replay does not take it for its own."""
-    return vars(error).pop("_stop", None)
+    stop: Stop | None = vars(error).pop("_stop", None)
+    return stop
 
 
 class Replay:

@@ -85,7 +85,8 @@ class Diverged(Exception):
 
 def take_state(error: BaseException) -> RunState | None:
     """That of the replay which raised it."""
-    return vars(error).pop("_run_state", None)
+    state: RunState | None = vars(error).pop("_run_state", None)
+    return state
 
 
 @dataclass(eq=False)
@@ -405,7 +406,7 @@ class Program:
         raise LaunchError(
             "a number that the host got here has a value that the rest of the recorded call cannot take. Move the code "
             "that uses it into a function marked with ka.eager.",
-            step and step.location,
+            step.location if step else None,
         )
 
     def _stands(self, arrays: Sequence[Array]) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import pickle
 import random
 import sys
+from types import BuiltinMethodType
 from typing import Any
 
 from ka.program.jit.snapshot import CallSnapshot
@@ -15,7 +16,7 @@ class HostDraws:
         numpy = sys.modules.get("numpy.random")
         kinds = (random.Random, *((numpy.Generator, numpy.RandomState) if numpy else ()))
         values = [node.value for node in snapshot.nodes]
-        values += [value.__self__ for value in values if type(value) is type(random.random)]
+        values += [value.__self__ for value in values if type(value) is BuiltinMethodType]
         if "random" in snapshot.names.loaded:
             values += [vars(random)["_inst"], *([numpy.rand.__self__] if numpy else [])]
         self._generators = [

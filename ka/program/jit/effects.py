@@ -84,7 +84,11 @@ class EffectTracker:
         made: dict[ValueNode, Any] = {node: trace.add(node.value) for node in self.snapshot.number_nodes}
         for node in self.snapshot.array_nodes:
             if node.kind is NodeKind.ARRAY and node.array is not None and not issubclass(type(node.value), Array):
-                made[node] = stand_in(node.value) if isinstance(node.value, np.ndarray | np.void) else tensor_stand_in(node.array)
+                made[node] = (
+                    stand_in(node.value)
+                    if isinstance(node.value, np.ndarray | np.void)
+                    else tensor_stand_in(node.array)
+                )
         for node in reversed(self.snapshot.nodes):
             if node.kind is NodeKind.HOLDER and holders.is_immutable(node.value):
                 members = [member for key, member in node.members.items() if key[0] != LINK]

@@ -168,10 +168,12 @@ class Jitted(Wrapper):
             :_MAX_RECORDINGS
         ]
         self._count += 1
-        if recorded.program.branches and not case.recordings and len(case.firsts) >= _MAX_CATCH_UPS:
-            case.match, case.firsts = matcher(snapshot), []
-            self._ready = (case, *[each for each in self._ready if each is not case])
-            warn_of_branch(next(iter(recorded.program.branches.values())))
+        if not case.recordings and len(case.firsts) >= _MAX_CATCH_UPS:
+            place = recorded.trace.parting_line(case.firsts[-1].trace)
+            if any(guard.expression.stage and guard.location == place for guard in recorded.trace.guards):
+                case.match, case.firsts = matcher(snapshot), []
+                self._ready = (case, *[each for each in self._ready if each is not case])
+                warn_of_branch(place)
         if self._count == _WARNED_AT:
             self._warn(recorded, others, snapshot, latest)
         return result

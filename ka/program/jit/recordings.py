@@ -106,6 +106,7 @@ class _EagerOutcome(NamedTuple):
     result: Any
     replaced: dict[tuple[int, Key], Any]  # members, by their holders' positions and their keys
     added: dict[int, Members]
+    appended: dict[int, list[Any]] | None = None  # to logs, by the replay just before
 
 
 class EagerCall:
@@ -114,6 +115,7 @@ class EagerCall:
     def __init__(self, update: Update, watched: dict[int, frozenset[str] | None]) -> None:
         self.update, self.watched = update, watched
         self.location = calling_line()
+        self.logs: list[int] = []  # the positions of those that `update` appends to
         self.rebound: list[tuple[int, Key]] = []
         self.rest: Hashable = None
         self.first: Callable[[list[Any]], list[Any]] | None = None  # makes the call that is recorded
@@ -134,7 +136,10 @@ class EagerCall:
         if known is None:
             assert self.first
             return self.first(values)
-        result, replaced, added = self.run(known, *self.update.apply(known, values))
+        lengths = [len(known[position]) for position in self.logs]
+        call = self.update.apply(known, values)
+        appended = {position: known[position][length:] for position, length in zip(self.logs, lengths)}
+        result, replaced, added, _ = self.run(known, *call)
         for position in self.update.arrays:  # or a loop would keep those of every step
             known[position] = None
         leaves, rest = _split(result)
@@ -154,7 +159,7 @@ class EagerCall:
             )
         replaced = {(position, key): holders.members(known[position]).get(key) for position, key in self.rebound}
         results = StepResults([*leaves, *replaced.values()])
-        results.rest = _EagerOutcome(result, replaced, added)
+        results.rest = _EagerOutcome(result, replaced, added, appended)
         return results
 
 
@@ -232,6 +237,7 @@ class CallRecording:
         logs = {id(effects.known[position]) for position in lengths}  # whose items the function never looks at
         update, given = effects.update(call)
         step = EagerCall(update, {position: effects.watched.get(position) for position in effects.states})
+        step.logs = [position for position, length in lengths.items() if len(effects.known[position]) > length]
 
         def first(values: list[Any]) -> list[Any]:
             others = {id(leaf): value for leaf, value in zip(given, values) if is_number(leaf)}
@@ -243,7 +249,7 @@ class CallRecording:
             changes = effects.convert(plain, effects.log_lengths())
             try:
                 with turns.given_up():
-                    result, replaced, added = step.run(effects.known, *holders.converted(call, plain))
+                    result, replaced, added, _ = step.run(effects.known, *holders.converted(call, plain))
                 replaced = self._may_replace(step, *holders.converted(call, plain)) | replaced
             finally:
                 for holder, key, old, new in changes:
@@ -259,12 +265,15 @@ class CallRecording:
             taken = self._recorder.host_step(step, given, is_eager=True)
         finally:
             step.first = None
-        results, (result, replaced, added) = iter(taken), taken.rest
+        results, (result, replaced, added, appended) = iter(taken), taken.rest
         step.rest, step.rebound = _split(result)[1], [place for place, value in replaced.items() if _is_data(value)]
         self.is_repeatable &= len(step.rebound) == len(replaced)  # no replay could follow any other change
         if is_repeated:
-            for position, length in lengths.items():  # the replay has appended these
-                del effects.known[position][length:]
+            for position in step.logs:  # the replay has appended the like, but the function may yet change its own
+                log, length = effects.known[position], lengths[position]
+                pairs = zip(appended[position], log[length:])
+                own = {id(old): holders.converted(new, effects.plain) for old, new in pairs if not is_number(old)}
+                log[:] = [own.get(id(item), item) for item in log[:length]]
             for position, members in added.items():
                 holders.add_members(effects.known[position], members)
         result = trees.map_leaves(lambda leaf: next(results) if _is_data(leaf) else leaf, result)

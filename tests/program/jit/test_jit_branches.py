@@ -30,9 +30,11 @@ class Adaptive(Model):
         spare, rarely_used, notes = self.u.copy(), self.new.copy(), {}
         axpy(spare, self.new, self.dt, ndrange=8)
         self.u, self.new = self.new, self.u
+        self.log.append(notes)
         extra, is_third = self.report(notes)
         axpy(extra, spare, 0.5, ndrange=8)
         if is_third:
+            notes["third"] = self.time
             self.u[...] = rarely_used
         for _ in range(round(top(spare)) % 2 + 1):
             axpy(self.new, extra, -0.125, ndrange=8)
