@@ -55,6 +55,8 @@ class Reader(Protocol):
     """The objects among a launch's arguments, as the front end reads them."""
 
     objects: list[Any]  # by `ObjectSpec.position`
+    arrays: list[Any]  # as `Kernel.arrays`
+    scalars: list[Any]  # as `Kernel.scalars`
 
     def answer(self, read: Read) -> Any:
         """Make the read. This may run the user's code, and raise anything."""

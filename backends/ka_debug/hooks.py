@@ -15,11 +15,11 @@ from ka.compiler.frontend import source
 from ka.compiler.frontend.definitions import nested_codes
 from ka.compiler.frontend.library import numba_calls
 from ka.errors import KernelAssertionError, KernelIndexError, KernelZeroDivisionError
-from ka_debug import arithmetic, library, rewrite
+from ka_debug import arithmetic, library, rewrite, small_arrays
 from ka_debug.arithmetic import OPERATORS, Fault, is_number
 from ka_debug.structured import CheckedRecords, of_numpy
 from ka_debug.updates import SUMS, Forwarder, UpdateTarget, Write
-from ka_debug.views import CheckedArray, NegativeLiteral, WatchedMemory, number
+from ka_debug.views import CheckedArray, NegativeLiteral, WatchedMemory, contents, number
 
 if TYPE_CHECKING:
     from ka_debug.python_launch import PythonLaunch
@@ -81,9 +81,11 @@ class Hooks:
             return self._library.get(function) or self._constructor(function)
         if kind is np.ufunc:
             return library.of_ufunc(function)
+        if type(owner := getattr(function, "__self__", None)) is np.ufunc and function.__name__ == "at":
+            return functools.partial(small_arrays.update_at, self, owner)
         if isinstance(function, KernelBase) or source.is_library(kind.__module__):
             if str(getattr(function, "__module__", None)).partition(".")[0] == "numpy":
-                return library.of_numpy(function)
+                return small_arrays.of_numpy(function)
             if scalar := numba_calls.scalar_kind(function):
                 return library.of_scalar_type(scalar.dtype.type)
             if signatures := numba_calls.fixed_signatures(function):
@@ -148,6 +150,8 @@ class Hooks:
             return self.callee(descriptor.func)(holder)  # never cached: items share their arguments here
         if name == "astype" and isinstance(holder, np.generic):
             return lambda dtype: arithmetic.convert(holder, np.dtype(dtype))
+        if name in ("astype", "dot") and type(holder) in (CheckedArray, np.ndarray):
+            return functools.partial(small_arrays.astype if name == "astype" else self.callee(np.dot), holder)
         return getattr(holder, name)
 
     # Operators
@@ -157,6 +161,8 @@ class Hooks:
             a, b = number(a), number(b)
         if is_number(a) and is_number(b):
             return arithmetic.binary(name, a, b, exact)
+        if small_arrays.takes(a, b):
+            return small_arrays.binary(name, a, b)
         function, stem = OPERATORS[name]
         result = self._overloaded(f"__{stem}__", a, b)
         if result is NotImplemented:
@@ -167,14 +173,18 @@ class Hooks:
         return self.binary(name, a, b, exact=True)
 
     def in_place(self, name: str, a: Any, b: Any) -> Any:
-        if type(a) is CheckedArray:
-            a.update(functools.partial(self.binary, name), b, name in SUMS)
+        if type(a) in (CheckedArray, np.ndarray):
+            target = self.indexable(a, "an array")
+            if name == "MatMult":
+                target.fill(self.binary(name, a, b))
+            else:
+                target.update(functools.partial(self.binary, name), number(b), name in SUMS)
             return a
         method = None if is_number(a) else getattr(a, f"__i{OPERATORS[name][1]}__", None)
         return self.callee(method)(b) if method else self.binary(name, a, b)
 
     def unary(self, name: str, x: Any) -> Any:
-        x = number(x)
+        x = contents(x)
         return arithmetic.unary(name, x) if is_number(x) else self.callee(getattr(x, f"__{OPERATORS[name][1]}__"))()
 
     def _overloaded(self, name: str, holder: Any, other: Any) -> Any:
@@ -199,7 +209,7 @@ class Hooks:
         if isinstance(holder, np.ndarray | np.void) and holder.dtype.names:
             return of_numpy(holder, lambda: WatchedMemory(self.launch, name), name)
         return (
-            CheckedArray(holder, WatchedMemory(self.launch, name))
+            CheckedArray(holder, WatchedMemory(self.launch, name, is_plain=True))
             if isinstance(holder, np.ndarray)
             else _Indexed(self, holder, name)
         )
@@ -217,7 +227,7 @@ class Hooks:
     # Statements
 
     def looped(self, iterable: Iterable[Any]) -> Iterable[Any]:
-        return iterable if isinstance(iterable, range | CheckedArray | CheckedRecords) else self.unrolled(iterable)
+        return iterable if isinstance(iterable, range | np.ndarray | CheckedArray | CheckedRecords) else self.unrolled(iterable)
 
     def unrolled(self, iterable: Iterable[Any]) -> Iterator[Any]:
         """Each trip of an unrolled loop has local arrays of its own."""

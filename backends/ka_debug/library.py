@@ -19,9 +19,9 @@ from ka.bases import includes_arrays
 from ka.compiler.frontend.library import numba_calls
 from ka.errors import KernelZeroDivisionError
 from ka.ir.ops import ELEMENTWISE
-from ka_debug import arithmetic
+from ka_debug import arithmetic, small_arrays
 from ka_debug.arithmetic import OPERATORS, WEAK, Fault, convert, is_number, is_whole, promote, strong
-from ka_debug.views import CheckedArray, number
+from ka_debug.views import CheckedArray, contents, number
 
 if TYPE_CHECKING:
     from ka_debug.hooks import Hooks
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 Function = Callable[..., Any]
 _TRUSTED = frozenset({"numpy", "ka_debug"}) | sys.stdlib_module_names
 _INT = np.dtype(np.int64)
-_UFUNC_OPERATORS: dict[Any, str] = {np.floor_divide: "FloorDiv", np.remainder: "Mod", np.power: "Pow"}
+_UFUNC_OPERATORS: dict[Any, str] = {np.matmul: "MatMult", np.floor_divide: "FloorDiv", np.remainder: "Mod", np.power: "Pow"}
 
 
 def runs_as_it_is(function: FunctionType) -> bool:
@@ -38,8 +38,15 @@ def runs_as_it_is(function: FunctionType) -> bool:
 
 
 def of_ufunc(ufunc: Any) -> Function:
-    def call(*args: Any) -> Any:
-        operands = [number(arg) for arg in args]
+    def call(*args: Any, **keywords: Any) -> Any:
+        if len(args) > ufunc.nin or "out" in keywords:
+            out = args[ufunc.nin] if len(args) > ufunc.nin else keywords.pop("out")
+            return small_arrays.into(out, call(*args[: ufunc.nin], **keywords))
+        operands = [contents(arg) for arg in args]
+        if keywords:
+            return ufunc(*operands, **keywords)
+        if ufunc in _UFUNC_OPERATORS and not all(map(is_number, operands)):
+            return small_arrays.binary(_UFUNC_OPERATORS[ufunc], *operands)
         if ufunc in _UFUNC_OPERATORS:
             return strong(arithmetic.binary(_UFUNC_OPERATORS[ufunc], *operands))
         try:
@@ -50,19 +57,10 @@ def of_ufunc(ufunc: Any) -> Function:
     return call
 
 
-def of_numpy(function: Function) -> Function:
-    """One of NumPy's other functions, giving a scalar in place of a 0-d array."""
-    reads = function not in (np.shape, np.ndim, np.size, np.result_type, np.iscomplexobj, np.isscalar)
-
-    def call(*args: Any, **keywords: Any) -> Any:
-        result = function(*[np.asarray(x) if reads and type(x) is CheckedArray else x for x in args], **keywords)
-        return result[()] if isinstance(result, np.ndarray) and not result.ndim else result
-
-    return call
-
-
 def of_scalar_type(cls: Any) -> Function:
     def call(*args: Any) -> Any:
+        if len(args) == 1 and np.ndim(args[0]):
+            return small_arrays.astype(np.asarray(args[0]), cls, copy=False)
         is_conversion = len(args) == 1 and not isinstance(args[0], str)
         return convert(number(args[0]), np.dtype(cls)) if is_conversion else cls(*args)
 
@@ -189,6 +187,7 @@ def replacements(hooks: Hooks) -> dict[Any, Function]:
         filter: lambda function, values: filter(function and hooks.callee(function), values),
         functools.reduce: lambda function, *rest: functools.reduce(hooks.callee(function), *rest),
         language.unroll: tuple,
+        language.stop_gradient: lambda x: np.array(x) if type(x) in (CheckedArray, np.ndarray) else x,
     }
 
 

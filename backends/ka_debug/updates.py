@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
-from ka_debug.views import CheckedArray
+from ka_debug.views import CheckedArray, has_index_array
 
 if TYPE_CHECKING:
     from ka_debug.hooks import Hooks
@@ -29,6 +29,9 @@ class UpdateTarget:
             return Forwarder(self._hooks).place(holder, index)
         if type(holder) is CheckedArray and holder.names_element(index):
             return holder.place(index, self._is_sum)
+
+        if type(holder) is CheckedArray and has_index_array(index):
+            return None, lambda combine, old, operand: holder.update(combine, operand, self._is_sum, index)
 
         def write(combine: Combine, old: Any, operand: Any) -> None:
             new = combine(old, operand)

@@ -5,15 +5,14 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import reduce
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ka.abi.reports import index_error
-from ka.errors import KernelAssertionError, KernelIndexError, KernelZeroDivisionError, RaceError
+from ka.errors import KernelIndexError, KernelZeroDivisionError, RaceError
 from ka_debug import shared_ops
-from ka_debug.arithmetic import Fault, convert
+from ka_debug.arithmetic import Fault, convert, is_number
 from ka_debug.races import ADD, ATOMIC, READ, WRITE, MemoryAccess, Races, address_of, subscript
 
 if TYPE_CHECKING:
@@ -22,6 +21,7 @@ if TYPE_CHECKING:
 
 Array = np.ndarray[Any, Any]
 _WHOLE = slice(None)
+_VIEWING = ("reshape", "ravel", "transpose", "swapaxes", "squeeze", "diagonal", "astype", "conj", "conjugate")
 
 
 class NegativeLiteral(int):
@@ -37,6 +37,7 @@ class WatchedMemory:
     races: Races | None = None
     written: set[int] | None = None  # the addresses that hold a value, if it was not filled
     is_named: bool = True
+    is_plain: bool = False  # a NumPy array that the kernel made or captured, whose views are NumPy's too
 
     def __post_init__(self) -> None:
         self.is_argument = self.is_named and self.races is not None
@@ -49,12 +50,13 @@ def number(x: Any) -> Any:
     return int(x) if isinstance(x, int) and type(x) is not bool else x
 
 
-def _of_element(function: Any) -> Callable[..., Any]:
-    return lambda self, *others: function(self[()], *map(number, others))
+def contents(x: Any) -> Any:
+    """As `number`, and a checked array is read as a NumPy array."""
+    return np.asarray(x) if type(x) is CheckedArray and x.ndim else number(x)
 
 
-def _of_contents(name: str) -> Callable[[CheckedArray], Any]:
-    return lambda self: getattr(np.asarray(self), name)()
+def _of_contents(function: Any) -> Callable[..., Any]:
+    return lambda self, *others: function(contents(self), *map(contents, others))
 
 
 class CheckedArray:
@@ -81,7 +83,7 @@ class CheckedArray:
         return f"{self._buffer.name}{self._path}: {self._array!r}" + f" from {self.origin}" * any(self.origin)
 
     def __str__(self) -> str:
-        return repr(self) if self.ndim else str(self[()])
+        return str(contents(self))
 
     def __len__(self) -> int:
         return len(self._array)
@@ -93,30 +95,70 @@ class CheckedArray:
         return (self[self.origin[0] + i] for i in reversed(range(len(self))))
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Array:
-        return np.array([self[index] for index in self._indices()], dtype or self.dtype).reshape(self.shape)
+        made = np.empty_like(self._array, dtype)
+        made[...] = np.array([self[index] for index in self._indices()], self.dtype).reshape(self.shape)
+        return made
 
-    __bool__, __float__, __complex__, __index__ = map(_of_element, (bool, float, complex, operator.index))
-    __eq__, __ne__, __lt__, __le__ = map(_of_element, (operator.eq, operator.ne, operator.lt, operator.le))
-    __gt__, __ge__, __format__ = map(_of_element, (operator.gt, operator.ge, format))
-    sum, prod, min, max, mean, item = map(_of_contents, ("sum", "prod", "min", "max", "mean", "item"))
-    argmin, argmax = map(_of_contents, ("argmin", "argmax"))
+    __bool__, __float__, __complex__, __index__ = map(_of_contents, (bool, float, complex, operator.index))
+    __eq__, __ne__, __lt__, __le__ = map(_of_contents, (operator.eq, operator.ne, operator.lt, operator.le))
+    __gt__, __ge__, __format__, __abs__ = map(_of_contents, (operator.gt, operator.ge, format, abs))
 
-    def dot(self, other: Any) -> Any:
-        if len(self) != len(other):
-            raise Fault(KernelAssertionError, "these sequences differ in length")
-        return np.dot(np.asarray(self), np.asarray(other))
+    def __getattr__(self, name: str) -> Any:
+        """The rest of what NumPy's arrays have."""
+        if name.startswith("_") or not hasattr(np.ndarray, name):
+            raise AttributeError(name)
+        if not callable(getattr(np.ndarray, name)):
+            return self.viewed(operator.attrgetter(name))
+        if name == "sort":
+            return lambda *args, **keywords: self.fill(np.sort(np.asarray(self), *args, **keywords))
+        if name in _VIEWING:
+            return lambda *args, **keywords: self.viewed(operator.methodcaller(name, *args, **keywords))
+        return getattr(np.asarray(self), name)
 
-    __matmul__ = dot
+    def viewed(self, function: Callable[[Array], Any]) -> Any:
+        """What a function gives that may make a view, which is then watched too."""
+        result = function(self._array)
+        members = result if isinstance(result, list) else [result]
+        if not all(isinstance(x, np.ndarray) and (np.may_share_memory(x, self._array) or not x.size) for x in members):
+            np.asarray(self)  # it has read every element
+            return result
+        views = [self if x is self._array else self._part(x, (), f"{self._path}[...]") for x in members]
+        return views if isinstance(result, list) else views[0]
 
-    def update(self, combine: Callable[[Any, Any], Any], operand: Any, is_sum: bool) -> None:
-        """An operator in place, such as `a[i, :] += operand`."""
-        operands = np.asarray(operand) if isinstance(operand, CheckedArray) and operand.ndim else number(operand)
-        if np.ndim(operands) and np.shape(operands) != self.shape:
-            raise Fault(KernelIndexError, f"what is assigned differs in shape from {self._name}")
-        for index, position in zip(self._indices(), np.ndindex(self.shape)):
-            given = reduce(operator.getitem, position, operands) if np.ndim(operands) else operands
+    def _part(self, array: Array, origins: Sequence[int | None], path: str) -> Any:
+        return array if self._buffer.is_plain else CheckedArray(array, self._buffer, origins, path)
+
+    def update(self, combine: Callable[[Any, Any], Any], operand: Any, is_sum: bool, key: Any = ...) -> None:
+        """An operator in place, such as `a[i, :] += operand`. An index that `key` repeats counts once."""
+        for index, given in dict(self.paired(key, np.copy(operand) if type(operand) is np.ndarray else operand)).items():
             old, write = self.place(index, is_sum)
             write(combine, old, given)
+
+    def paired(self, key: Any, value: Any) -> list[tuple[tuple[int, ...], Any]]:
+        """The index of each element that `key` names, with the number that is broadcast to it."""
+        shape, indices = self._picked(key)
+        if not isinstance(value, tuple | list | range | CheckedArray | np.ndarray):
+            return [(index, value) for index in indices]
+        values = np.asarray(value)
+        try:
+            spread = np.broadcast_to(values, (*[1] * (values.ndim - len(shape)), *shape))
+        except ValueError:
+            raise Fault(KernelIndexError, f"what is assigned differs in shape from {self._name}") from None
+        return list(zip(indices, spread.flat))
+
+    def _picked(self, key: Any) -> tuple[tuple[int, ...], list[tuple[int, ...]]]:
+        """The shape of what `key` names, and the index of each element."""
+        if key is ...:
+            return self.shape, list(self._indices())
+        parts = [contents(part) for part in (key if isinstance(key, tuple) else (key,))]
+        if any(self.origin):
+            parts = [_from_zero(p, o) if type(p) is slice else np.subtract(p, o) for p, o in zip(parts, self.origin)]
+        grids = np.indices(self.shape, sparse=True)
+        try:
+            found = [np.broadcast_to(grid + first, self.shape)[tuple(parts)] for grid, first in zip(grids, self.origin)]
+        except IndexError as error:
+            raise Fault(KernelIndexError, f"{error}, in {self._name}") from None
+        return np.shape(found[0]), list(zip(*[np.ravel(axis).tolist() for axis in found]))
 
     def place(self, index: Any, is_sum: bool) -> tuple[Any, Write]:
         """An element's value, and the function `(combine, old, operand)` that ends an update of it."""
@@ -138,7 +180,7 @@ class CheckedArray:
         return self._address_of(self._resolve(index)[1])
 
     def names_element(self, index: Any) -> bool:
-        return slice not in map(type, self._resolve(index)[0])
+        return is_basic(index) and slice not in map(type, self._resolve(index)[0])
 
     @property
     def T(self) -> CheckedArray:
@@ -148,34 +190,54 @@ class CheckedArray:
         self[...] = value
 
     def __getitem__(self, index: Any) -> Any:
+        if not is_basic(index):
+            return self._advanced(index)
         parts, positions = self._resolve(index)
         if slice in map(type, parts):
             kept = [(part, first) for part, first in zip(parts, self._origins) if type(part) is slice]
             origins = [first if part == _WHOLE else None for part, first in kept]
-            return CheckedArray(self._array[positions], self._buffer, origins, self._path + subscript(parts))
+            return self._part(self._array[positions], origins, self._path + subscript(parts))
         if self._buffer.is_argument and (forwarder := self._buffer.launch.hooks.forwarder):
             return forwarder.read(self, index)
         self._touch(READ, parts, positions)
         return self._array[positions]
 
+    def _advanced(self, key: Any) -> Any:
+        """With new axes, index arrays or a mask."""
+        if has_index_array(key):
+            shape, indices = self._picked(key)
+            return np.array([self[index] for index in indices], self.dtype).reshape(shape)
+        written = key if isinstance(key, tuple) else (key,)
+        parts, positions = self._resolve(tuple([part for part in written if part is not None]))
+        part = self._array[(*positions, ...)]
+        axes = tuple([p if p is None or p is ... else _WHOLE for p in written if isinstance(p, slice | None) or p is ...])
+        return self._part(part[axes], (), self._path + subscript(parts))
+
     def __setitem__(self, index: Any, value: Any) -> None:
-        parts, positions = self._resolve(index)
         value = number(value)
-        if slice not in map(type, parts):
+        if self.names_element(index):
             if self._buffer.is_argument and (forwarder := self._buffer.launch.hooks.forwarder):
                 return forwarder.write(self, index, value)
+            parts, positions = self._resolve(index)
             self._touch(WRITE, parts, positions)
             self._array[positions] = convert(value, self.dtype)
             return
-        target = self[index]
-        value = np.asarray(value) if isinstance(value, CheckedArray) else value  # read first, as the two may overlap
-        is_sequence = isinstance(value, tuple | list | CheckedArray | np.ndarray)
-        if is_sequence and len(value) != len(target):
-            raise Fault(KernelIndexError, f"what is assigned differs in shape from {target._name}")
-        for position, member in enumerate(value if is_sequence else [value] * len(target)):
-            target[target.origin[0] + position] = member
+        target, key = (self, index) if has_index_array(index) else (self.checked(self[index]), ...)
+        if isinstance(value, tuple | list) and all(map(is_number, value)):
+            value = np.array(value, object)  # so that each is converted by itself
+        if not (type(value) is CheckedArray and key is ... and _are_same(value._array, target._array)):
+            for position, member in target.paired(key, np.copy(value) if type(value) is np.ndarray else value):
+                target[position] = member
+
+    def checked(self, part: Any) -> CheckedArray:
+        return part if type(part) is CheckedArray else CheckedArray(part, self._buffer)
 
     def atomic(self, kind: str, index: Any, *operands: Any) -> Any:
+        if not self.names_element(index):
+            part = self[index]
+            columns = [part.paired(..., contents(operand)) for operand in operands]
+            olds = [part.atomic(kind, row[0][0], *[given for _, given in row]) for row in zip(*columns)]
+            return np.array(olds, self.dtype).reshape(part.shape)
         parts, positions = self._resolve(index)
         self._touch(ATOMIC, parts, positions)
         old = self._array[positions]
@@ -229,6 +291,22 @@ class CheckedArray:
                     launch.here(),
                 )
             buffer.written.add(address)
+
+
+def has_index_array(key: Any) -> bool:
+    parts = key if isinstance(key, tuple) else (key,)
+    return any(isinstance(part, tuple | list | range) or getattr(part, "ndim", 0) for part in parts)
+
+
+def is_basic(key: Any) -> bool:
+    """Whether it has only integers, slices and `...`."""
+    if type(key) is int:
+        return True
+    return not has_index_array(key) and all(part is not None for part in (key if isinstance(key, tuple) else (key,)))
+
+
+def _are_same(a: Array, b: Array) -> bool:
+    return a.__array_interface__ == b.__array_interface__
 
 
 def _from_zero(part: slice, first: int | None) -> slice:

@@ -9,6 +9,7 @@ record ends within `PRINT_WORDS`, writes it at `PRINT_RECORDS` plus the old valu
 
 from __future__ import annotations
 
+import math
 import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -140,8 +141,8 @@ def _text(site: TextSite, payload: list[int]) -> str:
 def _field(field: Field, payload: list[int]) -> str:
     dtype = np.dtype(field.dtype)
     parts = 2 if dtype.kind == "c" else 1
-    bits = np.array(payload[field.slot : field.slot + parts], np.int64).astype(f"u{dtype.itemsize // parts}")
-    number = bits.view(dtype)[0]
+    words = payload[field.slot : field.slot + parts * math.prod(field.shape)]
+    number: Any = np.array(words, np.int64).astype(f"u{dtype.itemsize // parts}").view(dtype).reshape(field.shape)[()]
     if field.weak:
         number = number.item()
     if field.as_repr:

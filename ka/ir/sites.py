@@ -46,6 +46,7 @@ class Field(NamedTuple):
     weak: bool = False  # shown as a Python number
     format: str = ""  # as after the colon in an f-string
     as_repr: bool = False
+    shape: tuple[int, ...] = ()  # of an array, whose elements take the slots from `slot` on
 
 
 class TextSite(NamedTuple):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property
 from types import FunctionType
@@ -25,6 +26,7 @@ _T = TypeVar("_T")
 
 _MAX_SIGNATURES = 1024
 _MAX_READINGS = 64  # for one set of argument types
+_MANY_VALUES = 32  # of one pinned number
 _MAX_RETIRED = 16  # a global that changes at every step must not hold on to all the code it ever had
 
 
@@ -35,6 +37,7 @@ class Signature(NamedTuple):
     arguments: tuple[Spec, ...]
     space: Space
     overlaps: Overlaps
+    pinned: tuple[tuple[str, int], ...] = ()  # the extents and integers that small arrays need, by name
 
 
 class TraceTarget(NamedTuple):
@@ -127,6 +130,8 @@ class TracedKernel:
             from ka.compiler.frontend import trace
 
             self.kernel, self.guards = trace(dispatcher.function, self.specs, space, dispatcher.options, leaves)
+        self.pins = list(self.guards.pins.values())
+        self.pinned = tuple([(pin.name, pin.value.value) for pin in self.pins])
         self.all_specs = leaves.named_specs()  # with those of the reads
         written = self.kernel.written()
         self.written = tuple([position for position, array in enumerate(self.kernel.arrays) if array in written])
@@ -134,13 +139,18 @@ class TracedKernel:
         self.overloads: dict[tuple[Overlaps, frozenset[ir.Memory]], Overload] = {}
         self.listed: set[Overlaps] = set()  # those that are in `Dispatcher.overloads`
 
+    def serves(self, leaves: Leaves) -> bool:
+        """For arguments of its types."""
+        return (not self.pins or all(pin.holds(leaves.arrays, leaves.scalars) for pin in self.pins)) and self.guards.hold()
+
 
 class Dispatcher:
     def __init__(self, function: FunctionType, options: Options) -> None:
         self.function = function
         self.options = options
         self.overloads: dict[Signature, Overload] = {}
-        self._traces: dict[Hashable, dict[tuple[bool, ...], TracedKernel]] = {}
+        self._traces: dict[Hashable, dict[tuple[Any, ...], TracedKernel]] = {}  # by layouts, then pins
+        self._pinned_values: dict[str, set[int]] = {}
         self._readings: dict[Hashable, dict[tuple[Read, ...], Reading]] = {}
         self._parameters = Parameters(function)
         self._by_digest: dict[tuple[Backend, str], Overload] = {}
@@ -166,10 +176,10 @@ class Dispatcher:
     def known(self, leaves: Leaves, reading: Reading | None, target: TraceTarget) -> TracedKernel | None:
         """A trace that serves, once `leaves` has followed `reading`."""
         by_layout = self._traces.get((target, reading, *leaves.types), {})
-        if (found := by_layout.get(tuple(leaves.layouts))) and found.guards.hold():
+        if (found := by_layout.get(tuple(leaves.layouts))) and found.serves(leaves):
             return found
         for known, found in list(by_layout.items()):
-            if _suits(known, leaves) and found.guards.hold():
+            if _suits(known, leaves) and found.serves(leaves):
                 return found
         return None
 
@@ -193,8 +203,23 @@ class Dispatcher:
                 _keep(readings, reads, reading, _MAX_READINGS)
                 _keep(self._readings, types, readings, _MAX_SIGNATURES)
             key = (target, reading, *leaves.types)
-            _keep(self._traces, key, self._traces.get(key, {}) | {tuple(leaves.layouts): found}, _MAX_SIGNATURES)
+            by_layout = dict(self._traces.get(key, {}))
+            _keep(by_layout, (*leaves.layouts, *found.pinned), found, _MAX_SIGNATURES)
+            _keep(self._traces, key, by_layout, _MAX_SIGNATURES)
+            self._count_pins(found)
             return found
+
+    def _count_pins(self, trace: TracedKernel) -> None:
+        for pin in trace.pins:
+            seen = self._pinned_values.setdefault(pin.name, set())
+            is_new = pin.value.value not in seen and len(seen) < _MANY_VALUES
+            seen.update([pin.value.value] * is_new)
+            if is_new and len(seen) == _MANY_VALUES and pin.location:
+                message = (
+                    f"kernel {trace.kernel.name} has been compiled for {_MANY_VALUES} values of {pin.name}, which "
+                    "this line needs at compile time. Loop over the elements, or pad the arrays to a few sizes."
+                )
+                warnings.warn_explicit(message, RuntimeWarning, pin.location.file, pin.location.line)
 
     def overload(
         self, trace: TracedKernel, backend: Backend, overlaps: Overlaps, atomic: frozenset[ir.Memory]
@@ -217,7 +242,7 @@ class Dispatcher:
         overlaps = overload.kernel.overlaps
         if overlaps not in trace.listed:
             specs = tuple([spec for _, spec in trace.all_specs])
-            signature = Signature(overload.backend.name, specs, trace.space, overlaps)
+            signature = Signature(overload.backend.name, specs, trace.space, overlaps, trace.pinned)
             with self._lock:
                 _keep(self.overloads, signature, overload, _MAX_SIGNATURES)
                 trace.listed.add(overlaps)

@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 
 from ka import reads, trees
-from ka.compiler.frontend import arrays, structured
+from ka.compiler.frontend import arithmetic, arrays, extents, structured
 from ka.compiler.frontend.context import Trace
-from ka.compiler.frontend.conversions import dtype_kind
-from ka.compiler.frontend.values import LazyObject, List, Number, Partial, Record, Refused, is_constant
+from ka.compiler.frontend.conversions import dtype_kind, parts_as
+from ka.compiler.frontend.values import LazyObject, List, Number, Partial, Record, Refused, is_constant, number
 from ka.errors import CompileError, LaunchError
 from ka.ir import I64, Memory, Param
 from ka.reads import MISSING, Read, Reader
@@ -89,14 +89,15 @@ def declare(t: Trace, name: str, spec: Spec) -> Any:
         kind = dtype_kind(t, spec.dtype)._replace(weak=spec.weak)
         parts = [Param(t.storage(kind), name + part) for part in ((".real", ".imag") if kind.is_complex else ("",))]
         kernel.scalars += parts
-        return Number(kind, tuple(parts))
+        return number(kind, *[extents.from_the_start(t, part) for part in parts])
     if isinstance(spec, ArraySpec):
         kind = dtype_kind(t, spec.dtype)
         memory = Memory.argument(name, spec.dtype, spec.ndim, spec.unit_stride)
         origin = [Param(I64, f"{name}.origin[{axis}]") for axis in range(spec.ndim * spec.has_origin)]
         kernel.arrays.append(memory)
         kernel.scalars += origin
-        return arrays.whole(memory, name, kind, memory.shape[: spec.ndim], origin)
+        shape = [extents.from_the_start(t, extent) for extent in memory.shape[: spec.ndim]]
+        return arrays.whole(memory, name, kind, shape, origin)
     if isinstance(spec, StructuredSpec):
         return structured.declare(t, name, spec)
     if isinstance(spec, ObjectSpec):
@@ -104,7 +105,8 @@ def declare(t: Trace, name: str, spec: Spec) -> Any:
         if spec.number is None:
             return holder
         plain = declare(t, name, spec.number)
-        return Number(plain.kind, plain.parts, frozenset({spec.cls}), holder)
+        own = arithmetic.kind(plain)
+        return Number(own, parts_as(t, plain, own), frozenset({spec.cls}), holder)
     members = [declare(t, trees.path(name, spec.cls, spec.names, n), inner) for n, inner in enumerate(spec.members)]
     if spec.names is not None and issubclass(spec.cls, dict):
         return Record(dict, dict(zip(spec.names, members)))
@@ -258,6 +260,7 @@ def rewinder(reader: Reader | None) -> Callable[[], None]:
 def _undone_on_error(t: Trace) -> Iterator[None]:
     grown: list[list[Any]] = [t.block.ops, t.kernel.arrays, t.kernel.scalars, t.short_loops, t.entered_loops]
     sizes, answered = list(map(len, grown)), len(t.answers)
+    pins, pinned = dict(t.guards.pins), dict(t.pinned)
     rewind, location, deferred, t.deferred = rewinder(t.reader), t.location, t.deferred, None
     try:
         yield
@@ -265,6 +268,9 @@ def _undone_on_error(t: Trace) -> Iterator[None]:
         for added, size in zip(grown, sizes):
             del added[size:]
         t.answers = dict(list(t.answers.items())[:answered])
+        t.guards.pins = pins  # which may name arguments that are forgotten here
+        for value in t.pinned.keys() - pinned.keys():
+            del t.pinned[value]
         rewind()
         t.location = location
         raise

@@ -2,22 +2,28 @@
 
 from __future__ import annotations
 
+import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from ka.compiler.frontend import arithmetic, kinds, tables
-from ka.compiler.frontend.context import Trace
+from ka.compiler.frontend import kinds, tables
+from ka.compiler.frontend.context import Restart, Trace
 from ka.compiler.frontend.conversions import index_value, numeric, parts_as
+from ka.compiler.frontend.extents import known
 from ka.compiler.frontend.kinds import Kind
 from ka.compiler.frontend.ranges import clamped_slice
-from ka.compiler.frontend.registry import from_library
+from ka.compiler.frontend.storage import MAX_ELEMENTS, MadeTable, SmallMemory
 from ka.compiler.frontend.values import Abstract, IndexedIterator, List, Number, Parts, integer, number
 from ka.ir import Const, Memory, Scope, Value, const
 from ka.ir.sites import check_index
 
 Combine = Callable[[Any, Any], Any] | None  # makes what is stored from an element and the given number
+ViewAxis = tuple[int, Value, Value, Value | None]  # the root's axis, the step, the extent and the origin
+UNNAMED = "an array"  # until a variable is given it
+NEW_AXIS: ViewAxis = (0, const(0), const(1), None)
 
 
 class FromEnd(int):
@@ -25,9 +31,11 @@ class FromEnd(int):
 
 
 class View(Abstract):
-    """An array or a part of one. Its axis `n` runs along the root's axis `axes[n]`, from that axis's start."""
+    """An array or a part of one. Its axis `n` runs along the root's axis `axes[n]`, from that axis's start.
 
-    description = "an array"
+    Several may run along one. A new axis has the step 0.
+    """
+
     cls = np.ndarray
 
     def __init__(
@@ -40,6 +48,7 @@ class View(Abstract):
         steps: tuple[Value, ...],
         shape: tuple[Value, ...],
         origin: tuple[Value | None, ...],
+        folded: tuple[tuple[int, int, int], ...] = (),
     ) -> None:
         self.root = root  # a NumPy array is a constant table
         self.name = name
@@ -49,54 +58,57 @@ class View(Abstract):
         self.steps = steps
         self.shape = shape
         self.origin = origin  # of each axis, from `ka.offset`
+        # After a reshape, the last of `starts` counts through several of the root's axes: each with a step and extent.
+        self.folded = folded
+
+    @property
+    def description(self) -> str:  # type: ignore[override]
+        shape = tuple([extent.value for extent in self.shape if isinstance(extent, Const)])
+        return f"an array of shape {shape}" if len(shape) == len(self.shape) else "an array"
 
     def as_number(self, t: Trace) -> Any:
         return self if self.shape else load(t, self)
 
     def truth(self, t: Trace) -> Any:
-        return numeric(t, self, "a condition")[0]
+        if any(known(t, extent) is not const(1) for extent in self.shape):
+            t.refuse(
+                "a condition must be a number, not an array. Kernels work on one element at a time: index it, "
+                "or use .any(), .all() or np.where."
+            )
+        return load(t, restrict(t, self, [const(0)] * len(self.shape)))
 
     def iterate(self, t: Trace) -> IndexedIterator | None:
         if not self.shape:
             return None
-        return IndexedIterator(
-            integer(self.shape[0]), lambda n: _row(t, self, index_value(t, n)).as_number(t), unrolled=False
-        )
+        count = integer(known(t, self.shape[0]))
+        return IndexedIterator(count, lambda n: _row(t, self, index_value(t, n)).as_number(t), unrolled=False)
 
     def get_item(self, t: Trace, key: Any) -> Any:
-        return select(t, self, key).as_number(t)
+        return t.call(operator.getitem, [self, key])
 
     def set_item(self, t: Trace, key: Any, value: Any) -> None:
-        memory_of(t, self)
-        if not (value is self and key == ()):  # as `a[i, :] += 1` ends
-            fill(t, select(t, self, key), value)
-
-    def operate(self, t: Trace, name: str, *operands: Any) -> Any:
-        is_dot = name == "matmul" and all(isinstance(side, View) and len(side.shape) == 1 for side in operands)
-        return from_library(t, "numpy_dot", *operands) if is_dot else NotImplemented
-
-    def update(self, t: Trace, name: str, operand: Any, apply: Callable[[Any, Any], Any]) -> View:
-        def combine(old: Any, operand: Any) -> Any:
-            if name == "matmul":
-                t.refuse("`@=` does not work in a kernel. Write the product as loops.")
-            new = apply(old, operand)
-            given, wanted = arithmetic.kind(new).dtype, self.kind.dtype
-            if not np.can_cast(given, wanted, "same_kind"):  # NumPy never rounds to a lesser kind of number
-                t.refuse(f"this would store {given} results in an array of {wanted}. Convert the operand.")
-            return new
-
-        fill(t, self, operand, combine)
-        return self
+        t.call(operator.setitem, [self, key, value])
 
     def take_apart(self) -> Parts:
         numbers = (*self.starts, *self.steps, *self.shape, *filter(None, self.origin))
-        return (id(self.root), self.axes, tuple(map(bool, self.origin))), [integer(part) for part in numbers]
+        key = id(self.root), self.axes, tuple(map(bool, self.origin)), self.folded
+        return key, [integer(part) for part in numbers]
 
     def put_together(self, members: list[Any]) -> View:
         parts = (member.parts[0] if type(member) is Number else const(member) for member in members)
         groups = (self.starts, self.steps, self.shape, self.origin)
         rebuilt: list[Any] = [tuple([old and next(parts) for old in group]) for group in groups]
-        return View(self.root, self.name, self.kind, self.axes, *rebuilt)
+        starts, steps, shape, origin = rebuilt
+        return View(self.root, self.name, self.kind, self.axes, starts, steps, shape, origin, self.folded)
+
+    def with_axes(self, axes: Sequence[ViewAxis], starts: Sequence[Value] | None = None) -> View:
+        """Another view of the same elements."""
+        along, steps, shape, origin = zip(*axes) if axes else ((), (), (), ())
+        starts = self.starts if starts is None else tuple(starts)
+        return View(self.root, self.name, self.kind, along, starts, steps, shape, origin, self.folded)
+
+    def each_axis(self) -> list[ViewAxis]:
+        return list(zip(self.axes, self.steps, self.shape, self.origin))
 
 
 def whole(root: Any, name: str, kind: Kind, shape: Sequence[Value], origin: Sequence[Value] = ()) -> View:
@@ -130,23 +142,49 @@ def table(t: Trace, array: np.ndarray[Any, Any], name: str) -> View:
     return whole(array, name, kind, [const(extent) for extent in array.shape])
 
 
+def flat(root: Any, name: str, kind: Kind, shape: Sequence[int]) -> View:
+    """A root of one axis, seen in C order."""
+    steps = tuple([const(math.prod(shape[axis + 1 :])) for axis in range(len(shape))])
+    return View(root, name, kind, (0,) * len(shape), (const(0),), steps, tuple(map(const, shape)), (None,) * len(shape))
+
+
+def allocate(t: Trace, shape: Sequence[int], kind: Kind, follows: tuple[View, ...] | None = ()) -> View:
+    """A small array that is not filled."""
+    return flat(SmallMemory(t, kind, math.prod(shape), follows), UNNAMED, kind, shape)
+
+
+def made_table(t: Trace, array: np.ndarray[Any, Any], name: str, follows: tuple[View, ...] | None = ()) -> View:
+    """Constants that the kernel worked out. It may go on to write them, if they are few."""
+    kind, follows = table(t, array, name).kind, follows if array.flags.c_contiguous else None
+    if array.size > MAX_ELEMENTS:
+        return table(t, array, name)
+    if t.location not in t.hints.writable:
+        root = array.flatten().view(MadeTable)
+        root.register(t, follows)
+        return flat(root, name, kind, array.shape)
+    made = allocate(t, array.shape, kind, follows)
+    for position, value in enumerate(array.flat):
+        store(t, made.with_axes((), [const(position)]), value)
+    return made
+
+
 def as_constant(view: View) -> Any:
     """The NumPy array that a view of a table is, or None if it is not known at compile time."""
     numbers: list[Any] = [*view.starts, *view.steps, *view.shape]
-    if isinstance(view.root, Memory) or not all(isinstance(part, Const) for part in numbers):
+    if isinstance(view.root, Memory) or view.folded or not all(isinstance(part, Const) for part in numbers):
         return None
     rank = len(view.starts)
     index = [start.value for start in numbers[:rank]]
     grids = np.indices([extent.value for extent in numbers[rank + len(view.axes) :]], sparse=True)
     for axis, step, grid in zip(view.axes, numbers[rank:], grids):
         index[axis] = index[axis] + step.value * grid
-    return view.root[tuple(index)]
+    return np.asarray(view.root)[tuple(index)]
 
 
 def transposed(view: View) -> View:
-    reverse = slice(None, None, -1)
-    axes, steps, shape, origin = view.axes[reverse], view.steps[reverse], view.shape[reverse], view.origin[reverse]
-    return View(view.root, f"{view.name}.T", view.kind, axes, view.starts, steps, shape, origin)
+    turned = view.with_axes(view.each_axis()[::-1])
+    turned.name = f"{view.name}.T"
+    return turned
 
 
 def _row(t: Trace, view: View, position: Value) -> View:
@@ -158,10 +196,11 @@ def select(t: Trace, view: View, key: Any) -> View:
     """The part that `key` names, after checking its indices. One element is a view with no axes."""
     if type(key) is tuple and not key:
         return view
-    keys = _one_per_axis(t, view, key)
+    written = one_per_axis(t, view, key)
+    keys = [part for part in written if part is not None]
     picks: list[Any] = []
     for axis, part in enumerate(keys):
-        extent, origin = view.shape[axis], view.origin[axis]
+        extent, origin = known(t, view.shape[axis]), view.origin[axis]
         if isinstance(part, slice):
             picks.append(clamped_slice(t, part, extent, origin))
             continue
@@ -178,30 +217,33 @@ def select(t: Trace, view: View, key: Any) -> View:
         origins = [origin or const(0) for origin in view.origin] if any(view.origin) else None
         from_end = [type(part) is FromEnd and not origin for part, origin in zip(keys, view.origin)]
         check_index(t, view.name, indices, shape, origins, from_end)
-    return restrict(t, view, picks)
+    part = restrict(t, view, picks)
+    if len(keys) == len(written):
+        return part
+    kept = iter(part.each_axis())
+    return part.with_axes([next(kept) if own else NEW_AXIS for own in written if isinstance(own, slice | None)])
 
 
 def _array_index(t: Trace, value: Any) -> Value:
     if isinstance(value, View) and value.shape or isinstance(value, List | tuple | list):
-        t.refuse("a kernel indexes an array with integers and slices. Loop over the indices, or unpack them with *.")
-    if value is None:
-        t.refuse("np.newaxis is not supported in a kernel. Index the array's own axes.")
+        t.refuse("this takes integers and slices as indices. For one index on each axis, pass tuple(indices).")
     if numeric(t, value, "an index")[1].type.kind == "b":
         t.refuse("an index must be an integer, not a bool, which NumPy would take as a mask. Convert it with int().")
     return index_value(t, value)
 
 
-def _one_per_axis(t: Trace, view: View, key: Any) -> list[Any]:
+def one_per_axis(t: Trace, view: View, key: Any) -> list[Any]:
+    """With None for each new axis."""
     keys = list(key) if isinstance(key, tuple) else [key]
     rank = len(view.shape)
     dots = next((n for n, part in enumerate(keys) if part is Ellipsis), len(keys))
     del keys[dots : dots + 1]
-    if len(keys) > rank:
+    if (given := sum(part is not None for part in keys)) > rank:
         t.refuse(
             f"too many indices: '{view.name}' has {rank} {'axis' if rank == 1 else 'axes'}, and this gives "
-            f"{len(keys)}. Give one index for each axis, or pass an array of another rank."
+            f"{given}. Give one index for each axis, or pass an array of another rank."
         )
-    keys[dots:dots] = [slice(None)] * (rank - len(keys))
+    keys[dots:dots] = [slice(None)] * (rank - given)
     return keys
 
 
@@ -213,12 +255,25 @@ def restrict(t: Trace, view: View, picks: Sequence[Any]) -> View:
             kept.append((axis, step, extent, origin))
             continue
         first = pick if isinstance(pick, Value) else pick[0]
-        starts[axis] = t.op("add", t.op("mul", first, step), starts[axis])
+        if type(first) is Const and type(step) is Const:
+            if offset := first.value * step.value:
+                start = starts[axis]
+                starts[axis] = const(start.value + offset) if type(start) is Const else t.op("add", start, offset)
+        elif step is not const(0):
+            starts[axis] = t.op("add", t.op("mul", first, step), starts[axis])
         if not isinstance(pick, Value):
             kept.append((axis, t.op("mul", pick[1], step), pick[2], None))
-    axes, steps, shape, origins = zip(*kept) if kept else ((), (), (), ())
-    name = view.name if not kept or view.name.startswith("a view of") else f"a view of {view.name}"
-    return View(view.root, name, view.kind, axes, tuple(starts), steps, shape, origins)
+    if view.folded and not kept:
+        count = starts.pop()
+        for n, (axis, stride, length) in reversed(list(enumerate(view.folded))):
+            position, count = (t.op("mod", count, length), t.op("floordiv", count, length)) if n else (count, count)
+            starts[axis] = t.op("add", t.op("mul", position, stride), starts[axis])
+    part = view.with_axes(kept, starts)
+    if not kept:
+        part.folded = ()
+    elif not view.name.startswith("a view of"):
+        part.name = f"a view of {view.name}"
+    return part
 
 
 def addresses(element: View) -> list[tuple[Value, ...]]:
@@ -228,10 +283,14 @@ def addresses(element: View) -> list[tuple[Value, ...]]:
 
 def load(t: Trace, element: View) -> Any:
     root = element.root
+    if type(root) is SmallMemory:
+        t.note_use("read", root)
+        if (stored := root.contents(t.block).get(element.starts[0])) is not None:
+            return stored
     if isinstance(root, Memory):
         return number(element.kind, *[t.load(root, address) for address in addresses(element)])
-    position: Value = const(0)
-    for index, extent in zip(element.starts, root.shape):
+    position: Value = element.starts[0] if root.ndim else const(0)
+    for index, extent in zip(element.starts[1:], root.shape[1:]):
         position = t.op("add", t.op("mul", position, extent), index)
     if not root.size or isinstance(position, Const):
         inside = isinstance(position, Const) and 0 <= position.value < root.size  # or else the check has failed
@@ -244,14 +303,26 @@ def load(t: Trace, element: View) -> Any:
 
 def memory_of(t: Trace, view: View) -> Memory:
     """The memory to write."""
+    if isinstance(view.root, MadeTable) and view.root.site not in t.hints.writable:
+        t.hints.writable.add(view.root.site)
+        raise Restart
     if not isinstance(view.root, Memory):
         t.refuse(f"'{view.name}' is a constant table. For scratch space use ka.private_array, or pass an array.")
     return view.root
 
 
+def store(t: Trace, element: View, value: Any) -> None:
+    memory, parts = memory_of(t, element), parts_as(t, value, element.kind)
+    if type(memory) is SmallMemory:
+        position = element.starts[0] if type(element.starts[0]) is Const else None
+        memory.note_store(t.block, position, number(element.kind, *parts))
+    for address, part in zip(addresses(element), parts):
+        t.store(memory, address, part)
+
+
 def fill(t: Trace, view: View, value: Any, combine: Combine = None) -> None:
-    """`view[...] = value`."""
-    memory = memory_of(t, view)
+    """`view[...] = value` by loops, for a number or a source of the same shape. `small_arrays.assign` takes any."""
+    memory_of(t, view)
     if isinstance(value, List):
         value = tuple(value.members)
     if view.shape and (isinstance(value, tuple) or (isinstance(value, View) and value.shape)):
@@ -259,13 +330,11 @@ def fill(t: Trace, view: View, value: Any, combine: Combine = None) -> None:
         return
     value = numeric(t, value, "what is stored in an array element")[0]
 
-    def store(positions: tuple[Value, ...]) -> None:
+    def write(positions: tuple[Value, ...]) -> None:
         element = restrict(t, view, positions) if positions else view
-        stored = combine(load(t, element), value) if combine else value
-        for address, part in zip(addresses(element), parts_as(t, stored, view.kind)):
-            t.store(memory, address, part)
+        store(t, element, combine(load(t, element), value) if combine else value)
 
-    _for_each(t, view.shape, store)
+    _for_each(t, view.shape, write)
 
 
 def _for_each(t: Trace, shape: Sequence[Value], action: Callable[[tuple[Value, ...]], None], *positions: Value) -> None:
@@ -302,6 +371,12 @@ def _copy(t: Trace, view: View, source: tuple[Any, ...] | View, combine: Combine
     _for_each(t, view.shape, copy)
 
 
+def are_parallel(a: View, b: View) -> bool:
+    """Whether two views of one root differ only by a shift along each axis."""
+    is_plain = not (a.folded or b.folded) and len(set(a.axes)) == len(a.axes) and const(0) not in a.steps
+    return is_plain and (a.axes, a.steps) == (b.axes, b.steps)
+
+
 def _directions(t: Trace, view: View, source: View) -> Sequence[Value | None]:
     """Whether to go backwards along each axis, so that no element is stored before it has been read."""
     memory, root = memory_of(t, view), source.root
@@ -309,7 +384,7 @@ def _directions(t: Trace, view: View, source: View) -> Sequence[Value | None]:
         if isinstance(root, Memory) and root.scope is memory.scope is Scope.GLOBAL:
             t.kernel.copies.append((memory, root, t.location))
         return [None] * len(view.shape)
-    if (view.axes, view.steps) != (source.axes, source.steps):
+    if not are_parallel(view, source):
         t.refuse("these views may overlap, so the order of the copy matters. Copy the elements in a loop.")
     leads = [t.op("sub", view.starts[axis], source.starts[axis]) for axis in view.axes]
     return [t.op("lt", 0, t.op("mul", lead, step)) for lead, step in zip(leads, view.steps)]

@@ -13,7 +13,7 @@ import numpy as np
 from ka.compiler.frontend import arrays, mappings, sequences
 from ka.compiler.frontend.arrays import View
 from ka.compiler.frontend.context import Trace
-from ka.compiler.frontend.diagnostics import name_of
+from ka.compiler.frontend.diagnostics import describe, name_of
 from ka.compiler.frontend.mappings import is_mapping
 from ka.compiler.frontend.source import without_warnings
 from ka.compiler.frontend.values import IndexedIterator, List, Record, is_constant
@@ -48,15 +48,27 @@ def to_python(t: Trace, value: Any) -> Any:
     return t.guards.whole(value)
 
 
-def _from_python(t: Trace, value: Any, name: str) -> Any:
+def is_known(value: Any) -> bool:
+    """Whether `to_python` would succeed, without using anything up."""
+    if isinstance(value, View):
+        return arrays.as_constant(value) is not None
+    if isinstance(value, tuple | List):
+        return all(map(is_known, value.members if isinstance(value, List) else value))
+    return is_constant(value)
+
+
+def _from_python(t: Trace, value: Any, name: str, given: list[Any]) -> Any:
     if isinstance(value, np.ndarray):
-        return arrays.table(t, value, f"the result of {name}") if value.ndim else value[()]
+        if not value.ndim:
+            return value[()]
+        is_view = any(np.may_share_memory(value, other) for other in given if isinstance(other, np.ndarray))
+        return (arrays.table if is_view else arrays.made_table)(t, value, f"the result of {name}")
     if isinstance(value, Iterator):
         return sequences.of_members(t, list(islice(value, sequences.MAX_UNROLLED + 1)))
     if isinstance(value, list):
-        return List([_from_python(t, member, name) for member in value], t.block)
+        return List([_from_python(t, member, name, given) for member in value], t.block)
     if type(value) is tuple:
-        return tuple([_from_python(t, member, name) for member in value])
+        return tuple([_from_python(t, member, name, given) for member in value])
     return Record(dict, value, t.block) if isinstance(value, dict) else value
 
 
@@ -77,23 +89,20 @@ def call(t: Trace, function: Any, args: list[Any], keywords: dict[str, Any]) -> 
         owner = type(getattr(function, "__self__", None)).__module__
         if "random" in f"{owner} {getattr(function, '__module__', '')}":
             t.refuse(f"{name} cannot run in a kernel. Use ka.random_uniform, ka.random_normal or ka.random_bits.")
-        remedy = _REMEDIES.get(name, "Call it on the host, and pass the result as an argument.")
+        remedy = "Call it on the host, and pass the result as an argument."
         t.refuse(f"{name} cannot be called in a kernel. {remedy}")
     try:
         plain_args = [to_python(t, arg) for arg in args]
         plain_keywords = {keyword: to_python(t, value) for keyword, value in keywords.items()}
     except NotConstant:
-        remedy = "Write it with the functions of math, cmath and NumPy's ufuncs, one element at a time."
-        t.refuse(f"{name} works in a kernel only on compile-time constants. {_REMEDIES.get(name, remedy)}")
+        given = " and ".join(describe(arg) for arg in args if not is_known(arg)) or "a run-time keyword"
+        t.refuse(
+            f"{name} works in a kernel only on compile-time constants, and this gives it {given}. Write it with "
+            "loops, or with the functions that the language reference lists."
+        )
     try:
         with np.errstate(all="ignore"), without_warnings():
             result = function(*plain_args, **plain_keywords)
     except Exception as error:
         t.refuse(f"{name} raised {type(error).__name__}: {error}")
-    return _from_python(t, result, name)
-
-
-_REMEDIES = {
-    **{f"numpy.{name}": "For scratch space use ka.private_array." for name in ("empty", "zeros", "ones", "full")},
-    **{f"numpy.{name}": "Use a tuple, or ka.private_array." for name in ("array", "asarray", "zeros_like")},
-}
+    return _from_python(t, result, name, [*plain_args, *plain_keywords.values()])

@@ -12,6 +12,7 @@ from ka.compiler.frontend.guards import Guards
 from ka.compiler.frontend.kinds import Kind
 from ka.compiler.frontend.registry import hidden_modules
 from ka.compiler.frontend.source import Source
+from ka.compiler.frontend.storage import ArrayUse, SmallMemory
 from ka.compiler.frontend.values import Mutable, Number
 from ka.errors import CompileError
 from ka.ir import BOOL, F32, F64, Builder, Const, Kernel, Memory, Op, Param, Type, Value, const
@@ -60,6 +61,9 @@ class Hints:
         self.constant_callables = False  # those are taken as if in `ka.Static`
         self.met_flags = False  # among the members of arguments: bools
         self.constant_flags = False  # those are constants, so that a branch that they turn off is not compiled
+        self.pinned: set[Any] = set()  # numbers of the launch that are constants from the start
+        self.writable: set[Location | None] = set()  # where arrays of constants are made that the kernel then writes
+        self.by_reference: set[Location | None] = set()  # where arrays are made whose copy by a join would show
 
 
 class Environment:
@@ -148,6 +152,12 @@ class Trace(Builder):
         self.tables: dict[Hashable, Memory] = {}
         self.columns: dict[int, tuple[Any, list[Any]]] = {}  # by address: a captured array, and its constants
         self.private_arrays: list[Memory] = []
+        self.small_memories: list[SmallMemory] = []
+        self.uses: list[Any] = []  # of arrays, in the innermost run-time loop: see Note [Small arrays]
+        self.has_copies = False  # among those uses
+        self.pinned: dict[Value, Const] = {}  # what has joined the signature
+        self.slices: dict[Value, tuple[Value, ...]] = {}  # by their run-time lengths: see `extents.window`
+        self.pins_lengths = False  # a comprehension's length may join the signature, as it is for an array
         self.settled: dict[Hashable, Any] = {}  # the types that loops carried when last traced
         # While a loop is first traced with a variable still None: errors of branches that may need a later trip.
         self.deferred: list[CompileError] | None = None
@@ -213,6 +223,20 @@ class Trace(Builder):
             if isinstance(a, Const):
                 return self.op("or", condition, b) if a.value else self.op("and", self.op("not", condition), b)
         return super().select(condition, a, b)
+
+    def note_use(self, kind: str, root: Any = None) -> None:
+        last = self.uses[-1] if self.uses else None
+        if not (type(last) is ArrayUse and last.root is root and last.kind == kind):
+            self.uses.append(ArrayUse(kind, root, None, self.location))
+
+    def store(self, memory: Memory, indices: Sequence[Value], value: Value) -> None:
+        self.note_use("write", memory)
+        super().store(memory, indices, value)
+
+    def atomic(self, kind: str, memory: Memory, indices: Sequence[Value], *operands: Value) -> Value:
+        self.note_use("write", memory)
+        self.note_use("wait")
+        return super().atomic(kind, memory, indices, *operands)
 
     def check(self, ok: Value, error: str, pieces: Sequence[Any], payload: Sequence[Value] = ()) -> None:
         """Fault with the exception named `error` unless `ok`."""

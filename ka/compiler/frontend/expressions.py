@@ -32,6 +32,7 @@ from ka.compiler.frontend.conversions import without
 from ka.compiler.frontend.diagnostics import suggestion
 from ka.compiler.frontend.mappings import dict_key
 from ka.compiler.frontend import structured
+from ka.compiler.frontend.registry import package_of
 from ka.compiler.frontend.values import Abstract, Choice, List, Number, Poison, Record, Refused, boolean, kind_of
 from ka.errors import DifferentiationError
 from ka.ir import BOOL, Const, Value
@@ -283,13 +284,23 @@ def closure(t: Trace, node: ast.FunctionDef | ast.Lambda) -> inlining.Closure:
     return inlining.Closure(node, t.frame, {arg.arg: evaluate(t, default) for arg, default in given})
 
 
+def _takes_lists(node: ast.Call, function: Any) -> bool:
+    """Whether it makes an array of comprehensions, whose lengths then join the signature."""
+    has_list = any(isinstance(arg, ast.ListComp | ast.List) for arg in node.args)
+    return has_list and not isinstance(function, Abstract) and package_of(function) == "numpy"
+
+
 def evaluate_call(t: Trace, node: ast.Call, discarded: bool = False) -> Any:
     function = evaluate(t, node.func)
     if len(node.args) == 1 and isinstance(node.args[0], ast.ListComp) and any(function is f for f in (sum, min, max)):
         args = [comprehensions.generator(t, node.args[0])]  # which may have a run-time length
     else:
         has_one_star = sum(type(arg) is ast.Starred for arg in node.args) == 1 and not node.keywords
-        args = spread(t, node.args, calls.arity(function) if has_one_star else None)
+        pinned, t.pins_lengths = t.pins_lengths, _takes_lists(node, function)
+        try:
+            args = spread(t, node.args, calls.arity(function) if has_one_star else None)
+        finally:
+            t.pins_lengths = pinned
     keywords: dict[str, Any] = {}
     for keyword in node.keywords:
         value = evaluate(t, keyword.value)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from enum import Enum
 from types import CellType, MethodType, ModuleType
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -12,6 +12,9 @@ from ka.reads import MISSING as MISSING
 from ka.reads import in_class
 from ka.tracked import tied, tied_within
 from ka.trees import IMMUTABLE_TYPE
+
+if TYPE_CHECKING:
+    from ka.compiler.frontend.pins import Pin
 
 _COMPARED_BY_VALUE = (int, str, bytes, range, MethodType, np.dtype)
 
@@ -36,6 +39,7 @@ class Watch(NamedTuple):
 class Guards:
     def __init__(self) -> None:
         self.watched: list[Watch] = []
+        self.pins: dict[Any, Pin] = {}  # by their formulas. `hold` leaves them to the launch, which has the numbers.
         self._values: dict[tuple[int, Any, str], Any] = {}
 
     def hold(self) -> bool:

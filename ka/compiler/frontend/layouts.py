@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
-from itertools import chain
+from functools import reduce
+from itertools import chain, islice
 from typing import Any, TypeAlias
 
-from ka.compiler.frontend import kinds
+from ka.compiler.frontend import array_elements, kinds
 from ka.compiler.frontend.arrays import View
 from ka.compiler.frontend.context import Trace, is_everywhere
 from ka.compiler.frontend.conversions import parts_as
+from ka.compiler.frontend.extents import known
 from ka.compiler.frontend.guards import same_constant
 from ka.compiler.frontend.kinds import Kind
+from ka.compiler.frontend.storage import MAX_ELEMENTS, ArrayUse, Copying, Made
 from ka.compiler.frontend.values import (
     Abstract,
     Choice,
@@ -25,7 +29,7 @@ from ka.compiler.frontend.values import (
     number,
     subclasses_of,
 )
-from ka.ir import I64, Memory, Type, Value, const
+from ka.ir import I64, Const, Memory, Type, Value, const
 
 Leaves: TypeAlias = list[Value | None]  # None where any value will do
 
@@ -105,6 +109,37 @@ class Composite(JoinLayout):
         return tuple.__new__(type(example), members) if isinstance(example, tuple) else example.put_together(members)
 
 
+class Elements(JoinLayout):
+    """Small arrays of one shape and dtype, which cross by their elements. See Note [Small arrays]."""
+
+    def __init__(self, t: Trace, shape: tuple[int, ...], kind: Kind, is_last_resort: bool) -> None:
+        self.trace, self.shape, self.kind = t, shape, kind
+        self.is_last_resort = is_last_resort  # for the arrays that one trip of a loop makes for the next
+        self.copying = Copying(
+            "this array may share its elements with one that a run-time loop made in an earlier trip, and one of the "
+            "two is written. Use .copy() where they get their second name, or update one array in place."
+        )
+
+    def types(self, t: Trace) -> list[Type]:
+        return [self.kind.type] * (math.prod(self.shape) * (1 + self.kind.is_complex))
+
+    def split(self, t: Trace, value: Any) -> Leaves:
+        if isinstance(value, Choice):
+            leaves: Leaves = [None] * len(self.types(t))
+            for n, option in enumerate(value.options):
+                leaves = _split_if(t, t.op("eq", value.selector, n), self, option, leaves)
+            return leaves
+        with array_elements.copied(t, value, self.copying):
+            return [part for found in array_elements.elements(t, value) for part in parts_as(t, found, self.kind)]
+
+    def build(self, leaves: Iterator[Value]) -> Any:
+        t, count = self.trace, 1 + self.kind.is_complex
+        found = [number(self.kind, *islice(leaves, count)) for _ in range(math.prod(self.shape))]
+        made = array_elements.filled(t, self.shape, self.kind, found, follows=None)
+        t.uses.append(ArrayUse("give", made.root, self.copying))
+        return made
+
+
 class Alternatives(JoinLayout):
     """A selector, then room for each option."""
 
@@ -122,8 +157,14 @@ class Alternatives(JoinLayout):
             layout = layout_of(option)
             itself = (n for n, member in enumerate(self.members) if option is not None and _argument(member) is option)
             alike = (n for n, member in enumerate(self.members) if _holds(member, layout))
-            positions.append(next(chain(itself, alike)))
-            rooms[positions[-1]] = self.members[positions[-1]].split(t, option)
+            copying = (n for n, member in enumerate(self.members) if _takes(member, layout))
+            position = next(chain(itself, alike, copying))
+            room = self.members[position]
+            if len(options) > 1 and (position in positions or _has_elements(room)):
+                rooms[position] = _split_if(t, t.op("eq", value.selector, len(positions)), room, option, rooms[position])
+            else:
+                rooms[position] = room.split(t, option)
+            positions.append(position)
         selector: Value = const(positions[0])
         if len(positions) > 1 and positions == list(range(len(positions))):
             selector = value.selector
@@ -134,6 +175,29 @@ class Alternatives(JoinLayout):
 
     def build(self, leaves: Iterator[Value]) -> Any:
         return Choice(next(leaves), tuple([member.build(leaves) for member in self.members]))
+
+
+def _has_elements(layout: JoinLayout) -> bool:
+    return any(isinstance(part, Elements) for part in layout.walk())
+
+
+def changes_form(layout: JoinLayout) -> bool:
+    """Whether a small array is one option beside a number, or beside an array of another shape or dtype."""
+    choices = [part.members for part in layout.walk() if isinstance(part, Alternatives)]
+    forms = [[option for option in options if _kind(option) or isinstance(option, Elements)] for options in choices]
+    return any(len(found) > 1 for found in forms) or any(
+        (view := _view(option)) and _form(option, copy.trace) != (copy.shape, copy.kind) and isinstance(view.root, Made)
+        for options in choices
+        for copy in options
+        if isinstance(copy, Elements)
+        for option in options
+    )
+
+
+def _split_if(t: Trace, chosen: Value, layout: JoinLayout, value: Any, otherwise: Leaves) -> Leaves:
+    """An option that was not chosen has no elements to read."""
+    types = layout.types(t)
+    return list(t.if_(chosen, lambda: or_zero(layout.split(t, value), types), lambda: or_zero(otherwise, types)))
 
 
 def layout_of(value: Any, varying: bool = False, depth: int = 0) -> JoinLayout:
@@ -185,6 +249,8 @@ def _merged(a: JoinLayout, b: JoinLayout) -> JoinLayout | None:
     if isinstance(a, Composite) and isinstance(b, Composite) and a.key == b.key:
         members = [unify(mine, theirs) for mine, theirs in zip(a.members, b.members)]
         return a if members == a.members else Composite(a.key, a.example, members)
+    if elements := _by_elements(a, b):
+        return elements
     first, second = _kind(a), _kind(b)
     if first and second:
         kind = kinds.promote(first, second)
@@ -195,8 +261,67 @@ def _merged(a: JoinLayout, b: JoinLayout) -> JoinLayout | None:
     return None
 
 
+def _view(layout: JoinLayout) -> View | None:
+    return layout.example if isinstance(layout, Composite) and isinstance(layout.example, View) else None
+
+
+def _form(layout: JoinLayout, t: Trace) -> tuple[tuple[int, ...], Kind] | None:
+    """The shape and dtype of an array, if they are known and it has no origin."""
+    if isinstance(layout, Elements):
+        return layout.shape, layout.kind
+    view = _view(layout)
+    if view is None or any(view.origin):
+        return None
+    extents: list[Any] = [getattr(member, "value", None) for member in layout.members[len(layout.members) - len(view.shape) :]]
+    shape = [known(t, extent.parts[0]) if type(extent) is Number else const(extent) for extent in extents if extent is not None]
+    sizes = tuple([extent.value for extent in shape if isinstance(extent, Const)])
+    return (sizes, view.kind) if len(sizes) == len(view.shape) and math.prod(sizes) <= MAX_ELEMENTS else None
+
+
+def _by_elements(a: JoinLayout, b: JoinLayout) -> Elements | None:
+    """For two arrays, of which the kernel made at least one."""
+    copied = [side for side in (a, b) if isinstance(side, Elements)]
+    roots = [view.root for view in map(_view, (a, b)) if view]
+    made = [root for root in roots if isinstance(root, Made)]
+    if len(copied) + len(roots) < 2 or not (copied or made) or any(root.keeps_identity for root in made):
+        return None
+    t = copied[0].trace if copied else made[0].trace
+    form = _form(a, t)
+    if form is None or form != _form(b, t) or (roots and any(side.is_last_resort for side in copied)):
+        return None
+    return copied[0] if copied else Elements(t, *form, False)
+
+
+def outliving(layout: JoinLayout, age: int) -> JoinLayout:
+    """For a value that the next trip of a loop gets. That reuses the memory of small arrays younger than `age`."""
+    if (view := _view(layout)) and isinstance(view.root, Made) and view.root.age > age:
+        if (form := _form(layout, view.root.trace)) is None:
+            raise Mismatch("keeps a part of an array whose length varies for the next trip. Give it a fixed length")
+        return Elements(view.root.trace, *form, view.root.keeps_identity)
+    members = [outliving(member, age) for member in layout.members]
+    if members == list(layout.members):
+        return layout
+    return Composite(layout.key, layout.example, members) if isinstance(layout, Composite) else reduce(unify, members)
+
+
 def _holds(room: JoinLayout, layout: JoinLayout) -> bool:
-    return not _argument(room) and _merged(room, layout) is not None
+    if _argument(room) or (merged := _merged(room, layout)) is None:
+        return False
+    return merged is room or not _has_elements(merged)
+
+
+def _takes(room: JoinLayout, layout: JoinLayout) -> bool:
+    """Whether it has room for the value once the arrays that the kernel made are copied."""
+    if isinstance(room, Alternatives):
+        options = layout.members if isinstance(layout, Alternatives) else [layout]
+        return all(any(_takes(member, option) for member in room.members) for option in options)
+    if isinstance(layout, Alternatives):
+        return all(_takes(room, option) for option in layout.members)
+    if isinstance(room, Elements):
+        return _form(layout, room.trace) == (room.shape, room.kind)
+    if isinstance(room, Composite) and isinstance(layout, Composite):
+        return room.key == layout.key and all(map(_takes, room.members, layout.members))
+    return _holds(room, layout)
 
 
 def _argument(layout: JoinLayout) -> LazyObject | None:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -32,13 +33,15 @@ from ka.compiler.frontend.layouts import (
     JoinLayout,
     Mismatch,
     Scalar,
+    changes_form,
     layout_of,
     memories,
     or_zero,
+    outliving,
     unify,
 )
 from ka.compiler.frontend.syntax import assigned_names
-from ka.compiler.frontend.values import IndexedIterator, List, Poison, boolean, integer
+from ka.compiler.frontend.values import IndexedIterator, List, Poison, ages, boolean, integer
 from ka.errors import CompileError
 from ka.ir import BOOL, I64, Block, Const, Value, const
 
@@ -166,6 +169,8 @@ class _RuntimeLoop:
         self.entry = t.frame.state
         self.assigned = assigned_names(node)
         self.block = Block()
+        self.age = next(ages)
+        self.uses: list[Any] = []  # of arrays, by one trip
         self.layouts: dict[str, JoinLayout] = {}  # of the variables that one trip hands to the next
         self.params: dict[str, list[Value]] = {}
         self.widenings: dict[str, int] = {}
@@ -213,20 +218,21 @@ class _RuntimeLoop:
 
     def _trace(self, trip: Callable[[], Value | None]) -> tuple[Environment, Value | None]:
         t, frame = self.t, self.t.frame
-        self.block = Block([I64] * self.counted)
+        self.block, self.uses = Block([I64] * self.counted), []
         frame.state = self.entry.copy()
         for name in self.assigned:
             frame.state.variables.setdefault(name, None)  # so that reading it says it may be unbound
         for name, layout in self.layouts.items():
             self.params[name] = [Value(type) for type in layout.types(t)]
-            frame.state.variables[name] = layout.build(iter(self.params[name]))
+            with self._in_body():
+                frame.state.variables[name] = layout.build(iter(self.params[name]))
         changes = Changes()
         changes.values = {slot: frame.state.variables.pop(name) for slot, name in self.slots.items()}
         counters, entered = len(t.short_loops), len(t.entered_loops)
         t.entered_loops += [self.node] * (self.extent is _TRUE)
         t.short_loops += self.block.params[: self.is_short]
         try:
-            with t.inside(self.block), changes.applied(t):
+            with self._in_body(), changes.applied(t):
                 again = trip()
             for slot, value in changes.values.items():
                 frame.state.variables[self._carry(slot)] = value
@@ -235,6 +241,16 @@ class _RuntimeLoop:
             return Environment({}, {}), _FALSE
         finally:
             del t.short_loops[counters:], t.entered_loops[entered:]
+
+    @contextmanager
+    def _in_body(self) -> Iterator[None]:
+        t = self.t
+        outer, t.uses = t.uses, self.uses
+        try:
+            with t.inside(self.block):
+                yield
+        finally:
+            t.uses = outer
 
     def _carry(self, slot: MemberSlot) -> str:
         if slot not in self.slots:
@@ -255,13 +271,15 @@ class _RuntimeLoop:
             try:
                 if not is_slot and any(name not in bound for bound in going_on):
                     raise Mismatch("is deleted inside a loop. Do not delete it there")
-                last = layout_of(end.variables[name])
+                last = outliving(layout_of(end.variables[name]), self.age)
                 if any(memory in new_arrays for memory in memories(last)):
                     raise Mismatch(
                         "keeps a private array from one trip of a loop to the next, which reuses its memory. "
                         "Make the arrays before the loop, and swap them"
                     )
                 self.layouts[name] = unify(layout, last)
+                if self.is_short and self.layouts[name] is not layout and changes_form(self.layouts[name]):
+                    raise Unroll(self.block.params[0])  # as in `total = 0`, then `total = total + vector`
                 self.widenings[name] = self.widenings.get(name, 0) + (self.layouts[name] is not layout)
                 if self.widenings[name] > MAX_WIDENINGS:
                     raise Mismatch("changes its length or structure on each trip of a loop. Use ka.private_array")
@@ -289,9 +307,10 @@ class _RuntimeLoop:
                 self._leaves(name, self.entry.variables[name], layout) if known else or_zero([None] * len(types), types)
             )
             block.params += params
-            with t.inside(block):
+            with self._in_body():
                 kept = name in end.variables and (name[0] == "<" or [*end.paths] != [RETURN])
                 block.yields += self._leaves(name, end.variables[name], layout) if kept else params
+        t.uses.append(self.uses)
         for slot in self.slots:
             if slot.holder.owner is None:  # a copy of it is carried, and would miss the next trip's stores
                 t.refuse(

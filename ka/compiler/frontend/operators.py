@@ -9,7 +9,9 @@ from enum import Enum
 from functools import partial
 from typing import Any
 
-from ka.compiler.frontend import arguments, arithmetic, kinds, mappings, records, sequences, text
+import numpy as np
+
+from ka.compiler.frontend import arguments, arithmetic, constant_calls, kinds, mappings, records, sequences, small_arrays, text
 from ka.compiler.frontend.arrays import View
 from ka.compiler.frontend.branches import each_option
 from ka.compiler.frontend.context import Trace
@@ -76,12 +78,18 @@ def _by_option(t: Trace, a: Any, b: Any, action: Callable[[Any, Any], Any]) -> A
 def binary(t: Trace, name: str, a: Any, b: Any) -> Any:
     if not (kind_of(a) and kind_of(b)):
         a, b = _operand(t, a), _operand(t, b)
+        if name == "matmul":
+            a, b = small_arrays.without_number(t, a), small_arrays.without_number(t, b)
     if kind_of(a) and kind_of(b) and name != "matmul":
         result = _of_subclass(t, a, b, name, f"r{name}")
         return arithmetic.binary(t, name, a, b) if result is NotImplemented else result
     if isinstance(a, Choice) or isinstance(b, Choice):
         return _by_option(t, a, b, lambda left, right: binary(t, name, left, right))
     if (result := _overloaded(t, a, b, name, f"r{name}")) is not NotImplemented:
+        return result
+    if name == "matmul" and any(isinstance(side, View | np.ndarray) for side in (a, b)):
+        return t.call(np.matmul, [a, b])
+    if (result := _on_arrays(t, f"__{name}__", partial(arithmetic.binary, t, name), a, b)) is not NotImplemented:
         return result
     if (result := _on_sequences(t, name, a, b)) is not NotImplemented:
         return result
@@ -93,11 +101,16 @@ def binary(t: Trace, name: str, a: Any, b: Any) -> Any:
     if isinstance(a, str) and name == "mod":
         return text.percent_format(t, a, b)
     remedy = ""
-    if isinstance(a, View) or isinstance(b, View):
-        remedy = " Kernels work on one element at a time: index the array."
-    elif isinstance(a, tuple) or isinstance(b, tuple):
-        remedy = " Unpack the tuple, and work on its members."
+    if isinstance(a, tuple) or isinstance(b, tuple):
+        remedy = " Unpack the tuple, and work on its members, or make it an array with np.array."
     t.refuse(f"`{BINARY[name]}` does not work on {describe(a)} and {describe(b)}.{remedy}")
+
+
+def _on_arrays(t: Trace, method: str, on_numbers: Callable[..., Any], *operands: Any) -> Any:
+    tables = [x for x in operands if isinstance(x, View) and small_arrays.is_long_table(x)]
+    if tables and all(constant_calls.is_known(x) for x in operands):
+        return constant_calls.call(t, getattr(operator, method), list(operands), {})
+    return small_arrays.operate(t, on_numbers, *operands)
 
 
 def _overloaded(t: Trace, a: Any, b: Any, name: str, reflected: str) -> Any:
@@ -150,6 +163,8 @@ def in_place(t: Trace, name: str, a: Any, b: Any) -> Any:
             return each_option(t, a, lambda option: in_place(t, name, option, b))
         if (result := call_special(t, a, f"__i{name}__", b)) is not NotImplemented:
             return result
+        if isinstance(a, View):
+            return small_arrays.update(t, a, name, b, partial(binary, t, name))
         if isinstance(a, Abstract) and (result := a.update(t, name, b, partial(binary, t, name))) is not NotImplemented:
             return result
         if isinstance(a, list):
@@ -167,6 +182,8 @@ def unary(t: Trace, name: str, value: Any) -> Any:
     if special_method(t, value, f"__{name}__"):
         return call_special(t, value, f"__{name}__")
     if (result := _own_operator(t, name, value)) is not NotImplemented:
+        return result
+    if (result := _on_arrays(t, f"__{name}__", partial(arithmetic.unary, t, name), value)) is not NotImplemented:
         return result
     return arithmetic.unary(t, name, numeric(t, value, "the operand")[0])
 
@@ -228,6 +245,8 @@ def _contains(t: Trace, container: Any, member: Any) -> Any:
 
 def _compare_objects(t: Trace, name: str, a: Any, b: Any) -> Any:
     if (result := _overloaded(t, a, b, name, COMPARISONS[name])) is not NotImplemented:
+        return result
+    if (result := _on_arrays(t, f"__{name}__", partial(arithmetic.compare, t, name), a, b)) is not NotImplemented:
         return result
     if name == "ne":
         return boolean(t.op("not", truth(t, _compare_objects(t, "eq", a, b))))

@@ -82,7 +82,11 @@ def clamped_slice(t: Trace, key: slice, extent: Value, origin: Value | None) -> 
 
     start = bound(key.start, t.select(backwards, highest, lowest))
     stop = bound(key.stop, t.select(backwards, lowest, highest))
-    return start, step, trip_count(t, start, stop, step)
+    length = trip_count(t, start, stop, step)
+    if key.start is not None and key.stop is not None and not isinstance(length, Const):
+        ends = [t.op("sub", index_value(t, end), origin or 0) for end in (key.start, key.stop)]
+        t.slices[length] = (start, *ends, step, extent)
+    return start, step, length
 
 
 def require_step(t: Trace, step: Value, owner: str) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ka.compiler.frontend import arguments, arrays, mappings
+from ka.compiler.frontend import arguments, arrays, extents, mappings
 from ka.compiler.frontend.branches import each_option, pick
 from ka.compiler.frontend.context import Trace
 from ka.compiler.frontend.conversions import index_value, present
@@ -95,6 +95,9 @@ def listed(t: Trace, value: Any) -> Sequence[Any] | None:
 def unrolled_count(t: Trace, iterator: IndexedIterator) -> int:
     if not isinstance(iterator.count, int):
         t.prefer_constant(iterator.count)
+        if t.pins_lengths and (found := extents.pin(t, index_value(t, iterator.count))):
+            iterator.count = found.value
+    if not isinstance(iterator.count, int):
         t.try_constant_loops(index_value(t, iterator.count))
         t.refuse(
             "the length of this must be known at compile time. Loop over it with a plain `for`, "

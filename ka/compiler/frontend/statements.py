@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 from ka.compiler.frontend import (
+    array_indexing,
     arrays,
     assertions,
     attributes,
@@ -107,6 +108,8 @@ _REFUSALS: dict[type, str] = {
 
 def assign(t: Trace, target: ast.expr, value: Any) -> None:
     if type(target) is ast.Name:
+        if type(value) is View and value.name == arrays.UNNAMED and not t.frame.hidden:
+            value.name = target.id
         t.frame.state.assign(target.id, value)
     elif isinstance(target, ast.Tuple | ast.List):
         t.at(target)
@@ -142,7 +145,7 @@ def _place(t: Trace, target: Any) -> tuple[Callable[[], Any], Callable[[Any], No
         key, get, put = expressions.evaluate_key(t, target), subscripts.get, subscripts.put
         if isinstance(holder, View):  # one check for both accesses
             t.at(target)
-            holder, key = arrays.select(t, holder, key), ()
+            holder, key = array_indexing.place(t, holder, key), ()
 
     def read() -> Any:
         t.at(target)

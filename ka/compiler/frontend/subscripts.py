@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from ka.compiler.frontend import arguments, arrays, mappings, operators, sequences
+from ka.compiler.frontend import arguments, array_indexing, arrays, mappings, operators, sequences
 from ka.compiler.frontend.branches import branch, each_option, pick
 from ka.compiler.frontend.changes import MemberSlot, store
 from ka.compiler.frontend.context import Trace
@@ -14,6 +14,7 @@ from ka.compiler.frontend.conversions import constant_int, index_value, present
 from ka.compiler.frontend.diagnostics import describe, suggestion
 from ka.compiler.frontend.mappings import dict_key, is_mapping
 from ka.compiler.frontend.ranges import Range, checked_position
+from ka.compiler.frontend.small_arrays import without_number
 from ka.compiler.frontend.special_methods import call_special, special_method
 from ka.compiler.frontend.values import (
     Abstract,
@@ -37,7 +38,9 @@ def _plain(key: Any) -> Any:
 
 
 def get(t: Trace, holder: Any, key: Any) -> Any:
-    holder = present(t, holder)
+    holder = without_number(t, present(t, holder))
+    if isinstance(holder, arrays.View):
+        return array_indexing.get(t, holder, key)
     if isinstance(holder, Abstract) and (value := holder.get_item(t, key)) is not NotImplemented:
         return value
     if isinstance(holder, Choice):
@@ -151,7 +154,9 @@ def _put_member(t: Trace, holder: List, key: Any, value: Any) -> None:
 
 
 def put(t: Trace, holder: Any, key: Any, value: Any) -> None:
-    holder = present(t, holder)
+    holder = without_number(t, present(t, holder))
+    if isinstance(holder, arrays.View):
+        return array_indexing.put(t, holder, key, value)
     if isinstance(holder, Abstract) and holder.set_item(t, key, value) is not NotImplemented:
         return
     if isinstance(holder, Choice):

@@ -6,8 +6,9 @@ import dataclasses
 import re
 from typing import Any
 
-from ka.compiler.frontend import arithmetic, mappings, records, sequences
+from ka.compiler.frontend import arithmetic, mappings, records, sequences, small_arrays
 from ka.compiler.frontend.context import Trace
+from ka.compiler.frontend.conversions import parts_as
 from ka.compiler.frontend.diagnostics import describe
 from ka.compiler.frontend.mappings import is_mapping
 from ka.compiler.frontend.values import Abstract, List, Number, as_number, class_of, is_constant
@@ -18,7 +19,7 @@ MAX_NUMBERS = 200  # in one text: a fault's record has room for few more
 
 
 class Text(Abstract):
-    """Each piece is a string, or (number, format, as_repr)."""
+    """Each piece is a string, (number, format, as_repr), or an array's `Field` or one of the values that follow it."""
 
     description = "a string with run-time values"
     cls = str
@@ -36,6 +37,10 @@ class Text(Abstract):
 def pieces_of(t: Trace, value: Any, as_repr: bool) -> list[Any]:
     """What `str(value)` or `repr(value)` is made of."""
     value = as_number(t, value)
+    if small_arrays.is_array(value):
+        shape, numbers = small_arrays.shape_of(t, value), small_arrays.elements(t, value)
+        parts = [part for found in numbers for part in parts_as(t, found, value.kind)]
+        return [Field(0, value.kind.dtype.name, as_repr=as_repr, shape=shape), *parts]
     if isinstance(value, Number):
         return [(value, "", as_repr)]
     if isinstance(value, Text):
@@ -117,6 +122,10 @@ def site_of(t: Trace, pieces: list[Any]) -> tuple[list[str | Field], list[Value]
     for piece in pieces:
         if isinstance(piece, str):
             fields.append(piece)
+        elif isinstance(piece, Field):
+            fields.append(piece._replace(slot=len(payload)))
+        elif isinstance(piece, Value):
+            payload.append(piece)
         else:
             value, spec, as_repr = piece
             stored = value.kind._replace(type=value.parts[0].type)

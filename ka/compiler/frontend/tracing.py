@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from ka.compiler.frontend import arguments, calls, inlining
+from ka.compiler.frontend import aliasing, arguments, calls, extents, inlining, storage
 from ka.compiler.frontend.context import Ending, Hints, Restart, Trace, Unreachable
 from ka.compiler.frontend.diagnostics import describe
 from ka.compiler.frontend.guards import Guards
@@ -63,6 +63,13 @@ def _trace(
                 return t.kernel, t.guards
             except Restart:
                 rewind()
+            except CompileError:
+                # The error may be in a branch that the pinned numbers rule out, as under `if x.shape[1] == 3`.
+                numbers = {pin.numbers[0] for pin in t.guards.pins.values() if len(pin.steps) == 1}
+                if numbers <= hints.pinned:
+                    raise
+                hints.pinned |= numbers
+                rewind()
             finally:
                 del t.reader  # a trace is in cycles, and must not keep the arrays until they are collected
     except Error as error:
@@ -109,6 +116,9 @@ def _run(t: Trace, function: Any, specs: dict[str, Spec]) -> None:
 
 def _finish(t: Trace, options: Options) -> None:
     kernel = t.kernel
+    aliasing.check(t)
+    storage.drop_unread(t)
+    extents.substitute(t)
     _drop_last_retire(kernel.body)
     if t.tables:
         t.observe_groups()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Collection, Sequence
 from enum import Enum
-from functools import partial
+from functools import lru_cache, partial
 from types import FunctionType
 from typing import Any, cast
 
@@ -15,8 +15,10 @@ from ka import reads
 from ka.abi import block
 from ka.abi.contract import Device
 from ka.compiler.frontend import static_key
+from ka.compiler.frontend.pins import LaunchNumber, Pin
 from ka.device import queues, recording
 from ka.fields import Field, numeric_fields
+from ka.ir import I64
 from ka.launch.calls import Call
 from ka.launch.native import handover, offsets
 from ka.launch.native import tables as at
@@ -33,6 +35,8 @@ from ka.signature import ArraySpec, ObjectSpec, RecordSpec, RefusedSpec, ScalarS
 from ka.tracked import RuntimeNumber, Tracked
 from ka.wrappers import Offset, Static
 from ndrange import NDRange
+
+_MAX_VERDICTS = 1024
 
 
 class _ArgumentNumber:
@@ -100,8 +104,38 @@ class CallPlanner(PlanWriter):
             self.read(read, answer, spec)
         self.options(options)
         self.guards(trace.guards.watched)
-        self.lists[at.TESTED], approve = trace.updates[self.launch.overload.kernel.overlaps].guard(self.launch)
-        self.header[at.APPROVE] = self.pin(approve) if approve else 0
+        tested, approve = trace.updates[self.launch.overload.kernel.overlaps].guard(self.launch)
+        if formulas := self.pins(trace.pins):
+            tested, approve = self.with_formulas(formulas, tested, approve)
+        self.lists[at.TESTED], self.header[at.APPROVE] = tested, self.pin(approve) if approve else 0
+
+    def pins(self, pins: Sequence[Pin]) -> list[Pin]:
+        """Require the pinned extents and integers. Those that are formulas are left over."""
+        for pin in pins:
+            if len(pin.steps) == 1:
+                expected = I64.wrap(int(pin.value.value)) - self.template[block.TAG_WORD]
+                self.lists[at.DISTANCES] += [self.word_of(pin.numbers[0]), block.TAG_WORD, expected]
+        return [pin for pin in pins if len(pin.steps) > 1]
+
+    def word_of(self, number: LaunchNumber) -> int:
+        if number.field == "scalar":
+            return self.first_scalar + number.position
+        is_stride = number.field == "strides"
+        return self.layout_words(number.position)[number.axis + is_stride * self.arrays[number.position].ndim]
+
+    def with_formulas(
+        self, pins: Sequence[Pin], tested: list[int], approve: Callable[[tuple[int, ...]], bool] | None
+    ) -> tuple[list[int], Callable[[tuple[int, ...]], bool]]:
+        numbers, count = [number for pin in pins for number in pin.numbers], len(tested)
+        scales = [self.element_size(n.position) if n.field == "strides" else 1 for n in numbers]
+
+        @lru_cache(_MAX_VERDICTS)  # so a known answer runs no Python
+        def suits(words: tuple[int, ...]) -> bool:
+            given = {n: word * scale // n.unit for n, word, scale in zip(numbers, words[count:], scales)}
+            holds = all(pin.holds_for([given[n] for n in pin.numbers]) for pin in pins)
+            return holds and (approve is None or approve(words[:count]))
+
+        return [*tested, *map(self.word_of, numbers)], suits
 
     def finish_with(self, run: Callable[[handover.Key, Launch], Any]) -> CallPlan:
         """`run` takes the calls that are handed over."""

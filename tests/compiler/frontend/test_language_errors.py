@@ -38,11 +38,6 @@ def aliases_a_list(a, n):
         a[0], last = last[0], state
 
 
-def copies_a_column_to_a_row(a, n):
-    square = ka.private_array((2, 2), a.dtype)
-    square[0] = square[:, 1]
-
-
 def updates_ints_with_floats(a, n):
     counts = ka.private_array(2, int)
     counts += 0.5
@@ -126,7 +121,7 @@ REFUSED = [
     (lambda a, n: WRITABLE[n], "writable array 'WRITABLE'.*Pass it"),
     (lambda a, n: a[n / 2], "must be an integer"),
     (lambda a, n: a[n, n], "too many indices"),
-    (lambda a, n: a + 1, "one element at a time"),
+    (lambda a, n: 1 if a + 1 else 0, "one element at a time"),
     (lambda a, n: a[0] & 1, "needs integers"),
     (lambda a, n: np.int8(n) + 300, "300 does not fit int8"),
     (lambda a, n: np.uint32(n) * -1, "-1 does not fit uint32"),
@@ -137,7 +132,7 @@ REFUSED = [
     (lambda a, n: math.sin(n, n), "math.sin"),
     (lambda a, n: (1, 2)[2], "out of range"),
     (lambda a, n: [k for k in range(n)], "known at compile time"),  # noqa: C416
-    (lambda a, n: ka.local_array(n, a.dtype), "compile-time constant.*ka.Static"),
+    (lambda a, n: ka.local_array(ka.global_id(), a.dtype), "compile-time constant.*differ between items"),
     (lambda a, n: ka.local_array(4, a.dtype, n), "fill"),
     (lambda a, n: ka.local_array(4, str), "dtype"),
     (lambda a, n: ka.private_array(10**6, a.dtype), "limit"),
@@ -146,14 +141,13 @@ REFUSED = [
     (lambda a, n: ka.atomic_and(a, 0, 1), "float32"),
     (lambda a, n: ka.atomic_add(a[0], 0, 1), "an array and an index"),
     (lambda a, n: np.random.rand(), "ka.random_uniform"),
-    (lambda a, n: np.zeros(n), "private_array"),
+    (lambda a, n: np.zeros(n * 1000), "Write a loop"),
     (lambda a, n: open("x"), "open cannot be called"),
     (lambda a, n: generates(n), "yield"),
     (lambda a, n: print("%c" % n), "f-string"),  # noqa: UP031
     (lambda a, n: ka.random_bits(1, 0.5), "must be integers"),
     (deleted_on_one_path, "'t' may have no value"),
     (aliases_a_list, "Keep a copy"),
-    (copies_a_column_to_a_row, "may overlap"),
     (updates_ints_with_floats, "float64 results"),
     (misspelt_in_a_loop, "Did you mean 'best'"),
     (returns_a_value, "cannot return a value"),
@@ -241,7 +235,8 @@ def test_a_device_without_float64():
 
 
 @pytest.mark.parametrize(
-    ("function", "name"), [(np.linalg.det, "numpy.linalg.det"), (np.fft.fft, "numpy.fft.fft"), (np.sort, "numpy.sort")]
+    ("function", "name"),
+    [(np.linalg.pinv, "numpy.linalg.pinv"), (np.fft.fft, "numpy.fft.fft"), (np.unique, "numpy.unique")],
 )
 def test_a_function_is_named_as_it_is_imported(ka_backend, function, name):
     @ka.kernel

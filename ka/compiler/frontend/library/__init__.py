@@ -11,6 +11,7 @@ from ka.compiler.frontend.library import (  # noqa: F401
     mathematics,
     methods,
     numba_calls,
+    numpy_arrays,
     objects,
     python_numbers,
     real_functions,

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-from ka.compiler.frontend import arrays, registry, sequences, subscripts
+from ka.compiler.frontend import arrays, registry, sequences, small_arrays, subscripts
 from ka.compiler.frontend.arrays import View
 from ka.compiler.frontend.branches import each_option
 from ka.compiler.frontend.context import Trace
 from ka.compiler.frontend.conversions import constant_int, dtype_kind, numeric, parts_as, present
 from ka.compiler.frontend.diagnostics import describe
+from ka.compiler.frontend.extents import pinned_int
 from ka.compiler.frontend.kinds import Kind
 from ka.compiler.frontend.library import custom_rules
 from ka.compiler.frontend.registry import Handler
@@ -55,7 +57,7 @@ def _in_range(t: Trace) -> Any:
 
 def _scratch_shape(t: Trace, shape: Any) -> list[int]:
     given = [shape] if kind_of(shape) else sequences.members(t, shape)
-    extents = [constant_int(t, extent, "the shape of a local or private array") for extent in given]
+    extents = [pinned_int(t, extent, "the shape of a local or private array") for extent in given]
     if any(extent < 0 for extent in extents) or math.prod(extents) >= 2**48:
         t.refuse(f"an array cannot have the shape {tuple(extents)}. Use a smaller, non-negative one.")
     return extents
@@ -103,6 +105,7 @@ def _private_array(t: Trace, shape: Any, dtype: Any, fill: Any = 0) -> View:
 
 def _barrier(t: Trace) -> None:
     t.observe_groups()
+    t.note_use("wait")
     t.emit("barrier")
 
 
@@ -117,6 +120,11 @@ def _atomic(t: Trace, name: str, a: Any, index: Any, *operands: Any) -> Any:
     allowed = {"add": "iufc", "sub": "iufc", "min": "biuf", "max": "biuf", "exchange": "biuf", "cas": "biuf"}
     if kind.dtype.kind not in allowed.get(name, "biu"):
         t.refuse(f"ka.atomic_{name} does not work on an array of {kind}. Use an array of another dtype.")
+    if any(isinstance(operand, Choice) for operand in operands):
+        operands = tuple([small_arrays.as_array(t, x).as_number(t) if isinstance(x, Choice) else x for x in operands])
+    has_slice = any(isinstance(part, slice) or part is Ellipsis for part in (index if type(index) is tuple else [index]))
+    if has_slice or any(map(small_arrays.is_array_like, operands)):
+        return small_arrays.each_element(t, arrays.select(t, a, index), partial(_atomic_on, t, name), *operands)
     given = [numeric(t, operand, "the value") for operand in operands]
     if any(
         own.type.is_float and (isinstance(v, Number) or v != v.real // 1) for v, own in given if kind.type.is_integer
@@ -134,6 +142,10 @@ def _atomic(t: Trace, name: str, a: Any, index: Any, *operands: Any) -> Any:
     return number(kind, *olds)
 
 
+def _atomic_on(t: Trace, name: str, element: View, *operands: Any) -> Any:
+    return _atomic(t, name, element, (), *operands)
+
+
 def _atomic_update(name: str) -> Handler:
     return lambda t, a, index, v: _atomic(t, name, a, index, v)
 
@@ -148,9 +160,12 @@ def _stop_gradient(t: Trace, x: Any) -> Any:
     if isinstance(x, Choice):
         return each_option(t, x, lambda option: _stop_gradient(t, option))
     if isinstance(x, View) and x.kind.type.is_float:
-        t.refuse(
-            "ka.stop_gradient takes numbers, not an array. Apply it to the element, or pass the array as ad.Const."
-        )
+        if x.shape and isinstance(x.root, Memory) and x.shape[0] is x.root.shape[0] and x.root.scope is Scope.GLOBAL:
+            t.refuse(
+                "ka.stop_gradient takes numbers and small arrays, not an array that is an argument. Apply it to the "
+                "element, or pass the array as ad.Const."
+            )
+        return small_arrays.elementwise(t, partial(_stop_gradient, t), x)
     if isinstance(x, tuple | Record | List):
         return custom_rules.map_members(t, x, lambda member: _stop_gradient(t, member))
     if not (isinstance(x, Number) and x.kind.type.is_float):

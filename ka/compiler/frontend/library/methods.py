@@ -13,6 +13,7 @@ from ka.compiler.frontend.arrays import View
 from ka.compiler.frontend.branches import each_option
 from ka.compiler.frontend.context import Trace
 from ka.compiler.frontend.conversions import constant_int, convert, dtype_kind, numeric, parts_as
+from ka.compiler.frontend.extents import known
 from ka.compiler.frontend.registry import Getter, from_library, run_handler
 from ka.compiler.frontend.values import Builtin, Choice, DictView, List, Number, Partial, Record, integer, number
 from ka.ir import const
@@ -43,7 +44,7 @@ def imag(t: Trace, value: Any) -> Any:
     return number(kind.real, parts_as(t, value, kind)[1]) if kind.is_complex else kind.python_type(0)
 
 
-def _item(t: Trace, value: Any) -> Any:
+def item(t: Trace, value: Any) -> Any:
     value, kind = numeric(t, value)
     return convert(t, value, kinds.WEAK[type(kind.dtype.type(0).item())])
 
@@ -72,22 +73,18 @@ registry.attributes[np.generic] = {
     "shape": lambda t, value: (),
     "ndim": lambda t, value: 0,
     "size": lambda t, value: 1,
-    "item": method(_item),
+    "item": method(item),
     "astype": method(lambda t, value, dtype: convert(t, value, dtype_kind(t, dtype))),
     "view": method(_reinterpret),
 }
 registry.attributes[View] = {
-    "shape": lambda t, view: tuple(map(integer, view.shape)),
-    "size": lambda t, view: integer(reduce(partial(t.op, "mul"), (const(1), *view.shape))),
+    "shape": lambda t, view: tuple([integer(known(t, extent)) for extent in view.shape]),
+    "size": lambda t, view: integer(reduce(partial(t.op, "mul"), [known(t, n) for n in view.shape], const(1))),
     "ndim": lambda t, view: len(view.shape),
     "dtype": lambda t, view: view.kind.dtype,
     "itemsize": lambda t, view: view.kind.dtype.itemsize,
     "origin": lambda t, view: tuple(integer(origin) if origin else 0 for origin in view.origin),
     "T": lambda t, view: arrays.transposed(view),
-    "item": method(_item),
-    "fill": method(lambda t, view, value: arrays.fill(t, view, value)),
-    **{name: _library_method(f"array_{name}") for name in ("sum", "prod", "min", "max", "mean", "argmin", "argmax")},
-    "dot": _library_method("numpy_dot"),
 }
 
 

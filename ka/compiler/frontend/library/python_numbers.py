@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from ka.compiler.frontend import arithmetic, kinds, operators, registry, subscripts
+import numpy as np
+
+from ka.compiler.frontend import arithmetic, kinds, operators, registry, small_arrays, subscripts
 from ka.compiler.frontend.branches import each_option
 from ka.compiler.frontend.context import Trace
 from ka.compiler.frontend.conversions import convert, index_value, numeric, parts_as, present
@@ -66,8 +68,14 @@ def _pow(t: Trace, base: Any, exp: Any, mod: Any = None) -> Any:
     return from_library(t, "modular_power", *[integer(index_value(t, x, "this")) for x in (base, exp, mod)])
 
 
+def _abs(t: Trace, x: Any) -> Any:
+    if small_arrays.is_array(x):
+        return t.call(np.absolute, [x])
+    return arithmetic.unary(t, "abs", numeric(t, x, "the argument of abs")[0])
+
+
 _BUILTINS: dict[str, Handler] = {
-    "abs": overridable("abs", lambda t, x: arithmetic.unary(t, "abs", numeric(t, x, "the argument of abs")[0])),
+    "abs": overridable("abs", _abs),
     "bool": lambda t, value=False: operators.to_bool(t, value),
     "complex": overridable("complex", _complex),
     "divmod": lambda t, a, b: (operators.binary(t, "floordiv", a, b), operators.binary(t, "mod", a, b)),
@@ -84,6 +92,7 @@ _OPERATORS: dict[str, Handler] = {
     "not_": lambda t, a: operators.compare(t, "eq", operators.to_bool(t, a), False),
     "index": lambda t, a: integer(index_value(t, a)),
     "getitem": subscripts.get,
+    "setitem": subscripts.put,
 }
 registry.register("builtins", _BUILTINS)
 registry.register("operator", _OPERATORS | {"and_": _OPERATORS["and"], "or_": _OPERATORS["or"]})

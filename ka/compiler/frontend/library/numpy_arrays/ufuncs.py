@@ -1,0 +1,154 @@
+"""Functions of numbers, applied to each element: the ufuncs and their methods, `np.where`, `np.clip` and the like."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ka.compiler.frontend import arithmetic, array_elements, array_indexing, registry, small_arrays
+from ka.compiler.frontend.array_elements import elements, shape_of
+from ka.compiler.frontend.arrays import NEW_AXIS, View
+from ka.compiler.frontend.context import Trace
+from ka.compiler.frontend.conversions import convert, dtype_kind
+from ka.compiler.frontend.diagnostics import describe, name_of
+from ka.compiler.frontend.library import methods
+from ka.compiler.frontend.library.numpy_arrays import reductions
+from ka.compiler.frontend.library.numpy_arrays.offering import (
+    axis_of,
+    into,
+    kind_or,
+    of_numbers,
+    offer,
+    offer_method,
+    taking_choices,
+)
+from ka.compiler.frontend.registry import Handler, run_handler
+from ka.compiler.frontend.small_arrays import as_array, elementwise, is_array_like
+
+
+def _broadcasting(function: Any, t: Trace, /, *args: Any, out: Any = None, **keywords: Any) -> Any:
+    def apply(*numbers: Any) -> Any:
+        given, named = list(numbers[: len(args)]), dict(zip(keywords, numbers[len(args) :]))
+        return run_handler(t, scalar, name_of(function), given, named)
+
+    scalar = of_numbers(function)
+    return into(t, out, elementwise(t, apply, *args, *keywords.values()))
+
+
+def _ufunc(ufunc: np.ufunc, t: Trace, /, *args: Any, out: Any = None, dtype: Any = None) -> Any:
+    if len(args) == ufunc.nin + 1 and out is None and small_arrays.is_array(args[-1]):
+        args, out = args[:-1], args[-1]
+    if type(out) is tuple and len(out) == 1:
+        (out,) = out
+    if dtype is not None:
+        args = tuple([elementwise(t, lambda x: convert(t, x, dtype_kind(t, dtype)), arg) for arg in args])
+    return _broadcasting(ufunc, t, *args, out=out)
+
+
+def _pairwise(ufunc: np.ufunc, t: Trace, view: View, dtype: Any) -> Any:
+    """The dtype that it reduces in, and the function of two numbers."""
+    try:
+        own = dtype_kind(t, ufunc.reduce(np.ones(1, view.kind.dtype)).dtype)
+    except (TypeError, ValueError) as error:
+        t.refuse(f"np.{ufunc.__name__} cannot reduce {view.kind}: {error}")
+    return kind_or(t, dtype, own), partial(of_numbers(ufunc), t)
+
+
+def _reduce(ufunc: np.ufunc, t: Trace, array: Any, axis: Any = 0, dtype: Any = None, *, keepdims: Any = False) -> Any:
+    view = as_array(t, array)
+    return reductions.reduced(t, view, axis, keepdims, *_pairwise(ufunc, t, view, dtype), ufunc.identity)
+
+
+def _accumulate(ufunc: np.ufunc, t: Trace, array: Any, axis: Any = 0, dtype: Any = None) -> Any:
+    view = as_array(t, array)
+    return reductions.accumulated(t, view, axis, *_pairwise(ufunc, t, view, dtype))
+
+
+def _outer(ufunc: np.ufunc, t: Trace, a: Any, b: Any, /) -> Any:
+    a, b = as_array(t, a), as_array(t, b)
+    return _ufunc(ufunc, t, a.with_axes(a.each_axis() + [NEW_AXIS] * len(b.shape)), b)
+
+
+def _at(ufunc: np.ufunc, t: Trace, a: Any, indices: Any, b: Any, /) -> None:
+    if not isinstance(a, View):
+        t.refuse(f"np.{ufunc.__name__}.at updates an array, not {describe(a)}.")
+    ops, first = t.block.ops, len(t.block.ops)
+    array_indexing.update_at(t, a, indices, b, partial(of_numbers(ufunc), t))
+    if ufunc in (np.add, np.subtract):  # as for `+=`, every item's share counts
+        t.kernel.adds.update(inner for op in ops[first:] for inner in op.walk() if inner.name == "store")
+
+
+_METHODS = {"reduce": _reduce, "accumulate": _accumulate, "outer": _outer, "at": _at}
+
+
+def _family(function: Any) -> Handler | None:
+    if isinstance(function, np.ufunc):
+        return None if function.signature else _with_arrays(function, partial(_ufunc, function))
+    if isinstance(owner := getattr(function, "__self__", None), np.ufunc) and function.__name__ in _METHODS:
+        return taking_choices(function, partial(_METHODS[function.__name__], owner), False)
+    if isinstance(function, type) and issubclass(function, np.number | np.bool_):
+        return _with_arrays(function, lambda t, x: t.call(np.asarray, [x, function]), folds=False)
+    return None
+
+
+def _with_arrays(function: Any, handler: Handler, folds: bool = True) -> Handler:
+    """Numbers alone are left to the rest of the library."""
+
+    def call(t: Trace, /, *args: Any, **keywords: Any) -> Any:
+        given = [option for arg in (*args, *keywords.values()) for option in getattr(arg, "options", (arg,))]
+        has_array = any(map(is_array_like, given)) or "dtype" in keywords
+        chosen = taking_choices(function, handler, folds) if has_array else of_numbers(function)
+        return run_handler(t, chosen, name_of(function), list(args), keywords)
+
+    return call
+
+
+def _part(name: str, t: Trace, val: Any) -> Any:
+    """`.real` or `.imag`."""
+    take = partial(getattr(methods, name), t)
+    view = as_array(t, val)
+    if not view.shape:
+        return take(view)
+    if not view.kind.is_complex:
+        return view if name == "real" else t.call(np.zeros_like, [view])
+    problem = f"a kernel copies .{name} of an array, and one of the two is then written. Assign whole complex numbers."
+    shape = shape_of(t, view)
+    return array_elements.stand_in(t, view, shape, view.kind.real, lambda: list(map(take, elements(t, view))), problem)
+
+
+def _conjugate(t: Trace, a: View) -> Any:
+    return elementwise(t, partial(arithmetic.conjugate, t), a) if a.kind.is_complex else a.as_number(t)
+
+
+def _item(t: Trace, a: View, *index: Any) -> Any:
+    if index:
+        flat = len(index) == 1 and len(a.shape) != 1 and not isinstance(index[0], tuple)
+        a = array_indexing.get(t, t.call(np.ravel, [a]) if flat else a, index if len(index) > 1 else index[0])
+    elif a.shape:
+        if set(shape_of(t, a)) != {1}:
+            t.refuse(f".item() needs one element, and this has the shape {shape_of(t, a)}. Index it.")
+        a = elements(t, a)[0]
+    return methods.item(t, a)
+
+
+def _dimension(name: str, t: Trace, a: Any, axis: Any = None) -> Any:
+    view = as_array(t, a)
+    found = registry.attributes[View][name if axis is None else "shape"](t, view)
+    return found if axis is None else found[axis_of(t, axis, len(view.shape))]
+
+
+registry.families.insert(1, _family)
+for _name in "where clip round around angle sinc isclose nan_to_num fix isposinf isneginf".split():
+    offer(_name, _with_arrays(getattr(np, _name), partial(_broadcasting, getattr(np, _name))), folds=False)
+for _name in ("real", "imag"):
+    offer(_name, _with_arrays(getattr(np, _name), partial(_part, _name), folds=False), folds=False)
+    registry.attributes[View][_name] = partial(_part, _name)
+for _name in ("shape", "ndim", "size"):
+    offer(_name, _with_arrays(getattr(np, _name), partial(_dimension, _name)), folds=False)
+offer_method("clip", lambda t, a, min=None, max=None, out=None: _broadcasting(np.clip, t, a, min, max, out=out))
+offer_method("round", partial(_broadcasting, np.round))
+offer_method("conj", _conjugate)
+offer_method("conjugate", _conjugate)
+offer_method("item", _item)
