@@ -7,7 +7,6 @@ tagged with what the operation is. If any two ranks disagree about what comes ne
 from __future__ import annotations
 
 import atexit
-import itertools
 import os
 import sys
 import time
@@ -41,7 +40,7 @@ class Channel:
         wait([request])
         self.comm.Set_errhandler(MPI.ERRORS_RETURN)
         self.rank, self.size = given.rank, given.size
-        self.serials = itertools.count(1)
+        self.open_exchanges: set[int] = set()  # their serials
         self._ring = {(self.rank + by) % self.size for by in (-1, 1)} - {self.rank}
         self._codes = (MPI.COMM_WORLD.Get_attr(MPI.TAG_UB) or 32767) >> ACTIVITY_BITS
         node = self.comm.Split_type(MPI.COMM_TYPE_SHARED)

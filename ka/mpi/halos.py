@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -11,7 +12,7 @@ import numpy as np
 from ka.ad.launches import raising_for_user
 from ka.ad.tracing import external
 from ka.ad.tracing.tracer import innermost
-from ka.device.recording import is_compiling, under, untraced
+from ka.device.recording import under
 from ka.errors import DifferentiationError, LaunchError
 from ka.language import global_id
 from ka.launch.dispatch import kernel
@@ -81,7 +82,7 @@ class _HaloCells:
     def _launch(self, copy: Any, target: Array, source: Array, members: tuple[int, ...]) -> None:
         backend = target.backend
         if backend not in self._on:
-            with under(None) if is_compiling() else untraced():  # the tables outlast any recording
+            with under(None):  # the tables outlast any recording
                 self._on[backend] = tuple(backend.asarray(row, copy=True) for row in self._rows)
         if self.count:
             copy(target, source, self._on[backend], ndrange=(1, *members, self.count))
@@ -116,8 +117,8 @@ class Halo:
     def start(self, fields: Sequence[Array]) -> Exchange:
         pending = []
         # The tags carry this, as the backward pass starts exchanges in the order that they finished.
-        # Under ka.jit each finishes at once, and ranks need not record at the same calls.
-        serial = 0 if is_compiling() else next(self._channel.serials)
+        # It counts only the open ones, since one rank may replay a jitted call that another is recording.
+        serial = max(self._channel.open_exchanges, default=0) + 1
         for n, field in enumerate(fields if self._channel.size > 1 else ()):
             kind = f"{field.dtype} field {n + 1} of {len(fields)}, with leading axes {field.shape[: -len(self._axes)]}"
             what = f"in exchange {serial} of layout {hash(self._axes) % 10**6}, on the halos of {kind}"
@@ -125,14 +126,17 @@ class Halo:
             pending.append((field, external.start(messages, self._sent.pack(field))))
         for field in fields if self._wrapped_from.count else ():
             self._wrapped_to.unpack(field, self._wrapped_from.pack(field))
-        return Exchange(self._received, pending)
+        self._channel.open_exchanges.add(serial)
+        return Exchange(self._received, pending, partial(self._channel.open_exchanges.discard, serial))
 
 
 class Exchange:
     """A halo exchange that has started. Call `finish`, or use it in a `with` statement."""
 
-    def __init__(self, cells: _HaloCells, pending: list[tuple[Array, external.Finish]]) -> None:
-        self._cells, self._tracer = cells, innermost()
+    def __init__(
+        self, cells: _HaloCells, pending: list[tuple[Array, external.Finish]], close: Callable[[], None]
+    ) -> None:
+        self._cells, self._tracer, self._close = cells, innermost(), close
         self._pending: list[tuple[Array, external.Finish]] | None = pending
 
     @raising_for_user
@@ -143,6 +147,7 @@ class Exchange:
         if innermost() is not self._tracer:
             raise DifferentiationError("an exchange must finish in the differentiated function that starts it.")
         pending, self._pending = self._pending, None
+        self._close()
         for field, finish in pending:
             self._cells.unpack(field, finish().array)
 

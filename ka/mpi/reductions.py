@@ -18,7 +18,7 @@ from ka.memory.interop.foreign import as_array
 from ka.memory.views import peek
 from ka.mpi.channel import Channel, channel_of, wait
 from ka.program.stand_ins import NumPyStandIn, as_numpy_result
-from ka.tracked import example
+from ka.tracked import RuntimeNumber, at_run_time, example
 
 
 class _Sum(NamedTuple):
@@ -54,11 +54,10 @@ def _in_form_of(value: Any, result: Array) -> Any:
     if as_array(value) is not None or (result.dtype.kind == "c" and is_differentiated(result)):
         return result
     number = numbers(result)[()]
-    return number.item() if isinstance(number, np.generic) and not isinstance(example(value), np.generic) else number
-
-
-def _announce(channel: Channel, what: str) -> None:
-    channel.post(what, "", 0, {}, {})()
+    is_numpy = isinstance(example(value), np.generic)
+    if isinstance(number, RuntimeNumber):
+        return at_run_time(result.dtype.type, number) if is_numpy else number
+    return number.item() if isinstance(number, np.generic) and not is_numpy else number
 
 
 def summed(channel: Channel, value: Any) -> Any:
@@ -80,7 +79,7 @@ def all_reduce(value: Any, op: str = "sum", comm: Any = None) -> Any:
     if op == "sum":
         return summed(channel, value)
     array = _as_array(value)
-    on_host(lambda: _announce(channel, f"taking a {op}"))
+    on_host(lambda: channel.post(f"taking a {op}", "", 0, {}, {})())
     rows = array.backend.zeros((channel.size, *array.shape), array.dtype)
     rows[channel.rank] = array
     from ka.array import reductions

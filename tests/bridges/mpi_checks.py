@@ -1,5 +1,6 @@
 """Checks that every rank runs: `mpiexec -n 4 python mpi_checks.py BACKEND...` prints the name of each that passed."""
 
+import itertools
 import sys
 from pathlib import Path
 
@@ -178,6 +179,43 @@ def check_derivatives(backend, comms=GROUPS):
                 close(flat(jitted(block.scatter(scale * x), scale * 0.3)), numpy_gradient(scale * x, scale * 0.3))
 
 
+def check_jit(backend):
+    block, runs = ka.mpi.Decomposition(SHAPE, 1, (True, False), backend=backend), itertools.count()
+
+    def step(old, new, rate):
+        with block.start_exchange(old):
+            mean = block.all_reduce(ka.array.sum(block.owned(old))) / np.prod(SHAPE)
+            mix(new, old, rate, mean, ndrange=block.interior)
+        for border in block.borders:
+            mix(new, old, rate, mean, ndrange=border)
+
+    def cost(field, rate, tag, step=step):
+        next(runs)
+        fields = block.zeros(), block.zeros()
+        fields[0].array[...] = field.array
+        for n in range(STEPS):
+            step(fields[n % 2], fields[1 - n % 2], rate)
+        last = block.owned(fields[STEPS % 2])
+        return block.all_reduce(ka.array.sum(last * last)) + block.all_reduce(rate**2, "max")
+
+    plain, outside, inner = ka.jit(cost), ka.jit(ad.value_and_grad(cost, (0, 1))), ka.jit(step)
+    inside = ad.value_and_grad(lambda *args: cost(*args, inner), (0, 1))
+    for n, x in enumerate(np.random.default_rng(0).random((5, *SHAPE))):
+        tag, rate = n == 4 and block.rank == 1, 0.1 * (n + 1)  # in the end one rank records while the others replay
+        before = next(runs)
+        close(float(plain(block.scatter(x), rate, tag)), numpy_cost(x, rate))
+        for both in outside, inside:
+            value, (dx, slope) = both(block.scatter(x), rate, tag)
+            close(float(value), numpy_cost(x, rate))
+            close(np.append(block.gather(dx).numpy(), slope), numpy_gradient(x, rate))
+        assert next(runs) - before == (4 if n < 2 or tag or backend.name == "debug" else 2)
+    numbers = ka.jit(lambda a, b: (block.all_reduce(a), block.all_reduce(b)))
+    for n in range(3):
+        a, b = numbers(np.float32(n), np.full(2, n + block.rank))
+        assert (type(a), type(b)) == (np.float32, np.ndarray)
+        assert (a, *b) == (n * block.size, *[n * block.size + sum(range(block.size))] * 2)
+
+
 def check_agreement(backend):
     """Only rank 0 starts with differentiated data, which the halos spread a cell a step."""
     block = ka.mpi.Decomposition((8, 1), 1, True, backend=backend)
@@ -247,7 +285,7 @@ def check_tracer(backend, comms=GROUPS):
 
 
 SIZED = check_halos, check_derivatives, check_tracer
-CHECKS = *SIZED, check_ranges, check_reductions, check_agreement, check_misuse
+CHECKS = *SIZED, check_ranges, check_reductions, check_agreement, check_jit, check_misuse
 
 if __name__ == "__main__":
     for name in sys.argv[1:]:

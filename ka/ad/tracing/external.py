@@ -7,6 +7,7 @@ Whether the result counts as differentiated travels with the data, as one bit a 
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -73,8 +74,10 @@ def start(operation: LinearMap, source: Array, modes: str = "", activity: int = 
     tracer = innermost()
     if tracer is None:
         if is_compiling():
-            return _start_compiled(operation, source, modes, activity)
+            return _start_at_each_call(operation, source, modes, activity)
         return operation.start(source, modes, activity)
+    if tracer.is_provisional:  # messages cannot be undone
+        tracer.before_host_step()
     for log in tracer.logs:
         if log.is_listening:
             return _start_in_step(log, tracer.level, operation, source, modes, activity)
@@ -109,22 +112,31 @@ def start(operation: LinearMap, source: Array, modes: str = "", activity: int = 
     return finish
 
 
-def _start_compiled(operation: LinearMap, source: Array, modes: str, activity: int) -> Finish:
-    """One host step does it all. The recording holds the derivatives that the others' activity called for."""
-    activities: list[int] = []
+_tickets = itertools.count()
+_in_flight: dict[int, Finish] = {}  # by ticket, a number that a jitted function carries from one host step to another
 
-    def communicate(source: Array) -> Array:
-        target, theirs = operation.start(source, modes, activity)()
-        activities[1:] = [theirs]
-        if activities[0] != theirs:
-            raise DifferentiationError(
-                "another rank differentiates other data than when this jitted function was recorded. Make a jitted "
-                "function for each case."
-            )
-        return target
 
-    received = Received(on_host(communicate, source), activities[0])
-    return lambda: received
+def _start_at_each_call(operation: LinearMap, source: Array, modes: str, activity: int) -> Finish:
+    def begin(source: Array) -> int:
+        _in_flight[ticket := next(_tickets)] = operation.start(source, modes, activity)
+        return ticket
+
+    recorded: list[int] = []
+    ticket = on_host(begin, source)
+    return lambda: Received(on_host(partial(_end, recorded), ticket), recorded[0])
+
+
+def _end(recorded: list[int], ticket: int) -> Array:
+    array, activity = _in_flight.pop(ticket)()
+    if not recorded:
+        recorded.append(activity)
+    elif activity != recorded[0]:
+        raise DifferentiationError(
+            "another rank's data has gained or lost a derivative since this jitted function was recorded. Let each "
+            "rank differentiate the same data at every call, or differentiate outside ka.jit.",
+            calling_line(),
+        )
+    return array
 
 
 def _start_in_step(
@@ -138,7 +150,7 @@ def _start_in_step(
         if log.operations is not operations:
             raise _crossing(location)
         received = log.unheard(finish_unheard)
-        log.made(WorkKind.RECEIVE, level, [received.array], position)
+        log.made(WorkKind.RECEIVE, level, [], [received.array], (), position)
         return received
 
     return finish

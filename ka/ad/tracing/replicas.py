@@ -16,32 +16,31 @@ from ka.ad.annotations import is_inexact
 from ka.ad.tracing.argument_copies import array_or_none
 from ka.device.recording import on_host
 from ka.errors import DifferentiationError
+from ka.memory.arrays import Array
 from ka.memory.views import peek
-from ka.tracked import concrete, primal
+from ka.tracked import concrete
 
 if TYPE_CHECKING:
     from ka.ad.tracing.external import Peers
 
 
-def _is_scalar(leaf: Any) -> bool:
-    if is_inexact(leaf):
-        return True
-    return (array := array_or_none(leaf)) is not None and not array.ndim and array.dtype.kind in "fc"
-
-
 def _scalars(leaves: Sequence[Any]) -> list[Any]:
-    return [concrete(leaf) if (array := array_or_none(leaf)) is None else peek(array)[()] for leaf in leaves]
+    found = []
+    for leaf in leaves:
+        if is_inexact(leaf):
+            found.append(leaf)
+        elif (array := array_or_none(leaf)) is not None and not array.ndim and array.dtype.kind in "fc":
+            found.append(array)
+    return found
 
 
 def check(peers: Peers | None, arguments: Sequence[Any], results: Sequence[Any]) -> None:
-    if peers is None:
-        return
-    numbers = [[primal(leaf) for leaf in leaves if _is_scalar(leaf)] for leaves in (arguments, results)]
-    on_host(partial(_check, peers), *numbers)
+    if peers is not None:
+        on_host(partial(_compare, peers), _scalars(arguments), _scalars(results))
 
 
-def _check(peers: Peers, arguments: Sequence[Any], results: Sequence[Any]) -> None:
-    given, returned = _scalars(arguments), _scalars(results)
+def _compare(peers: Peers, *both: list[Any]) -> None:
+    given, returned = ([peek(x)[()] if isinstance(x, Array) else concrete(x) for x in part] for part in both)
     position = peers.differing(given + returned)
     if position is not None:
         role, remedy = (
