@@ -187,6 +187,13 @@ def test_a_derivative_inside_a_step(ka_backend):
     require_right(in_numpy, X, *ad.value_and_grad(cost)(ka_backend.asarray(X)))
 
 
+def test_a_step_that_moves_data_to_the_host_and_back(ka_backend):
+    def step(u, n):
+        return ka_backend.asarray(xp.sin(ka.backend("cpu").asarray(u, copy=True)), copy=True)
+
+    require_right(swaps, X, *ad.value_and_grad(lambda x: xp.sum(ad.checkpointed(step, x, 5, 2)))(ka_backend.asarray(X)))
+
+
 def test_known_gradients(ka_backend):
     for steps, slope in (3, 0.41598), (11, 0.09537):
         gradient = ad.grad(lambda x, steps: swaps(with_room(None), xp, x, steps))(ka_backend.full(4, 1.3), steps)

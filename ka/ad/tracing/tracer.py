@@ -435,20 +435,32 @@ def summed(totals: Sequence[Array]) -> list[list[list[Any]]]:
     return recording.on_host(read_sums, *totals) if totals else []
 
 
+def call_whole(function: Callable[..., Sequence[Array]], arrays: Sequence[Array], *scalars: Any) -> Sequence[Array]:
+    """`function(*arrays, *scalars)`, which a checkpointed step keeps as one operation. See `StepRecorder.call`."""
+    if tracer := innermost():
+        for log in tracer.logs:
+            if log.is_listening:
+                return log.call(tracer, function, arrays, *scalars)
+    return function(*arrays, *scalars)
+
+
 def move(source: Array, backend: Backend) -> Array:
     """A copy on another device, which keeps its derivatives."""
     tracer = innermost()
     if tracer is None:
         return backend.asarray(source if recording.is_compiling() else np.array(peek(source)), copy=True)
-    for log in tracer.logs:
-        if log.is_listening:
-            return log.moved(source, backend, tracer)
+    if any(log.is_listening for log in tracer.logs):
+        return call_whole(_moved, [source], backend)[0]
     with under(tracer.below):
         tracer.before_access([source], [])
         target = move(source, backend)
         if region := tracer.regions.find(source):
             tracer.after_move(target, source, region)
     return target
+
+
+def _moved(source: Array, backend: Backend) -> list[Array]:
+    return [move(source, backend)]
 
 
 def _check_can_carry(array: Array, overload: Overload, position: int, location: Location | None) -> None:

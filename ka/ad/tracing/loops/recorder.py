@@ -23,7 +23,7 @@ from ka.ad.tracing.loops.mirrors import Mirror, Mirrors, needs_mirror
 from ka.ad.tracing.loops.snapshots import BYTE, LoopBuffer, Snapshots, copy_type, whole
 from ka.ad.tracing.loops.steps import UNTRACED, InnerLoop, LoopRecord, SlotView, StepOperation, StepSlot, WorkKind
 from ka.ad.tracing.reverse_tracer import ReverseTracer
-from ka.ad.tracing.tracer import Tracer, chain, move
+from ka.ad.tracing.tracer import Tracer, chain
 from ka.device import recording
 from ka.device.commands import Clear, Command, Copy, Download, Order, Upload
 from ka.device.queues import Queue
@@ -290,10 +290,25 @@ class StepRecorder(Recorder):
         if recording.is_compiling():
             self._mirrors.mark_stale(array, mirror)
 
-    def made(self, kind: WorkKind, level: int, arrays: Sequence[Array], detail: Any = None) -> None:
-        """An operation has run that read all but the last of these arrays, and made that one."""
-        self._allocated.add(allocation_of(arrays[-1]).stamp)
-        self.record(kind, level, arrays, range(len(arrays) - 1), (len(arrays) - 1,), (), detail, lambda: None)
+    def made(
+        self, kind: WorkKind, level: int, read: Sequence[Array], new: Sequence[Array], scalars: Any, detail: Any
+    ) -> None:
+        """An operation has run that made these `new` arrays."""
+        self._allocated.update(allocation_of(array).stamp for array in new)
+        written = tuple(range(len(read), len(read) + len(new)))
+        self.record(kind, level, [*read, *new], range(len(read)), written, scalars, detail, lambda: None)
+
+    def call(
+        self, tracer: Tracer, function: Callable[..., Sequence[Array]], arrays: Sequence[Array], *scalars: Any
+    ) -> Sequence[Array]:
+        """`function(*arrays, *scalars)`, for work that is opaque and has its own adjoint. Each replay calls it again.
+
+        It writes no argument, reads no other array, and returns new arrays with memory of their own. It gives those
+        their regions, and appends its own entry if the innermost tracer has `entries`. Like steps give an equal one.
+        """
+        results = self.unheard(function, *arrays, *scalars)
+        self.made(WorkKind.CALL, tracer.level, arrays, results, [*map(settled, scalars)], function)
+        return results
 
     def launched(self, launch: Launch, tracer: Tracer | None) -> bool:
         overload, queue, ranges, arrays, scalars, workgroup = launch
@@ -306,11 +321,6 @@ class StepRecorder(Recorder):
         with queue.current():
             self.record(WorkKind.LAUNCH, level, arrays, read, overload.writes, [*map(number, scalars)], detail, work)
         return True
-
-    def moved(self, source: Array, backend: Backend, tracer: Tracer) -> Array:
-        target = self.unheard(move, source, backend)
-        self.made(WorkKind.MOVE, tracer.level, [source, target])
-        return target
 
     def lifted(self, array: Array, floats: Sequence[Float]) -> None:
         self.record(WorkKind.LIFT, self.tracer.level, [array], (), (), [floats], None, lambda: None)

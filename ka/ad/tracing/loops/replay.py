@@ -11,6 +11,7 @@ from ka.ad.tracing import external
 from ka.ad.tracing.entries import Reversible, run_backward
 from ka.ad.tracing.floats import Float, settled
 from ka.ad.tracing.loops.lowering import lowered
+from ka.ad.tracing.loops.mirrors import needs_mirror
 from ka.ad.tracing.loops.recorder import StepRecorder
 from ka.ad.tracing.loops.snapshots import SavedContents, Snapshot, Snapshots, default_room, schedule, whole
 from ka.ad.tracing.loops.steps import InnerLoop, RecordedStep, StepBody, StepOperation, WorkKind
@@ -18,14 +19,14 @@ from ka.ad.tracing.regions import ActiveRegion
 from ka.ad.tracing.reverse_tracer import ReverseTracer
 from ka.ad.tracing.saving import compact_copy
 from ka.ad.tracing.sweep import Sweep
-from ka.ad.tracing.tracer import chain, move
+from ka.ad.tracing.tracer import call_whole, chain
 from ka.device import recording
 from ka.device.recording import beneath_tracers, under
 from ka.errors import DifferentiationError, Error, LaunchError
 from ka.launch.overloads import Overload
 from ka.launch.record import Launch, submit
 from ka.memory.arrays import Array
-from ka.memory.views import allocation_of, array_at, assign_to, current_queue
+from ka.memory.views import address_of, allocation_of, array_at, assign_to, current_queue
 from ka.program.record import BufferView
 from ka.program.replay import Replay
 
@@ -246,29 +247,41 @@ class _Player:
             self._run(position, operation, arrays)
 
     def _arrays(self, operation: StepOperation) -> list[Array]:
-        makes_last = operation.kind in (WorkKind.MOVE, WorkKind.RECEIVE)
-        operands, bound, arrays = operation.operands[: -1 if makes_last else None], self._bound, []
-        for n, (slot, shape, strides, dtype, backend) in enumerate(operands, operation.start):
-            if slot not in bound:
-                bound[slot] = current_queue(backend).owner.allocate(self._body.slots[slot].nbytes)
-            arrays.append(array_at(backend, bound[slot], bound[slot].address + self._values[n], shape, strides, dtype))
-        return arrays
+        """Without those that it makes."""
+        made = len(operation.written) if operation.kind in (WorkKind.CALL, WorkKind.RECEIVE) else 0
+        return [self._array(operation, n) for n in range(len(operation.operands) - made)]
+
+    def _array(self, operation: StepOperation, position: int) -> Array:
+        slot, shape, strides, dtype, backend = operation.operands[position]
+        if (allocation := self._bound.get(slot)) is None:
+            allocation = self._bound[slot] = current_queue(backend).owner.allocate(self._body.slots[slot].nbytes)
+        address = allocation.address + self._values[operation.start + position]
+        return array_at(backend, allocation, address, shape, strides, dtype)
+
+    def _take(self, operation: StepOperation, results: Sequence[Array]) -> None:
+        for n, result in zip(operation.written, results, strict=True):
+            view, allocation = operation.operands[n], allocation_of(result)
+            place = address_of(result) - allocation.address, allocation.nbytes, result.strides
+            recorded = self._values[operation.start + n], self._body.slots[view.slot].nbytes, view.strides
+            if place == recorded and not needs_mirror(result):
+                self._bound[view.slot] = allocation
+            else:
+                assign_to(self._array(operation, n), result)
 
     def _run(self, position: int, operation: StepOperation, arrays: list[Array]) -> None:
         kind, _, operands, _, start, stop, detail = operation
-        scalars = self._values[start + len(operands) : stop]
+        scalars = [self._number(n) if type(n) is Float else n for n in self._values[start + len(operands) : stop]]
         if kind is WorkKind.LAUNCH:
             overload, ranges, workgroup = detail
-            numbers = [self._number(scalar) if type(scalar) is Float else scalar for scalar in scalars]
-            self._launch(Launch(overload, current_queue(overload.backend), ranges, arrays, numbers, workgroup))
+            self._launch(Launch(overload, current_queue(overload.backend), ranges, arrays, scalars, workgroup))
         elif kind is WorkKind.ASSIGN:
             assign_to(*arrays, *scalars)
-        elif kind is WorkKind.MOVE:
-            self._bound[operands[1].slot] = allocation_of(move(arrays[0], operands[1].backend))
+        elif kind is WorkKind.CALL:
+            self._take(operation, call_whole(detail, arrays, *scalars))
         elif kind is WorkKind.SEND:
             self._in_flight[position] = external.start(scalars[0], arrays[0], *detail)
         elif kind is WorkKind.RECEIVE:
-            self._bound[operands[0].slot] = allocation_of(self._in_flight.pop(detail)().array)
+            self._take(operation, [self._in_flight.pop(detail)().array])
         elif self._tracer:
             self._tracer.note_lift(arrays[0], scalars[0])
 

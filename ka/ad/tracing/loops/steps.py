@@ -25,7 +25,7 @@ UNTRACED = -1  # below the level of any tracer
 class WorkKind(Enum):
     LAUNCH = auto()  # its detail is the overload, the ranges and the workgroup
     ASSIGN = auto()  # to the first view, of the second or of a scalar
-    MOVE = auto()  # of the first view to another device, which makes the second
+    CALL = auto()  # of the function in its detail, which makes the written views. See `StepRecorder.call`
     LIFT = auto()  # the host read the view as these differentiated floats
     SEND = auto()  # starts a linear map between processes
     RECEIVE = auto()  # finishes the one at the position in its detail, which makes the view
