@@ -164,9 +164,10 @@ def _three_axes(
     how: Fold, shape: Ints, layouts: list[Ints], kept: list[int], axes: list[int], out: dict[int, int]
 ) -> tuple[Ints, list[Ints]] | None:
     """The shape (outer, length, inner), and the strides of each source and of the result, if views can have it."""
+    guide = min(range(len(layouts)), key=lambda n: layouts[n].count(0))  # the source that is least broadcast
 
     def merged(numbers: list[int], strides: list[Any], reorder: bool) -> tuple[Ints, list[Ints]]:
-        numbers = sorted(numbers, key=lambda number: -abs(layouts[0][number])) if reorder else numbers
+        numbers = sorted(numbers, key=lambda number: -abs(layouts[guide][number])) if reorder else numbers
         extents, *picked = [geometry.picked(each, numbers) for each in (shape, *strides)]
         return geometry.merge_axes(extents, picked)
 
@@ -175,7 +176,7 @@ def _three_axes(
     if len(lengths) > 1 or len(extents) > 2:
         return None
     along = [*[each or (0,) for each in along], (0,)]
-    if len(extents) == 1 and (not lengths or abs(across[0][0]) < abs(along[0][0])):
+    if len(extents) == 1 and (not lengths or abs(across[guide][0]) < abs(along[guide][0])):
         extents, across = (1, *extents), [(0, *each) for each in across]
     extents, across = (*extents, 1, 1), [(*each, 0, 0) for each in across]
     return (extents[0], math.prod(lengths), extents[1]), [(a[0], b[0], a[1]) for a, b in zip(across, along)]

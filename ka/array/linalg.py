@@ -8,25 +8,14 @@ from typing import Any
 import numpy as np
 
 from ka.array import manipulation
-from ka.array.fold_kernels import start_from_zero
-from ka.array.folding import Fold, accumulator, fold
 from ka.array.operands import arrays_of, axes_of, axis_of, deliver, moved_last, stretched
-from ka.array.products import in_rows, multiply
+from ka.array.products import dots, multiply
 from ka.memory.arrays import Array
 from ka.memory.views import is_contiguous
 
 
 def _conjugate_product(a: Any, b: Any) -> Any:
     return np.conjugate(a) * b if np.iscomplexobj(a) else a * b
-
-
-def _dots(f: Any, a: Array, b: Array) -> Array:
-    """Along the last axis."""
-    shape, dtype = np.broadcast_shapes(a.shape, b.shape), np.result_type(a.dtype, b.dtype)
-    if not shape[-1]:
-        return a.backend.zeros(shape[:-1], dtype)
-    how = Fold(accumulator(dtype, a.backend, True), dtype, finish=start_from_zero, tag=f)
-    return fold(how, f, np.add, (stretched(a, shape), stretched(b, shape)), -1, False)
 
 
 def _check_lengths(a: Array, b: Array, first: int, second: int) -> None:
@@ -38,20 +27,23 @@ def vecdot(x1: Any, x2: Any, /, *, axis: int = -1, out: Any = None) -> Any:
     """The sum of `conj(x1) * x2` along `axis`. The other axes broadcast."""
     a, b = [moved_last(x, axis_of(axis, x.ndim)) for x in arrays_of(x1, x2)]
     _check_lengths(a, b, -1, -1)
-    return deliver(_dots(_conjugate_product, a, b), out)
+    return deliver(dots(_conjugate_product, a, b), out)
 
 
 def matmul(x1: Any, x2: Any, /, *, out: Any = None) -> Any:
     """The matrix product over the last two axes. A 1-D operand is a vector, and the other axes broadcast."""
     a, b = arrays_of(x1, x2)
     _check_lengths(a, b, -1, -min(b.ndim, 2))
+    if a.ndim + b.ndim == 3:
+        a, b = (a[None], b[None, :, None]) if b.ndim == 1 else (a[None, None], b[None])
+        return deliver(multiply(a, b).reshape(a.shape[1] * b.shape[2]), out)
     if b.ndim == 1 or a.ndim == 1:
-        return deliver(_dots(np.multiply, a, b if b.ndim == 1 else manipulation.matrix_transpose(b)), out)
+        return deliver(dots(np.multiply, a, b if b.ndim == 1 else manipulation.matrix_transpose(b)), out)
     batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     shape = (*batch, a.shape[-2], b.shape[-1])
     if b.ndim == 2 and a.size and is_contiguous(a):  # a stack of matrices is one tall matrix
         a, batch = a.reshape(-1, a.shape[-1]), ()
-    stacks = [stretched(x, (*batch, *x.shape[-2:])).reshape(math.prod(batch), *x.shape[-2:]) for x in (a, in_rows(b))]
+    stacks = [stretched(x, (*batch, *x.shape[-2:])).reshape(math.prod(batch), *x.shape[-2:]) for x in (a, b)]
     return deliver(multiply(stacks[0], stacks[1]).reshape(shape), out)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -24,13 +25,17 @@ from ka.array.operands import (
     sliced,
     stretched,
 )
+from ka.device.recording import is_compiling
 from ka.language import global_id
+from ka.launch.dispatch import Kernel
 from ka.memory import geometry
 from ka.memory.arrays import Array
 from ka.memory.geometry import Ints
 from ka.memory.transfers import check_writable
 from ka.memory.views import make_read_only, view_of
 from ndrange import MAX_RANK
+
+_STENCIL_REACH = 4  # each shift up to this gets a kernel of its own
 
 
 def _view_or_copy(view: Array, out: Any) -> Any:
@@ -190,6 +195,17 @@ def unstack(x: Any, /, *, axis: int = 0) -> tuple[Array, ...]:
     return tuple([x[k, ...] for k in range(len(x))])
 
 
+@cache
+def _roller(shifts: tuple[int, ...]) -> Kernel:
+    """`ka.jit` fuses this with its readers, which it could not do with copies of blocks."""
+
+    def roll(out: Any, x: Any) -> None:
+        ids = [global_id(axis) for axis in range(x.ndim)]
+        out[tuple(ids)] = x[tuple([(i - shift) % n if shift else i for i, shift, n in zip(ids, shifts, x.shape)])]
+
+    return kernel_of(roll)
+
+
 def roll(x: Any, /, shift: Any, axis: Any = None, *, out: Any = None) -> Any:
     """A copy whose elements have moved up by `shift` along `axis`, or in C order, and wrapped round."""
     x = array_of(x)
@@ -199,6 +215,9 @@ def roll(x: Any, /, shift: Any, axis: Any = None, *, out: Any = None) -> Any:
     for step, number in np.broadcast(shift, axis):
         shifts[axis_of(number, x.ndim)] += int(step)
     result = x.backend.empty(x.shape, x.dtype)
+    if is_compiling() and x.size and 0 < x.ndim <= MAX_RANK and max(map(abs, shifts)) <= _STENCIL_REACH:
+        _roller(tuple(shifts))(result, x, ndrange=x.shape)
+        return deliver(result, out)
     blocks = [(x, result)]
     for number, (step, extent) in enumerate(zip(shifts, x.shape)):
         if extent and (step := step % extent):

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from ka.compiler.analysis.costs import cost
-from ka.compiler.fusion.bodies import Ints
+from ka.compiler.fusion.bodies import Ints, is_joinable
 from ka.compiler.fusion.formulas import CellFormula, Substitution, count_loads, formula_of, substitute
 from ka.ir import Value
 from ka.launch.overloads import Overload
@@ -210,7 +210,9 @@ def _gain(temporaries: Sequence[_Temporary], is_host: bool) -> float:
         new = {view.buffer: _bytes(view) for _, reading in pairs for view in reading.inputs}
         for view in reader.views:
             new.pop(view.buffer, None)
-        gain += byte * (sum(old.values()) - sum(new.values())) - sum(work.values())
+        # A GPU's reduction computes while it waits for memory.
+        hidden = 0 if is_host or is_joinable(reader.overload.prepared()) else byte * sum(new.values())
+        gain += byte * (sum(old.values()) - sum(new.values())) - max(sum(work.values()) - hidden, 0)
     return gain
 
 

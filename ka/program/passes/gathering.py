@@ -86,22 +86,25 @@ class _Gathering:
         self._shifts: dict[BufferView, _Ints] = {}  # of the windows that may be gathered
         self._stencils: set[ProgramBuffer] = set()  # those with more than two
         counts: defaultdict[ProgramBuffer, Counter[BufferView]] = defaultdict(Counter)
-        turned = set()
+        turned: defaultdict[ProgramBuffer, set[BufferView]] = defaultdict(set)
         for entry, (uses, reports) in zip(record.entries, done):
             for use in uses:
                 if use.footprint.adds and isinstance(entry, LaunchEntry) and not reports:
                     if use.view.dtype in (np.float32, np.float64):
                         counts[use.view.buffer].update({_window(entry, use, add) for add in use.footprint.adds})
-                        turned |= {use.view.buffer for add in use.footprint.adds if any(add.turn)}
+                        turned[use.view.buffer] |= {_window(entry, use, a) for a in use.footprint.adds if any(a.turn)}
         inputs = set(record.inputs)
         for buffer, windows in counts.items():
-            if len(windows) > 1 or buffer in turned:
-                self._choose(buffer, windows, may_widen=buffer not in inputs, is_turned=buffer in turned)
+            if len(windows) > 1 or turned[buffer]:
+                self._choose(buffer, windows, buffer not in inputs, turned[buffer])
 
-    def _choose(self, buffer: ProgramBuffer, windows: Counter[BufferView], may_widen: bool, is_turned: bool) -> None:
+    def _choose(
+        self, buffer: ProgramBuffer, windows: Counter[BufferView], may_widen: bool, turned: set[BufferView]
+    ) -> None:
         """A hull has corners that no window has. In an input, those may not be the program's to touch."""
-        best = max((math.prod(window.shape), count) for window, count in windows.items())
-        tied = [window for window, count in windows.items() if (math.prod(window.shape), count) == best]
+        merits = {window: (math.prod(window.shape), window in turned, count) for window, count in windows.items()}
+        best = max(merits.values())
+        tied = [window for window, merit in merits.items() if merit == best]
         centre = sorted(tied, key=lambda window: window.offset)[len(tied) // 2]
         near = {
             window: shift
@@ -111,7 +114,7 @@ class _Gathering:
         hull, _ = _hull(centre, list(near.values()))
         region = bytes_of(hull)
         if is_distinct(hull) and (not may_widen or 0 <= region.start < region.stop <= buffer.nbytes):
-            if len(near) > 1 or is_turned:
+            if len(near) > 1 or turned:
                 self.centres[buffer] = centre
                 self._shifts |= near
                 self._stencils |= {buffer} if len(near) > 2 else set()

@@ -274,3 +274,20 @@ def test_small_independent_launches_of_different_shapes_are_one(ka_backend):
     for found, right in zip(arrays, expected):
         np.testing.assert_array_equal(found.numpy(), right)
     assert len(launches(jitted, *arrays)) == 2
+
+
+def test_rolls_and_their_adjoints_fuse_with_a_step():
+    def step(lib, u):
+        return u * lib.roll(u, 1, 0) - lib.roll(u, (-1, 2), (0, 1))
+
+    def cost(u):
+        return xp.sum(step(xp, step(xp, step(xp, u))))
+
+    jitted, (u,) = ka.jit(ad.value_and_grad(cost)), random((4, 6))
+    for _ in range(3):
+        value, gradient = jitted(ka.backend("cpu").asarray(u, copy=True))
+    nudged = [u + 1e-30j * nudge.reshape(u.shape) for nudge in np.eye(u.size)]
+    totals = np.array([step(np, step(np, step(np, each))).sum() for each in nudged])
+    np.testing.assert_allclose(float(value), totals[0].real)
+    np.testing.assert_allclose(gradient.numpy().ravel(), 1e30 * totals.imag, atol=1e-12)
+    assert len(launches(jitted, ka.backend("cpu").asarray(u, copy=True))) <= 8

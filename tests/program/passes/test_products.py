@@ -85,3 +85,12 @@ def test_the_kernel_for_an_idle_gpu():
     product = np.zeros((1, 3, 5))
     products._multiplier(1, 8, True)(np.float64, a, b, product, ndrange=product.shape, backend="cpu")
     np.testing.assert_allclose(product, a @ b)
+
+
+@pytest.mark.parametrize("size", [3, 9])
+def test_matrices_times_vectors(size):
+    w, h = random((size, size + 1), size + 1)
+    (dw, dh), listing = third_call(lambda w, h: xp.sum(((w @ h) @ w) * h), CPU, w, h)
+    np.testing.assert_allclose(dw, 2 * np.outer(w @ h, h))
+    np.testing.assert_allclose(dh, 2 * w.T @ w @ h)
+    assert "clear" not in listing  # as a shadow must be for atomic adds
