@@ -12,7 +12,7 @@ from ka.errors import KernelIndexError
 from ka.ir.hints import WARP
 from ka_debug import shared_ops
 from ka_debug.arithmetic import WEAK, Fault, is_number, promote, strong
-from ka_debug.views import number
+from ka_debug.views import CheckedArray, number
 
 _WHOLE_GROUP = 2**62
 
@@ -40,6 +40,8 @@ def answers(name: str, ranks: Sequence[int], requests: Sequence[tuple[Any, ...]]
 def _each_number(x: Any, change: Callable[[Any], Any]) -> Any:
     if is_number(x := number(x)):
         return change(x)
+    if isinstance(x, np.ndarray | CheckedArray):
+        return np.reshape([change(element) for element in np.array(x).flat], x.shape)
     if isinstance(x, tuple):
         return tuple.__new__(type(x), [_each_number(member, change) for member in x])
     if isinstance(x, list):

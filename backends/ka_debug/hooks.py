@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable, Iterator
-from types import CodeType, FunctionType, MethodType
+from types import CodeType, FunctionType, GeneratorType, MethodType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -227,7 +227,10 @@ class Hooks:
     # Statements
 
     def looped(self, iterable: Iterable[Any]) -> Iterable[Any]:
-        return iterable if isinstance(iterable, range | np.ndarray | CheckedArray | CheckedRecords) else self.unrolled(iterable)
+        is_generator = isinstance(iterable, GeneratorType) and iterable.gi_code.co_name != "<genexpr>"
+        if is_generator or isinstance(iterable, range | np.ndarray | CheckedArray | CheckedRecords):
+            return iterable
+        return self.unrolled(iterable)
 
     def unrolled(self, iterable: Iterable[Any]) -> Iterator[Any]:
         """Each trip of an unrolled loop has local arrays of its own."""

@@ -44,10 +44,20 @@ def _gamma_limit(x: float) -> float:
 def _fused(a: Any, b: Any, c: Any) -> Any:
     from fractions import Fraction
 
-    if not np.isfinite(a * b + c):
+    if not (np.isfinite(a) and np.isfinite(b)):
         return a * b + c
+    if not np.isfinite(c):
+        return c
     exact = Fraction(float(a)) * Fraction(float(b)) + Fraction(float(c))
-    return float(exact) if exact else a * b + c
+    if not exact:
+        return a * b + c
+    try:
+        nearest = float(exact)
+    except OverflowError:
+        return math.inf if exact > 0 else -math.inf
+    if a.itemsize < 8 and nearest != exact and not np.float64(nearest).view(np.int64) & 1:
+        return math.nextafter(nearest, math.inf if exact > nearest else -math.inf)  # an odd one rounds right again
+    return nearest
 
 
 def _tie(m: Any, wins: Any, a: Any, b: Any) -> tuple[Any, Any]:

@@ -7,6 +7,7 @@ from functools import partial, reduce
 from typing import Any
 
 from ka.compiler.frontend import tables
+from ka.compiler.frontend.arrays import View
 from ka.compiler.frontend.changes import Changes, MemberSlot, name_of, settle
 from ka.compiler.frontend.context import (
     NO_EXIT,
@@ -116,14 +117,21 @@ def first_true(t: Trace, arms: Sequence[tuple[Callable[[], Value], Callable[[], 
     else:
         possible.append((undecided, otherwise))
 
-    def bisect(bodies: Sequence[tuple[int, Callable[[], Any]]]) -> Any:
-        if len(bodies) == 1:
-            return bodies[0][1]()
-        t.location, half = location, len(bodies) // 2
-        is_low = t.op("lt", selector, bodies[half][0])
-        return branch(t, is_low, lambda: bisect(bodies[:half]), lambda: bisect(bodies[half:]))
+    t.location = location
+    return _bisect(t, selector, possible)
 
-    return bisect(possible)
+
+def _bisect(t: Trace, selector: Value, bodies: Sequence[tuple[int, Callable[[], Any]]]) -> Any:
+    """The value of the body whose number is `selector`. They are in order."""
+    location = t.location
+
+    def among(some: Sequence[tuple[int, Callable[[], Any]]]) -> Any:
+        t.location, half = location, len(some) // 2
+        if not half:
+            return some[0][1]()
+        return branch(t, t.op("lt", selector, some[half][0]), lambda: among(some[:half]), lambda: among(some[half:]))
+
+    return among(bodies)
 
 
 def _join(t: Trace, condition: Value, first: _Side, second: _Side) -> Environment:
@@ -237,8 +245,7 @@ def when_running(t: Trace, body: Callable[[], Any], stopped: Callable[[], Any] =
 def each_option(t: Trace, choice: Choice, action: Callable[[Any], Any], first: int = 0) -> Any:
     """The result of `action` on whichever option is chosen."""
     if len(choice.options) > MAX_NESTED:
-        *bodies, last = [partial(action, option) for option in choice.options]
-        return first_true(t, [(partial(t.op, "eq", choice.selector, n), body) for n, body in enumerate(bodies)], last)
+        return _bisect(t, choice.selector, [(n, partial(action, option)) for n, option in enumerate(choice.options)])
     if first == len(choice.options) - 1:
         return action(choice.options[first])
     chosen = t.op("eq", choice.selector, first)
@@ -247,6 +254,10 @@ def each_option(t: Trace, choice: Choice, action: Callable[[Any], Any], first: i
 
 def pick(t: Trace, index: Value, values: Sequence[Any]) -> Any:
     """`values[index]`, for an index that is in range."""
+    if len(values) > MAX_NESTED and all(type(value) is View for value in values):
+        roots = {id(value.root) for value in values if not layout_of(value).types(t)}
+        if len(roots) == len(values):  # as a join would find, in a time that grows as the square of their number
+            return Choice(index, tuple(values))
     try:
         layout = reduce(unify, map(layout_of, values))
     except Mismatch as mismatch:

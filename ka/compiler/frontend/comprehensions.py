@@ -6,17 +6,37 @@ import ast
 from collections.abc import Iterator
 from typing import Any
 
-from ka.compiler.frontend import expressions, sequences, statements
+from ka.compiler.frontend import expressions, generators, sequences, statements
 from ka.compiler.frontend.context import RUNNING, CallFrame, Trace
 from ka.compiler.frontend.mappings import dict_key
-from ka.compiler.frontend.values import IndexedIterator, Record
+from ka.compiler.frontend.syntax import binds_names
+from ka.compiler.frontend.values import Generator, IndexedIterator, Record
 from ka.ir import Value
 
 NO_WALRUS: frozenset[str] = frozenset({"<comprehension>"})  # the local names of a comprehension's frame
 MAX_UNROLLED = 32  # a longer generator expression becomes a loop where it can
 
 
-def generator(t: Trace, node: ast.GeneratorExp | ast.ListComp | ast.DictComp) -> IndexedIterator:
+class _OverGenerator(Exception):
+    """A later clause goes through a generator."""
+
+
+def generator(t: Trace, node: ast.GeneratorExp | ast.ListComp | ast.DictComp) -> Any:
+    first = expressions.evaluate(t, node.generators[0].iter)
+    t.at(node.generators[0].iter)
+    first, start = sequences.reusable(t, first), len(t.block.ops)
+    if isinstance(first, IndexedIterator):
+        try:
+            return _indexed(t, node, first)
+        except _OverGenerator:
+            del t.block.ops[start:]
+            first.consumed = False
+    if binds_names(node):
+        t.refuse("`:=` inside a comprehension is not supported in a kernel. Use a `for` statement.")
+    return t.call(expressions.closure(t, generators.function_of(node)), [first])
+
+
+def _indexed(t: Trace, node: ast.GeneratorExp | ast.ListComp | ast.DictComp, first: Any) -> IndexedIterator:
     outer, clauses = t.frame, node.generators
     element = ast.Tuple([node.key, node.value], ast.Load()) if isinstance(node, ast.DictComp) else node.elt
 
@@ -40,11 +60,11 @@ def generator(t: Trace, node: ast.GeneratorExp | ast.ListComp | ast.DictComp) ->
             elif not clauses[depth].ifs or sequences.constant_filter(t, is_kept(frame, clauses[depth])):
                 with t.entering(frame, (node, 0)):
                     inner = expressions.evaluate(t, clauses[depth + 1].iter)
+                if isinstance(inner, Generator):
+                    raise _OverGenerator
                 bound = {name: frame.state.variables[name] for name in sorted(frame.state.paths[RUNNING])}
                 yield from scopes(inner, depth + 1, bound)
 
-    first = expressions.evaluate(t, clauses[0].iter)
-    t.at(clauses[0].iter)
     frames = list(scopes(first, 0, {})) if len(clauses) > 1 else None
     source = sequences.unfiltered(t, first if frames is None else tuple(frames))
     captured: list[CallFrame] = []

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Container, Hashable, Iterator, Sequence
+from collections.abc import Callable, Container, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from types import FunctionType
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeAlias
@@ -121,6 +121,10 @@ class CallFrame:
         self.last_calls: Container[ast.AST] = ()  # calls that nothing follows
         self.has_closures = False
         self.finished = False
+        # Of a generator: what takes its members, the variables that it keeps for that, and whether it may run out.
+        self.consumer: Callable[[Any], None] | None = None
+        self.lent: tuple[str, ...] = ()
+        self.is_exhaustible = False
 
 
 class Ending(NamedTuple):
@@ -145,6 +149,7 @@ class Trace(Builder):
         # The calls and unrolled trips that lead here. Trip n is ~n in a loop that the user did not unroll.
         self.path: tuple[tuple[Any, int], ...] = ()
         self.statements = 0
+        self.loop_depth = 0  # of run-time loops
         self.changes: Changes | None = None  # of the innermost run-time branch or loop
         self.rules: list[Any] = []  # the functions whose custom rules are being traced
         self.narrowed_at: Location | None = None  # arithmetic on Python floats, on a device without float64

@@ -33,7 +33,7 @@ from ka.compiler.frontend.diagnostics import suggestion
 from ka.compiler.frontend.mappings import dict_key
 from ka.compiler.frontend import structured
 from ka.compiler.frontend.registry import package_of
-from ka.compiler.frontend.values import Abstract, Choice, List, Number, Poison, Record, Refused, boolean, kind_of
+from ka.compiler.frontend.values import Abstract, Choice, Lent, List, Number, Poison, Record, Refused, boolean, kind_of
 from ka.errors import DifferentiationError
 from ka.ir import BOOL, Const, Value
 from ka.reads import MISSING
@@ -59,7 +59,7 @@ def condition(t: Trace, node: ast.expr) -> Value:
 def _unsupported(t: Trace, node: ast.expr) -> None:
     t.at(node)
     if isinstance(node, ast.Yield | ast.YieldFrom):
-        t.refuse("`yield` is not supported in a kernel. Return a tuple.")
+        t.refuse("`yield` gives no value in a kernel. Write it as a statement of its own, in a `def`.")
     t.refuse("this expression is not supported in a kernel. Use a tuple, or move it to the host code.")
 
 
@@ -123,6 +123,8 @@ def _perhaps_unassigned(t: Trace, frame: CallFrame, node: ast.Name) -> NoReturn:
 
 def _usable(t: Trace, value: Any, node: ast.Name) -> Any:
     t.at(node)
+    while isinstance(value, Lent):
+        value = value.frame.state.variables[value.name]
     if isinstance(value, Poison):
         t.refuse(f"'{node.id}' {value.reason}.")
     if value is UNASSIGNED:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from types import FunctionType
 from typing import Any
 
-from ka.compiler.frontend import source, statements, syntax
+from ka.compiler.frontend import generators, source, statements, syntax
 from ka.compiler.frontend.binding import bind, parameters_of
 from ka.compiler.frontend.branches import when_running
 from ka.compiler.frontend.context import RESULT, RETURN, RUNNING, UNASSIGNED, CallFrame, Ending, Keywords, Trace
@@ -17,7 +17,7 @@ from ka.compiler.frontend.values import Function, Parts, Poison
 from ka.errors import CompileError
 
 MAX_RECURSION = 32
-_SUSPENDS = 0x20 | 0x80 | 0x200  # the code flags of generators and coroutines
+_SUSPENDS = 0x80 | 0x200  # the code flags of coroutines and asynchronous generators
 
 
 class Closure(Function):
@@ -65,7 +65,7 @@ class Closure(Function):
 def source_of(t: Trace, function: FunctionType) -> source.Source:
     code = function.__code__
     if code.co_flags & _SUSPENDS:
-        t.refuse(f"{function.__name__} uses `yield` or `async`, which kernels do not support. Return a tuple.")
+        t.refuse(f"{function.__name__} uses `async`, which kernels do not support. Use a plain `def`.")
     try:
         found = source.find(function)
     except source.NoSource as problem:
@@ -108,6 +108,10 @@ def inline(
 
 def run_body(t: Trace, frame: CallFrame, node: ast.FunctionDef | ast.Lambda, ending: Ending | None) -> Any:
     _limit_recursion(t, frame, node)
+    if isinstance(node, ast.FunctionDef) and syntax.has_yield(node):
+        if frame.caller is None:
+            t.refuse("a kernel itself cannot use `yield`. Store the values in an array argument.")
+        return generators.GeneratorCall(t, frame, node)
     body = [ast.copy_location(ast.Return(node.body), node.body)] if isinstance(node, ast.Lambda) else node.body
     if ending and not frame.hidden:
         frame.ends_kernel, frame.last_calls = True, syntax.last_calls(body)

@@ -29,7 +29,7 @@ from ka.compiler.frontend.values import (
     number,
     subclasses_of,
 )
-from ka.ir import I64, Const, Memory, Type, Value, const
+from ka.ir import I64, Const, Memory, Scope, Type, Value, const
 
 Leaves: TypeAlias = list[Value | None]  # None where any value will do
 
@@ -233,7 +233,7 @@ def unify(a: JoinLayout, b: JoinLayout) -> JoinLayout:
                 break
         else:
             options.append(new)
-    if sum(not _argument(option) for option in options) > MAX_OPTIONS:
+    if len(options) > MAX_OPTIONS and sum(not _is_given(option) for option in options) > MAX_OPTIONS:
         raise Mismatch(f"can hold over {MAX_OPTIONS} different kinds of value. Keep its length and structure fixed")
     return a if isinstance(a, Alternatives) and options == a.members else Alternatives(options)
 
@@ -322,6 +322,11 @@ def _takes(room: JoinLayout, layout: JoinLayout) -> bool:
     if isinstance(room, Composite) and isinstance(layout, Composite):
         return room.key == layout.key and all(map(_takes, room.members, layout.members))
     return _holds(room, layout)
+
+
+def _is_given(layout: JoinLayout) -> bool:
+    """Whether it is an object or an array of the launch, of which there are only so many."""
+    return bool(_argument(layout)) or any(memory.scope is Scope.GLOBAL for memory in memories(layout))
 
 
 def _argument(layout: JoinLayout) -> LazyObject | None:

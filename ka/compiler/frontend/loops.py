@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from ka.compiler.frontend import expressions, operators, sequences, statements
+from ka.compiler.frontend import expressions, generators, operators, sequences, statements
 from ka.compiler.frontend.branches import branch, flag, when_running
 from ka.compiler.frontend.changes import Changes, MemberSlot, name_of, settle
 from ka.compiler.frontend.context import (
@@ -40,8 +40,8 @@ from ka.compiler.frontend.layouts import (
     outliving,
     unify,
 )
-from ka.compiler.frontend.syntax import assigned_names
-from ka.compiler.frontend.values import IndexedIterator, List, Poison, ages, boolean, integer
+from ka.compiler.frontend.syntax import assigned_names, has_yield
+from ka.compiler.frontend.values import Generator, IndexedIterator, List, Poison, ages, boolean, integer
 from ka.errors import CompileError
 from ka.ir import BOOL, I64, Block, Const, Value, const
 
@@ -53,7 +53,11 @@ _TRUE, _FALSE = const(True, BOOL), const(False, BOOL)
 def run_for(t: Trace, node: ast.For) -> None:
     iterable = expressions.evaluate(t, node.iter)
     t.at(node.iter)
-    iterator = sequences.iterator_of(t, iterable)
+    iterator = sequences.iterator_or_generator(t, iterable)
+    if isinstance(iterator, Generator):
+        generators.consume(t, node, iterator)
+        _finish(t, node)
+        return
 
     def visit(member: Any) -> None:
         statements.assign(t, node.target, member)
@@ -167,7 +171,7 @@ class _RuntimeLoop:
         self.counted = isinstance(node, ast.For)
         self.endless = False  # only `break` or `return` ends it
         self.entry = t.frame.state
-        self.assigned = assigned_names(node)
+        self.assigned = assigned_names(node) + t.frame.lent * has_yield(node)
         self.block = Block()
         self.age = next(ages)
         self.uses: list[Any] = []  # of arrays, by one trip
@@ -231,6 +235,7 @@ class _RuntimeLoop:
         counters, entered = len(t.short_loops), len(t.entered_loops)
         t.entered_loops += [self.node] * (self.extent is _TRUE)
         t.short_loops += self.block.params[: self.is_short]
+        t.loop_depth += 1
         try:
             with self._in_body(), changes.applied(t):
                 again = trip()
@@ -241,6 +246,7 @@ class _RuntimeLoop:
             return Environment({}, {}), _FALSE
         finally:
             del t.short_loops[counters:], t.entered_loops[entered:]
+            t.loop_depth -= 1
 
     @contextmanager
     def _in_body(self) -> Iterator[None]:
@@ -337,7 +343,7 @@ class _RuntimeLoop:
         ways = [bound for way, bound in after.paths.items() if way != RETURN or self.t.frame.has_closures]
         born = [name for name in self.assigned if name not in outputs and any(name in bound for bound in ways)]
         born += [LEAVING] * (BREAK in end.paths or RETURN in end.paths) + [RETURNED, RESULT] * (RETURN in end.paths)
-        for name in born:
+        for name in filter(end.variables.__contains__, born):  # a generator returns with no result
             outputs[name] = _layout_or_poison(end.variables[name], varying=name in (LEAVING, RETURNED))
         return outputs
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from enum import EnumMeta
 from functools import partial
-from typing import Any
+from inspect import isgeneratorfunction
+from typing import Any, cast
 
 import numpy as np
 
@@ -17,14 +18,21 @@ from ka.compiler.frontend.diagnostics import describe
 from ka.compiler.frontend.mappings import is_mapping
 from ka.compiler.frontend.ranges import Range
 from ka.compiler.frontend.special_methods import call_special, special_method
-from ka.compiler.frontend.values import Abstract, Choice, DictView, IndexedIterator, LazyObject, List, kind_of
+from ka.compiler.frontend.values import Abstract, Choice, DictView, Generator, IndexedIterator, LazyObject, List, kind_of
 from ka.ir import Const, Value
 
 MAX_UNROLLED = 10_000
 
 
 def iterator_of(t: Trace, value: Any) -> IndexedIterator:
+    found = iterator_or_generator(t, value)
+    return cast(IndexedIterator, found.iterate(t)) if isinstance(found, Generator) else found
+
+
+def iterator_or_generator(t: Trace, value: Any) -> IndexedIterator | Generator:
     value = present(t, value)
+    if isinstance(value, Generator):
+        return value
     if isinstance(value, range):
         value = Range.of(value)
     elif isinstance(value, np.ndarray):
@@ -39,8 +47,11 @@ def iterator_of(t: Trace, value: Any) -> IndexedIterator:
     if special_method(t, value, "__iter__") and (isinstance(value, Abstract | tuple) or listed(t, value) is None):
         compiled = partial(call_special, t, value, "__iter__")
         if not isinstance(value, LazyObject):
-            return iterator_of(t, compiled())
-        return iterator_of(t, arguments.compiled_or_read(t, compiled, partial(arguments.iterated, t, value)))
+            return iterator_or_generator(t, compiled())
+        ways = [compiled, partial(arguments.iterated, t, value)]
+        if isgeneratorfunction(value.cls.__iter__):  # where Python can run it, it may do what a kernel cannot
+            ways.reverse()
+        return iterator_or_generator(t, arguments.compiled_or_read(t, *ways))
     if isinstance(value, List | DictView) and not isinstance(value, LazyObject):
         return IndexedIterator(count := len(value.members), lambda n: _current_member(t, value, count, n), True)
     found = listed(t, value)
@@ -72,6 +83,14 @@ def unfiltered(t: Trace, value: Any) -> IndexedIterator:
     """An iterator with no filter left to apply."""
     iterator = iterator_of(t, value)
     return of_members(t, _all_members(t, iterator)) if iterator.filtered else iterator
+
+
+def reusable(t: Trace, value: Any) -> IndexedIterator | Generator:
+    """As `iterator_or_generator`, for a caller that will hand it on to a loop."""
+    found = iterator_or_generator(t, value)
+    if isinstance(found, IndexedIterator):
+        found.consumed = False
+    return found
 
 
 def listed(t: Trace, value: Any) -> Sequence[Any] | None:

@@ -15,6 +15,7 @@ from ka.compiler.frontend import (
     attributes,
     calls,
     expressions,
+    generators,
     loops,
     operators,
     patterns,
@@ -190,11 +191,13 @@ def _augmented(t: Trace, node: ast.AugAssign) -> None:
 def _expression(t: Trace, node: ast.Expr) -> None:
     if isinstance(node.value, ast.Call):
         expressions.evaluate_call(t, node.value, discarded=True)
+    elif isinstance(node.value, ast.Yield | ast.YieldFrom):
+        generators.run_yield(t, node.value)
     else:
         expressions.evaluate(t, node.value)
 
 
-def _stop(t: Trace, way: str, *flags: str) -> None:
+def stop(t: Trace, way: str, *flags: str) -> None:
     state = t.frame.state
     state.paths = {way: state.paths[RUNNING]}
     state.variables.update(dict.fromkeys(flags, True))
@@ -214,8 +217,11 @@ def leave(t: Trace, value: Any) -> None:
     if frame.ends_kernel:
         t.emit("retire")
         raise Unreachable
-    frame.state.variables[RESULT] = value
-    _stop(t, RETURN, STOPPED, LEAVING, RETURNED)
+    if frame.consumer:
+        frame.is_exhaustible = True
+    else:
+        frame.state.variables[RESULT] = value
+    stop(t, RETURN, STOPPED, LEAVING, RETURNED)
 
 
 def _define(t: Trace, node: ast.FunctionDef) -> None:
@@ -262,8 +268,8 @@ _HANDLERS: dict[type, Callable[[Trace, Any], None]] = {
     ast.AugAssign: _augmented,
     ast.Expr: _expression,
     ast.Return: _return,
-    ast.Break: lambda t, node: _stop(t, BREAK, STOPPED, LEAVING),
-    ast.Continue: lambda t, node: _stop(t, CONTINUE, STOPPED),
+    ast.Break: lambda t, node: stop(t, BREAK, STOPPED, LEAVING),
+    ast.Continue: lambda t, node: stop(t, CONTINUE, STOPPED),
     ast.Pass: lambda t, node: None,
     ast.For: lambda t, node: loops.run_for(t, node),
     ast.While: lambda t, node: loops.run_while(t, node),

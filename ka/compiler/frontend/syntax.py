@@ -39,6 +39,18 @@ def assigned_names(root: ast.AST) -> tuple[str, ...]:
     return tuple(sorted(names))
 
 
+@lru_cache(maxsize=1024)
+def has_yield(root: ast.AST) -> bool:
+    """Whether there is one under `root`, in its own scope."""
+    pending = list(ast.iter_child_nodes(root))
+    while pending:
+        if isinstance(node := pending.pop(), ast.Yield | ast.YieldFrom):
+            return True
+        if not isinstance(node, ast.FunctionDef | ast.Lambda):
+            pending += ast.iter_child_nodes(node)
+    return False
+
+
 @lru_cache(maxsize=256)
 def mentioned_names(root: ast.AST) -> tuple[str, ...]:
     return tuple(sorted({node.id for node in ast.walk(root) if isinstance(node, ast.Name)}))

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from itertools import count
+from types import GeneratorType
 from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
 from ka.compiler.frontend import kinds
@@ -20,7 +21,7 @@ from ka.ir import Block, Const, Value
 from ka.location import Location
 
 if TYPE_CHECKING:
-    from ka.compiler.frontend.context import Ending, Keywords, Trace
+    from ka.compiler.frontend.context import CallFrame, Ending, Keywords, Trace
 
 Parts: TypeAlias = tuple[Any, Sequence[Any]]  # a key, and the members. Values with equal keys join member by member.
 
@@ -291,6 +292,22 @@ class IndexedIterator(Abstract):
             t.refuse("this iterator has been used already, and is empty. Make it again, or make a tuple of it.")
         self.consumed = True
         return self
+
+
+class Generator(Abstract):
+    """An iterator that hands over its members itself, so that they have no positions. See `generators`."""
+
+    description = "a generator"
+    cls = GeneratorType
+    can_join = False
+
+
+class Lent(Abstract):
+    """What a variable holds while a generator's `frame` keeps its value, as `name`."""
+
+    def __init__(self, frame: CallFrame, name: str) -> None:
+        self.frame = frame
+        self.name = name
 
 
 def is_constant(value: Any) -> bool:

@@ -101,7 +101,7 @@ def nested_runaway(a, n):
             pass
 
 
-def generates(n):
+async def generates(n):
     yield n
 
 
@@ -143,7 +143,7 @@ REFUSED = [
     (lambda a, n: np.random.rand(), "ka.random_uniform"),
     (lambda a, n: np.zeros(n * 1000), "Write a loop"),
     (lambda a, n: open("x"), "open cannot be called"),
-    (lambda a, n: generates(n), "yield"),
+    (lambda a, n: generates(n), "async"),
     (lambda a, n: print("%c" % n), "f-string"),  # noqa: UP031
     (lambda a, n: ka.random_bits(1, 0.5), "must be integers"),
     (deleted_on_one_path, "'t' may have no value"),

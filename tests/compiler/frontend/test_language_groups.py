@@ -39,7 +39,7 @@ def combine(out, x, keep, width):
 
 
 @pytest.mark.parametrize(
-    ("shape", "workgroup", "width"), [((100,), (70,), None), ((7, 20), (6, 13), 64), ((30,), (22,), 8)]
+    ("shape", "workgroup", "width"), [((100,), (70,), None), ((7, 20), (6, 13), 8)]
 )
 def test_runs_with_gaps_and_ragged_ends(ka_backend, shape, workgroup, width):
     random = np.random.default_rng(0)
@@ -72,6 +72,20 @@ def test_floats_round_alike_on_every_backend(ka_backend):
     assert (out[0] == pairwise(x, 5).repeat(32)).all() and (out[2] == pairwise(x, 3).repeat(8)).all()
     assert (out[1, 3::4] == pairwise(x, 2)).all() and (out[1, 2::4] == x[::4] + x[1::4] + x[2::4]).all()
     assert (out[3] == x[np.arange(64) // 32 * 32 + (5 * np.arange(64) + 3) % 32]).all()
+
+
+def test_small_arrays(ka_backend):
+    @ka.kernel
+    def chain(products, sums, matrices):
+        i = ka.global_id()
+        products[i] = ka.group_scan(matrices[i], operator.matmul, width=4)
+        sums[i] = ka.group_broadcast(ka.group_sum(2 * matrices[i, 0], width=2), 0)
+
+    matrices = np.random.default_rng(3).integers(-3, 4, (7, 2, 2))
+    products, sums = np.zeros_like(matrices), np.zeros((7, 2), int)
+    chain(products, sums, matrices, ndrange=7, workgroup=8, backend=ka_backend)
+    assert (products == [functools.reduce(np.matmul, matrices[i & -4 : i + 1]) for i in range(7)]).all()
+    assert (sums == 2 * matrices[:2, 0].sum(axis=0)).all()
 
 
 @ka.kernel

@@ -1,18 +1,23 @@
 """The functions and methods that a kernel may call. Importing a module enters its own in `registry`."""
 
 from ka.compiler.frontend.library import (  # noqa: F401
+    bessel_functions,
     complex_functions,
     custom_rules,
+    digamma_function,
+    generator_functions,
     group_functions,
     groups,
     inherited,
     intrinsics,
     iteration,
+    lookup_functions,
     mathematics,
     methods,
     numba_calls,
     numpy_arrays,
     objects,
+    probability_functions,
     python_numbers,
     real_functions,
     sequence_functions,

@@ -8,12 +8,13 @@ from functools import partial
 from typing import Any
 
 from ka.compiler.frontend import registry
+from ka.compiler.frontend import small_arrays as small
 from ka.compiler.frontend.context import Trace
 from ka.compiler.frontend.conversions import constant_int, index_value, numeric, parts_as, present
 from ka.compiler.frontend.kinds import Kind
 from ka.compiler.frontend.library import custom_rules
 from ka.compiler.frontend.registry import from_library
-from ka.compiler.frontend.values import Builtin, List, Record, integer, kind_of, number
+from ka.compiler.frontend.values import Builtin, Choice, List, Record, integer, kind_of, number
 from ka.ir import BOOL, I32, I64, U8, Const, Value, const
 from ka.ir.hints import Within
 from ka.ir.sites import Field
@@ -40,7 +41,9 @@ def _run_width(t: Trace, width: Any) -> int:
 def _each_number(t: Trace, x: Any, change: Callable[[Any, Kind], Any]) -> Any:
     if isinstance(x := present(t, x), tuple | List | Record):
         return custom_rules.map_members(t, x, lambda member: _each_number(t, member, change))
-    return change(*numeric(t, x, "the argument of a group operation"))
+    if isinstance(x := small.without_number(t, x), Choice):
+        x = small.as_array(t, x)
+    return small.elementwise(t, lambda value: change(*numeric(t, value, "the argument of a group operation")), x)
 
 
 def _combined(t: Trace, action: str, how: str, x: Any, width: Any) -> Any:
@@ -64,15 +67,14 @@ def _combined(t: Trace, action: str, how: str, x: Any, width: Any) -> Any:
 
 
 def _moved(t: Trace, x: Any, source: Value, within: Within | None) -> Any:
-    def of_number(value: Any, kind: Kind) -> Any:
-        nonlocal within
-        parts = []
-        for part in parts_as(t, value, kind):
-            parts += t.emit("group_broadcast", (part, source), (part.type,), attr=within)
-            within = within and Within(within.width, True)  # one check of the source serves all the members
-        return number(kind, *parts)
+    if within and not within.is_checked:  # this stays only as a check of the source, which serves all the members
+        t.emit("group_broadcast", (const(0, I32), source), (I32,), attr=within)
+        within = Within(within.width, True)
 
-    return _each_number(t, x, of_number)
+    def of_part(part: Value) -> Value:
+        return t.emit("group_broadcast", (part, source), (part.type,), attr=within)[0]
+
+    return _each_number(t, x, lambda value, kind: number(kind, *map(of_part, parts_as(t, value, kind))))
 
 
 def _run_start(t: Trace, width: int) -> Value:

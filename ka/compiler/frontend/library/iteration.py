@@ -15,7 +15,7 @@ from ka.compiler.frontend.library.python_numbers import overridable
 from ka.compiler.frontend.mappings import dict_key, is_mapping
 from ka.compiler.frontend.ranges import Range, require_step, trip_count
 from ka.compiler.frontend.registry import Handler, from_library, library_handler
-from ka.compiler.frontend.values import Abstract, Builtin, IndexedIterator, List, Record, integer, is_constant, kind_of
+from ka.compiler.frontend.values import Abstract, Builtin, Generator, IndexedIterator, List, Record, integer, is_constant, kind_of
 from ka.ir import Const
 from ka.reads import MISSING
 
@@ -31,7 +31,7 @@ def _range(t: Trace, first: Any, stop: Any = None, step: Any = 1, /) -> Any:
 
 
 def _len(t: Trace, value: Any) -> Any:
-    if kind_of(value) or isinstance(value, IndexedIterator) or value is None:
+    if kind_of(value) or isinstance(value, IndexedIterator | Generator) or value is None:
         t.refuse(f"{describe(value)} has no len().")
     if isinstance(value, Abstract) and (own := value.length(t)) is not NotImplemented:
         return own
@@ -40,15 +40,23 @@ def _len(t: Trace, value: Any) -> Any:
     return sequences.iterator_of(t, value).count
 
 
-def _enumerate(t: Trace, iterable: Any, start: Any = 0) -> IndexedIterator:
-    source, first = sequences.unfiltered(t, iterable), integer(index_value(t, start, "the start"))
+def _enumerate(t: Trace, iterable: Any, start: Any = 0) -> Any:
+    iterable, first = sequences.reusable(t, iterable), integer(index_value(t, start, "the start"))
+    if isinstance(iterable, Generator):
+        return from_library(t, "enumerated", iterable, first)
+    source = sequences.unfiltered(t, iterable)
     return IndexedIterator(
         source.count, lambda n: (arithmetic.binary(t, "add", n, first), source.member(n)), source.unrolled
     )
 
 
-def _zip(t: Trace, *iterables: Any, strict: Any = False) -> IndexedIterator:
-    sources = [sequences.unfiltered(t, iterable) for iterable in iterables]
+def _zip(t: Trace, *iterables: Any, strict: Any = False) -> Any:
+    given = [sequences.reusable(t, iterable) for iterable in iterables]
+    leader = next((n for n, each in enumerate(given) if isinstance(each, Generator)), None)
+    sources = [sequences.unfiltered(t, each) for n, each in enumerate(given) if n != leader]
+    if leader is not None:
+        others = tuple((each.count, Builtin(lambda t, n, each=each: each.member(n))) for each in sources)
+        return from_library(t, "zipped", given[leader], others[:leader], others[leader:], strict)
     counts = [source.count for source in sources] or [0]
     count = reduce(partial(arithmetic.extreme, t, "min"), counts)
     if strict:
@@ -66,12 +74,16 @@ def _reversed(t: Trace, iterable: Any) -> IndexedIterator:
     return IndexedIterator(source.count, lambda n: source.member(arithmetic.binary(t, "sub", last, n)), source.unrolled)
 
 
-def _map(t: Trace, function: Any, *iterables: Any) -> IndexedIterator:
+def _map(t: Trace, function: Any, *iterables: Any) -> Any:
     source = _zip(t, *iterables)
+    if isinstance(source, Generator):
+        return from_library(t, "mapped", function, source)
     return IndexedIterator(source.count, lambda n: t.call(function, list(source.member(n))), source.unrolled)
 
 
-def _filter(t: Trace, function: Any, iterable: Any) -> IndexedIterator:
+def _filter(t: Trace, function: Any, iterable: Any) -> Any:
+    if isinstance(iterable := sequences.reusable(t, iterable), Generator):
+        return from_library(t, "filtered", function, iterable)
     source = sequences.unfiltered(t, iterable)
 
     def member(position: Any) -> Any:
@@ -82,7 +94,7 @@ def _filter(t: Trace, function: Any, iterable: Any) -> IndexedIterator:
 
 
 def _next(t: Trace, iterator: Any, *default: Any) -> Any:
-    if not isinstance(iterator, IndexedIterator) or iterator.consumed:
+    if not isinstance(iterator, Generator) and (not isinstance(iterator, IndexedIterator) or iterator.consumed):
         t.refuse("next() takes only the first member of a new iterator in a kernel. Use a `for` loop.")
     return from_library(t, "first_of", iterator, *default[:1])
 
@@ -112,8 +124,7 @@ def _extreme(name: str, t: Trace, *args: Any, key: Any = None, default: Any = MI
     given = args[0] if len(args) == 1 and type(args[0]) is tuple else args
     if len(given) > 1 and key is None:
         return arithmetic.with_even_ties(t, reduce(partial(better, t), given), given)
-    values = sequences.iterator_of(t, args[0] if len(args) == 1 else args)
-    values.consumed = False
+    values = sequences.reusable(t, args[0] if len(args) == 1 else args)
 
     def search() -> Any:
         if key is None:
@@ -122,6 +133,8 @@ def _extreme(name: str, t: Trace, *args: Any, key: Any = None, default: Any = MI
 
     if default is MISSING:
         return search()
+    if isinstance(values, Generator):
+        return from_library(t, "extreme_or", default, Builtin(better), key, Builtin(is_better), values)
     if values.filtered:
         t.refuse(f"{name}() cannot take both a filter and a default in a kernel. Use a loop.")
     return branch(t, operators.truth(t, values.count), search, lambda: default)
@@ -141,6 +154,8 @@ def _dict(t: Trace, source: Any = (), /, **keywords: Any) -> Record:
 
 def _rearranged(name: str, t: Trace, *args: Any, **keywords: Any) -> Any:
     """These only move members about, so Python's own work on run-time ones too."""
+    if name == "chain" and not keywords and any(isinstance(arg, Generator) for arg in args):
+        return from_library(t, "chained", args)
     plain = [arg if isinstance(arg, int) else sequences.members(t, arg) for arg in args]
     try:
         found = getattr(itertools, name)(*plain, **keywords)
@@ -155,7 +170,7 @@ _BUILTINS: dict[str, Handler] = {
     "dict": _dict,
     "enumerate": _enumerate,
     "filter": _filter,
-    "iter": lambda t, iterable: sequences.unfiltered(t, iterable),
+    "iter": lambda t, iterable: iterable if isinstance(iterable, Generator) else sequences.unfiltered(t, iterable),
     "len": overridable("len", _len),
     "list": lambda t, iterable=(): List(sequences.members(t, iterable), t.block),
     "map": _map,

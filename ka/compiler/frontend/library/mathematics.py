@@ -14,7 +14,7 @@ from ka.compiler.frontend.context import Trace
 from ka.compiler.frontend.conversions import convert, dtype_kind, numeric, parts_as
 from ka.compiler.frontend.diagnostics import name_of
 from ka.compiler.frontend.kinds import WEAK_BOOL, WEAK_COMPLEX, WEAK_FLOAT, WEAK_INT, Kind
-from ka.compiler.frontend.library import methods
+from ka.compiler.frontend.library import lookups, methods
 from ka.compiler.frontend.registry import Handler, from_complex_library, from_library, library_handler, run_handler
 from ka.compiler.frontend.values import IndexedIterator, Number, is_constant, kind_of, number
 from ka.ir import BOOL, F16, F32
@@ -30,6 +30,7 @@ _COMPOSED = {  # in `library`, with their numbers of arguments
     ),
     **dict.fromkeys("ldexp nextafter remainder fmin fmax heaviside logaddexp logaddexp2 gcd lcm".split(), 2),
 }
+_SPECIAL = frozenset("erfinv erfcinv erfcx ndtr ndtri expit logit psi j0 j1 i0 i1".split())  # of scipy.special
 _ON_BITS = ("ldexp", "frexp", "nextafter", "spacing", "ulp")  # these need a NumPy type
 _NUMPY_NAMES = {
     **{f"arc{name}": f"a{name}" for name in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")},
@@ -234,6 +235,9 @@ def _ufunc_result(t: Trace, ufunc: np.ufunc, args: list[Any]) -> Any:
     if name in ("conjugate", "bitwise_count"):
         return (arithmetic.conjugate if name == "conjugate" else arithmetic.bit_count)(t, *args)
     name = {"gammaln": "lgamma"}.get(name, name)  # scipy.special's
+    if name in _SPECIAL:
+        is_complex = arithmetic.kind(args[0]).is_complex
+        return from_complex_library(t, name, *args) if is_complex else from_library(t, f"special.{name}", *args)
     if name not in _OPS and name not in _COMPOSED:
         t.refuse(f"{name} works in a kernel only on compile-time constants. Write it with the functions of math.")
     return _compute(t, name, args)
@@ -273,6 +277,7 @@ def _result_type(t: Trace, *args: Any) -> Any:
 _NUMPY: dict[str, Handler] = {
     "where": _where,
     "clip": _clip,
+    **lookups.HANDLERS,
     "real": methods.real,
     "imag": methods.imag,
     "result_type": _result_type,
