@@ -13,7 +13,7 @@ import numpy as np
 from ka.compiler.frontend import arguments, arrays, extents, mappings
 from ka.compiler.frontend.branches import each_option, pick
 from ka.compiler.frontend.context import Trace
-from ka.compiler.frontend.conversions import index_value, present
+from ka.compiler.frontend.conversions import index_value, present, without
 from ka.compiler.frontend.diagnostics import describe
 from ka.compiler.frontend.mappings import is_mapping
 from ka.compiler.frontend.ranges import Range
@@ -31,6 +31,8 @@ def iterator_of(t: Trace, value: Any) -> IndexedIterator:
 
 def iterator_or_generator(t: Trace, value: Any) -> IndexedIterator | Generator:
     value = present(t, value)
+    if isinstance(value, Choice) and (numbers := list(filter(kind_of, value.options))):  # as a sum of arrays starts
+        value = without(t, value, numbers[0], "this is a number, which cannot be iterated over. Start from np.zeros")
     if isinstance(value, Generator):
         return value
     if isinstance(value, range):

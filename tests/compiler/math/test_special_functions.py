@@ -31,8 +31,8 @@ def derivatives(backend, x):
         return out
 
     at, ones = backend.asarray(x), backend.asarray(np.ones_like(x))
-    slopes = ad.jvp(ad.grad(lambda x: ka.array.sum(values(x))), (at,), (ones,))
-    return np.array([each.numpy() for each in (values(at), *slopes)])
+    (value, slope), (_, curvature) = ad.jvp(lambda x: ad.jvp(values, (x,), (ones,)), (at,), (ones,))
+    return np.array([each.numpy() for each in (value, slope, curvature)])
 
 
 def arguments(dtype, count):
@@ -129,6 +129,18 @@ def test_values_and_two_derivatives(ka_backend, dtype):
     np.testing.assert_allclose(slopes[-4:, 0], [0, 0.5, 0, 0.5], rtol=1e-6)
     np.testing.assert_allclose(curvatures[-4:, 0], [-0.5, 0, 0.5, 0], rtol=1e-6)
     assert not slopes[[0, 3], 9:11].any() and not curvatures[[0, 3], 9:11].any()
+
+
+def test_small_arrays_and_reverse_mode(ka_backend):
+    @ka.kernel
+    def rows(out, x):
+        i = ka.global_id()
+        out[i] = special.j1(x[i]) + special.gammaln(x[i] + 2)
+
+    x, out, dx = np.array([[0, 0.5], [3, 20.0]]), np.zeros((2, 2)), np.zeros((2, 2))
+    ad.reverse(rows, ad.Duplicated(out, np.ones((2, 2))), ad.Duplicated(x, dx), ndrange=2, backend=ka_backend)
+    np.testing.assert_allclose(out, special.j1(x) + special.gammaln(x + 2), rtol=1e-13)
+    np.testing.assert_allclose(dx, special.jvp(1, x) + special.digamma(x + 2), rtol=1e-13)
 
 
 def test_fma_rounds_once():
