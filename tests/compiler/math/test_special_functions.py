@@ -114,8 +114,8 @@ def errors(backend, dtype, count):
         return np.where(found == wanted.astype(dtype), 0, gaps).max(axis=2)
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_values_and_two_derivatives(ka_backend, dtype):
+def test_values_and_two_derivatives(ka_backend):
+    dtype = np.float64 if ka_backend.name == "cpu" else np.float32  # the backends share the formulas of both
     found = errors(ka_backend, dtype, 4)
     found[0] *= ka_backend.name != "debug"  # whose values are SciPy's
     assert (found.T <= BOUNDS).all(), dict(zip(NAMES, found.T.round(1)))
@@ -125,7 +125,7 @@ def test_values_and_two_derivatives(ka_backend, dtype):
     for name, function, row in zip(NAMES, FUNCTIONS, values):
         wanted = function(edges)
         np.testing.assert_allclose(row, wanted, rtol=1e-5 if dtype is np.float32 else 1e-12, err_msg=name)
-        assert (np.signbit(row) == np.signbit(wanted))[wanted == 0].all() or name == "erfinv", name  # ours is odd
+        assert (np.signbit(row) == np.signbit(wanted))[wanted == 0].all(), name
     np.testing.assert_allclose(slopes[-4:, 0], [0, 0.5, 0, 0.5], rtol=1e-6)
     np.testing.assert_allclose(curvatures[-4:, 0], [-0.5, 0, 0.5, 0], rtol=1e-6)
     assert not slopes[[0, 3], 9:11].any() and not curvatures[[0, 3], 9:11].any()

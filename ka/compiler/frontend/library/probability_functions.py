@@ -83,13 +83,13 @@ def _erfinv(x: Any, rest: Any) -> Any:
 
 def erfinv(x: Any) -> Any:
     at = stop_gradient(x)
-    return with_derivatives(x, _erfinv(at, 1 - abs(at)))
+    return with_derivatives(x, _erfinv(at + 0.0, 1 - abs(at)))
 
 
 def erfcinv(y: Any) -> Any:
     at = stop_gradient(y)
-    value, slope, curvature = _erfinv(1 - at, min(at, 2 - at))
-    return with_derivatives(y, (value, -slope, curvature))
+    value, slope, curvature = _erfinv(at - 1, min(at, 2 - at))
+    return with_derivatives(y, (-value, -slope, -curvature))
 
 
 def ndtri(p: Any) -> Any:
