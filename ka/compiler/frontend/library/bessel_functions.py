@@ -57,7 +57,7 @@ def i0(x: Any) -> Any:
 def i1(x: Any) -> Any:
     half, zeroth, first, quotient, second_quotient = _modified(stop_gradient(x))
     slope, curvature = half * (zeroth - quotient) * half, half * (first - second_quotient) * half
-    return with_derivatives(x, (half * first * half, slope, curvature))
+    return with_derivatives(x, (half * first * half + 0.0, slope, curvature))
 
 
 registry.define(globals(), "special.")
