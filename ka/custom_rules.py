@@ -21,6 +21,7 @@ _Rule = TypeVar("_Rule", bound=Callable[..., Any])
 # A rule lives on its function, so the two are freed together, and the front end watches it like any attribute.
 RULE_ATTRIBUTE = "_ka_custom_rule"
 _DETOUR_ATTRIBUTE = "_ka_detour"
+_ORIGIN_ATTRIBUTE = "_ka_derivative_of"
 _HAS_ARGS, _HAS_KEYWORDS = 0x04, 0x08
 
 Handler: TypeAlias = "Callable[[Detour, tuple[Any, ...], dict[str, Any]], Any]"
@@ -30,7 +31,11 @@ _handler: Handler | None = None
 
 
 def custom_rule(function: Callable[..., Any]) -> Callable[[_Rule], _Rule]:
-    """Decorate `rule(*args)`, which returns the tuple of `function`'s partial derivatives. Both modes use it."""
+    """Decorate `rule(*args)`, which returns the tuple of `function`'s partial derivatives. Both modes use it.
+
+    In a kernel, a function with several results has one such tuple for each. The partial derivative of a small array
+    in another has the shape `result.shape + argument.shape`.
+    """
 
     def register(rule: _Rule) -> _Rule:
         try:
@@ -52,6 +57,18 @@ def custom_rule(function: Callable[..., Any]) -> Callable[[_Rule], _Rule]:
         return rule
 
     return register
+
+
+def derivative_of(derivative: _Rule, name: str, function: Any, **options: Any) -> _Rule:
+    """Note that `derivative` is `ad.<name>(function, **options)`, so that a kernel may call it."""
+    vars(derivative)[_ORIGIN_ATTRIBUTE] = derivative.__code__, name, function, options
+    return derivative
+
+
+def origin_of(derivative: FunctionType) -> tuple[str, Any, dict[str, Any]] | None:
+    """What `derivative_of` noted."""
+    noted = vars(derivative).get(_ORIGIN_ATTRIBUTE)
+    return noted[1:] if noted and noted[0] is derivative.__code__ else None  # `functools.wraps` copies attributes
 
 
 _NO_RESULT = (

@@ -20,6 +20,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 from ka.ir import hints
 from ka.ir.elementwise import ELEMENTWISE as ELEMENTWISE
 from ka.ir.elementwise import Elementwise
+from ka.ir.rules import TangentRule
 from ka.ir.types import I64
 
 if TYPE_CHECKING:
@@ -35,6 +36,7 @@ OpName: TypeAlias = Literal[
     "stop_gradient", "custom", "load", "store", "atomic", "fence", "barrier", "group_reduce", "group_scan",
     "group_broadcast", "check", "report", "print", "retire", "if", "for", "loop", "items", "versions", "fold", "scan",
     "aligned", "load_vector", "repeats", "is_leader", "run_reduce", "run_scan", "run_previous",
+    "rule", "ruled", "once", "guarded", "enter", "leave", "derive",
 ]  # fmt: skip
 Stage: TypeAlias = Literal["traced", "prepared", "lowered", "cpu", "gpu"]
 Effect: TypeAlias = Literal[
@@ -110,6 +112,21 @@ OPS: dict[str, Declaration] = {
     # (y, x0, p0, x1, ..): `y`, whose derivative is the sum of `p * dx`. `attr`, if set, is the message to raise when
     # that derivative is needed.
     "custom": Declaration("T ... -> T", ("pure",), (None, str), stages=("traced", "prepared"), rule=_are_slopes),
+    # (*results, *others) of a call that has the rule `attr`. Only `ruled` ops take what this gives.
+    "rule": Declaration("T ... -> T", ("pure",), (TangentRule,), stages=("traced", "prepared")),
+    # (y, rule): `y`, whose derivative is the tangent that the rule yields at position `attr`.
+    "ruled": Declaration("T ... -> T", ("pure",), (int,), stages=("traced", "prepared")),
+    # As `custom`, for one differentiation alone, which then leaves `y` in its place.
+    "once": Declaration("T ... -> T", ("pure",), stages=("prepared",), rule=_are_slopes),
+    # (y, ok): `y`, whose derivative is the fault that `attr` describes unless `ok`.
+    "guarded": Declaration("T bool -> T", ("pure",), _SITE, stages=("traced", "prepared")),
+    # A function that the kernel differentiates runs between an `enter` and a `leave` in one block. The first gives a
+    # token, and then its operands as the function's inputs; `attr` has the private arrays that there are by then. The
+    # second takes that token and the outputs, and gives another. `autodiff.inner` replaces all three of these.
+    "enter": Declaration("... -> i64 ...", (), (tuple,), stages=("traced",)),
+    "leave": Declaration("i64 ... -> i64", stages=("traced",)),
+    # (token, *seeds): the outputs' tangents, the inputs' adjoints, or with no seeds the Jacobian row by row.
+    "derive": Declaration("i64 ... -> Ts", (), ("forward", "reverse", "jacobian"), stages=("traced",)),
     # No access is checked: a `check` goes before it, so never move one up.
     "load": Declaration("indices -> element", ("reads",)),
     "store": Declaration("indices element ->", ("writes",)),

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from ka.ir.nodes import Block, Const, Kernel, Memory, Op, Param, Scope, Value
+from ka.ir.rules import TangentRule
 from ka.ir.sites import IndexSite, TextSite
 from ka.location import Location
 
@@ -21,6 +22,7 @@ class _Printer:
         self.taken: set[str] = set()
         self.places: dict[Location, int] = {}
         self.lines: list[str] = []
+        self.rules: list[TangentRule] = []
 
     def text(self) -> str:
         kernel = self.kernel
@@ -32,9 +34,17 @@ class _Printer:
         self.lines += [f"  scalar {self.name(scalar)}: {scalar.type}" for scalar in kernel.scalars]
         self.lines += [f"  overlap {positions}" for positions in kernel.overlaps]
         self.block(kernel.body, "  ")
+        for rule in self.rules if self.exact else ():
+            self.rule(rule)
         for place, number in self.places.items():  # callers are numbered before their callees
             self.lines.append(f"@{number} {place[:-1]} {self.places[place.caller] if place.caller else ''}")
         return "\n".join(self.lines) + "\n"
+
+    def rule(self, rule: TangentRule) -> None:
+        self.lines.append(f"rule {rule.name}({self.typed(rule.body.params)}) {rule.moving} {rule.problem}")
+        for memory in {op.memory: None for op in rule.body.walk() if op.memory}:
+            self.declare(memory)
+        self.block(rule.body, "  ")
 
     def declare(self, memory: Memory) -> None:
         details = " complex" * memory.is_complex + (f" fill ({self.values(memory.fill)})" if memory.fill else "")
@@ -83,6 +93,11 @@ class _Printer:
             return f"<{', '.join({access.array: None for access in attr.accesses})}>"
         if isinstance(attr, TextSite):
             return f"<{attr.kind} {attr.pieces}{self.place(attr.location) if self.exact else ''}>"
+        if isinstance(attr, TangentRule) and self.exact:
+            self.rules += [attr] * (attr not in self.rules)
+            return f"<{self.rules.index(attr)}>"
+        if op.name == "enter":
+            return ""
         return "" if attr is None else f"<{attr}>"
 
     def block(self, block: Block, indent: str) -> None:

@@ -118,10 +118,14 @@ def announce_writes(call: Call) -> None:
         mark_written(map(tensors.get, call.trace.written))
 
 
+def _runs_python(call: Call) -> bool:
+    return call.launch.backend.device.runs_python and not call.trace.takes_derivatives
+
+
 def make_ready(call: Call) -> None:
     """Compile or load, unless the device runs the user's own function."""
     overload = call.launch.overload
-    if not overload.backend.device.runs_python:
+    if not _runs_python(call):
         overload.loaded()
     elif overload.kernel.overlaps not in call.trace.listed:
         check_limits(overload.prepared(), overload.backend.device)
@@ -161,7 +165,7 @@ def stand_ins(staged: Staged, originals: Sequence[Array]) -> list[Array]:
 
 def _run_in_place(call: Call, launch: Launch) -> None:
     device = launch.backend.device
-    if device.runs_python and not recording.is_differentiating():
+    if _runs_python(call) and not recording.is_differentiating():
         from ka.launch.interpreted import Inputs
 
         check_use(launch)

@@ -130,6 +130,8 @@ class TracedKernel:
             from ka.compiler.frontend import trace
 
             self.kernel, self.guards = trace(dispatcher.function, self.specs, space, dispatcher.options, leaves)
+            self.takes_derivatives = "enter" in self.kernel.body.op_names()  # so Python alone cannot run it
+            self.kernel = _with_derivatives(self.kernel)
         self.pins = list(self.guards.pins.values())
         self.pinned = tuple([(pin.name, pin.value.value) for pin in self.pins])
         self.all_specs = leaves.named_specs()  # with those of the reads
@@ -142,6 +144,16 @@ class TracedKernel:
     def serves(self, leaves: Leaves) -> bool:
         """For arguments of its types."""
         return (not self.pins or all(pin.holds(leaves.arrays, leaves.scalars) for pin in self.pins)) and self.guards.hold()
+
+
+def _with_derivatives(kernel: ir.Kernel) -> ir.Kernel:
+    from ka.ir.rules import rules_in
+
+    if not any("enter" in body.op_names() for body in (kernel.body, *[rule.body for rule in rules_in(kernel.body)])):
+        return kernel
+    from ka.compiler.autodiff.inner import expand_derivatives
+
+    return expand_derivatives(kernel)
 
 
 class Dispatcher:

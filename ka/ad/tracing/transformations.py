@@ -21,6 +21,7 @@ from ka.ad.tracing.reverse_tracer import ReverseTracer
 from ka.ad.tracing.sweep import Sweep
 from ka.ad.tracing.tracer import Tracer, is_differentiated
 from ka.ad.tracing.tracer import stop_gradient as stop_gradient
+from ka.custom_rules import derivative_of
 from ka.device.recording import is_compiling, on_host, under
 from ka.errors import DifferentiationError, LaunchError
 from ka.fields import has_floats
@@ -275,7 +276,7 @@ def value_and_grad(
         value = (pullback.value, pullback.aux) if has_aux else pullback.value
         return value, gradients if isinstance(argnums, Sequence) else gradients[0]
 
-    return both
+    return derivative_of(both, "value_and_grad", f, argnums=argnums, has_aux=has_aux)
 
 
 def grad(f: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Callable[..., Any]:
@@ -287,7 +288,7 @@ def grad(f: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool 
         value, gradients = both(*args, **kwargs)
         return (gradients, value[1]) if has_aux else gradients
 
-    return gradient
+    return derivative_of(gradient, "grad", f, argnums=argnums, has_aux=has_aux)
 
 
 def _positions(argnums: int | Sequence[int], count: int) -> list[int]:

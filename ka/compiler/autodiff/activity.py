@@ -45,6 +45,8 @@ def find_active(kernel: Kernel, request: Request) -> set[Carrier]:
             )
         if op.name == "custom" and op.attr and op.result in active:
             raise DifferentiationError(op.attr, op.location)
+        if op.name == "rule" and op.attr.problem and op.result in active:
+            raise DifferentiationError(op.attr.problem, op.location)
         if op.memory and op.name != "load":
             _check_aliases(kernel, op, active)
     return active
@@ -73,7 +75,9 @@ def _edges(op: Op) -> Iterator[tuple[Carrier, Carrier]]:
     elif op.memory:
         yield from ((value, op.array) for value in op.operands[-1:])
         yield from ((op.array, result) for result in op.results)
-    elif op.name == "custom":
+    elif op.name == "rule":
+        yield from ((op.args[position], op.result) for position in op.attr.moving)
+    elif op.name in ("custom", "once", "ruled"):
         yield from ((value, op.result) for value in op.args[1::2])
     elif op.name in ELEMENTWISE:
         if ELEMENTWISE[op.name].partials:

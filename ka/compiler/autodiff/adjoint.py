@@ -184,9 +184,8 @@ class AdjointWriter(Replayer):
         lost = self.lost_in(op) if forwards else set()
         recomputed = [value for value in values if forwards and value.param not in lost]
         inside = {*body.params, *(result for inner in body.walk() for result in inner.results)}
-        is_long = not (isinstance(count, Const) and count.value <= FEW)
         zeros = [zero for target in targets for zero in self._zeros(target)]
-        sums = LoopSums(self, zeros, self.sum_type if is_long else None)
+        sums = LoopSums(self, zeros, self._sum_type_for(count))
         if op in self.layout.dynamic:
             start = self.from_tape(("start", op), I64, self.nesting.block_of[op])
             stride = self.layout.stride(self, op)
@@ -221,6 +220,9 @@ class AdjointWriter(Replayer):
         self.place, self.location = outer_place, op.location
         self._add_all([value.initial for value in moving], results[len(recomputed) : len(initial)])
         self._add_all(targets, sums.finish(results[len(initial) :]))
+
+    def _sum_type_for(self, trips: Value) -> Type | None:
+        return None if isinstance(trips, Const) and trips.value <= FEW else self.sum_type
 
     def _induced(self, value: Value, steps: list[tuple[str, Value]], trips: Value) -> Value:
         for name, step in steps:

@@ -26,11 +26,14 @@ def numbered(kernel: Kernel) -> dict[Memory, int]:
 class Extras:
     """Makes each array once, when it is first asked for."""
 
-    def __init__(self, primal: Kernel, request: Request) -> None:
+    def __init__(self, primal: Kernel, request: Request, counted: Kernel | None = None) -> None:
+        """`counted` is the kernel whose arrays the request numbers, if rules have been applied to it since."""
         self.primal = primal
         self.request = request
         self.arrays: dict[Extra, Memory] = {}
-        self._positions = numbered(primal)
+        self._positions = numbered(counted or primal)
+        for memory in primal.memories(Scope.PRIVATE):
+            self._positions.setdefault(memory, len(self._positions))
         self._types = {number: Type(dtype) for number, dtype in request.widening.types}
         self._layouts = dict(request.shadowed)
         self._companions: dict[tuple[str, Memory, int], Memory] = {}

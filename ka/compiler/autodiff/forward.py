@@ -6,10 +6,11 @@ from collections.abc import Callable, Sequence
 from functools import partial, reduce
 
 from ka.compiler.analysis.accesses import Accesses
-from ka.compiler.autodiff.activity import find_active, swaps_of_loaded_values
+from ka.compiler.autodiff.activity import Carrier, swaps_of_loaded_values
 from ka.compiler.autodiff.extras import Derivative, Extras
 from ka.compiler.autodiff.flow import carried
 from ka.compiler.autodiff.interface import LOCKS, Extra, Request
+from ka.compiler.autodiff.rules import apply_rules, drop_used_rules
 from ka.compiler.autodiff.slopes import chain, linearize, replaced, winner_share
 from ka.compiler.passes.simplify import simplify
 from ka.ir import BOOL, I32, Block, Kernel, Memory, Op, Param, Rewriter, Scope, Value, const
@@ -26,17 +27,18 @@ _STALE = (
 
 def forward(kernel: Kernel, request: Request) -> Derivative:
     """The result takes, after the kernel's scalars, `width` tangents for each of `request.scalars`."""
-    transform = _Forward(kernel, request)
     passes = Pipeline(kernel, "prepared")
+    transform = _Forward(*passes.run(apply_rules, request), request)
     passes.log("forward", transform.extras.attach(transform.run()).kernel)
+    passes.run(drop_used_rules)
     return transform.extras.attach(passes.run(simplify))
 
 
 class _Forward(Rewriter):
-    def __init__(self, source: Kernel, request: Request) -> None:
+    def __init__(self, source: Kernel, active: set[Carrier], request: Request) -> None:
         super().__init__(source)
         self.width = request.width
-        self.active = find_active(source, request)
+        self.active = active
         self.extras = Extras(source, request)
         self.tangents: dict[Value, Sequence[Value]] = {}
         for position in request.scalars:
@@ -78,6 +80,9 @@ class _Forward(Rewriter):
     def _tangents(self, op: Op, args: list[Value], result: Value) -> list[Value]:
         if op.name == "load":
             return [self.load(shadow, args) for shadow in self.extras.shadows(op.array)]
+        if op.name == "guarded":  # a tangent of zero may only mean that the rule gave up
+            self.emit("check", args[1:], attr=op.attr)
+            return list(self.tangents_of(op.args[0]))
         if op.name in GROUP_OPS:
             tangents, attr = self.tangents_of(op.args[0]), op.attr
             if attr in ("min", "max"):

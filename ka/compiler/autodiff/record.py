@@ -59,7 +59,7 @@ class _TapeWriter(Rewriter):
     def _write(self, key: Key, value: Value) -> None:
         if key in self.taped:
             memory = self.extras.arrays[Extra("slot", self.layout.slots[key][0])]
-            self.when(self.fits, lambda: self.store(memory, self.place.indices(self), value))
+            self.when(self.fits, lambda: self.store(memory, self.layout.indices(self, self.place), value))
 
     def rewrite(self, op: Op, args: list[Value]) -> Sequence[Value]:
         if op.name in ("if", "for"):
@@ -88,17 +88,17 @@ class _TapeWriter(Rewriter):
         if op in self.cursors:
             self._write(("start", op), self.load(self.cursors[op], [const(0)]))
         if op.name == "for":
-            return self.for_(args[0], args[1:], lambda *params: self._trip(op, block, params))
+            return self.for_(args[0], args[1:], lambda *params: self._trip(op, block, params[0], params))
 
         def counting(trips: Value, *params: Value) -> list[Value]:
-            again, *values = self._trip(op, block, params)
+            again, *values = self._trip(op, block, trips, params)
             return [again, self.op("add", trips, 1), *values]
 
         trips, *results = self.loop([const(0), *args], counting)
         self._write(("decision", op), trips)
         return results
 
-    def _trip(self, op: Op, block: Block, params: Sequence[Value]) -> list[Value]:
+    def _trip(self, op: Op, block: Block, number: Value, params: Sequence[Value]) -> list[Value]:
         outer = self.place, self.fits
         if op in self.cursors:
             stride, limit = self.spacing[op]
@@ -106,7 +106,7 @@ class _TapeWriter(Rewriter):
             self.store(self.cursors[op], [const(0)], self.op("add", here, stride))
             self.place, self.fits = TapePlace(here), self.op("lt", here, limit)
         elif op not in self.layout.dynamic:
-            self.place = TapePlace(self.place.record, (*self.place.trips, params[0]))
+            self.place = TapePlace(self.place.record, (*self.place.trips, number))
         for old, new in zip(block.params, params):
             self._write(old, new)
         yields = self.inline(block, *params)

@@ -67,7 +67,7 @@ class Replayer(Rewriter):
         """`uniform` says that the whole group taped one value together, which barriers may then depend on."""
         if self._within_recomputed_loop:
             return const(0, type)  # nothing that is kept depends on it: see `lost_in`
-        value = self.load(self.layout.memory(key, type, block, self.location), self.place.indices(self))
+        value = self.load(self.layout.memory(key, type, block, self.location), self.layout.indices(self, self.place))
         return self.emit("assume_uniform", (value,), (type,))[0] if uniform and self.has_collectives else value
 
     def taped_value(self, value: Value, op: Op) -> Value:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Container, Sequence
 from typing import NamedTuple
 
-from ka.compiler.autodiff.activity import find_active
 from ka.compiler.autodiff.adjoint import AdjointWriter
 from ka.compiler.autodiff.extras import Derivative, Extras
 from ka.compiler.autodiff.flow import decider
@@ -13,6 +12,7 @@ from ka.compiler.autodiff.gather import gather_stencils
 from ka.compiler.autodiff.hoist_indices import hoist_indices
 from ka.compiler.autodiff.interface import Extra, Request, Slot
 from ka.compiler.autodiff.record import record
+from ka.compiler.autodiff.rules import apply_rules, drop_used_rules
 from ka.compiler.autodiff.schedule import compute_late
 from ka.compiler.autodiff.tape_layout import Key
 from ka.compiler.passes.simplify import simplify
@@ -42,22 +42,17 @@ def reverse(kernel: Kernel, request: Request, *, fuse: bool, gather: bool, shard
 
     `gather` is for devices on which atomics cost more than a second launch.
     """
-    kernel = normalised(kernel)
-    active = find_active(kernel, request)
+    counted = normalised(kernel)
+    passes = Pipeline(counted, "prepared")
+    kernel, active = passes.run(apply_rules, request)
     pinned: set[Op] = set()
-    passes = Pipeline(kernel, "prepared")
     while True:
-        extras = Extras(kernel, request)
+        extras = Extras(kernel, request, counted)
         adjoint = AdjointWriter(kernel, active, extras, pinned, sum_type)
         fuse = fuse and not (adjoint.shadows.exclusive or adjoint.shadows.levelled)
         passes.log("adjoint", extras.attach(adjoint.differentiate(fuse, shards)).kernel)
-        used = {op.memory for op in passes.run(simplify).body.walk()}
-        slots = adjoint.layout.slots
-        taped: dict[Key, int] = {key: n for key, (n, _, _) in slots.items() if extras.arrays[Extra("slot", n)] in used}
-        holding_tape = {op for key in taped for op in adjoint.nesting.around[slots[key][1]]}
-        # A decision that came out otherwise would read slots that were never written. A `while` also saves a whole
-        # run by taping its count.
-        unsure = {op for op in holding_tape if op.name == "loop" or decider(op) in adjoint.layout.rounded} - pinned
+        passes.run(drop_used_rules)
+        taped, unsure = needed_tape(adjoint, passes.run(simplify))
         if not unsure and not (fuse and taped):
             break
         pinned |= unsure
@@ -71,18 +66,30 @@ def reverse(kernel: Kernel, request: Request, *, fuse: bool, gather: bool, shard
     trusted = {array for extra, array in extras.arrays.items() if extra.kind in _TRUSTED}
 
     def finished(half: Kernel) -> Derivative:
-        return extras.attach(Pipeline(half, "prepared").run(_check_accesses, trusted))
+        return extras.attach(Pipeline(half, "prepared").run(check_accesses, trusted))
 
     forward = None
     if taped or adjoint.shadows.exclusive:
         recording = record(kernel, adjoint.layout, taped, adjoint.shadows.exclusive, extras)
         passes.log("record", extras.attach(recording).kernel)
+        passes.run(drop_used_rules)
         forward = extras.attach(passes.run(simplify))
     described = {number: adjoint.layout.describe(key) for key, number in taped.items()}
     return Halves(forward, finished(backward), finished(afterwards) if afterwards else None, fuse, described)
 
 
-def _check_accesses(kernel: Kernel, trusted: Container[Memory]) -> Kernel:
+def needed_tape(adjoint: AdjointWriter, backward: Kernel) -> tuple[dict[Key, int], set[Op]]:
+    """The slots that the simplified adjoint reads, and the control ops whose decisions must be pinned for that."""
+    used = {op.memory for op in backward.body.walk()}
+    slots, arrays = adjoint.layout.slots, adjoint.extras.arrays
+    taped = {key: n for key, (n, _, _) in slots.items() if arrays[Extra("slot", n)] in used}
+    holding_tape = {op for key in taped for op in adjoint.nesting.around[slots[key][1]] if op not in adjoint.pinned}
+    # A decision that came out otherwise would read slots that were never written. A `while` also saves a whole
+    # run by taping its count.
+    return taped, {op for op in holding_tape if op.name == "loop" or decider(op) in adjoint.layout.rounded}
+
+
+def check_accesses(kernel: Kernel, trusted: Container[Memory]) -> Kernel:
     """Checks every access again: the forward pass may have faulted, or its arguments changed against a promise."""
     return _Guarded(kernel, trusted).run() if kernel.boundscheck else kernel
 

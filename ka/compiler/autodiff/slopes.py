@@ -117,11 +117,17 @@ def linearize(builder: Builder, op: Op, args: Sequence[Value], result: Value) ->
 
         return apply
 
+    def guarded(derivative: Value) -> Value:
+        builder.emit("check", (builder.op("or", args[1], builder.op("eq", derivative, 0)),), attr=op.attr)
+        return builder.pure("guarded", (derivative, args[1]), derivative.type, op.attr)
+
+    if op.name == "guarded":
+        return [(op.args[0], guarded)]
     if op.name == "select":
         return [(op.args[1], masked(True)), (op.args[2], masked(False))]
     if op.name in ("cast", "assume_uniform"):
         return [(op.args[0], lambda derivative: derivative)]
-    if op.name == "custom":
+    if op.name in ("custom", "once"):
         return [(operand, times(slope)) for operand, slope in zip(op.args[1::2], args[2::2])]
     partials = ELEMENTWISE[op.name].partials
     assert partials is not None

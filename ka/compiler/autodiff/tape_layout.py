@@ -77,6 +77,10 @@ class TapeLayout:
         frame = self._frames[block]
         return self._extras.table(Extra("slot", number), type, len(frame.counts) + (1 if frame.loop else 2))
 
+    def indices(self, builder: Builder, place: TapePlace) -> list[Value]:
+        """Where in a slot."""
+        return place.indices(builder)
+
     def stride(self, builder: Builder, loop: Op) -> Value:
         """How far apart an item's records are."""
         strides = self._extras.table(Extra("stride", self.dynamic[loop]), I64, 1)

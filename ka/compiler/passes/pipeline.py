@@ -35,7 +35,12 @@ def prepare(kernel: Kernel) -> Kernel:
     passes = Pipeline(kernel, "traced")
     passes.log("trace", kernel)
     passes.stage = "prepared"
-    passes.run(lower_retire)
+    return tidy(passes.run(lower_retire))
+
+
+def tidy(kernel: Kernel) -> Kernel:
+    """The rest of `prepare`, for a prepared kernel to which code has been added."""
+    passes = Pipeline(kernel, "prepared")
     passes.run(simplify)
     if passes.run(count_loops) | passes.run(flatten_periodic_indices):
         passes.run(simplify)

@@ -186,7 +186,7 @@ def test_markers_last_until_lowering_and_float16_is_widened():
 
     before = prepared(marked, np.zeros(16, np.float16), workgroup=4)
     after = lower(before)[0]
-    assert census(before.body).keys() >= {"custom", "stop_gradient"}
+    assert census(before.body).keys() >= {"ruled", "stop_gradient"}
     narrow = {op.name for op in after.body.walk() if F16 in [value.type for value in op.args + op.results]}
     assert narrow <= {"load", "store", "cast", "select", "if"}
 

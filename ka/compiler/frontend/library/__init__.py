@@ -4,6 +4,7 @@ from ka.compiler.frontend.library import (  # noqa: F401
     bessel_functions,
     complex_functions,
     custom_rules,
+    derivatives,
     digamma_function,
     generator_functions,
     group_functions,

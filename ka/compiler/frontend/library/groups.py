@@ -12,7 +12,7 @@ from ka.compiler.frontend import small_arrays as small
 from ka.compiler.frontend.context import Trace
 from ka.compiler.frontend.conversions import constant_int, index_value, numeric, parts_as, present
 from ka.compiler.frontend.kinds import Kind
-from ka.compiler.frontend.library import custom_rules
+from ka.compiler.frontend.library import structures
 from ka.compiler.frontend.registry import from_library
 from ka.compiler.frontend.values import Builtin, Choice, List, Record, integer, kind_of, number
 from ka.ir import BOOL, I32, I64, U8, Const, Value, const
@@ -40,7 +40,7 @@ def _run_width(t: Trace, width: Any) -> int:
 
 def _each_number(t: Trace, x: Any, change: Callable[[Any, Kind], Any]) -> Any:
     if isinstance(x := present(t, x), tuple | List | Record):
-        return custom_rules.map_members(t, x, lambda member: _each_number(t, member, change))
+        return structures.map_members(t, x, lambda member: _each_number(t, member, change))
     if isinstance(x := small.without_number(t, x), Choice):
         x = small.as_array(t, x)
     return small.elementwise(t, lambda value: change(*numeric(t, value, "the argument of a group operation")), x)

@@ -15,7 +15,7 @@ from ka.compiler.frontend.conversions import constant_int, dtype_kind, numeric, 
 from ka.compiler.frontend.diagnostics import describe
 from ka.compiler.frontend.extents import pinned_int
 from ka.compiler.frontend.kinds import Kind
-from ka.compiler.frontend.library import custom_rules
+from ka.compiler.frontend.library import structures
 from ka.compiler.frontend.registry import Handler
 from ka.compiler.frontend.values import Choice, IndexedIterator, List, Number, Record, boolean, integer, kind_of, number
 from ka.ir import BOOL, Const, Memory, Scope, Value
@@ -167,7 +167,7 @@ def _stop_gradient(t: Trace, x: Any) -> Any:
             )
         return small_arrays.elementwise(t, partial(_stop_gradient, t), x)
     if isinstance(x, tuple | Record | List):
-        return custom_rules.map_members(t, x, lambda member: _stop_gradient(t, member))
+        return structures.map_members(t, x, lambda member: _stop_gradient(t, member))
     if not (isinstance(x, Number) and x.kind.type.is_float):
         return x
     return number(x.kind, *[t.pure("stop_gradient", (part,), part.type) for part in x.parts])
