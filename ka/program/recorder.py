@@ -317,6 +317,7 @@ class ProgramRecorder(Recorder):
             return results
 
         results = self._step(call, given, keeps_borrowed=True)
+        self._steps[-1].is_assignment = function is assign_to
         return _filled(results.rest, results)
 
     def on_host_early(self, function: Callable[..., Any], args: Sequence[Any]) -> Any:

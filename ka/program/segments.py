@@ -97,13 +97,16 @@ class HostStep:
     is_wait: bool
     results: list[Returned | type] = field(default_factory=list)
     live: list[ProgramBuffer] | None = None  # those that Python had, if a replay can be caught up with here
+    is_assignment: bool = False  # of its second array to its first
 
     @property
     def views(self) -> list[BufferView]:
         known = [result.view for result in self.results if isinstance(result, Returned) and result.view]
         return [*[each.view for each in self.given if type(each) is ArrayRecipe], *known]
 
-    writes = views
+    @property
+    def writes(self) -> list[BufferView]:
+        return self.views[:1] if self.is_assignment else self.views
 
     @property
     def bound(self) -> list[ProgramBuffer]:

@@ -33,6 +33,7 @@ from ka.program.replay import take_stop
 from ka.program.segments import HostStep, StepResults, take_state
 from ka.reads import MISSING
 from ka.tracebacks import calling_line, line_of
+from ka.tracked import primal
 
 _PATIENCE_SECONDS = 10.0
 
@@ -240,7 +241,8 @@ class CallRecording:
         step.logs = [position for position, length in lengths.items() if len(effects.known[position]) > length]
 
         def first(values: list[Any]) -> list[Any]:
-            others = {id(leaf): value for leaf, value in zip(given, values) if is_number(leaf)}
+            # A differentiated float stays as it is, so that a custom rule which uses one is refused.
+            others = {id(leaf): value for leaf, value in zip(given, values) if is_number(leaf) and primal(leaf) is leaf}
 
             def plain(value: Any) -> Any:
                 return others[id(value)] if id(value) in others else effects.plain(value)

@@ -51,6 +51,18 @@ def test_numpy_may_make_the_arrays(ka_backend, function, runs):
     assert (count() <= runs or ka_backend.name == "debug") and type(np) is ModuleType
 
 
+def test_a_table_that_is_copied_to_the_device_is_not_taken_to_change(ka_backend):
+    table = np.arange(8.0)
+    jitted, count = counted(lambda y: axpy(y, table, 1.0, ndrange=8, backend=y.backend))
+    y = ramp(0, ka_backend)
+    for _ in range(4):
+        jitted(y)
+    assert count() == 2 or ka_backend.name == "debug"
+    table[1] = 10
+    jitted(y)
+    assert y.tolist()[:3] == [0, 15, 12]
+
+
 @pytest.mark.parametrize("generator", [np.random, random, np.random.default_rng(0), random.Random(0)])
 def test_a_draw_is_refused_though_it_steers_two_calls_alike(generator):
     jitted = ka.jit(lambda x: x if generator.random() < 2 else None)
