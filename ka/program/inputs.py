@@ -70,7 +70,7 @@ def bytes_of(backend: Backend, allocation: Allocation, address: int, nbytes: int
     return array_at(backend, allocation, address, (nbytes,), (1,), BYTE)
 
 
-class Source(NamedTuple):
+class BufferSource(NamedTuple):
     """A buffer begins `lead` bytes before the first element of the array at `position`."""
 
     buffer: ProgramBuffer
@@ -154,13 +154,13 @@ class MemoryMap:
         regions.insert(bisect_right(regions, low, key=_low), (low, high, buffer, is_alive))
         return buffer
 
-    def bind(self, arrays: Sequence[Array], is_kept: bool) -> list[Source]:
+    def bind(self, arrays: Sequence[Array], is_kept: bool) -> list[BufferSource]:
         """Buffers for arrays that each replay is given. Unless they are kept, their addresses may be used again."""
         sources = []
         for low, high, (n, *_) in _spans(arrays):
             is_alive = _forever if is_kept else weakref.ref(allocation_of(arrays[n]))
             buffer = self._add_region(arrays[n].backend, low, high, is_alive)
-            sources.append(Source(buffer, n, address_of(arrays[n]) - low))
+            sources.append(BufferSource(buffer, n, address_of(arrays[n]) - low))
         return sources
 
     def find(self, array: Array) -> ProgramBuffer | None:

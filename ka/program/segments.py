@@ -26,7 +26,7 @@ from ka.memory.views import (
     default_queue,
     span_of,
 )
-from ka.program.inputs import MemoryMap, Source, space_of
+from ka.program.inputs import BufferSource, MemoryMap, space_of
 from ka.program.numbers import NumberTrace, Stage, is_traceable
 from ka.program.record import BufferView, Entry, LaunchEntry, Parameter, ProgramBuffer, Record
 from ka.program.replay import Replay, stop_of
@@ -59,7 +59,7 @@ class Returned(NamedTuple):
     dtype: np.dtype[Any]
     backend: Backend
     view: BufferView | None
-    source: Source | None
+    source: BufferSource | None
 
 
 class StepResults(list[Any]):
@@ -193,7 +193,7 @@ class Work(NamedTuple):
 
     entries: list[Entry | HostStep]
     lines: list[Instruction | None]  # the user's, for each entry
-    sources: list[Source]
+    sources: list[BufferSource]
     seen: list[Any]  # recipes and numbers
     memory: MemoryMap
     trace: NumberTrace
