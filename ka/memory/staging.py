@@ -87,13 +87,13 @@ def _upload(packing: _Packing, backend: Backend, stream: Stream) -> Array:
     buffer = packing.allocate(backend)
     source, compiler = packing.source, recording.compiler()
     if source.size and compiler and not compiler.is_constant(source):
-        recording.on_host(_send, buffer, packing.lead, source)
+        recording.on_host(send_staged, buffer, packing.lead, source)
     elif source.size:
-        _send(buffer, packing.lead, source, stream)
+        send_staged(buffer, packing.lead, source, stream)
     return buffer
 
 
-def _send(buffer: Array, lead: int, source: Array, stream: Stream | None = None) -> None:
+def send_staged(buffer: Array, lead: int, source: Array, stream: Stream | None = None) -> None:
     values = np.ascontiguousarray(source._read(), DTYPES[source.dtype])
     (stream or buffer._backend._default).upload(buffer._allocation, buffer._address + lead, values)
 

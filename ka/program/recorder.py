@@ -30,6 +30,7 @@ from ka.location import Location
 from ka.memory.arrays import Array
 from ka.memory.backends import Backend
 from ka.memory.interop.foreign import Borrowed, Irregular, as_array, borrow
+from ka.memory.staging import send_staged
 from ka.memory.views import (
     allocation_of,
     as_numpy,
@@ -317,7 +318,7 @@ class ProgramRecorder(Recorder):
             return results
 
         results = self._step(call, given, keeps_borrowed=True)
-        self._steps[-1].is_assignment = function is assign_to
+        self._steps[-1].is_assignment = function in (assign_to, send_staged)
         return _filled(results.rest, results)
 
     def on_host_early(self, function: Callable[..., Any], args: Sequence[Any]) -> Any:
