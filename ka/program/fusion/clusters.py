@@ -93,7 +93,7 @@ def clusters_of(record: Record, members: Fusibles, joins_siblings: bool) -> list
     clusters: list[Cluster] = []
     writers: dict[ProgramBuffer, Cluster] = {}
     readers: dict[ProgramBuffer, dict[Cluster, None]] = {}  # since the last write
-    floor = 0
+    floor, seen = 0, {*record.inputs, *record.outputs}
     for entry in record.entries:
         (uses, reports), member = members.describe(entry)
         new, floor = Cluster(entry, member, len(clusters)), max(floor, len(clusters) - _REACH)
@@ -111,7 +111,8 @@ def clusters_of(record: Record, members: Fusibles, joins_siblings: bool) -> list
         for each in needed:
             waiting = {dependent.current for dependent in each.dependents} - {each}
             if each is not home and all(dependent.index >= home.index for dependent in waiting):
-                home.absorb(each, is_host)
+                if not (_hoards(each, seen) and _is_apart(each, home, clusters)):
+                    home.absorb(each, is_host)
         for use in uses:
             if use.writes:
                 writers[use.view.buffer] = home
@@ -120,6 +121,18 @@ def clusters_of(record: Record, members: Fusibles, joins_siblings: bool) -> list
         if reports:
             floor = len(clusters)
     return [cluster for cluster in clusters if not cluster.merged_into]
+
+
+def _hoards(cluster: Cluster, seen: set[ProgramBuffer]) -> bool:
+    """Whether it only adds several temporaries to a total. They would all stay in memory for as long as it waited."""
+    written = {buffer: own for buffer, own in cluster.accesses.items() if any(each.operand.writes for each in own)}
+    held = sum(buffer.nbytes for buffer in cluster.accesses if buffer not in written and buffer not in seen)
+    return all(own[0].operand.reads for own in written.values()) and held > sum(buffer.nbytes for buffer in written)
+
+
+def _is_apart(earlier: Cluster, later: Cluster, clusters: Sequence[Cluster]) -> bool:
+    """Whether a launch that fuses with nothing, such as a matrix product, comes between them."""
+    return any(not between.members for between in clusters[earlier.index + 1 : later.index])
 
 
 def _siblings(new: Cluster, others: Sequence[Cluster], is_host: bool) -> list[Cluster]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections import Counter
 from collections.abc import Hashable
 from dataclasses import replace
@@ -48,4 +47,4 @@ def _packing(done: Effects) -> tuple[BufferView, BufferView] | None:
         return None
     source, target = sorted(done.uses, key=lambda use: use.writes)
     is_packing = target.writes and not (target.reads or source.writes) and target.view.strides != source.view.strides
-    return (target.view, source.view) if is_packing and math.prod(source.view.strides) else None
+    return (target.view, source.view) if is_packing and all(source.view.strides) else None

@@ -94,3 +94,13 @@ def test_matrices_times_vectors(size):
     np.testing.assert_allclose(dw, 2 * np.outer(w @ h, h))
     np.testing.assert_allclose(dh, 2 * w.T @ w @ h)
     assert "clear" not in listing  # as a shadow must be for atomic adds
+
+
+def test_the_shares_of_a_weight_do_not_pile_up():
+    def cost(h, w):
+        for _ in range(12):
+            h = h @ w
+        return xp.sum(h)
+
+    _, listing = third_call(cost, CPU, *random((9, 33), (33, 33)))
+    assert max(line.count("temporary") for line in listing.splitlines()) <= 4
