@@ -111,7 +111,7 @@ def clusters_of(record: Record, members: Fusibles, joins_siblings: bool) -> list
         for each in needed:
             waiting = {dependent.current for dependent in each.dependents} - {each}
             if each is not home and all(dependent.index >= home.index for dependent in waiting):
-                if not (_hoards(each, seen) and _is_apart(each, home, clusters)):
+                if not (_is_apart(each, home, clusters) and _hoards(each, seen)):
                     home.absorb(each, is_host)
         for use in uses:
             if use.writes:
@@ -124,10 +124,11 @@ def clusters_of(record: Record, members: Fusibles, joins_siblings: bool) -> list
 
 
 def _hoards(cluster: Cluster, seen: set[ProgramBuffer]) -> bool:
-    """Whether it only adds several temporaries to a total. They would all stay in memory for as long as it waited."""
-    written = {buffer: own for buffer, own in cluster.accesses.items() if any(each.operand.writes for each in own)}
-    held = sum(buffer.nbytes for buffer in cluster.accesses if buffer not in written and buffer not in seen)
-    return all(own[0].operand.reads for own in written.values()) and held > sum(buffer.nbytes for buffer in written)
+    """Whether waiting would keep several more temporaries in memory, as when it adds them up."""
+    temporaries = {buffer: own for buffer, own in cluster.accesses.items() if buffer not in seen}
+    held = [buffer.nbytes for buffer, own in temporaries.items() if not any(each.operand.writes for each in own)]
+    spared = [buffer.nbytes for buffer, own in temporaries.items() if not own[0].operand.reads]
+    return sum(held) - max(spared, default=0) > max(held, default=0)
 
 
 def _is_apart(earlier: Cluster, later: Cluster, clusters: Sequence[Cluster]) -> bool:
