@@ -90,7 +90,7 @@ def as_powers(series, low, high, centre):
 
 def main():
     print('"""Polynomials for the special functions, from `tools/fit_special.py`. Do not edit."""\n')
-    print("# By name and bits: the point about which each is expanded, and its coefficients from the highest power down.")
+    print("# By name and bits: the centre of each expansion, and its coefficients from the highest power down.")
     print("POLYNOMIALS: dict[tuple[str, int], tuple[float, tuple[float, ...]]] = {")
     for name, (function, low, high, centre, size) in FITS.items():
         low, high = mp.mpf(low), mp.mpf(high)
@@ -100,7 +100,11 @@ def main():
             count = next(n for n in range(1, NODES - 4) if sum(map(abs, series[n:])) < allowed)
             text = ", ".join(str(cls(float(c))) for c in as_powers(series[:count], low, high, centre))
             print(f'    ("{name}", {np.finfo(cls).bits}): ({float(centre)}, (')
-            print(textwrap.fill(f"{text},", 120, initial_indent=" " * 8, subsequent_indent=" " * 8, break_on_hyphens=False))
+            print(
+                textwrap.fill(
+                    f"{text},", 120, initial_indent=" " * 8, subsequent_indent=" " * 8, break_on_hyphens=False
+                )
+            )
             print("    )),")
     print("}  # fmt: skip")
 

@@ -128,7 +128,7 @@ class OpenCLDevice(Device):
             if self.handle.platform.name == "Oclgrind":  # it cannot run all that its own optimiser makes
                 options.append("-cl-opt-disable")
             elif variant.has_runs and is_pocl(self.handle):
-                # It would pack the steps' tests of the local id into a vector of bits, and misread that after a barrier.
+                # It would pack the steps' conditions into a vector of bits, and misread that after a barrier.
                 options.append("-cl-opt-disable")
             if program.fastmath:
                 options.append("-cl-mad-enable")

@@ -40,6 +40,7 @@ def group_adjoint(
     if op.name == "group_broadcast" and builder.uniformity[op.args[1]] is Level.ITEM:
         share = builder.cast(seed, sum_type) if items > FEW else seed
         inbox = Memory.scratch("the adjoint of a broadcast", Scope.LOCAL, share.type, (items,), location=op.location)
+        inbox = builder.inboxes.setdefault(share.type, inbox)
         builder.store(inbox, [me], const(0, share.type))
         builder.emit("barrier")
         builder.when(builder.bounds(args[1:], inbox.shape), lambda: builder.atomic("add", inbox, args[1:], share))

@@ -33,6 +33,7 @@ class Replayer(Rewriter):
         self.stable = self.accesses.read_only
         self.restorable = find_restorable(self.accesses, self.nesting, self.uniformity)
         self.restored: set[Memory] = set()  # hold what the block being reversed saw in them
+        self.inboxes: dict[Type, Memory] = {}  # the adjoints of all broadcasts take turns with these
         self.place = TapePlace()
         self._restoring: Container[Memory] = ()
         self._within_recomputed_loop = False

@@ -10,7 +10,7 @@ from ka.compiler.frontend import expressions, generators, sequences, statements
 from ka.compiler.frontend.context import RUNNING, CallFrame, Trace
 from ka.compiler.frontend.mappings import dict_key
 from ka.compiler.frontend.syntax import binds_names
-from ka.compiler.frontend.values import Generator, IndexedIterator, Record
+from ka.compiler.frontend.values import GeneratorObject, IndexedIterator, Record
 from ka.ir import Value
 
 NO_WALRUS: frozenset[str] = frozenset({"<comprehension>"})  # the local names of a comprehension's frame
@@ -60,7 +60,7 @@ def _indexed(t: Trace, node: ast.GeneratorExp | ast.ListComp | ast.DictComp, fir
             elif not clauses[depth].ifs or sequences.constant_filter(t, is_kept(frame, clauses[depth])):
                 with t.entering(frame, (node, 0)):
                     inner = expressions.evaluate(t, clauses[depth + 1].iter)
-                if isinstance(inner, Generator):
+                if isinstance(inner, GeneratorObject):
                     raise _OverGenerator
                 bound = {name: frame.state.variables[name] for name in sorted(frame.state.paths[RUNNING])}
                 yield from scopes(inner, depth + 1, bound)

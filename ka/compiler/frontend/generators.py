@@ -31,10 +31,10 @@ from ka.compiler.frontend.context import (
 )
 from ka.compiler.frontend.registry import from_library
 from ka.compiler.frontend.syntax import assigned_names, has_yield
-from ka.compiler.frontend.values import Generator, IndexedIterator, Lent, Poison
+from ka.compiler.frontend.values import GeneratorObject, IndexedIterator, Lent, Poison
 
 
-class GeneratorCall(Generator):
+class GeneratorCall(GeneratorObject):
     """The call of a generator function, whose arguments are bound in `frame` and whose body has not run."""
 
     def __init__(self, t: Trace, frame: CallFrame, node: ast.FunctionDef) -> None:
@@ -104,14 +104,16 @@ def run_yield(t: Trace, node: ast.Yield | ast.YieldFrom) -> None:
 def _delegation(node: ast.YieldFrom) -> ast.For:
     name = f".member {node.lineno} {node.col_offset}"
     body: list[ast.stmt] = [ast.Expr(ast.Yield(ast.Name(name, ast.Load())))]
-    return ast.fix_missing_locations(ast.copy_location(ast.For(ast.Name(name, ast.Store()), node.value, body, []), node))
+    return ast.fix_missing_locations(
+        ast.copy_location(ast.For(ast.Name(name, ast.Store()), node.value, body, []), node)
+    )
 
 
 def _hidden(name: str) -> str:
     return f"<{name}"
 
 
-def consume(t: Trace, node: ast.For, generator: Generator) -> None:
+def consume(t: Trace, node: ast.For, generator: GeneratorObject) -> None:
     """All of a `for` loop but its `else`."""
     assert isinstance(generator, GeneratorCall)
     frame, entry, path, inner = t.frame, t.frame.state, t.path, generator.frame

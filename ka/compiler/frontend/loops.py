@@ -41,7 +41,7 @@ from ka.compiler.frontend.layouts import (
     unify,
 )
 from ka.compiler.frontend.syntax import assigned_names, has_yield
-from ka.compiler.frontend.values import Generator, IndexedIterator, List, Poison, ages, boolean, integer
+from ka.compiler.frontend.values import GeneratorObject, IndexedIterator, List, Poison, ages, boolean, integer
 from ka.errors import CompileError
 from ka.ir import BOOL, I64, Block, Const, Value, const
 
@@ -54,7 +54,7 @@ def run_for(t: Trace, node: ast.For) -> None:
     iterable = expressions.evaluate(t, node.iter)
     t.at(node.iter)
     iterator = sequences.iterator_or_generator(t, iterable)
-    if isinstance(iterator, Generator):
+    if isinstance(iterator, GeneratorObject):
         generators.consume(t, node, iterator)
         _finish(t, node)
         return

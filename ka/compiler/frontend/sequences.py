@@ -18,7 +18,16 @@ from ka.compiler.frontend.diagnostics import describe
 from ka.compiler.frontend.mappings import is_mapping
 from ka.compiler.frontend.ranges import Range
 from ka.compiler.frontend.special_methods import call_special, special_method
-from ka.compiler.frontend.values import Abstract, Choice, DictView, Generator, IndexedIterator, LazyObject, List, kind_of
+from ka.compiler.frontend.values import (
+    Abstract,
+    Choice,
+    DictView,
+    GeneratorObject,
+    IndexedIterator,
+    LazyObject,
+    List,
+    kind_of,
+)
 from ka.ir import Const, Value
 
 MAX_UNROLLED = 10_000
@@ -26,14 +35,14 @@ MAX_UNROLLED = 10_000
 
 def iterator_of(t: Trace, value: Any) -> IndexedIterator:
     found = iterator_or_generator(t, value)
-    return cast(IndexedIterator, found.iterate(t)) if isinstance(found, Generator) else found
+    return cast(IndexedIterator, found.iterate(t)) if isinstance(found, GeneratorObject) else found
 
 
-def iterator_or_generator(t: Trace, value: Any) -> IndexedIterator | Generator:
+def iterator_or_generator(t: Trace, value: Any) -> IndexedIterator | GeneratorObject:
     value = present(t, value)
     if isinstance(value, Choice) and (numbers := list(filter(kind_of, value.options))):  # as a sum of arrays starts
         value = without(t, value, numbers[0], "this is a number, which cannot be iterated over. Start from np.zeros")
-    if isinstance(value, Generator):
+    if isinstance(value, GeneratorObject):
         return value
     if isinstance(value, range):
         value = Range.of(value)
@@ -87,7 +96,7 @@ def unfiltered(t: Trace, value: Any) -> IndexedIterator:
     return of_members(t, _all_members(t, iterator)) if iterator.filtered else iterator
 
 
-def reusable(t: Trace, value: Any) -> IndexedIterator | Generator:
+def reusable(t: Trace, value: Any) -> IndexedIterator | GeneratorObject:
     """As `iterator_or_generator`, for a caller that will hand it on to a loop."""
     found = iterator_or_generator(t, value)
     if isinstance(found, IndexedIterator):

@@ -294,7 +294,7 @@ class IndexedIterator(Abstract):
         return self
 
 
-class Generator(Abstract):
+class GeneratorObject(Abstract):
     """An iterator that hands over its members itself, so that they have no positions. See `generators`."""
 
     description = "a generator"

@@ -258,11 +258,11 @@ def test_chosen_workgroups_are_full_and_waste_little(shape):
     assert padded < 1.3 * math.prod(shape)
 
 
-def test_runs_within_a_warp_use_shuffles_and_no_barrier(generate):
+def test_runs_within_a_warp_use_shuffles_and_no_barrier(generate, ptx):
     def in_runs(a):
         i = ka.global_id()
         total = ka.group_reduce(max, ka.group_sum(a[i], width=8), width=32)
         a[i] = ka.group_broadcast(ka.group_scan(total, width=4), i % 3, width=16)
 
-    source = generate(in_runs, zeros()).fast.source
-    assert "shfl.sync.idx" in source and "__syncthreads" not in source
+    code = ptx(generate(in_runs, zeros()))
+    assert "shfl.sync.idx" in code and "bar.sync" not in code

@@ -1,6 +1,7 @@
 """Generators, and lists of arrays with a run-time index, against the same code in plain Python."""
 
 import itertools
+import operator
 
 import numpy as np
 import pytest
@@ -84,7 +85,7 @@ def folds(n):
         max(divisors(n), default=-5),
         max(divisors(n), key=lambda d: d % 4, default=-5),
         any(d > 4 for d in divisors(n)),
-        all(map(lambda d: d % 2, divisors(n))),
+        all(map(operator.mod, divisors(n), (2, 2, 3))),
         next(filter(lambda h: h % 4 == 0, hailstones(n + 1))),
         sum(d for m in range(2) for d in divisors(n + m)),
         6 in divisors(n),

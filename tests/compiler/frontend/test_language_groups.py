@@ -38,9 +38,7 @@ def combine(out, x, keep, width):
         out[n][at] = value
 
 
-@pytest.mark.parametrize(
-    ("shape", "workgroup", "width"), [((100,), (70,), None), ((7, 20), (6, 13), 8)]
-)
+@pytest.mark.parametrize(("shape", "workgroup", "width"), [((100,), (70,), None), ((7, 20), (6, 13), 8)])
 def test_runs_with_gaps_and_ragged_ends(ka_backend, shape, workgroup, width):
     random = np.random.default_rng(0)
     x, keep = random.integers(0, 20, shape), random.random(shape) < 0.8

@@ -10,7 +10,10 @@ from ka.compiler.frontend.library.real_functions import nearest
 from ka.compiler.frontend.library.special_support import polynomial, with_derivatives
 from ka.language import stop_gradient
 
-_ROOT, _ROOT_REST = 0.46163214496836236, -1.5522348162858677e-17  # the positive zero, less one, and what float64 loses of that
+_ROOT, _ROOT_REST = (
+    0.46163214496836236,
+    -1.5522348162858677e-17,
+)  # the positive zero, less one, and what float64 loses of that
 
 
 def _of_positive(x: Any) -> Any:

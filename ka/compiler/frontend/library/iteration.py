@@ -15,7 +15,17 @@ from ka.compiler.frontend.library.python_numbers import overridable
 from ka.compiler.frontend.mappings import dict_key, is_mapping
 from ka.compiler.frontend.ranges import Range, require_step, trip_count
 from ka.compiler.frontend.registry import Handler, from_library, library_handler
-from ka.compiler.frontend.values import Abstract, Builtin, Generator, IndexedIterator, List, Record, integer, is_constant, kind_of
+from ka.compiler.frontend.values import (
+    Abstract,
+    Builtin,
+    GeneratorObject,
+    IndexedIterator,
+    List,
+    Record,
+    integer,
+    is_constant,
+    kind_of,
+)
 from ka.ir import Const
 from ka.reads import MISSING
 
@@ -31,7 +41,7 @@ def _range(t: Trace, first: Any, stop: Any = None, step: Any = 1, /) -> Any:
 
 
 def _len(t: Trace, value: Any) -> Any:
-    if kind_of(value) or isinstance(value, IndexedIterator | Generator) or value is None:
+    if kind_of(value) or isinstance(value, IndexedIterator | GeneratorObject) or value is None:
         t.refuse(f"{describe(value)} has no len().")
     if isinstance(value, Abstract) and (own := value.length(t)) is not NotImplemented:
         return own
@@ -42,7 +52,7 @@ def _len(t: Trace, value: Any) -> Any:
 
 def _enumerate(t: Trace, iterable: Any, start: Any = 0) -> Any:
     iterable, first = sequences.reusable(t, iterable), integer(index_value(t, start, "the start"))
-    if isinstance(iterable, Generator):
+    if isinstance(iterable, GeneratorObject):
         return from_library(t, "enumerated", iterable, first)
     source = sequences.unfiltered(t, iterable)
     return IndexedIterator(
@@ -52,7 +62,7 @@ def _enumerate(t: Trace, iterable: Any, start: Any = 0) -> Any:
 
 def _zip(t: Trace, *iterables: Any, strict: Any = False) -> Any:
     given = [sequences.reusable(t, iterable) for iterable in iterables]
-    leader = next((n for n, each in enumerate(given) if isinstance(each, Generator)), None)
+    leader = next((n for n, each in enumerate(given) if isinstance(each, GeneratorObject)), None)
     sources = [sequences.unfiltered(t, each) for n, each in enumerate(given) if n != leader]
     if leader is not None:
         others = tuple((each.count, Builtin(lambda t, n, each=each: each.member(n))) for each in sources)
@@ -76,13 +86,13 @@ def _reversed(t: Trace, iterable: Any) -> IndexedIterator:
 
 def _map(t: Trace, function: Any, *iterables: Any) -> Any:
     source = _zip(t, *iterables)
-    if isinstance(source, Generator):
+    if isinstance(source, GeneratorObject):
         return from_library(t, "mapped", function, source)
     return IndexedIterator(source.count, lambda n: t.call(function, list(source.member(n))), source.unrolled)
 
 
 def _filter(t: Trace, function: Any, iterable: Any) -> Any:
-    if isinstance(iterable := sequences.reusable(t, iterable), Generator):
+    if isinstance(iterable := sequences.reusable(t, iterable), GeneratorObject):
         return from_library(t, "filtered", function, iterable)
     source = sequences.unfiltered(t, iterable)
 
@@ -94,7 +104,7 @@ def _filter(t: Trace, function: Any, iterable: Any) -> Any:
 
 
 def _next(t: Trace, iterator: Any, *default: Any) -> Any:
-    if not isinstance(iterator, Generator) and (not isinstance(iterator, IndexedIterator) or iterator.consumed):
+    if not isinstance(iterator, GeneratorObject) and (not isinstance(iterator, IndexedIterator) or iterator.consumed):
         t.refuse("next() takes only the first member of a new iterator in a kernel. Use a `for` loop.")
     return from_library(t, "first_of", iterator, *default[:1])
 
@@ -133,7 +143,7 @@ def _extreme(name: str, t: Trace, *args: Any, key: Any = None, default: Any = MI
 
     if default is MISSING:
         return search()
-    if isinstance(values, Generator):
+    if isinstance(values, GeneratorObject):
         return from_library(t, "extreme_or", default, Builtin(better), key, Builtin(is_better), values)
     if values.filtered:
         t.refuse(f"{name}() cannot take both a filter and a default in a kernel. Use a loop.")
@@ -154,7 +164,7 @@ def _dict(t: Trace, source: Any = (), /, **keywords: Any) -> Record:
 
 def _rearranged(name: str, t: Trace, *args: Any, **keywords: Any) -> Any:
     """These only move members about, so Python's own work on run-time ones too."""
-    if name == "chain" and not keywords and any(isinstance(arg, Generator) for arg in args):
+    if name == "chain" and not keywords and any(isinstance(arg, GeneratorObject) for arg in args):
         return from_library(t, "chained", args)
     plain = [arg if isinstance(arg, int) else sequences.members(t, arg) for arg in args]
     try:
@@ -170,7 +180,9 @@ _BUILTINS: dict[str, Handler] = {
     "dict": _dict,
     "enumerate": _enumerate,
     "filter": _filter,
-    "iter": lambda t, iterable: iterable if isinstance(iterable, Generator) else sequences.unfiltered(t, iterable),
+    "iter": lambda t, iterable: (
+        iterable if isinstance(iterable, GeneratorObject) else sequences.unfiltered(t, iterable)
+    ),
     "len": overridable("len", _len),
     "list": lambda t, iterable=(): List(sequences.members(t, iterable), t.block),
     "map": _map,

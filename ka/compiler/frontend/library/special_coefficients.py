@@ -1,6 +1,6 @@
 """Polynomials for the special functions, from `tools/fit_special.py`. Do not edit."""
 
-# By name and bits: the point about which each is expanded, and its coefficients from the highest power down.
+# By name and bits: the centre of each expansion, and its coefficients from the highest power down.
 POLYNOMIALS: dict[tuple[str, int], tuple[float, tuple[float, ...]]] = {
     ("erfcx0", 32): (0.0, (
         5.7104087e-05, -0.00012421836, -0.0003545664, 0.0025411348, -0.008115196, 0.01857023, -0.03315952, 0.0468701,
