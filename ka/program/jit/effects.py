@@ -37,6 +37,11 @@ def is_array(value: Any) -> bool:
     return issubclass(type(value), Array | NumPyStandIn) or (type(value) is np.ndarray and can_hold(value.dtype))
 
 
+def is_message(value: Any) -> bool:
+    """Whether it holds nothing that a call computes."""
+    return all(map(is_message, value)) if type(value) is tuple else type(value) in (type(None), bool, int, float, str)
+
+
 def is_same(old: Any, new: Any) -> bool:
     if old is new or type(old) is not type(new):
         return old is new
@@ -75,6 +80,8 @@ class EffectTracker:
         self.states: dict[int, Members] = {}  # by position in `known`, what each mutable holder held when last seen
         self.watched: dict[int, frozenset[str] | None] = {}
         self._lengths: dict[int, int] = {}  # likewise of each log
+        # Logs outside the arguments that get only messages. Like a print, they show when the Python runs.
+        self.unreplayed: set[int] = set()
         self.positions: dict[int, int] = {}  # by address
         self._originals: dict[int, tuple[Any, Any]] = {}  # by the address of a substitute: it, and what it stands for
         self._constants = {id(node.value) for node in snapshot.nodes if node.kind is NodeKind.CONSTANT}
@@ -99,6 +106,8 @@ class EffectTracker:
             position = self._add(made.get(node, node.value))
             if node.kind is NodeKind.LOG:
                 self._lengths[position] = len(node.value)
+                if not node.is_argument:
+                    self.unreplayed.add(position)
             elif node.kind is NodeKind.HOLDER or type(node.value) is Variable:
                 self.states[position], self.watched[position] = {}, node.watched
                 for key, member in node.members.items():
@@ -159,7 +168,9 @@ class EffectTracker:
         result = writer.expression(value)
         for position, length in self._lengths.items():
             for item in self.known[position][length:]:
-                writer.add(f"known[{position}].append({writer.expression(item)})")
+                if not is_message(item):
+                    self.unreplayed.discard(position)
+                writer.append(position, item)
         done = 0
         while done < len(self.states):  # which grows on the way
             for position in list(self.states)[done:]:
@@ -245,6 +256,12 @@ class _UpdateWriter:
             self._made(own, f"{self._helper(holders.attribute)}({name}, '__dict__')")
             effects.states[position + 1], state[OWN_DICT] = {}, own
         return name
+
+    def append(self, position: int, item: Any) -> None:
+        line = f"known[{position}].append({self.expression(item)})"
+        if position in self._effects.unreplayed:  # which a later part of the call may yet change
+            line = f"if {position} not in {self._helper(self._effects.unreplayed)}: {line}"
+        self.add(line)
 
     def changes(self, position: int, old: Members, new: Members) -> None:
         holder, name = self._effects.known[position], f"known[{position}]"

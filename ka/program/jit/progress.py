@@ -58,12 +58,14 @@ class Progress:
         self._trace = trace
         self.changes: list[_MemberChange] = []
         self.at_steps: list[range] = []
+        self.unreplayed: set[int] = set()  # the positions of logs
 
     def repeat(self, error: BaseException, entry: Entry | None, state: RunState, known: list[Any]) -> None:
         """Make the changes that came before a host backend's faulty entry, or else before the current host step."""
         stage = len(state.inputs) - 1
         at_step = self.at_steps[stage] if entry is None and stage < len(self.at_steps) else ()
         changes = [self.changes[n] for n in getattr(getattr(entry, "ranges", None), "changes", at_step)]
+        changes = [change for change in changes if change.position not in self.unreplayed]
         if not changes:
             return
         traced, kept = [number for change in changes for number in change.numbers], dict[str, Any]()
@@ -98,6 +100,7 @@ class ProgressRecorder(ProgramRecorder):
     ) -> None:
         super().__init__(effects.snapshot.arrays, trace, catch_up)
         self._effects, self._progress = effects, progress
+        progress.unreplayed = effects.unreplayed
         stored = effects.snapshot.names.stored
         self._followed = [
             (position, node.value)

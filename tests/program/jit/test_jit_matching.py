@@ -126,6 +126,25 @@ def test_globals_and_closure_values_end_as_the_function_leaves_them(monkeypatch)
     assert model.u.tolist() == expected.u.tolist()
 
 
+def test_fixed_messages_show_when_the_python_runs_unless_their_list_gets_results():
+    runs, mixed, model = [], [], Model()
+    model.notes = []
+
+    @ka.jit
+    def step(model):
+        runs.append(("step", 1))
+        mixed.append("begin")
+        model.notes.append("step")
+        ka.eager(int)()
+        model.step(0.5)
+        mixed.append(model.time)
+
+    for _ in range(4):
+        step(model)
+    assert (runs, model.notes) == ([("step", 1)] * 2, ["step"] * 4)
+    assert mixed == ["begin", 0.5, "begin", 1.0, "begin", 1.5, "begin", 2.0]
+
+
 def test_watched_items_and_numpy_arrays_that_change_are_traced_from_then_on():
     state, field = {"t": 0.0}, np.zeros(8)
 
