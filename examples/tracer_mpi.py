@@ -32,14 +32,15 @@ class DistributedModel(Model):
 
     def run(self, amplitude, kappa, c):
         def advance(fields, n):
-            c, after = fields[n % 2], fields[1 - n % 2]
+            c, after = fields
             with self.block.start_exchange(c):
                 step(after, c, kappa, *self.fixed, ndrange=self.block.interior)
             for border in self.block.borders:
                 step(after, c, kappa, *self.fixed, ndrange=border)
+            fields.reverse()
 
         release(c, amplitude, self.grid, ndrange=self.block.ndrange)
-        return ad.checkpointed(advance, (c, self.block.zeros()), self.steps, self.snapshots)[self.steps % 2]
+        return ad.checkpointed(advance, [c, self.block.zeros()], self.steps, self.snapshots)[0]
 
     def field(self):
         return self.block.zeros()

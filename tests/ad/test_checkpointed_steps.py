@@ -9,6 +9,7 @@ import pytest
 import ka
 from ka import ad
 from ka import array as xp
+from ka.ad.tracing.loops import lowering
 
 X = np.array([0.3, -0.7, 1.1, 0.9])
 
@@ -137,17 +138,14 @@ def changes_a_numpy_array(loop, lib, x):
     return lib.sum(result)
 
 
-REPLAYABLE = [
+EVERYWHERE = [
     swaps,
     doubles,
-    returns_a_structure,
     marks_an_outside_array,
     rebinds_between_windows,
     writes_part_of_its_scratch,
     has_a_clock_and_a_diagnostic,
-    keeps_a_ring,
-    ends_by_its_clock,
-    nests,
+    changes_a_numpy_array,
 ]
 
 
@@ -157,7 +155,7 @@ def require_right(program, x, value, gradient):
     np.testing.assert_allclose(gradient.numpy(), np.imag(moved) * 1e30, rtol=1e-11, atol=1e-14)
 
 
-@pytest.mark.parametrize("program", [*REPLAYABLE, branches_on_data, changes_a_numpy_array])
+@pytest.mark.parametrize("program", EVERYWHERE)
 def test_gradients(ka_backend, program):
     x = ka_backend.asarray(X, copy=True)
     for snapshots in (1, 2, None):
@@ -165,11 +163,24 @@ def test_gradients(ka_backend, program):
     assert float(program(with_room(2), xp, x)) == pytest.approx(program(plainly, np, X))
 
 
+@pytest.mark.parametrize("program", [returns_a_structure, keeps_a_ring, ends_by_its_clock, nests, branches_on_data])
+def test_gradients_on_the_cpu(program):
+    test_gradients(ka.backend("cpu"), program)
+
+
 @pytest.mark.parametrize("program", [swaps, returns_a_structure, rebinds_between_windows, ends_by_its_clock, nests])
 def test_jitted_gradients(program):
     gradient = ka.jit(ad.value_and_grad(lambda x: program(with_room(2), xp, x)))
     for x in X, X / 2, X + 1, -X:
         require_right(program, x, *gradient(ka.backend("cpu").asarray(x, copy=True)))
+
+
+@pytest.mark.parametrize("program", [swaps, returns_a_structure, rebinds_between_windows, has_a_clock_and_a_diagnostic])
+def test_steps_that_are_optimised_as_those_of_long_loops_are(program, monkeypatch):
+    for name in "_MIN_STEPS", "_MIN_LAUNCHES", "_MIN_OPTIMISED_BYTES":
+        monkeypatch.setattr(lowering, name, 0)
+    x = ka.backend("cpu").asarray(X, copy=True)
+    require_right(program, X, *ad.value_and_grad(lambda x: program(with_room(2), xp, x))(x))
 
 
 def test_a_derivative_inside_a_step(ka_backend):

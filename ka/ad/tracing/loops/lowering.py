@@ -8,14 +8,14 @@ from ka.memory import geometry
 from ka.program.record import BufferView, CopyEntry, Entry, FillEntry, LaunchEntry, Parameter, ProgramBuffer, Record
 from ka.program.replay import Replay
 
-_MIN_LAUNCHES = 256  # fewer do not repay a replay's set-up
+_MIN_STEPS, _MIN_LAUNCHES = 8, 256  # fewer do not repay a replay's set-up
 _MIN_OPTIMISED_BYTES = 1 << 33  # steps that touch less do not repay the compiling of fused kernels
 
 
 def lowered(body: StepBody) -> Replay | None:
     """None if it would not pay, or needs Python. A buffer's number is its slot, and the parameters are the values."""
     backends = {slot.backend for slot in body.slots} | {o.backend for each in body.operations for o in each.operands}
-    if len(backends) != 1 or body.count < 8 or body.count * len(body.operations) < _MIN_LAUNCHES:
+    if len(backends) != 1 or body.count < _MIN_STEPS or body.count * len(body.operations) < _MIN_LAUNCHES:
         return None
     backend = backends.pop()
     buffers = [ProgramBuffer(n, backend, Allocation(0, slot.nbytes, None)) for n, slot in enumerate(body.slots)]
