@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from ka.abi.contract import Allocation
 from ka.device import recording
-from ka.device.commands import Clear, Command, Copy
+from ka.device.commands import Clear, Command, Copy, Download
 from ka.device.queues import Queue, open_profiles
 from ka.errors import DifferentiationError, Error, LaunchError
 from ka.launch import options
@@ -117,6 +117,8 @@ class Graph:
                     "followed. Launch its kernels directly."
                 )
             queue = current_queue(self.backend) if stream is None else options.queue_of(stream, self.backend)
+            if len(recording.watching) > recording.thread.watching:
+                self._check_writes()
             if recorder and (recording.deferred_on() or recording.is_compiling()):
                 replay.submit_all(self._capture.entries, self._capture.bindings, queue)
             elif open_profiles:  # one at a time, so that each kernel has its own time
@@ -127,6 +129,14 @@ class Graph:
                 queue.submit(self._replays.get(queue) or self._replay_on(queue))
         except Error as error:
             raise for_user(error) from error.__cause__
+
+    def _check_writes(self) -> None:
+        """Tell those who watch its memory, such as a checkpointed loop that asks whether its step wrote the state."""
+        entries, bindings = self._capture.entries, self._capture.bindings
+        if any(map(recording.is_watched, bindings.values())):
+            writers = [each for each in entries if not isinstance(getattr(each, "command", None), Download)]
+            written = [view.bound(bindings) for entry in writers for view in entry.writes]
+            recording.check_use(written, [], written)
 
     def _replay_on(self, queue: Queue) -> Command:
         return self._replays.setdefault(queue, replay.combine(self._commands, self.backend.device, queue))

@@ -289,3 +289,15 @@ def test_an_eager_function_runs_once_a_step_at_every_call(ka_backend):
         calls.clear()
         np.testing.assert_allclose(jitted(ka_backend.asarray(x, copy=True)).numpy(), u / x, rtol=1e-12)
         assert len(calls) == 3
+
+
+def test_a_step_may_write_its_state_by_a_graph(ka_backend):
+    u = ka_backend.ones(4)
+    with ka_backend.capture() as graph:
+        u *= 2
+
+    def step(u, n):
+        graph.launch()
+        return u * 100
+
+    assert ad.checkpointed(step, u, 3).tolist() == [8] * 4
