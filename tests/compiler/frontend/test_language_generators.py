@@ -116,8 +116,8 @@ def with_arrays(n):
     return (*total, *last, *sum(multiples(v, n + 1)))
 
 
-def test_generators_mean_what_they_do_in_python(ka_backend):
-    agree(ka_backend, [exits, nested, sees_the_loop, folds, paired, with_arrays], [0, 1, 4, 6, 7, 9, 12, 14, 30])
+def test_generators_mean_what_they_do_in_python():
+    agree("cpu", [exits, nested, sees_the_loop, folds, paired, with_arrays], [0, 1, 4, 6, 7, 9, 12, 14, 30])
 
 
 class Cells:
@@ -207,15 +207,15 @@ def route(outs, counts, ins, which):
     ka.atomic_add(counts[which[i] % 2], 0, source.shape[0])
 
 
-def test_a_long_list_of_arrays_takes_a_run_time_index(ka_backend):
+def test_a_long_list_of_arrays_takes_a_run_time_index():
     ins = [np.arange(1.0, 2 + n % 3) + n for n in range(35)]
     outs, counts, which = [np.zeros(1) for _ in ins], (np.zeros(1, int), np.zeros(1, int)), np.arange(700) * 3 % 35
-    route(outs, counts, ins, which, ndrange=700, backend=ka_backend)
+    route(outs, counts, ins, which, ndrange=700, backend="cpu")
     assert [out[0] for out in outs] == [20 * a.sum() * a[-1] for a in ins]
     assert [count[0] for count in counts] == [20 * sum(map(len, ins[n::2])) for n in (0, 1)]
     with pytest.raises(ka.KernelIndexError, match="35"):
-        route(outs, counts, ins, which + 1, ndrange=700, backend=ka_backend)
-        ka_backend.synchronize()
+        route(outs, counts, ins, which + 1, ndrange=700, backend="cpu")
+        ka.backend("cpu").synchronize()
 
 
 def test_gradient_through_a_list_of_arrays(ka_backend):

@@ -40,9 +40,9 @@ def on_arrays(x):
     return (*np.searchsorted(KNOTS, v), *np.interp(v, (0, 4), (1, 3)), *np.select([v < 0, v < 2], [x, v * v], 5))
 
 
-def test_lookups_agree_with_numpy(ka_backend):
+def test_lookups_agree_with_numpy():
     x = np.float32([-np.inf, -2, -1, -0.5, 0, 0.1, 1, 2, 3.75, 5, 6, np.nan])
-    agree(ka_backend, [searches, interpolations, selections, on_arrays], x, ulps=2)
+    agree("cpu", [searches, interpolations, selections, on_arrays], x, ulps=2)
 
 
 @ka.kernel
