@@ -65,7 +65,7 @@ class CpuStream(Stream):
 
 
 class CpuDevice(Device):
-    is_host = True
+    is_host = takes_unaligned = True
 
     def __init__(self) -> None:
         self._level = target.requested_level()

@@ -65,14 +65,14 @@ class BlockFormat(NamedTuple):
     """What packing a kernel's blocks needs, without its IR."""
 
     struct_format: str
-    element_sizes: tuple[int, ...]  # of each array's `Memory.type`
+    element_sizes: tuple[int, ...]  # each array's `Memory.stride_bytes`
     scalar_format: str  # of the scalars alone
 
     @staticmethod
     def of(kernel: Kernel) -> BlockFormat:
         arrays = "".join(f"Q{2 * array.ndim}q" for array in kernel.arrays)
         scalars = "".join(_SCALAR_FORMATS.get(scalar.type.value, "q") for scalar in kernel.scalars)
-        sizes = tuple(array.type.size for array in kernel.arrays)
+        sizes = tuple(array.stride_bytes for array in kernel.arrays)
         return BlockFormat(f"<{axis_word(len(kernel.axes))}q{arrays}{scalars}", sizes, f"<{scalars}")
 
     def pack(

@@ -161,7 +161,7 @@ class Memory:
     A complex array has a last axis of two, with stride one, that the user does not see.
     """
 
-    __slots__ = ("fill", "is_complex", "location", "name", "scope", "shape", "strides", "type")
+    __slots__ = ("fill", "is_complex", "location", "name", "scope", "shape", "stride_bytes", "strides", "type")
 
     def __init__(
         self,
@@ -180,6 +180,7 @@ class Memory:
         self.type = type
         self.shape = tuple(shape)
         self.strides = tuple(strides)
+        self.stride_bytes = type.size  # what they count. It differs only for a device that `takes_unaligned` numbers
         self.is_complex = is_complex
         self.fill = tuple(fill)  # repeated over a local array before the group starts; empty: not filled
         self.location = location

@@ -1,8 +1,8 @@
 """Launches on numbers that do not lie on multiples of their size, as the fields of packed records do not.
 
-A GPU cannot load those, so another form of the kernel takes them as smaller words. An atomic needs its number whole,
-so an array with atomics gets an aligned stand-in, which is filled and emptied on the device itself. All this happens
-beneath every recorder, so that derivatives need not know of it.
+Another form of the kernel takes them: with strides in bytes on the CPU, and as smaller words on a GPU. An atomic needs
+an aligned number, so an array with atomics gets a stand-in, which is filled and emptied on the device itself. All this
+happens beneath every recorder, so that derivatives need not know of it.
 """
 
 from __future__ import annotations
@@ -31,7 +31,6 @@ from ka.memory.views import address_of, allocation_of, array_at, as_numpy, is_un
 if TYPE_CHECKING:
     from ka.ir import Kernel
 
-_SHORT = 16  # words
 _UNSIGNED = {size: np.dtype(f"u{size}") for size in (1, 2, 4)}
 
 
@@ -50,18 +49,26 @@ def enqueue_aligned(launch: Launch) -> None:
     used, atomic = overload.remembered("atomic arrays", partial(_accessed, overload))
     unaligned = [n for n, array in enumerate(arrays) if is_unaligned(array)]
     moved = [] if atomic.isdisjoint(unaligned) else _move(launch, arrays, used, atomic.intersection(unaligned))
-    words = {n: _word_size(arrays[n]) for n in unaligned if n not in moved}
-    key = tuple([(n, size, _short_strides(arrays[n], size)) for n, size in words.items()])
-    for n, size in words.items():
-        array = arrays[n]
-        shape, strides = (*array.shape, array.itemsize // size), (*array.strides, size)
-        arrays[n] = view_of(array, 0, shape, strides, _UNSIGNED[size])
-    if words:
-        overload = overload.remembered(("words", key), partial(_in_words, overload, key))
+    if rest := [n for n in unaligned if n not in moved]:
+        in_bytes = overload.backend.device.takes_unaligned
+        sizes = {n: 1 if in_bytes else _word_size(arrays[n]) for n in rest}
+        overload = _form(overload, sizes)
+        for n, size in sizes.items():
+            shape, strides = arrays[n].shape, arrays[n].strides
+            layout = (shape, strides) if in_bytes else ((*shape, arrays[n].itemsize // size), (*strides, size))
+            arrays[n] = view_of(arrays[n], 0, *layout, _UNSIGNED[size])
     enqueue(launch._replace(overload=overload, arrays=arrays))
     for n in moved:
         if n in overload.writes:
             _copy(launch.queue, launch.arrays[n], arrays[n])
+
+
+def direct_form(launch: Launch) -> Overload | None:
+    """The code that takes these arrays just as they are, if there is any."""
+    overload, unaligned = launch.overload, [n for n, array in enumerate(launch.arrays) if is_unaligned(array)]
+    _, atomic = overload.remembered("atomic arrays", partial(_accessed, overload))
+    is_possible = overload.backend.device.takes_unaligned and atomic.isdisjoint(unaligned)
+    return _form(overload, dict.fromkeys(unaligned, 1)) if is_possible else None
 
 
 def _accessed(overload: Overload) -> tuple[list[int], set[int]]:
@@ -75,25 +82,24 @@ def _word_size(array: Array) -> int:
     return math.gcd(array.itemsize, address_of(array), *[s for n, s in zip(array.shape, array.strides) if n > 1])
 
 
-def _short_strides(array: Array, size: int) -> geometry.Ints:
-    """In words. Longer ones may depend on the array's extents, and no code gains from knowing them."""
-    return tuple([stride // size if 0 < stride <= _SHORT * size else 0 for stride in array.strides[-2:]])
-
-
-def _in_words(overload: Overload, key: Sequence[tuple[int, int, geometry.Ints]]) -> Overload:
-    from ka.compiler.passes.split_words import Words, split_words
+def _form(overload: Overload, sizes: dict[int, int]) -> Overload:
+    """`sizes` has the bytes in a word of each array that is not aligned."""
 
     def make_kernel() -> Kernel:
-        kernel = overload.prepared()
-        words = {n: Words(size, (0,) * (kernel.arrays[n].ndim - len(usual)) + usual) for n, size, usual in key}
-        return split_words(kernel, words)
+        from ka.compiler.passes.unaligned import split_words, with_byte_strides
 
-    return _WordOverload(
-        overload.backend, cache.digest(overload.digest, repr(key)), make_kernel, overload.writes, overload.root
-    )
+        if overload.backend.device.takes_unaligned:
+            return with_byte_strides(overload.prepared(), list(sizes))
+        return split_words(overload.prepared(), sizes)
+
+    def make() -> Overload:
+        digest = cache.digest(overload.digest, f"unaligned {sizes}")
+        return _PreparedOverload(overload.backend, digest, make_kernel, overload.writes, overload.root)
+
+    return overload.remembered(("unaligned", *sizes.items()), make)
 
 
-class _WordOverload(Overload):
+class _PreparedOverload(Overload):
     def prepared(self) -> Kernel:
         return self.kernel
 

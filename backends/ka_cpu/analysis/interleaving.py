@@ -113,6 +113,8 @@ class _BundleFinder:
         memory, lanes = op.array, self.lanes
         if memory.scope is not Scope.GLOBAL or memory.type.size < 4 or len(self.kernel.aliases(memory)) > 1:
             return None, ()
+        if memory.stride_bytes != memory.type.size:
+            return None, ()
         stride = lanes.access_stride(op)
         moving = [axis for axis, index in enumerate(op.indices) if not lanes.is_uniform(index)]
         if stride is None or not moving or not all(isinstance(index, Const) for index in op.indices[moving[-1] + 1 :]):

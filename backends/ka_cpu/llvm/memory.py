@@ -15,20 +15,21 @@ _STREAM_ALIGNMENT = 16  # all that NumPy promises
 
 
 class LaneAddresses(NamedTuple):
-    """Lane `n` is `offset + n * stride + spread[n]` elements from `row`."""
+    """Lane `n` is `offset + n * stride + spread[n]` units from `row`."""
 
     type: Type
+    unit: Type  # the same, unless the array is not aligned. Then no stride but 0 is a constant.
     row: Reg
     offset: int
     stride: Reg
     spread: Reg | None = None
 
     def start(self, w: Writer) -> Reg:
-        return w.offset(self.row, self.offset, self.type)
+        return w.offset(self.row, self.offset, self.unit)
 
     def of_lane(self, w: Writer, lane: Reg) -> Reg:
         distance = w.extract(self.spread, lane) if self.spread else w.mul(lane, self.stride)
-        return w.offset(self.start(w), distance, self.type)
+        return w.offset(self.start(w), distance, self.unit)
 
 
 def stored_type(memory: Memory) -> Type:
@@ -65,21 +66,22 @@ def locate(frame: VectorFrame, op: Op) -> LaneAddresses:
                 scalars += [w.mul(part, factor) for part in frame.addends(term)]
                 stride = w.add(stride, w.mul(frame.stride(term), factor))
     type, row = stored_type(memory), frame.context.address(memory)
+    unit = type if memory.stride_bytes == type.size else U8
     for part in sorted(scalars, key=lambda reg: reg.depth):
         if part.number is None:
-            row = w.offset(row, part, type)
+            row = w.offset(row, part, unit)
         else:
             offset += part.number
     if not spreads:
         if not is_private and lanes.access_stride(op) == UNIFORM:  # the strides of its terms may cancel
             stride = constant(0)
-        return LaneAddresses(type, row, I64.wrap(offset), stride)
+        return LaneAddresses(type, unit, row, I64.wrap(offset), stride)
     if stride.number != 0:
         spreads.append(frame.ramp(stride))
     spread = spreads[0]
     for other in spreads[1:]:
         spread = w.add(spread, other)
-    return LaneAddresses(type, row, I64.wrap(offset), constant(0), spread.narrow or spread)
+    return LaneAddresses(type, unit, row, I64.wrap(offset), constant(0), spread.narrow or spread)
 
 
 def load(frame: VectorFrame, op: Op) -> Reg:
@@ -236,7 +238,7 @@ def store_run(frame: VectorFrame, start: Reg, value: Reg, mask: Mask) -> None:
 
 
 def pointers(frame: VectorFrame, place: LaneAddresses) -> Reg:
-    return frame.w.offset(place.start(frame.w), place.spread or frame.ramp(place.stride), place.type)
+    return frame.w.offset(place.start(frame.w), place.spread or frame.ramp(place.stride), place.unit)
 
 
 def safe_pointers(frame: VectorFrame, place: LaneAddresses) -> list[Reg]:
@@ -245,7 +247,7 @@ def safe_pointers(frame: VectorFrame, place: LaneAddresses) -> list[Reg]:
     if mask.is_full and place.spread:  # loading a lane takes fewer micro-ops than extracting it
         w.line(f"store volatile {place.spread}, {w.buffer(2)}, align 64")
         offsets = [w.load(w.offset(w.buffer(2), n, place.spread.type), place.spread.type) for n in range(frame.width)]
-        return [w.offset(place.start(w), offset, place.type) for offset in offsets]
+        return [w.offset(place.start(w), offset, place.unit) for offset in offsets]
     if mask.is_full:
         return [place.of_lane(w, constant(lane)) for lane in range(frame.width)]
     chosen = w.select(mask.flags, pointers(frame, place), w.splat(w.buffer(3), frame.width))

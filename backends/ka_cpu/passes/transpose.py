@@ -29,6 +29,7 @@ def transpose(kernel: Kernel) -> Transposed | None:
         array: _in_fortran_order(array)
         for array in arrays
         if array.ndim > 1 and not isinstance(array.strides[-1], Const) and array.strides[0] not in used
+        if array.stride_bytes == array.type.size
     }
     other = Rewriter(kernel).run()
     other.arrays = [turned.get(array, array) for array in kernel.arrays]

@@ -23,6 +23,7 @@ from ka.launch.calls import Call
 from ka.launch.native import handover, offsets
 from ka.launch.native import tables as at
 from ka.launch.native.nodes import CallPlan, PlanWriter, Unplannable
+from ka.launch.overloads import Overload
 from ka.launch.parameters import LAUNCH_OPTIONS
 from ka.launch.record import Launch, submit
 from ka.memory.arrays import Array
@@ -76,15 +77,22 @@ class CallPlanner(PlanWriter):
         overload = self.launch.overload
         is_ready = overload.kernel.overlaps in self.call.trace.listed  # else only its derivatives have been needed
         has_tracked = any(isinstance(scalar, Tracked) for scalar in self.launch.scalars)
-        is_direct = not has_tracked and not any(is_unaligned(self.arrays[n]) for n in self.used)
-        if is_ready and is_direct and (entry := overload.loaded().native_entry()):
-            self.launch_by(overload.loaded(), entry, chooses_workgroup=True)
-            self.element_sizes = overload.loaded().compiled.block.element_sizes
-            self.header[at.KEEP] = self.pin(overload.loaded().keep) if overload.loaded().takes_streams else 0
+        direct = self.direct_form() if is_ready and not has_tracked else None
+        if direct and (entry := direct.loaded().native_entry()):
+            self.launch_by(direct.loaded(), entry, chooses_workgroup=True)
+            self.element_sizes = direct.loaded().compiled.block.element_sizes
+            self.header[at.KEEP] = self.pin(direct.loaded().keep) if direct.loaded().takes_streams else 0
             self.header[at.DELIVER] = self.pin(self.backend.synchronize)
         self.match()
         self.keep_overlap(self.written, exactly=False)
         return [self.finish_with(_run if is_ready else _run_if_differentiated)]
+
+    def direct_form(self) -> Overload | None:
+        if not any(is_unaligned(self.arrays[n]) for n in self.used):
+            return self.launch.overload
+        from ka.launch.unaligned import direct_form
+
+        return direct_form(self.launch)
 
     def match(self) -> None:
         call, trace, positional = self.call, self.call.trace, len(self.values) - len(self.keywords)

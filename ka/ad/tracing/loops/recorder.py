@@ -41,6 +41,7 @@ from ka.memory.views import (
     assign_to,
     backend_of,
     is_contiguous,
+    is_unaligned,
     layout_of,
     peek,
 )
@@ -217,6 +218,8 @@ class StepRecorder(Recorder):
                 slot.dtype = copy_type(dtype)
                 if slot.buffer:
                     slot.buffer.dtype = slot.dtype
+            if dtype.kind in "fc" and self._tracers[1:] and not is_empty:
+                _require_one_type(place, slot.dtype)
             operands.append(SlotView(number, shape, strides, dtype, backend))
             offsets.append(0 if is_empty else address_of(place) - allocation.address)
         return tuple(operands), offsets
@@ -450,3 +453,14 @@ def _covers(
     numbers = [Parameter(0) if isinstance(scalar, Tracked) else scalar for scalar in scalars]
     uses, may_fail = effects(LaunchEntry(overload, ranges, [*map(Buffers().view, arrays)], numbers, workgroup))
     return not may_fail and uses[position].covered == tuple((0, extent) for extent in arrays[position].shape)
+
+
+def _require_one_type(array: Array, copied_as: np.dtype[Any]) -> None:
+    """Outer tracers follow snapshots, each of which copies a whole allocation as numbers of one type."""
+    row = whole(array.backend, allocation_of(array), copied_as)
+    if row.dtype != copy_type(array.dtype) or is_unaligned(array):
+        raise DifferentiationError(
+            "ad.checkpointed has no second derivatives for records that are not aligned, or whose floats differ in "
+            "type. Make the dtype with align=True and one type of float, or use a plain loop.",
+            calling_line(),
+        )

@@ -1,33 +1,40 @@
-"""Loads and stores the numbers of arguments that are not aligned as several smaller words, which are."""
+"""Forms of a kernel for arguments that are not aligned, and have no atomics."""
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 from ka.ir import I64, Const, Kernel, Memory, Op, Param, Rewriter, Scope, Type, Value, const
 
 
-class Words(NamedTuple):
-    size: int  # in bytes
-    usual: tuple[int, ...]  # a guess at each of the array's strides, in words; 0 for none
+def with_byte_strides(kernel: Kernel, positions: Sequence[int]) -> Kernel:
+    """For a device that can load and store at any address."""
+    other, changed = Rewriter(kernel).run(), {}
+    for position in positions:
+        old = kernel.arrays[position]
+        new = other.arrays[position] = changed[old] = copy.copy(old)
+        strides = [Param(I64, f"{old.name}.byte_strides[{axis}]") for axis in range(old.ndim)]
+        new.strides, new.stride_bytes = (*strides, *[const(old.type.size)] * old.is_complex), 1
+    for op in other.body.walk():
+        op.memory = op.memory and changed.get(op.memory, op.memory)
+    return other
 
 
-def split_words(kernel: Kernel, words: Mapping[int, Words]) -> Kernel:
-    """The arrays at these positions, which have no atomics, gain a last axis that counts the words of an element."""
+def split_words(kernel: Kernel, words: Mapping[int, int]) -> Kernel:
+    """The arrays at these positions gain a last axis, along which an element lies as words of that many bytes."""
     return _WordSplitter(kernel, words).run()
 
 
 class _WordSplitter(Rewriter):
-    def __init__(self, source: Kernel, words: Mapping[int, Words]) -> None:
+    def __init__(self, source: Kernel, words: Mapping[int, int]) -> None:
         super().__init__(source)
         self.split: dict[Memory, Memory] = {}
-        for position, (size, usual) in words.items():
+        for position, size in words.items():
             old = source.arrays[position]
             count, strides = old.type.size // size, list[Value]()
             for axis, step in enumerate(old.strides[: old.ndim]):
                 stride = Param(I64, f"{old.name}.word_strides[{axis}]")
-                stride.usual = usual[axis] or None
                 strides.append(const(step.value * count) if isinstance(step, Const) else stride)
             shape = *old.shape[: old.ndim], const(count * (1 + old.is_complex))
             new = Memory(old.name, Scope.GLOBAL, Type(f"uint{8 * size}"), shape, (*strides, const(1)))
