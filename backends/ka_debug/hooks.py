@@ -17,7 +17,7 @@ from ka.compiler.frontend.library import numba_calls
 from ka.errors import KernelAssertionError, KernelIndexError, KernelZeroDivisionError
 from ka_debug import arithmetic, library, rewrite, small_arrays
 from ka_debug.arithmetic import OPERATORS, Fault, is_number
-from ka_debug.structured import CheckedRecords, of_numpy
+from ka_debug.structured import MAKERS, CheckedRecords, making_records, of_numpy
 from ka_debug.updates import SUMS, Forwarder, UpdateTarget, Write
 from ka_debug.views import CheckedArray, NegativeLiteral, WatchedMemory, contents, number
 
@@ -85,7 +85,8 @@ class Hooks:
             return functools.partial(small_arrays.update_at, self, owner)
         if isinstance(function, KernelBase) or source.is_library(kind.__module__):
             if str(getattr(function, "__module__", None)).partition(".")[0] == "numpy":
-                return small_arrays.of_numpy(function)
+                call = small_arrays.of_numpy(function)
+                return making_records(call, self.launch) if getattr(function, "__name__", "") in MAKERS else call
             if scalar := numba_calls.scalar_kind(function):
                 return library.of_scalar_type(scalar.dtype.type)
             if signatures := numba_calls.fixed_signatures(function):
@@ -207,7 +208,7 @@ class Hooks:
         if type(holder) in (CheckedArray, CheckedRecords) or isinstance(holder, type):
             return holder
         if isinstance(holder, np.ndarray | np.void) and holder.dtype.names:
-            return of_numpy(holder, lambda: WatchedMemory(self.launch, name), name)
+            return of_numpy(holder, self.launch, name)
         return (
             CheckedArray(holder, WatchedMemory(self.launch, name, is_plain=True))
             if isinstance(holder, np.ndarray)

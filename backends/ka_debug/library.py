@@ -21,6 +21,7 @@ from ka.errors import KernelZeroDivisionError
 from ka.ir.ops import ELEMENTWISE
 from ka_debug import arithmetic, small_arrays
 from ka_debug.arithmetic import OPERATORS, WEAK, Fault, convert, is_number, is_whole, promote, strong
+from ka_debug.structured import CheckedRecords
 from ka_debug.views import CheckedArray, contents, number
 
 if TYPE_CHECKING:
@@ -187,7 +188,7 @@ def replacements(hooks: Hooks) -> dict[Any, Function]:
         filter: lambda function, values: filter(function and hooks.callee(function), values),
         functools.reduce: lambda function, *rest: functools.reduce(hooks.callee(function), *rest),
         language.unroll: tuple,
-        language.stop_gradient: lambda x: np.array(x) if type(x) in (CheckedArray, np.ndarray) else x,
+        language.stop_gradient: lambda x: x.copy() if type(x) in (CheckedArray, CheckedRecords, np.ndarray) else x,
     }
 
 

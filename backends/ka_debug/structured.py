@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -14,6 +14,10 @@ from ka.fields import DType, Field
 from ka_debug.arithmetic import Fault
 from ka_debug.views import CheckedArray, WatchedMemory
 
+if TYPE_CHECKING:
+    from ka_debug.python_launch import PythonLaunch
+
+MAKERS = frozenset("copy empty empty_like ones ones_like zeros zeros_like".split())
 _WHOLE = slice(None)
 
 
@@ -106,9 +110,10 @@ class CheckedRecords:
             field[self._at] = value  # unless this ends `one["x"] += v`
 
     def fill(self, value: Any) -> None:
-        if self.shape and (
-            isinstance(value, tuple) or (isinstance(value, CheckedRecords | np.void) and not value.shape)
-        ):
+        if self.shape and isinstance(value, tuple):  # whose members may be views of these records
+            given, value = value, of_numpy(np.zeros((), self.dtype), self._leaves[0]._buffer.launch)
+            value.fill(given)
+        if self.shape and isinstance(value, CheckedRecords | np.void) and not value.shape:
             value = [value] * len(self)
         if isinstance(value, list):
             if len(value) != len(self):
@@ -150,6 +155,17 @@ def of_fields(name: str, dtype: DType, make: Callable[[Field], CheckedArray]) ->
     return CheckedRecords(name, dtype, list(map(make, fields.numeric_fields(dtype))))
 
 
-def of_numpy(records: Any, buffer: Callable[[], WatchedMemory], name: str) -> CheckedRecords:
+def of_numpy(records: Any, launch: PythonLaunch, name: str = "an array of records") -> CheckedRecords:
     """For records that are no argument."""
-    return of_fields(name, records.dtype, lambda field: CheckedArray(_part(np.asarray(records), field), buffer()))
+    whole = np.asarray(records)
+    return of_fields(name, records.dtype, lambda field: CheckedArray(_part(whole, field), WatchedMemory(launch, name)))
+
+
+def making_records(function: Callable[..., Any], launch: PythonLaunch) -> Callable[..., Any]:
+    """For NumPy's functions that make arrays."""
+
+    def call(*args: Any, **keywords: Any) -> Any:
+        made = function(*[x.copy().numpy() if type(x) is CheckedRecords else x for x in args], **keywords)
+        return of_numpy(made, launch) if isinstance(made, np.ndarray | np.void) and made.dtype.names else made
+
+    return call

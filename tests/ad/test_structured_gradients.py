@@ -119,6 +119,30 @@ def test_warm_derivatives_and_check_gradients(align):
         assert_close(shadow, wanted)
 
 
+def test_stop_gradient_of_a_record():
+    @ka.kernel
+    def square(p):
+        one = p[ka.global_id()]
+        one.v *= ka.stop_gradient(one).v
+
+    p, shadow = bodies(True), np.ones_like(bodies(True))
+    ad.forward(square, ad.Duplicated(p, shadow), ndrange=N, backend="cpu")
+    assert_array_equal(shadow["v"], bodies(True)["v"])
+
+
+def test_second_derivatives_of_a_checkpointed_loop_are_right_or_refused():
+    def loss(p):
+        return xp.sum(ad.checkpointed(lambda p, n: kick(p, ndrange=N), p, 3, snapshots=2)["v"])
+
+    p = bodies(True).astype(np.dtype([*FIELDS[:2], ("m", "f8"), FIELDS[3]], align=True))
+    direction = ad.make_zero(p)
+    direction["v"] = 1
+    with ka.backend("cpu"):
+        assert_allclose(ad.hvp(loss, (p,), (direction,))[0]["x"][:, 1], 3 * p["x"][:, 1] ** 2)
+        with pytest.raises(ka.DifferentiationError, match="one type of float"):
+            ad.hvp(loss, (bodies(False),), (bodies(False),))
+
+
 def test_a_shadow_must_have_the_dtype():
     with pytest.raises(ka.DifferentiationError, match="has the dtype"):
         ad.reverse(kick, ad.Duplicated(bodies(True), bodies(False)), ndrange=N, backend="cpu")

@@ -76,6 +76,37 @@ def test_every_access(ka_backend, dtype):
     run_both(every_access, ka_backend, records(dtype, 21), records(dtype, (21, 4), 1), records(PAIR, 21), n=21)
 
 
+BODY = np.dtype([("x", "f8", 2), ("v", "f8", 2), ("F", "f8", (2, 2)), ("m", "f4")])
+
+
+def blank(like, m):
+    made = np.zeros_like(like)
+    made["m"] = m
+    return made
+
+
+def as_values(i, p, q):
+    one, saved = p[i], p[i].copy()
+    one["F"] = (np.eye(2) + 2 * one["F"].T) @ saved["F"]
+    one.x += 0.5 * one.v
+    p[i] = (one["v"], one["x"], one["F"], saved["m"] + 1)
+    best, last = saved, q[i, 0].copy()
+    for k in range(i % 3):
+        if q[i, k]["m"] > best["m"]:
+            best = last
+        last = q[i, k].copy()
+    few = np.zeros(2, p.dtype)
+    few[i % 2] = best
+    few[1 - i % 2] = blank(best, i)
+    q[i] = (q[i, 0]["v"], q[i, 0]["x"], 1, last["m"])
+    q[i, 1:] = few
+    q[i, 0], p[i] = ka.stop_gradient(p[i].copy()), q[i, 0].copy()
+
+
+def test_records_as_values(ka_backend):
+    run_both(as_values, ka_backend, records(BODY, 9), records(BODY, (9, 3), 1), n=9)
+
+
 @ka.kernel
 def tally(bins, values):
     i = ka.global_id()
@@ -189,6 +220,7 @@ def test_one_record_follows_the_arrays(ka_backend):
         lambda backend: test_every_access(backend, PACKED),
         test_atomics_on_fields_that_are_not_aligned,
         test_fields_are_different_cells,
+        test_records_as_values,
         test_local_and_private_records,
         test_single_records_tables_origins_and_other_fields,
         test_an_index_out_of_range_names_the_array,

@@ -46,7 +46,7 @@ class RecordWriter:
             if text in ("p[i]", "r[i]") and self.rng.random() < 0.3:
                 text = f"{text[0]}[{name!r}][i]"
             else:
-                text += self.rng.choice([f".{name}", f"[{name!r}]"])
+                text += self.rng.choice([f"[{name!r}]", *[f".{name}"] * (dtype is self.dtype)])
             text += f"[{', '.join(map(self.index, dtype[name].shape))}]" if dtype[name].shape else ""
             dtype = dtype[name].base
         return text

@@ -4,27 +4,29 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from ka import fields
-from ka.compiler.frontend import arrays
+from ka.compiler.frontend import arrays, registry
 from ka.compiler.frontend.arrays import View
 from ka.compiler.frontend.branches import each_option
 from ka.compiler.frontend.context import Trace
 from ka.compiler.frontend.conversions import constant_int, dtype_kind, present
 from ka.compiler.frontend.diagnostics import describe, suggestion
+from ka.compiler.frontend.storage import Made
 from ka.compiler.frontend.values import Abstract, Choice, IndexedIterator, List, Parts, as_number, integer
 from ka.fields import DType, Field
-from ka.ir import I64, Memory, Param, Scope, Value, const
+from ka.ir import I64, Memory, Param, Value, const
 from ka.signature import StructuredSpec
 
 
 class StructuredView(Abstract):
     """`leaves` has a view for each of `fields.numeric_fields`, whose first `rank` axes are those of the records.
 
-    After a join of paths, a leaf in private memory may be a choice among views.
+    After a join of paths, a leaf that the kernel made may be a choice among views.
     """
 
     def __init__(self, dtype: DType, name: str, rank: int, leaves: Sequence[Any]) -> None:
@@ -137,15 +139,15 @@ class StructuredView(Abstract):
         t.refuse(f"{self.description} takes no operators in a kernel. Apply this one to its fields.")
 
     def take_apart(self) -> Parts:
-        roots = [id(leaf.root) for leaf in self.leaves if isinstance(leaf, View) and not _is_private(leaf)]
+        roots = [id(leaf.root) for leaf in self.leaves if isinstance(leaf, View) and not _is_made(leaf)]
         return (StructuredView, self.dtype, self.rank, *roots), self.leaves
 
     def put_together(self, members: list[Any]) -> StructuredView:
         return StructuredView(self.dtype, self.name, self.rank, members)
 
 
-def _is_private(view: View) -> bool:
-    return isinstance(view.root, Memory) and view.root.scope is Scope.PRIVATE
+def _is_made(view: View) -> bool:
+    return isinstance(view.root, Made)
 
 
 @contextmanager
@@ -172,10 +174,14 @@ def assign(t: Trace, target: Any, value: Any) -> None:
     if isinstance(value := present(t, value), Choice):
         return each_option(t, value, lambda option: assign(t, target, option))  # type: ignore[no-any-return]
     if isinstance(target, View):
-        return target.set_item(t, (), value)
+        t.call(registry.attributes[View]["fill"](t, target), [value])  # which broadcasts
+        return
     if isinstance(value, np.void) and value.dtype.names:
         value = captured(t, np.asarray(value), "this record")
-    if target.rank and (isinstance(value, tuple) or (isinstance(value, StructuredView) and not value.rank)):
+    if target.rank and isinstance(value, tuple):  # whose members may be views of the target
+        given, value = value, of_fields(t, target.dtype, target.name, partial(_allocate, t))
+        assign(t, value, given)
+    if target.rank and isinstance(value, StructuredView) and not value.rank:
         t.for_(target.frame(t).shape[0], (), lambda position: assign(t, target.row(t, integer(position)), value))
         return
     members: Sequence[Any]
@@ -214,6 +220,10 @@ def of_fields(t: Trace, dtype: DType, name: str, make: Callable[[Field], View]) 
     for field, leaf in zip(own, leaves):
         leaf.name = field.name_in(name)
     return StructuredView(dtype, name, len(leaves[0].shape) - len(own[0].shape), leaves)
+
+
+def _allocate(t: Trace, field: Field) -> View:
+    return arrays.allocate(t, field.shape, dtype_kind(t, field.dtype), ())
 
 
 def captured(t: Trace, array: np.ndarray[Any, Any], name: str) -> StructuredView:

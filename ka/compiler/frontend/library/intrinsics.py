@@ -17,6 +17,7 @@ from ka.compiler.frontend.extents import pinned_int
 from ka.compiler.frontend.kinds import Kind
 from ka.compiler.frontend.library import structures
 from ka.compiler.frontend.registry import Handler
+from ka.compiler.frontend.structured import StructuredView
 from ka.compiler.frontend.values import Choice, IndexedIterator, List, Number, Record, boolean, integer, kind_of, number
 from ka.ir import BOOL, Const, Memory, Scope, Value
 
@@ -159,6 +160,8 @@ def _unroll(t: Trace, sequence: Any) -> IndexedIterator:
 def _stop_gradient(t: Trace, x: Any) -> Any:
     if isinstance(x, Choice):
         return each_option(t, x, lambda option: _stop_gradient(t, option))
+    if isinstance(x, StructuredView):
+        return x.with_leaves(t, lambda leaf: small_arrays.as_array(t, small_arrays.elementwise(t, partial(_stop_gradient, t), leaf)))
     if isinstance(x, View) and x.kind.type.is_float:
         if x.shape and isinstance(x.root, Memory) and x.shape[0] is x.root.shape[0] and x.root.scope is Scope.GLOBAL:
             t.refuse(

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from ka import fields, language
-from ka.compiler.frontend import registry, sequences, structured
+from ka.compiler.frontend import array_elements, registry, sequences, structured
 from ka.compiler.frontend.arrays import View
 from ka.compiler.frontend.context import Trace
-from ka.compiler.frontend.library import intrinsics  # noqa: F401 (whose handlers this extends)
+from ka.compiler.frontend.library import intrinsics, numpy_arrays  # noqa: F401 (whose handlers this extends)
 from ka.compiler.frontend.library.methods import method
 from ka.compiler.frontend.registry import Getter, Handler
 from ka.compiler.frontend.structured import StructuredView
@@ -48,6 +49,25 @@ def _field_by_field(plain: Handler) -> Handler:
     return call
 
 
+def _like(function: Any, plain: Handler) -> Handler:
+    """Such as `np.zeros_like`, for which `function` is `np.zeros`."""
+
+    def call(t: Trace, a: Any, *args: Any, **keywords: Any) -> Any:
+        if not isinstance(a, StructuredView):
+            return plain(t, a, *args, **keywords)
+        return t.call(function, [_of_frame("shape")(t, a)], {"dtype": args[0] if args else a.dtype} | keywords)
+
+    return call
+
+
+def _copy(t: Trace, records: StructuredView) -> StructuredView:
+    return records.with_leaves(t, lambda leaf: array_elements.copy(t, array_elements.sized(t, leaf)))
+
+
+def _copying(plain: Handler) -> Handler:
+    return lambda t, a, *args, **keywords: _copy(t, a) if type(a) is StructuredView else plain(t, a, *args, **keywords)
+
+
 def _extend(package: str, function: Any, wrap: Callable[[Handler], Handler]) -> None:
     plain = registry.handler_of(function)
     assert plain
@@ -62,7 +82,12 @@ registry.attributes[StructuredView] = {
     **{name: _of_frame(name) for name in ("shape", "size", "ndim", "origin")},
     "dtype": lambda t, records: records.dtype,
     "itemsize": lambda t, records: records.dtype.itemsize,
+    "copy": method(_copy),
     "fill": method(structured.assign),
 }
 _extend("ka", language.local_array, _field_by_field)
 _extend("ka", language.private_array, _field_by_field)
+_extend("numpy", np.copy, _copying)
+for _plain, _alike in ((np.zeros, np.zeros_like), (np.empty, np.empty_like), (np.ones, np.ones_like)):
+    _extend("numpy", _plain, _field_by_field)
+    _extend("numpy", _alike, partial(_like, _plain))
