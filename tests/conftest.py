@@ -68,3 +68,11 @@ def device():
     """A backend with memory of its own."""
     found = [backend for backend in ka.backends() if not backend.device.is_host]
     return found[0] if found else pytest.skip("no backend with memory of its own")
+
+
+@pytest.fixture
+def quick_backend(ka_backend, pytestconfig):
+    """`ka_backend`, for a test that compiles many kernels."""
+    if ka_backend.name.startswith("opencl") and not (ka_backend.device.is_gpu or pytestconfig.getoption("ka_backend")):
+        pytest.skip("OpenCL on a CPU compiles slowly: --ka-backend=opencl runs this too")
+    return ka_backend

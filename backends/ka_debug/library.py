@@ -120,6 +120,8 @@ def _extreme(hooks: Hooks, builtin: Function, ufunc: Function) -> Function:
 
 
 def _isinstance(value: Any, classes: Any) -> bool:
+    if type(value) is CheckedRecords:
+        return includes_arrays(classes) if value.shape else issubclass(np.void, classes)
     return includes_arrays(classes) if type(value) is CheckedArray else isinstance(value, classes)
 
 

@@ -280,6 +280,10 @@ def _casting(dtype: DType | None) -> Rule:
 
 def copy(x: Array, out: Any = None) -> Any:
     """As `x.copy()` or an assignment, but planned, and on all threads of a CPU."""
+    if x.dtype.names:
+        out = x.backend.empty(x.shape, x.dtype) if out is None else out
+        out[...] = x
+        return out
     return apply(_casting(None), (x,), out)
 
 

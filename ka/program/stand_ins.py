@@ -59,6 +59,11 @@ class NumPyStandIn(Borrowed):
             return found
         return _retyped(found, NumPyStandIn if found.shape else _ScalarStandIn)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if not name.startswith("_") and name in (self.dtype.names or ()) and not hasattr(np.ndarray, name):
+            return self.__setitem__(name, value)
+        super().__setattr__(name, value)
+
     def __getattr__(self, name: str) -> Any:
         if name in (self.dtype.names or ()) and not hasattr(np.ndarray, name):  # as of a recarray
             return self[name]

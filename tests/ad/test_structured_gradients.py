@@ -57,8 +57,23 @@ def test_one_launch(ka_backend, align):
         assert_array_equal(np.asarray(shadow["v"]), bodies(align)["kind"])
 
 
+def test_packed_records_as_a_gpu_takes_them(gathering_interpreter):
+    test_one_launch(gathering_interpreter, False)
+
+
+def test_a_recarray_under_jit():
+    @ka.jit
+    def grow(p):
+        p.v += p.m
+
+    p = bodies(True).view(np.recarray)
+    for _ in range(4):
+        grow(p)
+    assert_array_equal(p.v, 0.5 + 4 * p.m)
+
+
 @LAYOUTS
-def test_programs(ka_backend, align):
+def test_programs(quick_backend, align):
     def step(p, n):
         kick(p, ndrange=N)
 
@@ -72,10 +87,10 @@ def test_programs(ka_backend, align):
 
     p = bodies(align)
     wanted, jitted = gradient_of_sum(p, 3), ka.jit(plain)
-    with ka_backend:
+    with quick_backend:
         for gradient in (ad.grad(plain), ad.grad(checkpointed), ad.grad(jitted), ka.jit(ad.grad(plain))):
             for _ in range(3):
-                assert_close(gradient(ka_backend.asarray(p)), wanted)
+                assert_close(gradient(quick_backend.asarray(p)), wanted)
         assert_close(ad.grad(plain)(p), wanted)
         direction = ad.make_zero(p)
         direction["x"] = 1
@@ -83,23 +98,23 @@ def test_programs(ka_backend, align):
 
 
 @LAYOUTS
-def test_jit_and_graphs_replay(ka_backend, align):
+def test_jit_and_graphs_replay(quick_backend, align):
     @ka.jit
     def twice(p):
-        kick(p, ndrange=N, backend=ka_backend)
+        kick(p, ndrange=N, backend=quick_backend)
         p["x"][:, 0] += p["v"]
         return p[::-1].copy()
 
     def by_numpy(p):
         p["v"] = p["v"] * p["x"][:, 1] + p["kind"] * p["m"][0]
 
-    expected, staged, held = bodies(align), bodies(align), ka_backend.asarray(bodies(align))
+    expected, staged, held = bodies(align), bodies(align), quick_backend.asarray(bodies(align))
     for _ in range(4):
         by_numpy(expected)
         expected["x"][:, 0] += expected["v"]
         for p in (staged, held):
             assert_close(twice(p), expected[::-1])
-    with ka_backend.capture() as graph:
+    with quick_backend.capture() as graph:
         kick(held, ndrange=N)
     for _ in range(2):
         graph.launch()

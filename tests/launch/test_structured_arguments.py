@@ -63,7 +63,7 @@ def every_access(i, p, q, r):
     for other in q[i]:
         if other.x[0] > 4:
             best = other
-    best.m -= 1
+    best.m -= isinstance(best, np.void) + isinstance(p, np.ndarray)
     q[i, 0], q[i, 1] = q[i, 1], q[i, 0]  # as in NumPy, both end as the second
     q[i, 2:] = one
     r[i] = (i, one["two"]["k"][1, 0], 7)
@@ -72,8 +72,8 @@ def every_access(i, p, q, r):
 
 
 @LAYOUTS
-def test_every_access(ka_backend, dtype):
-    run_both(every_access, ka_backend, records(dtype, 21), records(dtype, (21, 4), 1), records(PAIR, 21), n=21)
+def test_every_access(quick_backend, dtype):
+    run_both(every_access, quick_backend, records(dtype, 21), records(dtype, (21, 4), 1), records(PAIR, 21), n=21)
 
 
 BODY = np.dtype([("x", "f8", 2), ("v", "f8", 2), ("F", "f8", (2, 2)), ("m", "f4")])
@@ -103,8 +103,8 @@ def as_values(i, p, q):
     q[i, 0], p[i] = ka.stop_gradient(p[i].copy()), q[i, 0].copy()
 
 
-def test_records_as_values(ka_backend):
-    run_both(as_values, ka_backend, records(BODY, 9), records(BODY, (9, 3), 1), n=9)
+def test_records_as_values(quick_backend):
+    run_both(as_values, quick_backend, records(BODY, 9), records(BODY, (9, 3), 1), n=9)
 
 
 @ka.kernel
@@ -119,6 +119,19 @@ def test_atomics_on_fields_that_are_not_aligned(ka_backend):
     values, bins = np.arange(300, dtype=np.float32), ka_backend.zeros(3, PAIR)
     tally(bins, values, ndrange=300, backend=ka_backend)
     assert bins.tolist() == [(max(i % 200 for i in range(k, 300, 3)), values[k::3].sum(), 200) for k in range(3)]
+
+
+def test_overlapping_fields_with_atomics(ka_backend):
+    @ka.kernel
+    def count(p, ahead):
+        ka.atomic_add(p["x"], (ka.global_id(), 2), 1)
+        ka.atomic_add(ahead["x"], (ka.global_id(), 2), 10)
+
+    p = records(PACKED, 6)
+    held = ka_backend.asarray(p, copy=True)
+    count(held, held[1:], ndrange=5)
+    p["x"][:, 2] += [1, 11, 11, 11, 11, 10]
+    assert_array_equal(held.numpy(), p)
 
 
 def test_fields_are_different_cells(ka_backend):
@@ -156,7 +169,7 @@ def test_a_race_on_one_field_is_reported():
         clash(records(PAIR, 2), ndrange=2, backend="debug")
 
 
-def test_local_and_private_records(ka_backend):
+def test_local_and_private_records(quick_backend):
     point = np.dtype([("x", "f4"), ("y", "f4"), ("k", "i1", 2)])
 
     @ka.kernel
@@ -170,7 +183,7 @@ def test_local_and_private_records(ka_backend):
     p = records(point, 16)
     expected = p.reshape(2, 8)[:, ::-1].flatten()
     expected[::2] = 0
-    reverse(p, ndrange=16, workgroup=8, backend=ka_backend)
+    reverse(p, ndrange=16, workgroup=8, backend=quick_backend)
     assert_array_equal(p, expected)
 
 
@@ -190,11 +203,11 @@ def configure(model, halo):
     model.cells[i].b = model.settings["b"] * TABLE[i % 4].c + halo[i - 1]["v"][1]
 
 
-def test_single_records_tables_origins_and_other_fields(ka_backend):
+def test_single_records_tables_origins_and_other_fields(quick_backend):
     settings, cells = records(PAIR, 3, 2), records(PAIR, 5).view(np.recarray)
     halo = np.zeros(5, [("name", "U3"), ("thing", "O"), ("v", ">f4", 2)])
     halo["v"], halo["name"] = np.arange(10).reshape(5, 2), "abc"
-    configure(Model(settings[1], cells), ka.offset(halo, -1), ndrange=5, backend=ka_backend)
+    configure(Model(settings[1], cells), ka.offset(halo, -1), ndrange=5, backend=quick_backend)
     assert_array_equal(cells.b, settings[1]["b"] * TABLE["c"][np.arange(5) % 4] + halo["v"][:, 1])
 
 

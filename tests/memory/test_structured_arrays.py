@@ -28,26 +28,27 @@ def edit(a):
 
 
 @pytest.mark.parametrize("align", [True, False])
-def test_views_and_assignments(ka_backend, align):
+def test_views_and_assignments(quick_backend, align):
     expected = particles(align)
-    a = ka_backend.asarray(expected, copy=True)
+    a = quick_backend.asarray(expected, copy=True)
     assert (a.dtype, a.strides, a["x"].strides) == (expected.dtype, expected.strides, expected["x"].strides)
     edit(a)
     edit(expected)
-    for copy in (a, a.copy(), pickle.loads(pickle.dumps(a)), ka.adapt(ka_backend, {"p": expected})["p"]):
-        assert isinstance(copy, ka.Array) and copy.backend is ka_backend
+    for copy in (a, a.copy(), pickle.loads(pickle.dumps(a)), ka.adapt(quick_backend, {"p": expected})["p"]):
+        assert isinstance(copy, ka.Array) and copy.backend is quick_backend
         assert_array_equal(copy.numpy(), expected)
     assert_array_equal(a[::-2].copy().numpy(), expected[::-2])
+    assert_array_equal(ka.array.concat([a, a[:2]]).numpy(), np.concatenate([expected, expected[:2]]))
     assert_array_equal(a["x"].numpy(), expected["x"])
     assert a[2]["inner"].item() == expected[2]["inner"].item()
-    assert_array_equal(ka_backend.zeros((2, 3), a.dtype).numpy(), np.zeros((2, 3), a.dtype))
+    assert_array_equal(quick_backend.zeros((2, 3), a.dtype).numpy(), np.zeros((2, 3), a.dtype))
 
 
-def test_conversions_pair_fields_by_position(ka_backend):
+def test_conversions_pair_fields_by_position(quick_backend):
     given = np.array([(1, 2.5), (3, 4.5)], [("a", ">i2"), ("b", ">f4")])
     wanted = np.dtype([("u", "f4"), ("v", "f4", 2)])
-    assert_array_equal(ka_backend.asarray(given).astype(wanted).numpy(), given.astype(wanted))
-    assert_array_equal(ka_backend.full(3, 2, wanted).numpy(), np.full(3, 2, wanted))
+    assert_array_equal(quick_backend.asarray(given).astype(wanted).numpy(), given.astype(wanted))
+    assert_array_equal(quick_backend.full(3, 2, wanted).numpy(), np.full(3, 2, wanted))
 
 
 def test_a_view_of_some_fields_leaves_the_others():

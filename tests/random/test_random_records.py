@@ -115,8 +115,8 @@ def check(seed, backend):
 
 
 @pytest.mark.parametrize("seed", range(COUNT))
-def test_random_records(ka_backend, seed):
-    check(seed, ka_backend)
+def test_random_records(quick_backend, seed):
+    check(seed, quick_backend)
 
 
 @pytest.mark.parametrize("seed", range(COUNT, 4 * COUNT))
