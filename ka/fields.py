@@ -10,7 +10,7 @@ import numpy as np
 DType: TypeAlias = np.dtype[Any]
 
 
-class Field(NamedTuple):
+class RecordField(NamedTuple):
     """A field that holds no further records. Its array has the axes of the records, and then `shape`."""
 
     path: tuple[str, ...]
@@ -32,7 +32,7 @@ def is_numeric(dtype: DType) -> bool:
     return dtype.kind in "biufc" and dtype.itemsize <= (16 if dtype.kind == "c" else 8)
 
 
-def member(dtype: DType, name: str) -> Field:
+def member(dtype: DType, name: str) -> RecordField:
     """One of the dtype's own fields, which may be structured in its turn."""
     assert dtype.fields is not None
     inner, offset = dtype.fields[name][:2]
@@ -43,23 +43,23 @@ def member(dtype: DType, name: str) -> Field:
     for extent in reversed(shape):
         strides.append(step)
         step *= extent
-    return Field((name,), inner, offset, shape, tuple(strides[::-1]))
+    return RecordField((name,), inner, offset, shape, tuple(strides[::-1]))
 
 
 @lru_cache(maxsize=256)
-def all_fields(dtype: DType) -> tuple[Field, ...]:
+def all_fields(dtype: DType) -> tuple[RecordField, ...]:
     """Depth first."""
     found = []
     for own in [member(dtype, name) for name in dtype.names or ()]:
         if not is_structured(own.dtype):
             found.append(own)
         for path, inner, offset, shape, strides in all_fields(own.dtype):
-            found.append(Field(own.path + path, inner, own.offset + offset, own.shape + shape, own.strides + strides))
+            found.append(RecordField(own.path + path, inner, own.offset + offset, own.shape + shape, own.strides + strides))
     return tuple(found)
 
 
 @lru_cache(maxsize=256)
-def numeric_fields(dtype: DType) -> tuple[Field, ...]:
+def numeric_fields(dtype: DType) -> tuple[RecordField, ...]:
     """Those that a kernel gets, in the order of its arrays."""
     return tuple([field for field in all_fields(dtype) if is_numeric(field.dtype)])
 

@@ -16,7 +16,7 @@ import numpy as np
 from ka import language
 from ka.abi.python_arguments import PythonArguments
 from ka.errors import CompileError, Error, KernelAssertionError, KernelIndexError
-from ka.fields import Field
+from ka.fields import RecordField
 from ka.location import Location
 from ka.signature import Options
 from ka_debug.arithmetic import Fault, convert
@@ -210,7 +210,7 @@ class RunningItem(GroupCalls):
         if (dtype := np.dtype(dtype)).names:
             extents = np.empty(shape, "V0").shape
 
-            def part(field: Field) -> Any:
+            def part(field: RecordField) -> Any:
                 own = races and Races(field.dtype.itemsize, self.launch.locate)
                 return self._scratch(extents + field.shape, field.dtype, fill, own)
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from ka import fields
 from ka.errors import KernelIndexError
-from ka.fields import DType, Field
+from ka.fields import DType, RecordField
 from ka_debug.arithmetic import Fault
 from ka_debug.views import CheckedArray, WatchedMemory
 
@@ -145,13 +145,13 @@ def _is_same(target: Any, value: CheckedArray) -> bool:
     return isinstance(target, CheckedArray) and target.numpy().__array_interface__ == value.numpy().__array_interface__
 
 
-def _part(records: Any, field: Field) -> Any:
+def _part(records: Any, field: RecordField) -> Any:
     for name in field.path:
         records = records[name]
     return records
 
 
-def of_fields(name: str, dtype: DType, make: Callable[[Field], CheckedArray]) -> CheckedRecords:
+def of_fields(name: str, dtype: DType, make: Callable[[RecordField], CheckedArray]) -> CheckedRecords:
     return CheckedRecords(name, dtype, list(map(make, fields.numeric_fields(dtype))))
 
 

@@ -14,7 +14,9 @@ JoinFields: TypeAlias = Callable[[str, np.dtype[Any], list[Any]], Any]
 
 
 class PythonArguments(Protocol):
-    def watched(self, watch: WatchArray, join: JoinFields | None = None) -> tuple[dict[str, Any], dict[tuple[int, str], tuple[Any, Any]]]:
+    def watched(
+        self, watch: WatchArray, join: JoinFields | None = None
+    ) -> tuple[dict[str, Any], dict[tuple[int, str], tuple[Any, Any]]]:
         """The arguments by name, with a stand-in for each array, and the attributes that the launch read.
 
         Each of those is a holder and a value, found by the holder's `id` and the attribute's name.

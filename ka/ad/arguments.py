@@ -296,7 +296,11 @@ def _members_of(name: str, spec: Spec, argument: Any, stored: Container[int]) ->
             f"argument {name} is not a float or an array of floats, so it has no derivative. Pass it bare, "
             "or convert it to floats."
         )
-    return None if isinstance(spec, ArraySpec | StructuredSpec) else Members(name, argument.value, _shadows_of(argument), stored)
+    return (
+        None
+        if isinstance(spec, ArraySpec | StructuredSpec)
+        else Members(name, argument.value, _shadows_of(argument), stored)
+    )
 
 
 def _read_again(read: reads.Read, holder: Callable[[], Any]) -> Any:

@@ -27,7 +27,9 @@ class Inputs(NamedTuple):
     specs: Sequence[tuple[str, Spec]]  # of the arguments, then of the reads
     arrays: Sequence[Array]
 
-    def watched(self, watch: WatchArray, join: JoinFields | None = None) -> tuple[dict[str, Any], dict[tuple[int, str], tuple[Any, Any]]]:
+    def watched(
+        self, watch: WatchArray, join: JoinFields | None = None
+    ) -> tuple[dict[str, Any], dict[tuple[int, str], tuple[Any, Any]]]:
         """See `PythonArguments`. An object is copied if the kernel reads an array through it, and only then."""
         remaining, stand_ins = iter(self.arrays), dict[int, Any]()
 

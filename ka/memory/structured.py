@@ -8,7 +8,7 @@ import numpy as np
 
 from ka import fields
 from ka.device import recording
-from ka.fields import Field
+from ka.fields import RecordField
 from ka.memory import overlap
 from ka.tracked import Tracked
 
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 _BYTE = np.dtype(np.uint8)
 
 
-def view_of_field(array: Array, field: Field) -> Array:
+def view_of_field(array: Array, field: RecordField) -> Array:
     from ka.memory.arrays import DTYPES
 
     dtype = DTYPES.get(field.dtype, field.dtype) if field.dtype.isnative else field.dtype
@@ -51,19 +51,19 @@ def named(array: Array, name: str) -> Array:
     return view_of_field(array, field)
 
 
-def _with_own_axes(key: Any, field: Field) -> tuple[Any, ...]:
+def _with_own_axes(key: Any, field: RecordField) -> tuple[Any, ...]:
     parts = key if isinstance(key, tuple) else (key,)
     if any(isinstance(part, list) and any(isinstance(name, str) for name in part) for part in parts):
         raise IndexError("a ka.Array takes one field's name at a time. Take a view of each.")
     return (*parts, *[slice(None)] * len(field.shape))
 
 
-def _movable(array: Array) -> list[tuple[Field, Array]]:
+def _movable(array: Array) -> list[tuple[RecordField, Array]]:
     """Every field, with those that hold no numbers as bytes."""
     found = []
     for field in fields.all_fields(array._dtype):
         if not fields.is_numeric(field.dtype):
-            field = Field(field.path, _BYTE, field.offset, (*field.shape, field.dtype.itemsize), (*field.strides, 1))
+            field = RecordField(field.path, _BYTE, field.offset, (*field.shape, field.dtype.itemsize), (*field.strides, 1))
         found.append((field, view_of_field(array, field)))
     return found
 

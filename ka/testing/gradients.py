@@ -94,8 +94,8 @@ class _Checker:
             if _is_leaf(leaf)
         ]
         self.wholes = _copies([value for _, value in found])
-        names = [each for (name, _), whole in zip(found, self.wholes) for each in _names(name, whole)]
-        self.leaves = list(map(_Leaf, names, _Parts(self.wholes)))
+        paths = [each for (name, _), whole in zip(found, self.wholes) for each in _names(name, whole)]
+        self.leaves = list(map(_Leaf, paths, _Parts(self.wholes)))
         kinds = {np.asarray(leaf.value).dtype for leaf in self.leaves if leaf.varies}
         if not kinds:
             raise AssertionError(f"kernel {kernel.__name__} has no float argument, so there is no gradient to check")
@@ -140,7 +140,9 @@ class _Checker:
         order = [name for name in parameters_of(self.kernel).names if name in own]
         order += [name for name in own if name not in order]
         by_name = dict(zip(order, entries[len(args) :]))
-        named_args, named_own = self.filled(map(_LeafNumber, accumulate(map(len, map(_fields, self.wholes)), initial=0)))
+        named_args, named_own = self.filled(
+            map(_LeafNumber, accumulate(map(len, map(_fields, self.wholes)), initial=0))
+        )
         totals = [shadow if leaf.is_array else 0.0 for leaf, shadow in zip(self.leaves, shadows)]
         for numbers, entry in (*zip(named_args, entries), *[(named_own[name], by_name[name]) for name in own]):
             gradients = dict(trees.named_leaves("", entry))

@@ -44,16 +44,16 @@ def assert_close(found, wanted):
 
 
 @LAYOUTS
-def test_one_launch(ka_backend, align):
-    for put in (np.copy, lambda p: ka_backend.asarray(p, copy=True)):
+def test_one_launch(quick_backend, align):
+    for put in (np.copy, lambda p: quick_backend.asarray(p, copy=True)):
         p, wanted = put(bodies(align)), gradient_of_sum(bodies(align), 1)
         shadow = ad.make_zero(p)
         shadow["v"] = 1
         shadow["kind"] = wanted["kind"] = 7
-        ad.reverse(kick, ad.Duplicated(p, shadow), ndrange=N, backend=ka_backend)
+        ad.reverse(kick, ad.Duplicated(p, shadow), ndrange=N, backend=quick_backend)
         assert_close(shadow, wanted)
         ad.remake_zero(shadow)["m"] = 1
-        ad.forward(kick, ad.Duplicated(p, shadow), ndrange=N, backend=ka_backend)
+        ad.forward(kick, ad.Duplicated(p, shadow), ndrange=N, backend=quick_backend)
         assert_array_equal(np.asarray(shadow["v"]), bodies(align)["kind"])
 
 

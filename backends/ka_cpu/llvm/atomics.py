@@ -135,7 +135,7 @@ def _update_run(frame: VectorFrame, array: Memory, kind: str, start: Reg, value:
             return some()
         w.branch(mask.all_on, whole, some)
 
-    place = LaneAddresses(value.type, start, 0, constant(1))
+    place = LaneAddresses(value.type, value.type, start, 0, constant(1))
     w.branch(frame.context.races(array), lambda: _lock_each(frame, kind, place, value, mask), unlocked, False)
 
 

@@ -18,7 +18,7 @@ from ka.compiler.frontend.conversions import constant_int, dtype_kind, present
 from ka.compiler.frontend.diagnostics import describe, suggestion
 from ka.compiler.frontend.storage import Made
 from ka.compiler.frontend.values import Abstract, Choice, IndexedIterator, List, Parts, as_number, integer
-from ka.fields import DType, Field
+from ka.fields import DType, RecordField
 from ka.ir import I64, Memory, Param, Value, const
 from ka.signature import StructuredSpec
 
@@ -211,7 +211,7 @@ def assign(t: Trace, target: Any, value: Any) -> None:
         assign(t, target.field(t, name), member)
 
 
-def of_fields(t: Trace, dtype: DType, name: str, make: Callable[[Field], View]) -> StructuredView:
+def of_fields(t: Trace, dtype: DType, name: str, make: Callable[[RecordField], View]) -> StructuredView:
     """Records whose fields are the views that `make` gives."""
     own = fields.numeric_fields(dtype)
     if not own:
@@ -222,7 +222,7 @@ def of_fields(t: Trace, dtype: DType, name: str, make: Callable[[Field], View]) 
     return StructuredView(dtype, name, len(leaves[0].shape) - len(own[0].shape), leaves)
 
 
-def _allocate(t: Trace, field: Field) -> View:
+def _allocate(t: Trace, field: RecordField) -> View:
     return arrays.allocate(t, field.shape, dtype_kind(t, field.dtype), ())
 
 
@@ -230,7 +230,7 @@ def captured(t: Trace, array: np.ndarray[Any, Any], name: str) -> StructuredView
     """Records from outside the kernel, as constant tables."""
     arrays.require_constant(t, array, name)
 
-    def table(field: Field) -> View:
+    def table(field: RecordField) -> View:
         part = np.asarray(array)
         for step in field.path:
             part = part[step]
@@ -245,7 +245,7 @@ def declare(t: Trace, name: str, spec: StructuredSpec) -> StructuredView:
     t.kernel.scalars += origin
     members, extents = iter(spec.members), list[Value]()
 
-    def argument(field: Field) -> View:
+    def argument(field: RecordField) -> View:
         member = next(members)
         memory = Memory.argument(field.name_in(name), member.dtype, member.ndim, member.unit_stride)
         t.kernel.arrays.append(memory)

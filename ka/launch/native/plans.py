@@ -17,7 +17,7 @@ from ka.abi.contract import Device
 from ka.compiler.frontend import static_key
 from ka.compiler.frontend.pins import LaunchNumber, Pin
 from ka.device import queues, recording
-from ka.fields import Field, numeric_fields
+from ka.fields import RecordField, numeric_fields
 from ka.ir import I64
 from ka.launch.calls import Call
 from ka.launch.native import handover, offsets
@@ -461,7 +461,7 @@ def _part(base: Any, which: int, value: Any) -> Any:
     return float.__float__(number) if base is float else int.__int__(number) if base is int else number
 
 
-def _field_of(field: Field, value: Any) -> Array:
+def _field_of(field: RecordField, value: Any) -> Array:
     return view_of_field(cast(Array, as_argument(value)), field)
 
 

@@ -266,3 +266,17 @@ def test_runs_within_a_warp_use_shuffles_and_no_barrier(generate, ptx):
 
     code = ptx(generate(in_runs, zeros()))
     assert "shfl.sync.idx" in code and "bar.sync" not in code
+
+
+def test_fields_that_are_not_aligned_move_as_smaller_words(nvrtc, ptx):
+    from ka.compiler.passes.pipeline import lower
+    from ka.compiler.passes.unaligned import split_words
+    from ka.launch.dispatch import resolve_call
+
+    def double(p):
+        p[ka.global_id()]["m"] *= 2
+
+    launch = resolve_call(ka.kernel(double), (np.zeros(2, [("m", "f8"), ("k", "i4")]),), {"ndrange": 2}).launch
+    kernel = lower(split_words(launch.overload.prepared(), {0: 4}))[0]
+    accesses = re.findall(r"(?:ld|st)\.global\S*", ptx(nvrtc.generate_for(kernel, nvrtc.CudaTarget())))
+    assert len(accesses) >= 4 and not any(access.endswith("64") or ".v2" in access for access in accesses)

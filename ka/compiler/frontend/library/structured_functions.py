@@ -37,7 +37,7 @@ def _field_by_field(plain: Handler) -> Handler:
         shape, _ = given.pop("shape"), given.pop("dtype")
         extents = (shape,) if kind_of(shape) else tuple(sequences.members(t, shape))
 
-        def make(field: fields.Field) -> Any:
+        def make(field: fields.RecordField) -> Any:
             with t.entering(t.frame, (field.path, 0)):  # fields that are alike still need a local array each
                 return plain(t, extents + field.shape, field.dtype.newbyteorder("="), *args[2:], **given)
 
