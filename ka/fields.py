@@ -54,7 +54,9 @@ def all_fields(dtype: DType) -> tuple[RecordField, ...]:
         if not is_structured(own.dtype):
             found.append(own)
         for path, inner, offset, shape, strides in all_fields(own.dtype):
-            found.append(RecordField(own.path + path, inner, own.offset + offset, own.shape + shape, own.strides + strides))
+            found.append(
+                RecordField(own.path + path, inner, own.offset + offset, own.shape + shape, own.strides + strides)
+            )
     return tuple(found)
 
 

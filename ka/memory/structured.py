@@ -63,7 +63,9 @@ def _movable(array: Array) -> list[tuple[RecordField, Array]]:
     found = []
     for field in fields.all_fields(array._dtype):
         if not fields.is_numeric(field.dtype):
-            field = RecordField(field.path, _BYTE, field.offset, (*field.shape, field.dtype.itemsize), (*field.strides, 1))
+            field = RecordField(
+                field.path, _BYTE, field.offset, (*field.shape, field.dtype.itemsize), (*field.strides, 1)
+            )
         found.append((field, view_of_field(array, field)))
     return found
 

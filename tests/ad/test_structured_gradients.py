@@ -134,6 +134,30 @@ def test_warm_derivatives_and_check_gradients(align):
         assert_close(shadow, wanted)
 
 
+def energy(F):
+    return np.sum(F * F) / 2 + np.trace(F) ** 2
+
+
+@ka.kernel
+def stress(p, dt):
+    one = p[ka.global_id()]
+    F = (np.eye(3) + dt * one["C"]) @ one["F"]
+    one["F"] = F
+    one["P"] = ad.grad(energy)(F)
+    one["x"] += dt * one["v"]
+
+
+def test_a_gradient_inside_a_kernel_on_records(quick_backend):
+    dtype = np.dtype([("x", "f4", 3), ("v", "f4", 3), *[(name, "f4", (3, 3)) for name in "CFP"]])
+    p = np.random.default_rng(0).random(40 * 33, np.float32).view(dtype)
+    wanted = p.copy()
+    wanted["F"] = (np.eye(3) + 0.5 * p["C"]) @ p["F"]
+    wanted["P"] = wanted["F"] + 2 * np.einsum("nii", wanted["F"])[:, None, None] * np.eye(3)
+    wanted["x"] += 0.5 * p["v"]
+    stress(p, 0.5, ndrange=len(p), backend=quick_backend)
+    assert_close(p, wanted)
+
+
 def test_stop_gradient_of_a_record():
     @ka.kernel
     def square(p):

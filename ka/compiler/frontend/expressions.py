@@ -20,6 +20,7 @@ from ka.compiler.frontend import (
     mappings,
     operators,
     sequences,
+    structured,
     subscripts,
     syntax,
     text,
@@ -31,7 +32,6 @@ from ka.compiler.frontend.context import RUNNING, UNASSIGNED, CallFrame, Ending,
 from ka.compiler.frontend.conversions import without
 from ka.compiler.frontend.diagnostics import suggestion
 from ka.compiler.frontend.mappings import dict_key
-from ka.compiler.frontend import structured
 from ka.compiler.frontend.registry import package_of
 from ka.compiler.frontend.values import Abstract, Choice, Lent, List, Number, Poison, Record, Refused, boolean, kind_of
 from ka.errors import DifferentiationError

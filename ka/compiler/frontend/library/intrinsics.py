@@ -161,7 +161,8 @@ def _stop_gradient(t: Trace, x: Any) -> Any:
     if isinstance(x, Choice):
         return each_option(t, x, lambda option: _stop_gradient(t, option))
     if isinstance(x, StructuredView):
-        return x.with_leaves(t, lambda leaf: small_arrays.as_array(t, small_arrays.elementwise(t, partial(_stop_gradient, t), leaf)))
+        stop = partial(small_arrays.elementwise, t, partial(_stop_gradient, t))
+        return x.with_leaves(t, lambda leaf: small_arrays.as_array(t, stop(leaf)))
     if isinstance(x, View) and x.kind.type.is_float:
         if x.shape and isinstance(x.root, Memory) and x.shape[0] is x.root.shape[0] and x.root.scope is Scope.GLOBAL:
             t.refuse(
