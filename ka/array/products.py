@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from functools import cache, partial
 from typing import Any
 
@@ -13,45 +12,61 @@ from ka.array.fold_kernels import start_from_zero
 from ka.array.folding import Fold, accumulator, fold
 from ka.array.operands import kernel_of, pieces, stretched
 from ka.device.recording import is_compiling, thread
-from ka.language import global_id, unroll
+from ka.language import barrier, global_id, group_id, local_array, local_id, unroll
 from ka.launch.dispatch import Kernel
 from ka.memory.arrays import Array
 
 _ROWS = 6  # of the product for each item, which share its loads from the second matrix
-_LOADS_IN_FLIGHT = 8  # for each matrix, where a GPU has too few items to hide its waits for memory
-_BUSY_ITEMS = 256  # for each of a GPU's compute units
-_TILE = (1, 8, 32)  # a GPU's workgroup, whose warps share what they load
+_BUSY_ITEMS = 1024  # for each of a GPU's compute units
+_SLICED_ROWS, _SLICES, _WARP = 4, 16, 32
 _MAX_PACKED = 1 << 16  # elements of a matrix that is transposed to multiply a vector
 _RUN = 256  # terms that are summed in their own type, if a long sum is split
 
 
+def _totals(to: Any, a: Any, b: Any, block: Any, height: int, first: Any, step: int, is_guarded: bool) -> Any:
+    """Of every `step`th term, for `height` rows of this item's column."""
+    batch, _, column = global_id()
+    rows = [min(block * height + k, a.shape[1] - 1) for k in range(height)]
+
+    def summed(times: Any) -> Any:
+        totals = [to(0) for _ in rows]
+        for k in range(first, a.shape[2], step):
+            factor = to(b[batch, k, column])
+            totals = [total + times(to(a[batch, row, k]), factor) for total, row in zip(totals, rows)]
+        return totals
+
+    totals = summed(lambda x, y: x * y)
+    if is_guarded and np.isnan(sum(totals)):
+        totals = summed(_guarded_product)
+    return totals
+
+
 @cache
-def _multiplier(height: int, unrolled: int, is_guarded: bool) -> Kernel:
+def _multiplier(height: int, is_guarded: bool) -> Kernel:
     def _multiply_matrices(to: Any, a: Any, b: Any, product: Any) -> None:
         batch, block, column = global_id()
-        rows = [min(block * height + k, a.shape[1] - 1) for k in range(height)]
-        totals, rest = [to(0) for _ in rows], 0
-
-        def extended(totals: Any, k: Any) -> Any:
-            factor = to(b[batch, k, column])
-            return [total + to(a[batch, row, k]) * factor for total, row in zip(totals, rows)]
-
-        if unrolled > 1:
-            rest = a.shape[2] // unrolled * unrolled
-            for trip in range(a.shape[2] // unrolled):
-                for k in unroll(range(unrolled)):
-                    totals = extended(totals, trip * unrolled + k)
-        for k in range(rest, a.shape[2]):
-            totals = extended(totals, k)
-        if is_guarded and np.isnan(sum(totals)):
-            totals = [to(0) for _ in rows]
-            for k in range(a.shape[2]):
-                factor = to(b[batch, k, column])
-                terms = [_guarded_product(to(a[batch, row, k]), factor) for row in rows]
-                totals = [total + term for total, term in zip(totals, terms)]
+        totals = _totals(to, a, b, block, height, 0, 1, is_guarded)
         for k in unroll(range(height)):
             if k == 0 or block * height + k < a.shape[1]:
                 product[batch, block * height + k, column] = totals[k]
+
+    return kernel_of(_multiply_matrices)
+
+
+@cache
+def _sliced_multiplier(is_guarded: bool) -> Kernel:
+    """A group's warps share out the terms, as a GPU with few items would wait for memory at each one."""
+
+    def _multiply_matrices(to: Any, a: Any, b: Any, product: Any) -> None:
+        (batch, _, column), (_, part, lane), block = global_id(), local_id(), group_id(1)
+        totals = _totals(to, a, b, block, _SLICED_ROWS, part, _SLICES, is_guarded)
+        parts = local_array((_SLICED_ROWS, _SLICES, _WARP), to, fill=None)
+        for k in unroll(range(_SLICED_ROWS)):
+            parts[k, part, lane] = totals[k]
+        barrier()
+        row = block * _SLICED_ROWS + part
+        if part < _SLICED_ROWS and row < a.shape[1]:
+            product[batch, row, column] = sum([parts[part, k, lane] for k in range(_SLICES)], to(0))
 
     return kernel_of(_multiply_matrices)
 
@@ -101,14 +116,15 @@ def _flipped(x: Array) -> Array:
 def _launch(a: Array, b: Array, is_guarded: bool) -> Array:
     backend, (batch, rows, _), columns = a.backend, a.shape, b.shape[2]
     product = backend.empty((batch, rows, columns), np.result_type(a.dtype, b.dtype))
-    is_gpu, limits = backend.device.is_gpu, backend.limits
-    is_idle = is_gpu and product.size < _ROWS * _BUSY_ITEMS * limits.compute_units
-    height = 1 if is_idle or rows == 1 else _ROWS
-    ndrange = batch, pieces(rows, height), columns
-    is_tiled = is_gpu and math.prod(_TILE) <= limits.workgroup_items and all(n >= t for n, t in zip(ndrange, _TILE))
-    launch = _multiplier(height, _LOADS_IN_FLIGHT if is_idle else 1, is_guarded)
-    to = accumulator(product.dtype, backend, False).type
-    launch(to, a, b, product, ndrange=ndrange, workgroup=_TILE if is_tiled else None)
+    to, limits = accumulator(product.dtype, backend, False).type, backend.limits
+    is_idle = backend.device.is_gpu and product.size < _ROWS * _BUSY_ITEMS * limits.compute_units
+    is_long = a.shape[2] >= 2 * _SLICES and 2 * columns >= _WARP and product.dtype.kind in "fc"
+    if is_idle and is_long and _SLICES * _WARP <= limits.workgroup_items:
+        ndrange = batch, pieces(rows, _SLICED_ROWS) * _SLICES, columns
+        _sliced_multiplier(is_guarded)(to, a, b, product, ndrange=ndrange, workgroup=(1, _SLICES, _WARP))
+    else:
+        height = 1 if is_idle or rows == 1 else _ROWS
+        _multiplier(height, is_guarded)(to, a, b, product, ndrange=(batch, pieces(rows, height), columns))
     return product
 
 

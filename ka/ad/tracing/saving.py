@@ -37,7 +37,7 @@ def _dense_copier(
     def copy(array: Array) -> Array:
         new = make()
         to, at = address_of(new), address_of(array)
-        if is_direct:
+        if is_direct and recording.thread.recorder is None:
             ctypes.memmove(to, at, nbytes)
         else:
             current_queue(backend).copy(allocation_of(new), to, allocation_of(array), at, nbytes)
@@ -48,11 +48,19 @@ def _dense_copier(
 
 def compact_copy(array: Array) -> Array:
     """A copy that stays broadcast where `array` is."""
-    if recording.thread.recorder is None and (copier := _dense_copier(*layout_of(array))):
+    recorder = recording.thread.recorder
+    is_plain = recorder is None or (recorder.compiles and recorder.below is None and _is_own_whole(array))
+    if is_plain and (copier := _dense_copier(*layout_of(array))):
         return copier(array)
     distinct = tuple(extent if stride else min(extent, 1) for extent, stride in zip(array.shape, array.strides))
     copy = Array.copy(view_of(array, 0, distinct, array.strides))
     return view_of(copy, 0, array.shape, tuple(new if old else 0 for new, old in zip(copy.strides, array.strides)))
+
+
+def _is_own_whole(array: Array) -> bool:
+    """Whether `ka.jit` would record its copy as one of bytes."""
+    allocation = allocation_of(array)
+    return allocation.was_blank and not allocation.shared and array.nbytes == allocation.nbytes
 
 
 def _give_copy(array: Array, users: list[Callable[[Array], None]]) -> None:

@@ -80,11 +80,16 @@ def test_second_derivatives():
     np.testing.assert_allclose(db, a.T @ ones @ b + ones.T @ a @ b)
 
 
-def test_the_kernel_for_an_idle_gpu():
-    a, b = random((1, 3, 19), (1, 19, 5))
-    product = np.zeros((1, 3, 5))
-    products._multiplier(1, 8, True)(np.float64, a, b, product, ndrange=product.shape, backend="cpu")
-    np.testing.assert_allclose(product, a @ b)
+def test_the_kernel_for_an_idle_gpu(ka_backend, monkeypatch):
+    if ka_backend.device.is_host:
+        pytest.skip("a host has a kernel of its own")
+    monkeypatch.setattr(ka_backend.device, "is_gpu", True)
+    a, b = random((2, 5, 37), (2, 37, 33))
+    x, y = ka_backend.asarray(a, copy=True), ka_backend.asarray(b, copy=True)
+    np.testing.assert_allclose(products.multiply(x, y, is_guarded=True).numpy(), a @ b)
+    da, db = ad.grad(lambda x, y: xp.sum(x @ y), (0, 1))(x, y)
+    np.testing.assert_allclose(da.numpy(), np.ones((2, 5, 33)) @ b.swapaxes(1, 2))
+    np.testing.assert_allclose(db.numpy(), a.swapaxes(1, 2) @ np.ones((2, 5, 33)))
 
 
 @pytest.mark.parametrize("size", [3, 9])
