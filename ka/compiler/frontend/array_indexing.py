@@ -15,7 +15,7 @@ from ka.compiler.frontend.branches import each_option
 from ka.compiler.frontend.context import Trace
 from ka.compiler.frontend.conversions import index_value, numeric, parts_as, present
 from ka.compiler.frontend.small_arrays import as_array, is_array_like
-from ka.compiler.frontend.values import Abstract, Choice, integer
+from ka.compiler.frontend.values import Abstract, Choice, integer, kind_of
 from ka.ir import BOOL, Value, const
 
 _WHOLE = slice(None)
@@ -35,7 +35,7 @@ def put(t: Trace, view: View, key: Any, value: Any) -> None:
     elif isinstance(found := place(t, view, key), View):
         small_arrays.assign(t, found, value)
     else:
-        found.write(t, value, None)
+        found.set_item(t, (), value)
 
 
 def place(t: Trace, view: View, key: Any) -> View | Selection:
@@ -108,18 +108,66 @@ class Selection(Abstract):
         return self
 
     def set_item(self, t: Trace, key: Any, value: Any) -> None:
-        if isinstance(value := present(t, value), Choice):
-            each_option(t, value, lambda option: self.set_item(t, key, option))
-        elif value is not self:
-            self.write(t, value, None)
+        if value is not self:
+            self._store(t, value, None)
 
     def update(self, t: Trace, name: str, operand: Any, apply: Callable[[Any, Any], Any]) -> Selection:
         block, first = self._since
         later = [inner for op in block.ops[first:] for inner in op.walk()]
         if name == "matmul" or any(op.memory is self.view.root and op.name != "load" for op in later):
             t.refuse("these indexed elements cannot be updated in one step. Work out the new values, then assign them.")
-        self.write(t, operand, small_arrays.in_place(t, self.view.kind, apply))
+        self._store(t, operand, small_arrays.in_place(t, self.view.kind, apply))
         return self
+
+    def _store(self, t: Trace, value: Any, combine: Combine) -> None:
+        if isinstance(value := present(t, value), Choice):
+            each_option(t, value, lambda option: self._store(t, option, combine))
+        else:
+            self.write(t, value, combine)
+
+
+class _Chosen(Abstract):
+    """The target of an assignment in one of several arrays, each of which is updated in a branch of its own."""
+
+    def __init__(self, choice: Choice, key: Any) -> None:
+        self.choice, self.key = choice, key
+
+    def get_item(self, t: Trace, key: Any) -> _Chosen:
+        return self
+
+    def set_item(self, t: Trace, key: Any, value: Any) -> None:
+        if value is not self:
+            self._each(t, lambda found: found.set_item(t, (), value))
+
+    def update(self, t: Trace, name: str, operand: Any, apply: Callable[[Any, Any], Any]) -> _Chosen:
+        self._each(t, lambda found: _update(t, found, name, operand, apply))
+        return self
+
+    def _each(self, t: Trace, action: Callable[[Any], Any]) -> None:
+        def visit(key: Any, view: View) -> None:
+            if _has_choice(key):
+                _each_key(t, key, lambda chosen: visit(chosen, view))
+            else:
+                action(place(t, view, key))
+
+        each_option(t, self.choice, partial(visit, self.key))
+
+
+def _update(t: Trace, found: View | Selection, *how: Any) -> Any:
+    return small_arrays.update(t, found, *how) if isinstance(found, View) else found.update(t, *how)
+
+
+def target(t: Trace, holder: Any, key: Any) -> tuple[Any, Any]:
+    """A holder and key for an assignment to `holder[key]`, such that its read and its write share one check."""
+    if isinstance(holder, View) and not _has_choice(key):
+        return place(t, holder, key), ()
+    choice = Choice(const(0), (holder,)) if isinstance(holder, View) else holder
+    if isinstance(choice, Choice) and all(isinstance(option, View) for option in choice.options):
+        parts = key if isinstance(key, tuple) else (key,)
+        is_basic = all(kind_of(part) or (isinstance(part, View) and not part.shape) for part in parts)
+        if not is_basic or any(len(option.shape) > len(parts) for option in choice.options):
+            return _Chosen(choice, key), ()
+    return holder, key
 
 
 class _Masked(Selection):

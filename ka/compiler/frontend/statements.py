@@ -144,9 +144,8 @@ def _place(t: Trace, target: Any) -> tuple[Callable[[], Any], Callable[[Any], No
         put: Any = attributes.put
     else:
         key, get, put = expressions.evaluate_key(t, target), subscripts.get, subscripts.put
-        if isinstance(holder, View):  # one check for both accesses
-            t.at(target)
-            holder, key = array_indexing.place(t, holder, key), ()
+        t.at(target)
+        holder, key = array_indexing.target(t, holder, key)
 
     def read() -> Any:
         t.at(target)
