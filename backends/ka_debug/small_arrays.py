@@ -28,7 +28,9 @@ _ZEROED: dict[Any, Any] = {np.empty: np.zeros, np.empty_like: np.zeros_like}
 def takes(*operands: Any) -> bool:
     """Whether an operator on these is NumPy's."""
     arrays = [type(x) in (CheckedArray, np.ndarray) for x in operands]
-    return any(arrays) and all(own or is_number(x) or isinstance(x, tuple | list | range) for own, x in zip(arrays, operands))
+    return any(arrays) and all(
+        own or is_number(x) or isinstance(x, tuple | list | range) for own, x in zip(arrays, operands)
+    )
 
 
 def binary(name: str, a: Any, b: Any) -> Any:

@@ -130,7 +130,9 @@ class CheckedArray:
 
     def update(self, combine: Callable[[Any, Any], Any], operand: Any, is_sum: bool, key: Any = ...) -> None:
         """An operator in place, such as `a[i, :] += operand`. An index that `key` repeats counts once."""
-        for index, given in dict(self.paired(key, np.copy(operand) if type(operand) is np.ndarray else operand)).items():
+        for index, given in dict(
+            self.paired(key, np.copy(operand) if type(operand) is np.ndarray else operand)
+        ).items():
             old, write = self.place(index, is_sum)
             write(combine, old, given)
 
@@ -210,7 +212,9 @@ class CheckedArray:
         written = key if isinstance(key, tuple) else (key,)
         parts, positions = self._resolve(tuple([part for part in written if part is not None]))
         part = self._array[(*positions, ...)]
-        axes = tuple([p if p is None or p is ... else _WHOLE for p in written if isinstance(p, slice | None) or p is ...])
+        axes = tuple(
+            [p if p is None or p is ... else _WHOLE for p in written if isinstance(p, slice | None) or p is ...]
+        )
         return self._part(part[axes], (), self._path + subscript(parts))
 
     def __setitem__(self, index: Any, value: Any) -> None:

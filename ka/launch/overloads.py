@@ -143,7 +143,9 @@ class TracedKernel:
 
     def serves(self, leaves: Leaves) -> bool:
         """For arguments of its types."""
-        return (not self.pins or all(pin.holds(leaves.arrays, leaves.scalars) for pin in self.pins)) and self.guards.hold()
+        return (
+            not self.pins or all(pin.holds(leaves.arrays, leaves.scalars) for pin in self.pins)
+        ) and self.guards.hold()
 
 
 def _with_derivatives(kernel: ir.Kernel) -> ir.Kernel:

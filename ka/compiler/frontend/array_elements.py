@@ -16,7 +16,7 @@ from ka.compiler.frontend.arrays import View
 from ka.compiler.frontend.context import Trace
 from ka.compiler.frontend.conversions import convert, parts_as
 from ka.compiler.frontend.kinds import Kind
-from ka.compiler.frontend.storage import MAX_ELEMENTS, ArrayUse, Copying, Made
+from ka.compiler.frontend.storage import MAX_ELEMENTS, MAX_UNROLLED, ArrayUse, Copying, Made
 from ka.compiler.frontend.values import Number, integer, number
 from ka.ir import Block, Const, Value, const
 
@@ -24,7 +24,6 @@ Shape: TypeAlias = tuple[int, ...]
 Index: TypeAlias = tuple[Any, ...]  # an int or an int64 `Value` for each axis
 Follows: TypeAlias = tuple[View, ...] | None  # as `Made.follows`
 
-MAX_UNROLLED = 64  # elements that are written out one by one; more become loops
 MAX_UNROLLED_TERMS = 256  # of all the sums that make one array
 
 
@@ -121,7 +120,9 @@ def is_unrolled(shape: Sequence[Any], cost: int = 1) -> bool:
     return bool((size := math.prod(shape)) <= MAX_UNROLLED and size * cost <= MAX_UNROLLED_TERMS)
 
 
-def fold(t: Trace, shape: Shape, term: Callable[[Index], Any], combine: Callable[[Any, Any], Any], unrolled: bool) -> Any:
+def fold(
+    t: Trace, shape: Shape, term: Callable[[Index], Any], combine: Callable[[Any, Any], Any], unrolled: bool
+) -> Any:
     """The terms of a shape that is not empty, combined in C order. Each is a number or a tuple of them."""
     if unrolled or not shape:
         return reduce(combine, map(term, indices(shape)))
@@ -164,7 +165,12 @@ def from_elements(t: Trace, shape: Sequence[int], kind: Kind, numbers: Iterable[
 
 
 def build(
-    t: Trace, shape: Sequence[int], kind: Kind | None, make: Callable[[Index], Any], cost: int = 1, follows: Follows = ()
+    t: Trace,
+    shape: Sequence[int],
+    kind: Kind | None,
+    make: Callable[[Index], Any],
+    cost: int = 1,
+    follows: Follows = (),
 ) -> Any:
     """The array whose element at each index is `make(index)`: a number if it has no axes, several if that is a tuple."""
     shape = require_small(t, shape)
@@ -202,6 +208,20 @@ def copy(t: Trace, view: View, kind: Kind | None = None, follows: Follows = ()) 
         return from_elements(t, (), kind, [arrays.load(t, view)])
     made: View = build(t, shape_of(t, view), kind, reader(t, view), follows=follows)
     return made
+
+
+def transfer(t: Trace, target: View, source: View) -> None:
+    """Between two arrays of one shape that share nothing."""
+    read = reader(t, source)
+    for_each(t, target.shape, lambda index: arrays.store(t, at(t, target, index), read(index)))
+
+
+def is_dense(view: View) -> bool:
+    """Whether it is a stretch of an array that the kernel made, in C order, and NumPy's would be too."""
+    if not isinstance(view.root, Made) or view.root.follows is None or (view.root.follows and len(view.shape) < 2):
+        return False
+    lengths = [extent.value for extent in view.shape if isinstance(extent, Const)]
+    return view.steps == arrays.flat(view.root, view.name, view.kind, lengths).steps
 
 
 @contextmanager

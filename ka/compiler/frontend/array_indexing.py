@@ -15,6 +15,7 @@ from ka.compiler.frontend.branches import each_option
 from ka.compiler.frontend.context import Trace
 from ka.compiler.frontend.conversions import index_value, numeric, parts_as, present
 from ka.compiler.frontend.small_arrays import as_array, is_array_like
+from ka.compiler.frontend.storage import MAX_UNROLLED
 from ka.compiler.frontend.values import Abstract, Choice, integer, kind_of
 from ka.ir import BOOL, Value, const
 
@@ -262,7 +263,7 @@ class _Gathered(Selection):
             for_each(t, self.picked, visit)
             return
         if not array_elements.is_unrolled(self.picked):
-            t.refuse(f"an update in place takes {array_elements.MAX_UNROLLED} indices. Use np.add.at, or a loop.")
+            t.refuse(f"an update in place takes {MAX_UNROLLED} indices. Use np.add.at, or a loop.")
         picks = [(pick, positions(pick)) for pick in indices(self.picked)]
         for n, (pick, own) in enumerate(picks):
             differs = [[t.op("ne", own[axis], later[axis]) for axis in own] for _, later in picks[n + 1 :]]

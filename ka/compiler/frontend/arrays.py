@@ -15,7 +15,7 @@ from ka.compiler.frontend.conversions import index_value, numeric, parts_as
 from ka.compiler.frontend.extents import known
 from ka.compiler.frontend.kinds import Kind
 from ka.compiler.frontend.ranges import clamped_slice
-from ka.compiler.frontend.storage import MAX_ELEMENTS, MadeTable, SmallMemory
+from ka.compiler.frontend.storage import MAX_ELEMENTS, MAX_UNROLLED, MadeTable, SmallMemory
 from ka.compiler.frontend.values import Abstract, IndexedIterator, List, Number, Parts, integer, number
 from ka.ir import Const, Memory, Scope, Value, const
 from ka.ir.sites import check_index
@@ -163,6 +163,10 @@ def made_table(t: Trace, array: np.ndarray[Any, Any], name: str, follows: tuple[
         root.register(t, follows)
         return flat(root, name, kind, array.shape)
     made = allocate(t, array.shape, kind, follows)
+    if array.size > MAX_UNROLLED:
+        is_uniform = array.tobytes() == array.flat[0].tobytes() * array.size
+        fill(t, made, array.flat[0] if is_uniform else table(t, array, name))
+        return made
     for position, value in enumerate(array.flat):
         store(t, made.with_axes((), [const(position)]), value)
     return made
@@ -307,7 +311,12 @@ def memory_of(t: Trace, view: View) -> Memory:
         t.hints.writable.add(view.root.site)
         raise Restart
     if not isinstance(view.root, Memory):
-        t.refuse(f"'{view.name}' is a constant table. For scratch space use ka.private_array, or pass an array.")
+        if view.root.size > MAX_ELEMENTS:
+            t.refuse(
+                f"'{view.name}' is a constant table, and over {MAX_ELEMENTS:,} elements are too many for a small "
+                "array. Fill a ka.private_array in a loop, or pass an array."
+            )
+        t.refuse(f"'{view.name}' is a constant table. Write to a .copy() or a ka.private_array, or pass an array.")
     return view.root
 
 

@@ -20,7 +20,7 @@ from ka.compiler.frontend.context import (
     Unreachable,
     is_everywhere,
 )
-from ka.compiler.frontend.layouts import JoinLayout, Mismatch, layout_of, or_zero, unify
+from ka.compiler.frontend.layouts import JoinLayout, Mismatch, has_buffer, layout_of, or_zero, unify
 from ka.compiler.frontend.values import Choice, Mutable, Poison, integer
 from ka.errors import CompileError
 from ka.ir import BOOL, Block, Const, Value, const
@@ -262,6 +262,8 @@ def pick(t: Trace, index: Value, values: Sequence[Any]) -> Any:
         layout = reduce(unify, map(layout_of, values))
     except Mismatch as mismatch:
         t.refuse(f"this member {mismatch}, or index with a constant.")
+    if has_buffer(layout):
+        return each_option(t, Choice(index, tuple(values)), lambda value: value)
     types = layout.types(t)
     rows = [or_zero(layout.split(t, value), types) for value in values]
     return layout.build(tables.look_up(t, index, column) for column in zip(*rows))

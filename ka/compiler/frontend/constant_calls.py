@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from ka.compiler.frontend import arrays, mappings, sequences
+from ka.compiler.frontend.array_elements import require_small
 from ka.compiler.frontend.arrays import View
 from ka.compiler.frontend.context import Trace
 from ka.compiler.frontend.diagnostics import describe, name_of
@@ -61,6 +62,8 @@ def _from_python(t: Trace, value: Any, name: str, given: list[Any]) -> Any:
     if isinstance(value, np.ndarray):
         if not value.ndim:
             return value[()]
+        if t.hints.pinned:  # its size may follow from an argument, as no table's does
+            require_small(t, value.shape, f"the result of {name}")
         is_view = any(np.may_share_memory(value, other) for other in given if isinstance(other, np.ndarray))
         return (arrays.table if is_view else arrays.made_table)(t, value, f"the result of {name}")
     if isinstance(value, Iterator):

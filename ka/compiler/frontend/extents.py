@@ -66,6 +66,11 @@ def launch_number(t: Trace, param: Param) -> LaunchNumber | None:
     return None
 
 
+def is_row_length(t: Trace, value: Value) -> bool:
+    """Whether it is an extent of an argument, other than the first."""
+    return any(value in memory.shape[1:] for memory in t.kernel.arrays)
+
+
 def from_the_start(t: Trace, param: Value) -> Value:
     """A new parameter, or its value if an earlier attempt at this trace pinned it too late to settle a branch."""
     is_wanted = t.hints.pinned and isinstance(param, Param) and launch_number(t, param) in t.hints.pinned

@@ -8,14 +8,13 @@ from functools import reduce
 from itertools import chain, islice
 from typing import Any, TypeAlias
 
-from ka.compiler.frontend import array_elements, kinds
+from ka.compiler.frontend import array_elements, arrays, kinds
 from ka.compiler.frontend.arrays import View
 from ka.compiler.frontend.context import Trace, is_everywhere
 from ka.compiler.frontend.conversions import parts_as
-from ka.compiler.frontend.extents import known
 from ka.compiler.frontend.guards import same_constant
 from ka.compiler.frontend.kinds import Kind
-from ka.compiler.frontend.storage import MAX_ELEMENTS, ArrayUse, Copying, Made
+from ka.compiler.frontend.storage import ArrayUse, Copying, Made
 from ka.compiler.frontend.values import (
     Abstract,
     Choice,
@@ -29,7 +28,7 @@ from ka.compiler.frontend.values import (
     number,
     subclasses_of,
 )
-from ka.ir import I64, Const, Memory, Scope, Type, Value, const
+from ka.ir import I64, Memory, Scope, Type, Value, const
 
 Leaves: TypeAlias = list[Value | None]  # None where any value will do
 
@@ -110,18 +109,23 @@ class Composite(JoinLayout):
 
 
 class Elements(JoinLayout):
-    """Small arrays of one shape and dtype, which cross by their elements. See Note [Small arrays]."""
+    """Small arrays of one shape and dtype, which cross by their elements. See Note [Small arrays].
+
+    Many elements cross in a buffer, so `split` must then run only for the value that is chosen.
+    """
 
     def __init__(self, t: Trace, shape: tuple[int, ...], kind: Kind, is_last_resort: bool) -> None:
         self.trace, self.shape, self.kind = t, shape, kind
         self.is_last_resort = is_last_resort  # for the arrays that one trip of a loop makes for the next
+        self.buffer = None if array_elements.is_unrolled(shape) else arrays.allocate(t, shape, kind)
+        self.sources: list[View] = []
         self.copying = Copying(
             "this array may share its elements with one that a run-time loop made in an earlier trip, and one of the "
             "two is written. Use .copy() where they get their second name, or update one array in place."
         )
 
     def types(self, t: Trace) -> list[Type]:
-        return [self.kind.type] * (math.prod(self.shape) * (1 + self.kind.is_complex))
+        return [] if self.buffer else [self.kind.type] * (math.prod(self.shape) * (1 + self.kind.is_complex))
 
     def split(self, t: Trace, value: Any) -> Leaves:
         if isinstance(value, Choice):
@@ -129,13 +133,23 @@ class Elements(JoinLayout):
             for n, option in enumerate(value.options):
                 leaves = _split_if(t, t.op("eq", value.selector, n), self, option, leaves)
             return leaves
+        self.sources.append(value)
         with array_elements.copied(t, value, self.copying):
+            if self.buffer:
+                array_elements.transfer(t, self.buffer, value)
+                return []
             return [part for found in array_elements.elements(t, value) for part in parts_as(t, found, self.kind)]
 
     def build(self, leaves: Iterator[Value]) -> Any:
         t, count = self.trace, 1 + self.kind.is_complex
-        found = [number(self.kind, *islice(leaves, count)) for _ in range(math.prod(self.shape))]
-        made = array_elements.filled(t, self.shape, self.kind, found, follows=None)
+        # A loop's first trip comes before any split.
+        is_dense = self.sources and all(map(array_elements.is_dense, self.sources))
+        follows = array_elements.layout_evidence(self.sources) if is_dense else None
+        if self.buffer:
+            array_elements.transfer(t, made := arrays.allocate(t, self.shape, self.kind, follows), self.buffer)
+        else:
+            found = [number(self.kind, *islice(leaves, count)) for _ in range(math.prod(self.shape))]
+            made = array_elements.filled(t, self.shape, self.kind, found, follows)
         t.uses.append(ArrayUse("give", made.root, self.copying))
         return made
 
@@ -181,17 +195,19 @@ def _has_elements(layout: JoinLayout) -> bool:
     return any(isinstance(part, Elements) for part in layout.walk())
 
 
+def has_buffer(layout: JoinLayout) -> bool:
+    return any(isinstance(part, Elements) and part.buffer for part in layout.walk())
+
+
 def changes_form(layout: JoinLayout) -> bool:
     """Whether a small array is one option beside a number, or beside an array of another shape or dtype."""
-    choices = [part.members for part in layout.walk() if isinstance(part, Alternatives)]
-    forms = [[option for option in options if _kind(option) or isinstance(option, Elements)] for options in choices]
-    return any(len(found) > 1 for found in forms) or any(
-        (view := _view(option)) and _form(option, copy.trace) != (copy.shape, copy.kind) and isinstance(view.root, Made)
-        for options in choices
-        for copy in options
-        if isinstance(copy, Elements)
-        for option in options
-    )
+    for part in layout.walk():
+        options = part.members if isinstance(part, Alternatives) else ()
+        if copy := next((option for option in options if isinstance(option, Elements)), None):
+            forms = {_form(option, copy.trace) for option in options}
+            if any(map(_kind, options)) or len(forms - {None}) > 1:
+                return True
+    return False
 
 
 def _split_if(t: Trace, chosen: Value, layout: JoinLayout, value: Any, otherwise: Leaves) -> Leaves:
@@ -272,10 +288,11 @@ def _form(layout: JoinLayout, t: Trace) -> tuple[tuple[int, ...], Kind] | None:
     view = _view(layout)
     if view is None or any(view.origin):
         return None
-    extents: list[Any] = [getattr(member, "value", None) for member in layout.members[len(layout.members) - len(view.shape) :]]
-    shape = [known(t, extent.parts[0]) if type(extent) is Number else const(extent) for extent in extents if extent is not None]
-    sizes = tuple([extent.value for extent in shape if isinstance(extent, Const)])
-    return (sizes, view.kind) if len(sizes) == len(view.shape) and math.prod(sizes) <= MAX_ELEMENTS else None
+    members = layout.members[len(layout.members) - len(view.shape) :]
+    if not all(isinstance(member, Fixed) for member in members):
+        return None
+    shape = array_elements.known_shape(t, view)
+    return None if shape is None else (shape, view.kind)
 
 
 def _by_elements(a: JoinLayout, b: JoinLayout) -> Elements | None:

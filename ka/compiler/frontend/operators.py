@@ -11,7 +11,17 @@ from typing import Any
 
 import numpy as np
 
-from ka.compiler.frontend import arguments, arithmetic, constant_calls, kinds, mappings, records, sequences, small_arrays, text
+from ka.compiler.frontend import (
+    arguments,
+    arithmetic,
+    constant_calls,
+    kinds,
+    mappings,
+    records,
+    sequences,
+    small_arrays,
+    text,
+)
 from ka.compiler.frontend.arrays import View
 from ka.compiler.frontend.branches import each_option
 from ka.compiler.frontend.context import Trace

@@ -125,7 +125,8 @@ def listed(t: Trace, value: Any) -> Sequence[Any] | None:
 def unrolled_count(t: Trace, iterator: IndexedIterator) -> int:
     if not isinstance(iterator.count, int):
         t.prefer_constant(iterator.count)
-        if t.pins_lengths and (found := extents.pin(t, index_value(t, iterator.count))):
+        count = index_value(t, iterator.count)
+        if (t.pins_lengths or extents.is_row_length(t, count)) and (found := extents.pin(t, count)):
             iterator.count = found.value
     if not isinstance(iterator.count, int):
         t.try_constant_loops(index_value(t, iterator.count))

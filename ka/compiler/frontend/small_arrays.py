@@ -22,7 +22,7 @@ from ka.compiler.frontend.conversions import numeric, present, without
 from ka.compiler.frontend.diagnostics import describe
 from ka.compiler.frontend.kinds import Kind
 from ka.compiler.frontend.ranges import Range
-from ka.compiler.frontend.storage import Made
+from ka.compiler.frontend.storage import MAX_UNROLLED, Made
 from ka.compiler.frontend.values import Choice, List, as_number, kind_of
 from ka.ir import Memory, Param, Scope, const
 
@@ -49,7 +49,7 @@ def without_number(t: Trace, value: Any) -> Any:
 
 
 def is_long_table(view: View) -> bool:
-    return isinstance(view.root, np.ndarray) and view.root.size > array_elements.MAX_UNROLLED
+    return isinstance(view.root, np.ndarray) and view.root.size > MAX_UNROLLED
 
 
 def as_array(t: Trace, value: Any, kind: Kind | None = None) -> View:
@@ -213,7 +213,9 @@ def _assign_array(t: Trace, view: View, source: View, combine: Combine) -> None:
     if (extra and (combine or not rank)) or any(axis < 0 or view.shape[axis] is not const(n) for axis, n in matched):
         own = tuple([getattr(extents.pin(t, extent), "value", "?") for extent in view.shape])
         remedy = "Make the shapes agree." if rank else "Index it, or reduce it with .sum()."
-        t.refuse(f"an array of shape {shape} cannot be stored in {view.name if rank else 'an element'}, of shape {own}. {remedy}")
+        t.refuse(
+            f"an array of shape {shape} cannot be stored in {view.name if rank else 'an element'}, of shape {own}. {remedy}"
+        )
     source = arrays.restrict(t, source, [const(0)] * extra + [None] * (len(shape) - extra))
     lengths: list[Any] = [getattr(found := extents.known(t, extent), "value", found) for extent in view.shape]
     if array_elements.is_unrolled(lengths):

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from ka.location import Location
 
 MAX_ELEMENTS = 1024
+MAX_UNROLLED = 64  # elements that are written out one by one; more become loops
 
 
 class Made:

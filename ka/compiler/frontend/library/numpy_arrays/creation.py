@@ -26,7 +26,7 @@ from ka.compiler.frontend.library.numpy_arrays.offering import (
 )
 from ka.compiler.frontend.small_arrays import as_array
 from ka.compiler.frontend.storage import MAX_ELEMENTS
-from ka.compiler.frontend.values import Builtin, List, Number, integer, is_constant, kind_of
+from ka.compiler.frontend.values import List, Number, integer, is_constant, kind_of
 
 _FLOAT = kinds.WEAK_FLOAT.strong
 
@@ -151,7 +151,10 @@ def _linspace(t: Trace, start: Any, stop: Any, num: Any = 50, endpoint: Any = Tr
     if not kind_or(t, dtype, kind).type.is_float or type(endpoint) is Number:
         t.refuse("np.linspace makes floats in a kernel, and its `endpoint` is a constant.")
     step = arithmetic.binary(t, "truediv", arithmetic.binary(t, "sub", stop, start), steps)
-    numbers = [arithmetic.binary(t, "add", arithmetic.binary(t, "mul", step, n), start) for n in range(min(count, MAX_ELEMENTS + 1))]
+    numbers = [
+        arithmetic.binary(t, "add", arithmetic.binary(t, "mul", step, n), start)
+        for n in range(min(count, MAX_ELEMENTS + 1))
+    ]
     numbers[steps:] = [stop][: count - steps]
     return array_elements.from_elements(t, array_elements.require_small(t, (count,)), kind_or(t, dtype, kind), numbers)
 
@@ -163,25 +166,13 @@ def _tolist(t: Trace, view: View) -> Any:
     return List([_tolist(t, array_elements.at(t, view, (n, *rest))) for n in range(shape_of(t, view)[0])], t.block)
 
 
-def _large_or(handler: Any, function: Any) -> Any:
-    """A constant shape that is too large for a small array still makes a table."""
-
-    def call(t: Trace, shape: Any, *args: Any, **keywords: Any) -> Any:
-        is_known = is_constant((shape, *args, *keywords.values())) and isinstance(shape, int | tuple)
-        if is_known and MAX_ELEMENTS < np.prod(shape, dtype=float) <= 2**24:
-            return constant_calls.call(t, function, [shape, *args], keywords)
-        return t.call(Builtin(handler), [shape, *args], keywords)
-
-    return call
-
-
 offer("array", _array, folds=False)
 offer("asarray", _asarray, folds=False)
 offer("asanyarray", _asarray, folds=False)
 offer("ascontiguousarray", lambda t, a, dtype=None: _array(t, a, dtype, copy=None, order="C", ndmin=1), folds=False)
 offer("copy", lambda t, a, order="K": _array(t, a, order=order), folds=False)
 offer("astype", _astype, folds=False)
-offer("zeros", _large_or(partial(_uniform, 0), np.zeros), folds=False)
+offer("zeros", partial(_uniform, 0), folds=False)
 offer("empty", partial(_uniform, 0), folds=False)
 offer("ones", partial(_uniform, 1))
 offer("full", _full)

@@ -77,7 +77,10 @@ def _join(name: str, t: Trace, arrays: Any, *axis: Any, dtype: Any = None, **key
     numbering = _Numbering(t)
     if not is_array_like(arrays):
         t.refuse(f"np.{name} takes a tuple or list of arrays, not {describe(arrays)}.")
-    parts = [numbering.of(member) for member in sequences.members(t, sized(t, arrays) if isinstance(arrays, View) else arrays)]
+    parts = [
+        numbering.of(member)
+        for member in sequences.members(t, sized(t, arrays) if isinstance(arrays, View) else arrays)
+    ]
     if keywords.keys() - {"axis"} or len(axis) > 1:
         t.refuse(f"np.{name} takes only `axis` and `dtype` in a kernel. Assign its result in place of `out`.")
     settings = [_setting(t, value) for value in (*axis, *keywords.values())]

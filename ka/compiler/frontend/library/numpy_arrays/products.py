@@ -62,7 +62,9 @@ def _contract(
         add = partial(arithmetic.binary, t, "add")
         return 0 if 0 in inner else fold(t, inner, lambda rest: term((*index, *rest)), add, unrolled)
 
-    follows = () if len(shape) < 2 or (len(shape) == 2 and name != "np.einsum") else array_elements.layout_evidence(operands)
+    follows = (
+        () if len(shape) < 2 or (len(shape) == 2 and name != "np.einsum") else array_elements.layout_evidence(operands)
+    )
     if name == "np.einsum" and len(shape) > 1:
         follows = None
     return build(t, shape, kind, make, math.prod(inner), follows)
@@ -134,10 +136,14 @@ def _vdot(t: Trace, a: Any, b: Any, /) -> Any:
 def _batched(name: str, first: str, second: str, kept: str, t: Trace, a: Any, b: Any, /) -> Any:
     a, b = as_array(t, a), as_array(t, b)
     if len(a.shape) < len(first) or len(b.shape) < len(second):
-        t.refuse(f"np.{name} needs {len(first)} and {len(second)} axes, and these have {len(a.shape)} and {len(b.shape)}.")
+        t.refuse(
+            f"np.{name} needs {len(first)} and {len(second)} axes, and these have {len(a.shape)} and {len(b.shape)}."
+        )
     batches = _batch(a, len(first)), _batch(b, len(second))
     a = _conjugated(t, a) if len(first) == 1 else a
-    return _contract(t, f"np.{name}", (a, b), ([*batches[0], *first], [*batches[1], *second]), [*max(batches, key=len), *kept])
+    return _contract(
+        t, f"np.{name}", (a, b), ([*batches[0], *first], [*batches[1], *second]), [*max(batches, key=len), *kept]
+    )
 
 
 def _tensordot(t: Trace, a: Any, b: Any, axes: Any = 2) -> Any:
@@ -160,7 +166,11 @@ def _kron(t: Trace, a: Any, b: Any) -> Any:
     labels = [[(side, n) for n in range(rank)] for side in "ab"]
     blocks = _contract(t, "np.kron", (a, b), labels, [label for pair in zip(*labels) for label in pair])
     shape = [m * n for m, n in zip(shape_of(t, a), shape_of(t, b))]
-    return array_elements.from_elements(t, shape, blocks.kind, array_elements.elements(t, blocks), None) if rank else blocks
+    return (
+        array_elements.from_elements(t, shape, blocks.kind, array_elements.elements(t, blocks), None)
+        if rank
+        else blocks
+    )
 
 
 def _einsum(t: Trace, subscripts: Any, *given: Any, dtype: Any = None, optimize: Any = False, out: Any = None) -> Any:
@@ -191,7 +201,13 @@ def _einsum(t: Trace, subscripts: Any, *given: Any, dtype: Any = None, optimize:
             t.refuse(f"the subscripts '{subscripts}' take a diagonal of the shape {shape_of(t, view)}, which has none.")
     if len(operands) == 1 and kept and set(kept) == set(labels[0]) and dtype is None and out is None:
         return _einsum_view(t, operands[0], labels[0], kept)
-    return into(t, out, _contract(t, "np.einsum", operands, labels, kept, None if dtype is None else kind_or(t, dtype, operands[0].kind)))
+    return into(
+        t,
+        out,
+        _contract(
+            t, "np.einsum", operands, labels, kept, None if dtype is None else kind_or(t, dtype, operands[0].kind)
+        ),
+    )
 
 
 def _einsum_view(t: Trace, view: View, labels: list[Hashable], kept: _Labels) -> View:

@@ -27,7 +27,7 @@ from ka.compiler.frontend.library.numpy_arrays.offering import (
 )
 from ka.compiler.frontend.library.numpy_arrays.products import accumulating
 from ka.compiler.frontend.small_arrays import as_array, elementwise, is_array_like
-from ka.compiler.frontend.storage import Made
+from ka.compiler.frontend.storage import MAX_UNROLLED, Made
 from ka.compiler.frontend.values import Builtin, Number, boolean, is_constant, number
 from ka.ir import BOOL, I64, Value, const
 
@@ -48,7 +48,7 @@ def _along(t: Trace, view: View, axis: Any, keepdims: Any, kind: Kind, finish: C
     shape, axes, read = shape_of(t, view), sorted(axes_of(t, axis, len(view.shape))), reader(t, view)
     inner, keeps = tuple([shape[n] for n in axes]), _flag(t, keepdims, "keepdims")
     outer = [1 if n in axes else length for n, length in enumerate(shape) if keeps or n not in axes]
-    unrolled = array_elements.is_unrolled(outer, math.prod(inner)) and math.prod(inner) <= array_elements.MAX_UNROLLED
+    unrolled = array_elements.is_unrolled(outer, math.prod(inner)) and math.prod(inner) <= MAX_UNROLLED
 
     def make(index: Index) -> Any:
         def term(rest: Index) -> Any:
@@ -62,7 +62,14 @@ def _along(t: Trace, view: View, axis: Any, keepdims: Any, kind: Kind, finish: C
 
 
 def reduced(
-    t: Trace, view: View, axis: Any, keepdims: Any, kind: Kind, combine: _Pairwise, empty: Any = None, initial: Any = None
+    t: Trace,
+    view: View,
+    axis: Any,
+    keepdims: Any,
+    kind: Kind,
+    combine: _Pairwise,
+    empty: Any = None,
+    initial: Any = None,
 ) -> Any:
     working = accumulating(kind)
 
@@ -275,8 +282,12 @@ def _average(t: Trace, a: Any, axis: Any = None, weights: Any = None) -> Any:
     if shape_of(t, view) != shape_of(t, weights):
         along = None if axis is None else axis_of(t, axis, len(view.shape))
         if along is None or shape_of(t, weights) != (shape_of(t, view)[along],):
-            t.refuse(f"weights of shape {shape_of(t, weights)} do not suit the shape {shape_of(t, view)} and this axis.")
-        weights = weights.with_axes([weights.each_axis()[0] if n == along else arrays.NEW_AXIS for n in range(len(view.shape))])
+            t.refuse(
+                f"weights of shape {shape_of(t, weights)} do not suit the shape {shape_of(t, view)} and this axis."
+            )
+        weights = weights.with_axes(
+            [weights.each_axis()[0] if n == along else arrays.NEW_AXIS for n in range(len(view.shape))]
+        )
     kind = kinds.promote(_inexact(view.kind), weights.kind)
     products = elementwise(t, lambda x, w: arithmetic.binary(t, "mul", convert(t, x, kind), w), view, weights)
     return operators.binary(t, "truediv", _total("add", t, products, axis), _total("add", t, weights, axis, kind.dtype))
@@ -334,6 +345,10 @@ _FUNCTIONS: dict[str, Any] = {
     "array_equal": _array_equal,
     "allclose": lambda t, *args, **keywords: _python_bool(t, t.call(np.isclose, list(args), keywords)),
     "linalg.norm": _or_by_loop(np.linalg.norm, _norm, 1),
+    "linalg.matrix_norm": lambda t, x, /, *, keepdims=False, ord="fro": _norm(t, x, ord, (-2, -1), keepdims),
+    "linalg.vector_norm": lambda t, x, /, *, axis=None, ord=2: _norm(
+        t, views.flatten(t, x) if axis is None else x, ord, axis
+    ),
 }
 for _name, _handler in (_METHODS | _FUNCTIONS).items():
     offer(_name, _handler)

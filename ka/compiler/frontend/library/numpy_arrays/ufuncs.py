@@ -26,6 +26,7 @@ from ka.compiler.frontend.library.numpy_arrays.offering import (
 )
 from ka.compiler.frontend.registry import Handler, run_handler
 from ka.compiler.frontend.small_arrays import as_array, elementwise, is_array_like
+from ka.compiler.frontend.values import Choice
 
 
 def _broadcasting(function: Any, t: Trace, /, *args: Any, out: Any = None, **keywords: Any) -> Any:
@@ -97,12 +98,16 @@ def _with_arrays(function: Any, handler: Handler, folds: bool = True) -> Handler
     """Numbers alone are left to the rest of the library."""
 
     def call(t: Trace, /, *args: Any, **keywords: Any) -> Any:
-        given = [option for arg in (*args, *keywords.values()) for option in getattr(arg, "options", (arg,))]
+        given = [x for arg in (*args, *keywords.values()) for x in (arg.options if isinstance(arg, Choice) else [arg])]
         has_array = any(map(is_array_like, given)) or "dtype" in keywords
         chosen = taking_choices(function, handler, folds) if has_array else of_numbers(function)
         return run_handler(t, chosen, name_of(function), list(args), keywords)
 
     return call
+
+
+def _nan_to_num(t: Trace, x: Any, copy: Any = True, *args: Any, **keywords: Any) -> Any:
+    return _broadcasting(np.nan_to_num, t, x, True, *args, out=None if copy else x, **keywords)
 
 
 def _part(name: str, t: Trace, val: Any) -> Any:
@@ -140,8 +145,9 @@ def _dimension(name: str, t: Trace, a: Any, axis: Any = None) -> Any:
 
 
 registry.families.insert(1, _family)
-for _name in "where clip round around angle sinc isclose nan_to_num fix isposinf isneginf".split():
+for _name in "where clip round around angle sinc isclose fix isposinf isneginf".split():
     offer(_name, _with_arrays(getattr(np, _name), partial(_broadcasting, getattr(np, _name))), folds=False)
+offer("nan_to_num", _with_arrays(np.nan_to_num, _nan_to_num), folds=False)
 for _name in ("real", "imag"):
     offer(_name, _with_arrays(getattr(np, _name), partial(_part, _name), folds=False), folds=False)
     registry.attributes[View][_name] = partial(_part, _name)

@@ -95,7 +95,9 @@ def _broadcast_to(t: Trace, array: Any, shape: Any) -> View:
     if broadcast(t, [shape_of(t, view), wanted]) != wanted:
         t.refuse(f"an array of shape {shape_of(t, view)} cannot be broadcast to {wanted}.")
     each = [NEW_AXIS] * (len(wanted) - len(view.shape)) + view.each_axis()
-    return view.with_axes([own if own[2] is const(n) else (0, const(0), const(n), None) for own, n in zip(each, wanted)])
+    return view.with_axes(
+        [own if own[2] is const(n) else (0, const(0), const(n), None) for own, n in zip(each, wanted)]
+    )
 
 
 def _split(name: str, t: Trace, ary: Any, indices_or_sections: Any, axis: Any = 0) -> List:
@@ -217,8 +219,11 @@ def _reshape(t: Trace, a: Any, shape: Any, order: Any = "C") -> Any:
         return found.as_number(t)
     if lined is view and 0 not in own and len(long) > 1 and isinstance(view.root, Made):  # NumPy copies too
         return array_elements.from_elements(t, wanted, view.kind, elements(t, view))
-    if lined and lined is not view and _all_hold(t, _evenly_spaced(t, view)):
-        return lined.with_axes(_c_axes(len(view.starts), _ONE, wanted))
+    if lined and lined is not view:
+        if _all_hold(t, _evenly_spaced(t, view)):
+            return lined.with_axes(_c_axes(len(view.starts), _ONE, wanted))
+        if sum(n > 1 for n in wanted) == 1:
+            return array_elements.from_elements(t, wanted, view.kind, elements(t, view))
     return array_elements.stand_in(t, view, wanted, view.kind, partial(elements, t, view), _DOUBT)
 
 
@@ -262,7 +267,9 @@ def diagonal(t: Trace, a: Any, offset: Any = 0, axis1: Any = 0, axis2: Any = 1) 
     rows, columns = (each[axis][2].value for axis in (first, second))  # type: ignore[attr-defined]
     length = max(min(rows + min(shift, 0), columns - max(shift, 0)), 0)
     starts = {first: const(max(-shift, 0) * bool(length)), second: const(max(shift, 0) * bool(length))}
-    square = arrays.restrict(t, view, [(starts[n], _ONE, const(length)) if n in starts else None for n in range(len(each))])
+    square = arrays.restrict(
+        t, view, [(starts[n], _ONE, const(length)) if n in starts else None for n in range(len(each))]
+    )
     each = square.each_axis()
     others = [axis for n, axis in enumerate(each) if n not in starts]
     if each[first][0] == each[second][0] or length < 2:
