@@ -30,7 +30,9 @@ if TYPE_CHECKING:
 Function = Callable[..., Any]
 _TRUSTED = frozenset({"numpy", "ka_debug"}) | sys.stdlib_module_names
 _INT = np.dtype(np.int64)
-_UFUNC_OPERATORS: dict[Any, str] = {np.matmul: "MatMult", np.floor_divide: "FloorDiv", np.remainder: "Mod", np.power: "Pow"}
+_UFUNC_OPERATORS: dict[Any, str] = {
+    np.matmul: "MatMult", np.floor_divide: "FloorDiv", np.remainder: "Mod", np.power: "Pow"
+}  # fmt: skip
 
 
 def runs_as_it_is(function: FunctionType) -> bool:

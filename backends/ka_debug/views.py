@@ -155,7 +155,7 @@ class CheckedArray:
         parts = [contents(part) for part in (key if isinstance(key, tuple) else (key,))]
         if any(self.origin):
             parts = [_from_zero(p, o) if type(p) is slice else np.subtract(p, o) for p, o in zip(parts, self.origin)]
-        grids = np.indices(self.shape, sparse=True)
+        grids: Any = np.indices(self.shape, sparse=True)
         try:
             found = [np.broadcast_to(grid + first, self.shape)[tuple(parts)] for grid, first in zip(grids, self.origin)]
         except IndexError as error:

@@ -88,8 +88,9 @@ class Writer:
 
     def new_vector(self):
         return self.pick(
-            "np.sin({u} + {V})", "0.3 * ({M} @ {u})", "np.sin({V} @ {U})", "np.sin({V} * {scalar})", "{vector_view}.copy()",
-            "np.sin(np.cross({V}, {u}))", "{matrix_view}.mean(axis=0)", "np.array([{scalar}, s, 1]) / 4", "np.roll({V}, 1)",
+            "np.sin({u} + {V})", "0.3 * ({M} @ {u})", "np.sin({V} @ {U})", "np.sin({V} * {scalar})",
+            "{vector_view}.copy()", "np.roll({V}, 1)",
+            "np.sin(np.cross({V}, {u}))", "{matrix_view}.mean(axis=0)", "np.array([{scalar}, s, 1]) / 4",
             "np.zeros(3, x.dtype)", "np.ones(3, x.dtype)", "np.where(flags[:3] > 0, {V}, {u})", "{V}[flags[3:]]",
             "np.concatenate([{V}[1:], {u}[:1]])", "np.cumsum({V}) / 3", "np.sin(np.einsum('ij,ij->i', {M}, {U}))",
         )  # fmt: skip
@@ -109,8 +110,8 @@ class Writer:
 
     def simple(self):
         return self.pick(
-            *["{V} = {vector}"] * 4, *["{M} = {matrix}"] * 3, "s = np.sin({scalar})", "a, b = {vector}, a", "P, Q = Q, P",
-            "{V} += {u}", "{V} *= 0.5", "{M} -= {U}", "{M} += {u}", "{vector_view}[{index}] = {scalar}",
+            *["{V} = {vector}"] * 4, *["{M} = {matrix}"] * 3, "s = np.sin({scalar})", "a, b = {vector}, a",
+            "P, Q = Q, P", "{V} += {u}", "{V} *= 0.5", "{M} -= {U}", "{M} += {u}", "{vector_view}[{index}] = {scalar}",
             "{vector_view}[:] = {u}", "{vector_view}[1:] -= {u}[:-1]", "{matrix_view}[{index}] = {vector}",
             "{matrix_view}[:, {index}] += {u}", "{matrix_view}[...] = {U}", "{V} = nudge({vector}, {scalar})",
             "{V}[flags[:2]] += {u}[1:]", "{V}[flags[3:] > 0] = s", "total[{index}] += {u}", "out[8] += {u}",

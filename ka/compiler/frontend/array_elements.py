@@ -172,11 +172,12 @@ def build(
     cost: int = 1,
     follows: Follows = (),
 ) -> Any:
-    """The array whose element at each index is `make(index)`: a number if it has no axes, several if that is a tuple."""
+    """The array of `make(index)`: a number if it has no axes, and several arrays if `make` gives a tuple."""
     shape = require_small(t, shape)
     if not shape:
         return make(()) if kind is None else convert(t, make(()), kind)
     made: list[View] = []
+    is_tuple = False
 
     def members(value: Any) -> tuple[Any, ...]:
         nonlocal is_tuple
@@ -189,7 +190,6 @@ def build(
         for array, value in zip(made, values):
             arrays.store(t, at(t, array, index), value)
 
-    is_tuple = False
     if 0 in shape:
         with t.inside(Block()):  # only to learn the dtypes
             samples = members(0 if kind else make((0,) * len(shape)))

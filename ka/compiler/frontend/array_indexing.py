@@ -20,6 +20,7 @@ from ka.compiler.frontend.values import Abstract, Choice, integer, kind_of
 from ka.ir import BOOL, Value, const
 
 _WHOLE = slice(None)
+_TRUE = const(True, BOOL)
 
 
 def get(t: Trace, view: View, key: Any) -> Any:
@@ -267,7 +268,7 @@ class _Gathered(Selection):
         picks = [(pick, positions(pick)) for pick in indices(self.picked)]
         for n, (pick, own) in enumerate(picks):
             differs = [[t.op("ne", own[axis], later[axis]) for axis in own] for _, later in picks[n + 1 :]]
-            is_last = reduce(partial(t.op, "and"), [reduce(partial(t.op, "or"), d) for d in differs], const(True, BOOL))
+            is_last = reduce(partial(t.op, "and"), [_TRUE, *[reduce(partial(t.op, "or"), d) for d in differs]])
             t.when(is_last, partial(visit, pick))
 
 

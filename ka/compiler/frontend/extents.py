@@ -146,7 +146,7 @@ def _difference(t: Trace, a: Value, b: Value) -> Value | None:
             return {(atoms.setdefault(value, (len(atoms), value))[0],): 1}
         parts = list(map(expand, op.args))
         if value.type is I64 and op.name in ("add", "sub"):
-            return _summed(*parts, sign=1 if op.name == "add" else -1)
+            return _summed(parts[0], parts[1], 1 if op.name == "add" else -1)
         if value.type is I64 and op.name == "mul" and len(parts[0]) * len(parts[1]) < _MAX_STEPS:
             terms = [{tuple(sorted(p + q)): m * n} for p, m in parts[0].items() for q, n in parts[1].items()]
             return reduce(_summed, terms, {})
@@ -155,8 +155,8 @@ def _difference(t: Trace, a: Value, b: Value) -> Value | None:
 
     left = _summed(expand(a), expand(b), -1)
     values = dict(atoms.values())
-    terms = [reduce(partial(t.op, "mul"), [values[n] for n in term], const(m)) for term, m in left.items()]
-    return reduce(partial(t.op, "add"), terms, const(0)) if budget[0] >= 0 else None
+    terms = [reduce(partial(t.op, "mul"), [const(m), *[values[n] for n in term]]) for term, m in left.items()]
+    return reduce(partial(t.op, "add"), [const(0), *terms]) if budget[0] >= 0 else None
 
 
 def _summed(a: _Polynomial, b: _Polynomial, sign: int = 1) -> _Polynomial:

@@ -166,7 +166,7 @@ class Alternatives(JoinLayout):
     def split(self, t: Trace, value: Any) -> Leaves:
         options = value.options if isinstance(value, Choice) else (value,)
         rooms: list[Leaves] = [[None] * len(member.types(t)) for member in self.members]
-        positions = []
+        positions: list[int] = []
         for option in options:
             layout = layout_of(option)
             itself = (n for n, member in enumerate(self.members) if option is not None and _argument(member) is option)
@@ -175,7 +175,9 @@ class Alternatives(JoinLayout):
             position = next(chain(itself, alike, copying))
             room = self.members[position]
             if len(options) > 1 and (position in positions or _has_elements(room)):
-                rooms[position] = _split_if(t, t.op("eq", value.selector, len(positions)), room, option, rooms[position])
+                rooms[position] = _split_if(
+                    t, t.op("eq", value.selector, len(positions)), room, option, rooms[position]
+                )
             else:
                 rooms[position] = room.split(t, option)
             positions.append(position)

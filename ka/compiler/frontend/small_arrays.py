@@ -177,11 +177,11 @@ def _are_same(a: View, b: View) -> bool:
 
 def _needs_no_shapes(t: Trace, view: View, source: Any) -> bool:
     """Whether loops of any length will do, with the shapes compared at run time."""
-    if isinstance(view.root, Made) or not view.shape:
+    if not view.shape or _is_small(t, view):
         return False
     if not isinstance(source, View):
         return _is_numbers(source, len(view.shape))
-    if isinstance(source.root, Made) or len(source.shape) != len(view.shape):
+    if _is_small(t, source) or len(source.shape) != len(view.shape):
         return False
     if (source.root is view.root and not arrays.are_parallel(view, source)) or (
         known_shape(t, view) and known_shape(t, source)
@@ -195,6 +195,11 @@ def _needs_no_shapes(t: Trace, view: View, source: Any) -> bool:
             if (found := extents.pin(t, repeats)) and found.value:
                 return False
     return True
+
+
+def _is_small(t: Trace, view: View) -> bool:
+    """Whether the kernel made it, and it is not a stretch of run-time length such as `a[:n]`."""
+    return isinstance(view.root, Made) and (len(view.shape) > 1 or known_shape(t, view) is not None)
 
 
 def _is_numbers(value: Any, depth: int) -> bool:
@@ -213,9 +218,8 @@ def _assign_array(t: Trace, view: View, source: View, combine: Combine) -> None:
     if (extra and (combine or not rank)) or any(axis < 0 or view.shape[axis] is not const(n) for axis, n in matched):
         own = tuple([getattr(extents.pin(t, extent), "value", "?") for extent in view.shape])
         remedy = "Make the shapes agree." if rank else "Index it, or reduce it with .sum()."
-        t.refuse(
-            f"an array of shape {shape} cannot be stored in {view.name if rank else 'an element'}, of shape {own}. {remedy}"
-        )
+        place = f"{view.name}, of shape {own}" if rank else "one element"
+        t.refuse(f"an array of shape {shape} cannot be stored in {place}. {remedy}")
     source = arrays.restrict(t, source, [const(0)] * extra + [None] * (len(shape) - extra))
     lengths: list[Any] = [getattr(found := extents.known(t, extent), "value", found) for extent in view.shape]
     if array_elements.is_unrolled(lengths):

@@ -30,6 +30,7 @@ class Made:
 
     site: Location | None
     age: int
+    trace: Trace  # for joins, which are given only values
     keeps_identity: bool  # a join must not copy it, if it can do anything else
     # NumPy lays a result out as its operands are. This is in C order if these views are; None if that is unknown.
     follows: tuple[Any, ...] | None
@@ -37,7 +38,7 @@ class Made:
     def register(self, t: Trace, follows: tuple[Any, ...] | None) -> None:
         self.site, self.age, self.follows = t.location, next(ages), follows
         self.keeps_identity = t.location in t.hints.by_reference
-        self.trace = t  # for joins, which are given only values
+        self.trace = t
 
 
 class SmallMemory(Memory, Made):

@@ -108,9 +108,17 @@ def fields_of_objects(v, m, n):
     return state["x"], state["rows"]
 
 
+def stretches_of_run_time_length(v, m, n):
+    a = v * 2
+    a[:n] += m[0, :n]
+    a[3 - n :] = a[:n]
+    return a, a[:n].sum(), a[:n] @ v[:n]
+
+
 CASES = [
     views_see_writes, arguments_are_read_late, overlaps_read_first, constants_can_be_written, a_branch_chooses,
     a_loop_carries, a_loop_swaps, sums_start_from_zero, index_arrays_and_masks, fields_of_objects,
+    stretches_of_run_time_length,
 ]  # fmt: skip
 
 

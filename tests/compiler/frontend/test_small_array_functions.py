@@ -232,7 +232,6 @@ PRODUCTS = [
     lambda v, m, k: (
         np.cross(v, k),
         np.cross(m, v),
-        np.cross(v[:2], m[0, :2]),
         np.cross(m, m.T, axis=0),
         np.vecdot(m, v),
     ),
@@ -244,7 +243,6 @@ PRODUCTS = [
 ]
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize("family", ["OPERATORS", "INDEXING", "CREATION", "SHAPES", "REDUCTIONS", "PRODUCTS"])
 @pytest.mark.parametrize("runner", ["interpreter", "debug"])
 def test_a_family_agrees_with_numpy(family, runner, interpreter):
@@ -259,6 +257,7 @@ def test_large_values_become_loops(ka_backend):
     def large(a):
         b = a @ a.T + np.eye(12)
         b[1:] -= b[:-1]
-        return b.sum(0), np.argmax(b), np.cumsum(b, 1)[-1], np.sort(b[0]), np.sqrt(abs(b)).max(), b.T.ravel()[5:8]
+        joined = np.pad(np.hstack([a, b]), 1, constant_values=a[0, 0])
+        return b.sum(0), np.argmax(b), np.cumsum(b, 1)[-1], np.sort(b[0]), np.sqrt(abs(b)).max(), b.T.ravel()[5:8], joined[::7]
 
     agree(ka_backend, [large], RNG.normal(size=(2, 12, 12)))

@@ -123,7 +123,8 @@ def _atomic(t: Trace, name: str, a: Any, index: Any, *operands: Any) -> Any:
         t.refuse(f"ka.atomic_{name} does not work on an array of {kind}. Use an array of another dtype.")
     if any(isinstance(operand, Choice) for operand in operands):
         operands = tuple([small_arrays.as_array(t, x).as_number(t) if isinstance(x, Choice) else x for x in operands])
-    has_slice = any(isinstance(part, slice) or part is Ellipsis for part in (index if type(index) is tuple else [index]))
+    keys = index if type(index) is tuple else [index]
+    has_slice = any(isinstance(part, slice) or part is Ellipsis for part in keys)
     if has_slice or any(map(small_arrays.is_array_like, operands)):
         return small_arrays.each_element(t, arrays.select(t, a, index), partial(_atomic_on, t, name), *operands)
     given = [numeric(t, operand, "the value") for operand in operands]

@@ -79,7 +79,7 @@ registry.attributes[np.generic] = {
 }
 registry.attributes[View] = {
     "shape": lambda t, view: tuple([integer(known(t, extent)) for extent in view.shape]),
-    "size": lambda t, view: integer(reduce(partial(t.op, "mul"), [known(t, n) for n in view.shape], const(1))),
+    "size": lambda t, view: integer(reduce(partial(t.op, "mul"), [const(1), *[known(t, n) for n in view.shape]])),
     "ndim": lambda t, view: len(view.shape),
     "dtype": lambda t, view: view.kind.dtype,
     "itemsize": lambda t, view: view.kind.dtype.itemsize,

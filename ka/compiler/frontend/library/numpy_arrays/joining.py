@@ -6,38 +6,44 @@ NumPy itself runs each on arrays that number the elements, and the result says w
 from __future__ import annotations
 
 import inspect
+import math
 from functools import partial, reduce
 from typing import Any
 
 import numpy as np
 
-from ka.compiler.frontend import array_elements, array_indexing, kinds, sequences, small_arrays
-from ka.compiler.frontend.array_elements import elements, layout_evidence, shape_of, sized
+from ka.compiler.frontend import array_elements, array_indexing, arrays, kinds, sequences, small_arrays
+from ka.compiler.frontend.array_elements import Follows, Index, elements, layout_evidence, shape_of, sized
 from ka.compiler.frontend.arrays import View
 from ka.compiler.frontend.context import Trace
+from ka.compiler.frontend.conversions import index_value, numeric
 from ka.compiler.frontend.diagnostics import describe
+from ka.compiler.frontend.kinds import Kind
 from ka.compiler.frontend.library.numpy_arrays import views
 from ka.compiler.frontend.library.numpy_arrays.offering import axis_of, by_numpy, integers, kind_or, offer, offer_method
 from ka.compiler.frontend.small_arrays import as_array, is_array_like
 from ka.compiler.frontend.storage import MAX_ELEMENTS
-from ka.compiler.frontend.values import List, as_number, is_constant
+from ka.compiler.frontend.values import List, is_constant
+from ka.ir import const
 
+_MAX_WRITTEN_OUT = 256  # elements; more are moved by a loop, which looks up each one's source
 _COPYING_MODES = ("constant", "edge", "reflect", "symmetric", "wrap")
 
 
 class _Numbering:
-    """Position 0 is a zero."""
+    """Numbers the elements of the operands in turn, from 1. Position 0 stands for `fill`."""
 
     def __init__(self, t: Trace) -> None:
         self.trace = t
-        self.numbers: list[Any] = [False]
+        self.fill: Any = False
+        self.count = 1
         self.operands: list[View] = []
 
     def of(self, value: Any) -> Any:
-        t, first = self.trace, len(self.numbers)
+        t, first = self.trace, self.count
         self.operands.append(view := sized(t, as_array(t, value)))
-        self.numbers += elements(t, view)
-        return np.arange(first, len(self.numbers)).reshape(shape_of(t, view))
+        self.count += math.prod(shape := shape_of(t, view))
+        return np.arange(first, self.count).reshape(shape)
 
     def nested(self, value: Any) -> Any:
         is_list = isinstance(value, List | list)
@@ -49,8 +55,26 @@ class _Numbering:
         common = reduce(kinds.promote, [view.kind for view in self.operands[: 1 if like_first else None]])
         shape = array_elements.require_small(t, positions.shape)
         follows = layout_evidence(self.operands) if positions.flags.c_contiguous else None
-        numbers = [self.numbers[position] for position in positions.flat]
-        return array_elements.from_elements(t, shape, kind_or(t, dtype, common), numbers, follows).as_number(t)
+        kind = kind_or(t, dtype, common)
+        if positions.size > _MAX_WRITTEN_OUT:
+            return self._by_table(positions, kind, follows)
+        numbers = [self.fill, *(found for view in self.operands for found in elements(t, view))]
+        return array_elements.from_elements(t, shape, kind, [numbers[n] for n in positions.flat], follows).as_number(t)
+
+    def _by_table(self, positions: Any, kind: Kind, follows: Follows) -> Any:
+        t, first = self.trace, 1
+        pool = arrays.allocate(t, [self.count], kind)
+        arrays.store(t, array_elements.at(t, pool, (0,)), self.fill)
+        for view in self.operands:
+            part = arrays.flat(pool.root, pool.name, kind, shape := shape_of(t, view))
+            array_elements.transfer(t, part.with_axes(part.each_axis(), [const(first)]), view)
+            first += math.prod(shape)
+        position = array_elements.reader(t, arrays.table(t, positions.astype(np.int32), "the positions"))
+
+        def make(index: Index) -> Any:
+            return array_elements.element(t, pool, (index_value(t, position(index)),))
+
+        return array_elements.build(t, positions.shape, kind, make, follows=follows)
 
 
 def _setting(t: Trace, value: Any) -> Any:
@@ -111,7 +135,7 @@ def _pad(t: Trace, array: Any, pad_width: Any, mode: Any = "constant", *, consta
     if mode not in _COPYING_MODES or is_array_like(constant_values):
         t.refuse(f"np.pad has the modes {', '.join(_COPYING_MODES)} in a kernel, and one number as `constant_values`.")
     numbering, widths = _Numbering(t), _counts(t, pad_width)
-    positions, numbering.numbers[0] = numbering.of(array), as_number(t, constant_values)
+    positions, numbering.fill = numbering.of(array), numeric(t, constant_values, "`constant_values`")[0]
     return numbering.result("pad", lambda: np.pad(positions, widths, mode))
 
 

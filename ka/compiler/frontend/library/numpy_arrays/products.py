@@ -19,9 +19,10 @@ from ka.compiler.frontend.conversions import convert
 from ka.compiler.frontend.extents import pinned_int
 from ka.compiler.frontend.kinds import Kind
 from ka.compiler.frontend.library.numpy_arrays import views
-from ka.compiler.frontend.library.numpy_arrays.offering import axes_of, axis_of, into, kind_or, offer, offer_method
+from ka.compiler.frontend.library.numpy_arrays.offering import axes_of, axis_of, by_numpy, into, kind_or, offer, offer_method
 from ka.compiler.frontend.registry import from_library
 from ka.compiler.frontend.small_arrays import as_array, broadcast, elementwise, is_array_like
+from ka.compiler.frontend.source import without_warnings
 from ka.compiler.frontend.storage import Made
 from ka.ir import F16, F32
 
@@ -62,18 +63,15 @@ def _contract(
         add = partial(arithmetic.binary, t, "add")
         return 0 if 0 in inner else fold(t, inner, lambda rest: term((*index, *rest)), add, unrolled)
 
-    follows = (
-        () if len(shape) < 2 or (len(shape) == 2 and name != "np.einsum") else array_elements.layout_evidence(operands)
-    )
-    if name == "np.einsum" and len(shape) > 1:
-        follows = None
+    # NumPy lays out the product of two matrices in C order, and other results as it sees fit.
+    follows = () if len(shape) < 2 or (len(shape) == 2 and name != "np.einsum") else None
     return build(t, shape, kind, make, math.prod(inner), follows)
 
 
 def _has_any_length(t: Trace, a: Any, b: Any) -> bool:
     """Two vectors that a loop can multiply, with nothing added to the signature."""
     given = [x for x in (a, b) if isinstance(x, View)]
-    if any(len(view.shape) != 1 or isinstance(view.root, Made) for view in given):
+    if any(len(view.shape) != 1 or (isinstance(view.root, Made) and known_shape(t, view)) for view in given):
         return False
     if any(not isinstance(x, View) and any(map(is_array_like, sequences.members(t, x))) for x in (a, b)):
         return False
@@ -196,8 +194,8 @@ def _einsum(t: Trace, subscripts: Any, *given: Any, dtype: Any = None, optimize:
     labels, kept = list(map(labelled, terms, spare)), labelled(output, max(spare))
     if len(set(kept)) < len(kept) or not set(output) <= {*letters, "."} or (max(spare) and "..." not in output):
         t.refuse(f"the output of '{subscripts}' must name axes of the inputs, each once.")
-    for view, own in zip(operands, labels):
-        if len({*zip(own, shape_of(t, view))}) != len(set(own)):
+    for view, names in zip(operands, labels):
+        if len({*zip(names, shape_of(t, view))}) != len(set(names)):
             t.refuse(f"the subscripts '{subscripts}' take a diagonal of the shape {shape_of(t, view)}, which has none.")
     if len(operands) == 1 and kept and set(kept) == set(labels[0]) and dtype is None and out is None:
         return _einsum_view(t, operands[0], labels[0], kept)
@@ -229,6 +227,8 @@ def _cross(t: Trace, a: Any, b: Any, axisa: Any = -1, axisb: Any = -1, axisc: An
     shapes = [shape_of(t, view) for view in operands]
     if not all(shape[-1] in (2, 3) for shape in shapes):
         t.refuse(f"np.cross needs vectors of 3 or 2, and these have the shapes {shapes[0]} and {shapes[1]}.")
+    with without_warnings():  # later versions of NumPy take no vectors of 2
+        by_numpy(t, "cross", shapes, lambda: np.cross(*[np.zeros(shape[-1]) for shape in shapes]))
     batch, kind = broadcast(t, [shape[:-1] for shape in shapes]), kinds.promote(*[view.kind for view in operands])
     readers, has_third = [reader(t, view) for view in operands], 3 in (shapes[0][-1], shapes[1][-1])
 

@@ -27,7 +27,7 @@ from ka.compiler.frontend.library.numpy_arrays.offering import (
 )
 from ka.compiler.frontend.library.numpy_arrays.products import accumulating
 from ka.compiler.frontend.small_arrays import as_array, elementwise, is_array_like
-from ka.compiler.frontend.storage import MAX_UNROLLED, Made
+from ka.compiler.frontend.storage import MAX_UNROLLED
 from ka.compiler.frontend.values import Builtin, Number, boolean, is_constant, number
 from ka.ir import BOOL, I64, Value, const
 
@@ -303,12 +303,12 @@ def _python_bool(t: Trace, conditions: Any) -> Any:
 
 
 def _or_by_loop(function: Any, handler: Any, most_axes: int = 64) -> Any:
-    """A whole array that the kernel did not make is reduced by a loop, which adds nothing to the signature."""
+    """A whole array whose shape is not known yet is reduced by a loop, which adds nothing to the signature."""
 
     def call(t: Trace, a: Any, /, *args: Any, **keywords: Any) -> Any:
         if not (args or keywords):
             if isinstance(a, View):
-                is_looped = not isinstance(a.root, Made) and known_shape(t, a) is None and len(a.shape) <= most_axes
+                is_looped = known_shape(t, a) is None and len(a.shape) <= most_axes
             else:
                 is_looped = not is_array_like(a) or not any(map(is_array_like, sequences.members(t, a)))
             if is_looped:

@@ -13,6 +13,7 @@ from ka.compiler.frontend.arrays import NEW_AXIS, View
 from ka.compiler.frontend.context import Trace
 from ka.compiler.frontend.conversions import convert, dtype_kind
 from ka.compiler.frontend.diagnostics import describe, name_of
+from ka.compiler.frontend.kinds import Kind
 from ka.compiler.frontend.library import methods
 from ka.compiler.frontend.library.numpy_arrays import reductions
 from ka.compiler.frontend.library.numpy_arrays.offering import (
@@ -48,7 +49,7 @@ def _ufunc(ufunc: np.ufunc, t: Trace, /, *args: Any, out: Any = None, dtype: Any
     return _broadcasting(ufunc, t, *args, out=out)
 
 
-def _pairwise(ufunc: np.ufunc, t: Trace, view: View, dtype: Any) -> Any:
+def _pairwise(ufunc: np.ufunc, t: Trace, view: View, dtype: Any) -> tuple[Kind, Any]:
     """The dtype that it reduces in, and the function of two numbers."""
     try:
         own = dtype_kind(t, ufunc.reduce(np.ones(1, view.kind.dtype)).dtype)
@@ -81,7 +82,7 @@ def _at(ufunc: np.ufunc, t: Trace, a: Any, indices: Any, b: Any, /) -> None:
         t.kernel.adds.update(inner for op in ops[first:] for inner in op.walk() if inner.name == "store")
 
 
-_METHODS = {"reduce": _reduce, "accumulate": _accumulate, "outer": _outer, "at": _at}
+_METHODS: dict[str, Handler] = {"reduce": _reduce, "accumulate": _accumulate, "outer": _outer, "at": _at}
 
 
 def _family(function: Any) -> Handler | None:
@@ -138,6 +139,10 @@ def _item(t: Trace, a: View, *index: Any) -> Any:
     return methods.item(t, a)
 
 
+def _of_scalar(function: Any, t: Trace, *args: Any, **keywords: Any) -> Any:
+    return t.call(function, list(args), keywords)
+
+
 def _dimension(name: str, t: Trace, a: Any, axis: Any = None) -> Any:
     view = as_array(t, a)
     found = registry.attributes[View][name if axis is None else "shape"](t, view)
@@ -158,3 +163,6 @@ offer_method("round", partial(_broadcasting, np.round))
 offer_method("conj", _conjugate)
 offer_method("conjugate", _conjugate)
 offer_method("item", _item)
+# A NumPy scalar has an array's methods too.
+for _name in "sum prod min max mean any all clip round copy".split():
+    registry.attributes[np.generic][_name] = methods.method(partial(_of_scalar, getattr(np, _name)))

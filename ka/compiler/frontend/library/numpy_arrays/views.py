@@ -104,7 +104,7 @@ def _split(name: str, t: Trace, ary: Any, indices_or_sections: Any, axis: Any = 
     view = as_array(t, ary)
     axis = axis_of(t, axis, len(view.shape))
     view, cuts = sized(t, view, [axis]), integers(t, indices_or_sections, "where to split")
-    (length,) = array_elements.require_small(t, [view.shape[axis].value])  # type: ignore[attr-defined]
+    length = shape_of(t, view.with_axes([view.each_axis()[axis]]))[0]
     how = cuts if is_array_like(indices_or_sections) else cuts[0]
     parts = by_numpy(t, name, [(length,)], lambda: getattr(np, name)(np.arange(length), how))
     keys = [slice(int(part[0]), int(part[-1]) + 1) if len(part) else slice(0, 0) for part in parts]
@@ -136,7 +136,7 @@ def _root_stride(t: Trace, view: View, axis: int) -> Value:
 
 def _all_hold(t: Trace, conditions: list[Value]) -> bool:
     """Whether they do at this launch, which then joins the signature. False if only run time can tell."""
-    found = extents.pin(t, reduce(partial(t.op, "and"), conditions, const(True, BOOL)))
+    found = extents.pin(t, reduce(partial(t.op, "and"), [const(True, BOOL), *conditions]))
     return found is not None and found.value
 
 
