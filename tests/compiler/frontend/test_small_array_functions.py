@@ -258,6 +258,14 @@ def test_large_values_become_loops(ka_backend):
         b = a @ a.T + np.eye(12)
         b[1:] -= b[:-1]
         joined = np.pad(np.hstack([a, b]), 1, constant_values=a[0, 0])
-        return b.sum(0), np.argmax(b), np.cumsum(b, 1)[-1], np.sort(b[0]), np.sqrt(abs(b)).max(), b.T.ravel()[5:8], joined[::7]
+        return (
+            b.sum(0),
+            np.argmax(b),
+            np.cumsum(b, 1)[-1],
+            np.sort(b[0]),
+            np.sqrt(abs(b)).max(),
+            b.T.ravel()[5:8],
+            joined[::7],
+        )
 
     agree(ka_backend, [large], RNG.normal(size=(2, 12, 12)))

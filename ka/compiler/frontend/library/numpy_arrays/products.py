@@ -19,7 +19,15 @@ from ka.compiler.frontend.conversions import convert
 from ka.compiler.frontend.extents import pinned_int
 from ka.compiler.frontend.kinds import Kind
 from ka.compiler.frontend.library.numpy_arrays import views
-from ka.compiler.frontend.library.numpy_arrays.offering import axes_of, axis_of, by_numpy, into, kind_or, offer, offer_method
+from ka.compiler.frontend.library.numpy_arrays.offering import (
+    axes_of,
+    axis_of,
+    by_numpy,
+    into,
+    kind_or,
+    offer,
+    offer_method,
+)
 from ka.compiler.frontend.registry import from_library
 from ka.compiler.frontend.small_arrays import as_array, broadcast, elementwise, is_array_like
 from ka.compiler.frontend.source import without_warnings
