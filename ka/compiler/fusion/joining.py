@@ -71,7 +71,7 @@ def join(joint: Joint) -> tuple[Kernel, list[int]]:
                 arrays[n] = _JointArray(memory, joint.slots[n], positions)
                 arrays[n].load(builder)
         own = {memory: arrays[n] for memory, n in zip(body.kernel.arrays, slots)}
-        splicer = _Splicer(body, own, _positions_in(builder, body.shape, joint.shape, positions))
+        splicer = _BodyPlacer(body, own, _positions_in(builder, body.shape, joint.shape, positions))
         scalars = [Param(scalar.type, scalar.name) for scalar in body.kernel.scalars]
         kernel.scalars += scalars
         splicer.renamed.update(zip(body.kernel.scalars, scalars))
@@ -116,7 +116,7 @@ def _register(type: Type) -> Memory:
     return Memory.scratch("cell", Scope.PRIVATE, type, ())
 
 
-class _Splicer(Rewriter):
+class _BodyPlacer(Rewriter):
     def __init__(self, body: FixedBody, arrays: dict[Memory, _JointArray], positions: Sequence[Value]) -> None:
         super().__init__(body.kernel)
         self._arrays, self._positions = arrays, positions
