@@ -35,7 +35,7 @@ def times(a: Any, b: Any) -> Any:
 
 
 def _product(a: Any, b: Any) -> Any:
-    return a * b if a and b else 0.0
+    return a * b if a and b else (a**0 - 1) * (b**0 - 1)  # a zero of the product's type, which ka.jit relies on
 
 
 def _sign(x: Any) -> float:
