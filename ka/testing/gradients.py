@@ -2,23 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from functools import reduce
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from functools import partial, reduce
+from inspect import signature
 from itertools import accumulate
 from operator import getitem
+from types import MethodType
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ka import ad, trees
+from ka import array as xp
 from ka.ad.annotations import is_inexact, zeros_like_all
+from ka.ad.rules.custom import MissingRuleError
+from ka.ad.rules.layouts import as_operand, home_of
 from ka.ad.tracing.argument_copies import array_or_none
 from ka.fields import has_floats, numeric_fields
 from ka.launch.dispatch import Kernel, parameters_of, resolve_call
 from ka.launch.parameters import LAUNCH_OPTIONS
-from ka.memory.arrays import HostArray
+from ka.memory.arrays import Array, HostArray
 from ka.memory.backends import backend
 from ka.memory.interop.foreign import as_array
+from ka.memory.structured import float_parts
 from ka.memory.views import address_of, allocation_of, array_at
 
 _ALL_ELEMENTS = 64  # an array up to this size has every element probed
@@ -63,29 +70,34 @@ class _LeafNumber(int):
     """Of a leaf, in whose place it stands."""
 
 
-def check_gradients(kernel: Kernel, /, *args: Any, **kwargs: Any) -> None:
+def check_gradients(kernel: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
     """Compare forward mode, reverse mode and finite differences, for every float argument of this launch.
+
+    It also takes a plain function, as `ad.grad` would. Its keyword arguments are then constants, and a mode for which
+    it has no rule is left out.
 
     The arguments are left unchanged. Small arrays are probed element by element; of larger ones, a sample of
     elements and one random direction through all of them. Raises `AssertionError`, naming argument and element.
     """
     __tracebackhide__ = True
-    checker = _Checker(kernel, args, kwargs)
-    for number, leaf in enumerate(checker.leaves):
-        if leaf.varies:
-            for label, direction in checker.directions(leaf):
-                checker.check(number, label, direction)
+    if isinstance(kernel, MethodType) and isinstance(kernel.__func__, Kernel):
+        args, kernel = (kernel.__self__, *args), kernel.__func__
+    checker = (
+        _KernelChecker(kernel, args, kwargs) if isinstance(kernel, Kernel) else _FunctionChecker(kernel, args, kwargs)
+    )
+    for number in checker.inputs():
+        for label, direction in checker.directions(checker.leaves[number]):
+            checker.check(number, label, direction)
 
 
 class _Checker:
-    def __init__(self, kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        call = resolve_call(kernel, args, kwargs)
-        self.kernel = kernel
-        self.options = {name: kwargs.get(name) for name in LAUNCH_OPTIONS} | {"backend": call.launch.backend}
-        own = {name: value for name, value in kwargs.items() if name not in LAUNCH_OPTIONS}
+    """Leaves are inputs, outputs or both. Subclasses say how to compute with them."""
+
+    mode = "forward"  # which is compared with finite differences
+
+    def __init__(self, title: str, names: Sequence[Any], args: tuple[Any, ...], own: dict[str, Any]) -> None:
         self.arguments = args, own
         self.random = np.random.default_rng(0)
-        names = [*parameters_of(kernel).positional, *[parameters_of(kernel).rest] * len(args)]
         prefixes = {f"[0][{n}]": str(name) for n, name in enumerate(names[: len(args)])}
         prefixes |= {f"[1][{name!r}]": name for name in own}
         found = [
@@ -98,7 +110,7 @@ class _Checker:
         self.leaves = list(map(_Leaf, paths, _Parts(self.wholes)))
         kinds = {np.asarray(leaf.value).dtype for leaf in self.leaves if leaf.varies}
         if not kinds:
-            raise AssertionError(f"kernel {kernel.__name__} has no float argument, so there is no gradient to check")
+            raise AssertionError(f"{title} has no float argument, so there is no gradient to check")
         self.epsilon = max(float(np.finfo(kind).eps) for kind in kinds)
         self.seeds = self.zeros()
         for leaf, seed in zip(self.leaves, self.seeds):
@@ -121,35 +133,20 @@ class _Checker:
         remaining = iter(leaves)
         return trees.map_leaves(lambda leaf: next(remaining) if _is_leaf(leaf) else leaf, self.arguments)
 
-    def launch(self, how: Any, values: _Parts, shadows: _Parts | None = None) -> Any:
-        def paired(value: Any, shadow: Any) -> Any:
-            varies = any(_Leaf("", leaf).varies for leaf in trees.leaves(value) if _is_leaf(leaf))
-            return ad.Duplicated(value, shadow) if varies else value
+    def evaluate(self, values: _Parts) -> None:
+        """Update the outputs among them."""
+        raise NotImplementedError
 
-        args, own = self.filled(values.joined())
-        if shadows is None:
-            return self.kernel(*args, **own, **self.options)
-        shadow_args, shadow_own = self.filled(shadows.joined())
-        named = {name: paired(own[name], shadow_own[name]) for name in own}
-        return how(self.kernel, *map(paired, args, shadow_args), **named, **self.options)
+    def forward(self, tangents: _Parts) -> None:
+        """Likewise."""
+        raise NotImplementedError
 
-    def reverse(self) -> list[Any]:
-        shadows = _Parts(_copies(self.seeds.wholes))
-        entries = self.launch(ad.reverse, self.values(), shadows)
-        args, own = self.arguments
-        order = [name for name in parameters_of(self.kernel).names if name in own]
-        order += [name for name in own if name not in order]
-        by_name = dict(zip(order, entries[len(args) :]))
-        named_args, named_own = self.filled(
-            map(_LeafNumber, accumulate(map(len, map(_fields, self.wholes)), initial=0))
-        )
-        totals = [shadow if leaf.is_array else 0.0 for leaf, shadow in zip(self.leaves, shadows)]
-        for numbers, entry in (*zip(named_args, entries), *[(named_own[name], by_name[name]) for name in own]):
-            gradients = dict(trees.named_leaves("", entry))
-            for path, number in trees.named_leaves("", numbers):
-                if isinstance(number, _LeafNumber) and not self.leaves[number].is_array:
-                    totals[number] += gradients.get(path) or 0.0
-        return totals
+    def reverse(self) -> list[Any] | None:
+        """The gradient of each leaf for `seeds`, if there is a reverse mode."""
+        raise NotImplementedError
+
+    def inputs(self) -> list[int]:
+        return [n for n, leaf in enumerate(self.leaves) if leaf.varies]
 
     def directions(self, leaf: _Leaf) -> Iterator[tuple[str, HostArray]]:
         value = np.asarray(leaf.value)
@@ -177,8 +174,10 @@ class _Checker:
     def check(self, number: int, label: str, direction: HostArray) -> None:
         __tracebackhide__ = True
         tangents = self.moved(self.zeros(), number, direction)
-        self.launch(ad.forward, self.values(), tangents)
+        self.forward(tangents)
         self.compare_with_differences(number, label, direction, tangents)
+        if self.gradients is None:
+            return
 
         # <J v, w> = <v, J'w>. Seeds are cleared as they are used, so that overlapping arrays count once.
         seeds, terms = _Parts(_copies(self.seeds.wholes)), []
@@ -204,8 +203,8 @@ class _Checker:
 
         def differences(step: float) -> dict[int, _Difference]:
             above, below = (self.moved(self.values(), number, sign * step * direction) for sign in (1, -1))
-            self.launch(None, above)
-            self.launch(None, below)
+            self.evaluate(above)
+            self.evaluate(below)
             found = {}
             for n in failing:
                 with np.errstate(all="ignore"):
@@ -237,9 +236,147 @@ class _Checker:
         slope = first[n].slope.flat[flat]
         raise AssertionError(
             f"the derivative of {_element(self.leaves[n].name, flat, tangents[n].shape)} with respect to {label} is "
-            f"{tangents[n].flat[flat]} in forward mode, but "
+            f"{tangents[n].flat[flat]} in {self.mode} mode, but "
             f"{slope if tangents[n].dtype.kind == 'c' else slope.real} by finite differences"
         )
+
+
+class _KernelChecker(_Checker):
+    def __init__(self, kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        call = resolve_call(kernel, args, kwargs)
+        self.kernel = kernel
+        self.options = {name: kwargs.get(name) for name in LAUNCH_OPTIONS} | {"backend": call.launch.backend}
+        own = {name: value for name, value in kwargs.items() if name not in LAUNCH_OPTIONS}
+        names = [*parameters_of(kernel).positional, *[parameters_of(kernel).rest] * len(args)]
+        super().__init__(f"kernel {kernel.__name__}", names, args, own)
+
+    def evaluate(self, values: _Parts) -> None:
+        self.launch(None, values)
+
+    def forward(self, tangents: _Parts) -> None:
+        self.launch(ad.forward, self.values(), tangents)
+
+    def launch(self, how: Any, values: _Parts, shadows: _Parts | None = None) -> Any:
+        def paired(value: Any, shadow: Any) -> Any:
+            varies = any(_Leaf("", leaf).varies for leaf in trees.leaves(value) if _is_leaf(leaf))
+            return ad.Duplicated(value, shadow) if varies else value
+
+        args, own = self.filled(values.joined())
+        if shadows is None:
+            return self.kernel(*args, **own, **self.options)
+        shadow_args, shadow_own = self.filled(shadows.joined())
+        named = {name: paired(own[name], shadow_own[name]) for name in own}
+        return how(self.kernel, *map(paired, args, shadow_args), **named, **self.options)
+
+    def reverse(self) -> list[Any]:
+        shadows = _Parts(_copies(self.seeds.wholes))
+        entries = self.launch(ad.reverse, self.values(), shadows)
+        args, own = self.arguments
+        order = [name for name in parameters_of(self.kernel).names if name in own]
+        order += [name for name in own if name not in order]
+        by_name = dict(zip(order, entries[len(args) :]))
+        named_args, named_own = self.filled(
+            map(_LeafNumber, accumulate(map(len, map(_fields, self.wholes)), initial=0))
+        )
+        totals = [shadow if leaf.is_array else 0.0 for leaf, shadow in zip(self.leaves, shadows)]
+        for numbers, entry in (*zip(named_args, entries), *[(named_own[name], by_name[name]) for name in own]):
+            gradients = dict(trees.named_leaves("", entry))
+            for path, number in trees.named_leaves("", numbers):
+                if isinstance(number, _LeafNumber) and not self.leaves[number].is_array:
+                    totals[number] += gradients.get(path) or 0.0
+        return totals
+
+
+class _FunctionChecker(_Checker):
+    """The floats of the result are one more argument, which is the only output."""
+
+    def __init__(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.function = partial(function, **kwargs)
+        self.homes = [home_of([leaf]) or backend() for leaf in trees.leaves(args) if _is_leaf(leaf)]
+        self.weights: list[Array] | None = None
+        self.random = np.random.default_rng(1)
+        results = self.results(*self.on_devices(args))
+        if not results:
+            raise AssertionError("the function returns no floats, so there is no gradient to check")
+        try:
+            self.pushed(self.on_devices(args), self.on_devices(ad.make_zero(args)))
+        except MissingRuleError:  # reverse mode can be compared with differences of one number
+            self.weights = [
+                y.backend.asarray(self.noise(y.numpy()) if y.size > 1 else np.ones_like(y)) for y in results
+            ]
+            results, self.mode = self.results(*self.on_devices(args)), "reverse"
+        name, values = getattr(function, "__name__", "the function"), [np.array(y) for y in results]
+        self.count = len(values)
+        super().__init__(
+            name, _parameter_names(function, len(args)), args, {"result": values[0] if len(values) == 1 else values}
+        )
+        if not self.inputs():
+            raise AssertionError(f"{name} has no float argument, so there is no gradient to check")
+
+    def on_devices(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        """Copies, as `ad.grad` gives."""
+        homes = iter(self.homes)
+
+        def placed(leaf: Any) -> Any:
+            home = next(homes) if _is_leaf(leaf) else None
+            return home.asarray(leaf, copy=True) if home and not is_inexact(leaf) else leaf
+
+        return tuple(trees.map_leaves(placed, args))
+
+    def results(self, *args: Any) -> list[Array]:
+        found = [as_operand(leaf) for leaf in trees.leaves(self.function(*args)) if _is_leaf(leaf)]
+        found = [part for each in found for part in float_parts(each) if has_floats(part.dtype)]
+        if self.weights is None:
+            return found
+        first, *rest = [xp.sum((y * weight).real) for y, weight in zip(found, self.weights)]
+        return [sum([first.backend.asarray(each) for each in rest], first)]
+
+    def pushed(self, args: tuple[Any, ...], tangents: tuple[Any, ...]) -> Any:
+        return ad.jvp(lambda all_args: self.results(*all_args), (args,), (tangents,))[1]
+
+    def given(self, parts: _Parts) -> tuple[Any, ...]:
+        return self.on_devices(self.filled(parts.joined())[0])
+
+    def inputs(self) -> list[int]:
+        return [n for n in super().inputs() if n < len(self.leaves) - self.count]
+
+    def outputs(self) -> list[int]:
+        return list(range(len(self.leaves) - self.count, len(self.leaves)))
+
+    def evaluate(self, values: _Parts) -> None:
+        for n, result in zip(self.outputs(), self.results(*self.given(values))):
+            values[n][...] = result.numpy()
+
+    def forward(self, tangents: _Parts) -> None:
+        if self.weights is None:
+            found = [each.numpy() for each in self.pushed(self.given(self.values()), self.given(tangents))]
+        else:
+            assert self.gradients
+            slope = sum(np.sum(self.gradients[n] * tangents[n]).real for n in self.inputs())
+            found = [slope / self.seeds[-1]]
+        for n, tangent in zip(self.outputs(), found):
+            tangents[n][...] = tangent
+
+    def reverse(self) -> list[Any] | None:
+        if not self.inputs():
+            return None
+        args, seeds = self.given(self.values()), [self.seeds[n] for n in self.outputs()]
+        try:
+            (gradients,) = ad.vjp(lambda all_args: self.results(*all_args), args)[1](seeds)
+        except MissingRuleError:
+            if self.weights:
+                raise
+            return None
+        by_path = dict(trees.named_leaves("", gradients))
+        found = [(by_path.get(path), leaf) for path, leaf in trees.named_leaves("", args) if _is_leaf(leaf)]
+        return _Parts([np.array(leaf if gradient is None else gradient) for gradient, leaf in found])
+
+
+def _parameter_names(function: Callable[..., Any], count: int) -> list[str]:
+    names: list[str] = []
+    with suppress(TypeError, ValueError):
+        names = [name for name, each in signature(function).parameters.items() if each.kind < each.VAR_POSITIONAL]
+    return [*names, *[f"args[{n}]" for n in range(len(names), count)]]
 
 
 def _scales(typical: float) -> tuple[float, ...]:

@@ -216,6 +216,38 @@ def check_jit(backend):
         assert (a, *b) == (n * block.size, *[n * block.size + sum(range(block.size))] * 2)
 
 
+@ka.kernel
+def relax(new, old, rate, drift):
+    j, i = ka.global_id()
+    new[j, i] = (5 + rate) * old[j, i] - (1 + drift) * old[j - 1, i] - old[j + 1, i] - old[j, i - 1] - old[j, i + 1]
+
+
+def check_solves(backend):
+    """Only rank 0 has a differentiated coefficient."""
+    block, b = ka.mpi.Decomposition(SHAPE, 1, True, backend=backend), np.random.default_rng(0).random(SHAPE)
+    firsts = block.gather(block.scatter(np.full(SHAPE, float(block.rank == 0)))).numpy()
+
+    def cost(b, rate, drift):
+        def matvec(x):
+            block.exchange(x)
+            relax(y := block.zeros(), x, rate if block.rank == 0 else 0.0, drift, ndrange=block.ndrange)
+            return y
+
+        x = block.owned(ad.linear_solve(matvec, b, symmetric=not drift))
+        return block.all_reduce(ka.array.sum(x * x))
+
+    for drift, wrap in (0.0, ka.jit), (0.5, lambda f: f):
+        gradient, units = wrap(ad.grad(cost, (0, 1))), np.eye(b.size).reshape(-1, *SHAPE)
+        shifted = sum(np.roll(units, by, axis) for by in (-1, 1) for axis in (1, 2)) + drift * np.roll(units, 1, 1)
+        for rate in 0.1, 0.2, 0.3:
+            matrix = ((5 + rate * firsts) * units - shifted).reshape(b.size, -1).T
+            adjoint = np.linalg.solve(matrix.T, 2 * (x := np.linalg.solve(matrix, b.ravel())))
+            db, slope = gradient(block.scatter(b), rate, drift)
+            close(np.append(block.gather(db).numpy(), slope), np.append(adjoint, -adjoint @ (firsts.ravel() * x)), 1e-8)
+    slope = ad.jvp(lambda rate: cost(block.scatter(b), rate, 0.5), (0.3,), (1.0,))[1]
+    close(float(slope), -adjoint @ (firsts.ravel() * x), 1e-8)
+
+
 def check_agreement(backend):
     """Only rank 0 starts with differentiated data, which the halos spread a cell a step."""
     block = ka.mpi.Decomposition((8, 1), 1, True, backend=backend)
@@ -285,7 +317,7 @@ def check_tracer(backend, comms=GROUPS):
 
 
 SIZED = check_halos, check_derivatives, check_tracer
-CHECKS = *SIZED, check_ranges, check_reductions, check_agreement, check_jit, check_misuse
+CHECKS = *SIZED, check_ranges, check_reductions, check_agreement, check_jit, check_solves, check_misuse
 
 if __name__ == "__main__":
     for name in sys.argv[1:]:

@@ -76,12 +76,11 @@ def start(operation: LinearMap, source: Array, modes: str = "", activity: int = 
         if is_compiling():
             return _start_at_each_call(operation, source, modes, activity)
         return operation.start(source, modes, activity)
-    if tracer.is_provisional:  # messages cannot be undone
-        tracer.before_host_step()
     for log in tracer.logs:
         if log.is_listening:
             return _start_in_step(log, tracer.level, operation, source, modes, activity)
-    assert isinstance(tracer, ForwardTracer | ReverseTracer)
+    if not isinstance(tracer, ForwardTracer | ReverseTracer):
+        return tracer.start_linear_map(operation, source, modes, activity)
     if operation.peers.size > 1:
         if tracer.peers not in (None, operation.peers):
             raise DifferentiationError(

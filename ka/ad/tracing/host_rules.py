@@ -36,6 +36,7 @@ def call(detour: Detour, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     tracer = next((tracer for tracer in tracers if any(_follows(tracer, leaf) for leaf in leaves)), None)
     if tracer is None:
         return tracers[-1].call_ruled(detour, args, kwargs) if tracers else detour.body(*args, **kwargs)
+    tracer.before_rule()
     plain: dict[int, Any] = {id(leaf): _without(tracer, leaf) for leaf in leaves if _follows(tracer, leaf)}
     plain_args, plain_kwargs = trees.map_leaves(lambda leaf: plain.get(id(leaf), leaf), (args, kwargs))
     try:

@@ -33,11 +33,13 @@ from ka.memory.interop.foreign import Borrowed
 from ka.memory.overlap import overlaps_itself
 from ka.memory.views import allocation_of, assign_to, is_writable, place_of
 from ka.program.jit import holders
-from ka.program.jit.function import Jitted, current_setting, runs_python
+from ka.program.jit.eager import Eager
+from ka.program.jit.function import Jitted, current_setting, is_on, runs_python
 from ka.program.jit.matching import Matcher, matcher
 from ka.program.jit.recordings import CallRecording, turns
 from ka.program.jit.snapshot import CallSnapshot, NodeKind
 from ka.program.numbers import Stage
+from ka.program.primitives import Primitive, apply
 from ka.program.record import Record
 from ka.program.segments import ArrayRecipe, HostStep, Program
 from ka.tracebacks import calling_line
@@ -92,10 +94,18 @@ class _ProvisionalTracer(Tracer):
         with under(self.below):
             return recording.on_host(partial(host_rules.call, detour), args, kwargs)
 
+    def call_primitive(self, primitive: Primitive, operands: Sequence[Array]) -> list[Any]:
+        """Likewise. One that is not static may hold this call's arrays, which `ka.eager` brings up to date."""
+        self.ruled_calls += 1
+        with under(self.below):
+            if primitive.is_static:
+                return list(recording.on_host(partial(apply, primitive), *operands))
+            return list(Eager(apply)(primitive, *operands))
+
     def _give_way(self, *args: Any, **kwargs: Any) -> Any:
         raise _MustRun
 
-    before_loop = before_eager = before_host_step = derive = after_move = lift = _give_way
+    before_loop = before_eager = before_host_step = derive = after_move = lift = start_linear_map = _give_way
 
     def differentiate(self, launch: Launch, part: Differentiated) -> None:
         raise AssertionError
@@ -149,6 +159,8 @@ def call(tracer: Tracer, jitted: Jitted, args: tuple[Any, ...], kwargs: dict[str
             for recorded, program in case.recordings:
                 if (values := program.run(arrays, numbers, known)) is not None:
                     return recorded.update.apply(known, values)
+    if not is_on():  # asked last, as it takes a thirtieth of a replay's time
+        return function(*args, **kwargs)
     with turns.taken() as is_taken:
         made = _record(cases, function, args, kwargs) if is_taken else None
     if made and (matched := made[0].match(cases.followed, args, kwargs)):

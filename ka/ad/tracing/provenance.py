@@ -137,6 +137,12 @@ class Provenance(Recorder):
         for n in written:
             self._write(arrays[n], _combined((n, 0 if is_whole(arrays[n]) else _place(arrays[n])), [made]))
 
+    def called(self, operands: Sequence[Array], results: Sequence[Array]) -> None:
+        """A primitive has run. It may have read more than its operands."""
+        made = _combined([array.shape for array in results], [*map(self.origin, operands)])
+        for n, array in enumerate(results):
+            self._write(array, _combined(n, [made])._replace(is_doubtful=True))
+
     def assign(self, target: Array, value: Any) -> bool:
         if thread.provenance is self:
             self.assigned(target, value)

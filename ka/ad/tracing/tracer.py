@@ -44,21 +44,31 @@ from ka.tracebacks import calling_line
 from ka.tracked import RuntimeNumber, Tracked, at_run_time, primal
 
 if TYPE_CHECKING:
-    from ka.ad.tracing.external import Peers
+    from ka.ad.tracing.external import Finish, LinearMap, Peers
     from ka.ad.tracing.loops.recorder import StepRecorder
     from ka.ad.tracing.provenance import Provenance
+    from ka.program.primitives import Primitive
 
 _T = TypeVar("_T")
 
 _stamp_of, _is_shared, _differentiates = map(attrgetter, ("stamp", "shared", "differentiates"))
 _levels = itertools.count()
 _lock = threading.Lock()
+_ON_ANOTHER_THREAD = (
+    "this data is being differentiated on another thread, which cannot follow it here. Launch from the thread that "
+    "called ad.grad."
+)
+_CAPTURED = (
+    "ka cannot see into this function, so it must not use differentiated data that it captures, nor write an array "
+    "that the derivative needs. Pass that data as an argument, or use ad.stop_gradient of it."
+)
 
 
 class _TracingState(threading.local):
     assigning = False  # the launches that are being made stand for an assignment
     provenance: Provenance | None = None  # which is following this thread's work
     provisional: Tracer | None = None  # for the jitted function that is about to be recorded
+    sealed: Sequence[Tracer] = ()  # those whose data the running function must not use, as they cannot see into it
 
 
 thread = _TracingState()
@@ -140,6 +150,18 @@ class Tracer(Recorder, ABC):
     def before_loop(self) -> None:
         """`ad.checkpointed` is about to run."""
 
+    def before_rule(self) -> None:
+        """A function with a rule from `ad.custom_rule` is about to get data that this follows."""
+
+    def call_primitive(self, primitive: Primitive, operands: Sequence[Array]) -> list[Any]:
+        from ka.ad.tracing.primitives import call
+
+        return call(self, primitive, operands)
+
+    def start_linear_map(self, operation: LinearMap, source: Array, modes: str, activity: int) -> Finish:
+        """`external.start`, for a tracer that makes no derivative."""
+        raise NotImplementedError
+
     def before_eager(self, given: Sequence[Any]) -> None:
         arrays = [each for each in given if isinstance(each, Array)]
         if any(map(self.owns, given)) or any(map(self.follows, arrays)):
@@ -165,15 +187,12 @@ class Tracer(Recorder, ABC):
         return False
 
     def used_elsewhere(self, arrays: Sequence[Any], scalars: Sequence[Any], written: Sequence[Array]) -> None:
-        if self.owner in (threading.get_ident(), None):
+        is_sealed = self in thread.sealed
+        if self.owner in (threading.get_ident(), None) and not is_sealed:
             return
         found = [array for value in arrays if (array := array_or_none(value)) is not None]
         if any(map(self.regions.find, found)) or any(map(self.owns, scalars)) or any(map(self.needs, written)):
-            raise DifferentiationError(
-                "this data is being differentiated on another thread, which cannot follow it here. Launch from the "
-                "thread that called ad.grad.",
-                calling_line(),
-            )
+            raise DifferentiationError(_CAPTURED if is_sealed else _ON_ANOTHER_THREAD, calling_line())
 
     def exposed_elsewhere(self, array: Array) -> None:
         self.used_elsewhere([array], [], [])
@@ -377,10 +396,30 @@ def is_differentiated(array: Array) -> bool:
     return any(tracer.follows(array) for tracer in chain())
 
 
+def open_tracers() -> list[Tracer]:
+    """This thread's, whether or not they are in its chain."""
+    own = threading.get_ident()
+    return [each for each in recording.watching if isinstance(each, Tracer) and each.owner == own]
+
+
+class sealing:
+    """These tracers treat this thread as they would another: they refuse it their data. See Note [Watched memory]."""
+
+    def __init__(self, tracers: Sequence[Tracer]) -> None:
+        self._tracers = tracers
+
+    def __enter__(self) -> None:
+        self._outer = thread.sealed, recording.thread.watching
+        thread.sealed, recording.thread.watching = self._tracers, 0
+
+    def __exit__(self, *exception: object) -> None:
+        thread.sealed, recording.thread.watching = self._outer
+
+
 def stop_gradient(tree: Any) -> Any:
     """The values of a differentiated float or array, or of a structure of them, without their derivatives."""
     is_kept = any(tracer.is_provisional for tracer in chain())
-    with untraced():
+    with untraced(), sealing(()):
         return trees.map_leaves(_stopped if is_kept else _plain_copy, tree)
 
 
@@ -399,7 +438,7 @@ def _stopped(leaf: Any) -> Any:
     return copy
 
 
-language.on_stop_gradient = lambda tree: stop_gradient(tree) if innermost() else tree
+language.on_stop_gradient = lambda tree: stop_gradient(tree) if innermost() or thread.sealed else tree
 
 
 def numbers(array: Array) -> HostArray:

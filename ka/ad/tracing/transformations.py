@@ -34,7 +34,7 @@ from ka.tracked import Tracked, at_run_time, example
 from ka.wrappers import without_origin
 
 
-def _varies(leaf: Any) -> bool:
+def varies(leaf: Any) -> bool:
     array = array_or_none(leaf)
     return is_inexact(leaf) if array is None else has_floats(array.dtype)
 
@@ -54,8 +54,11 @@ def _may_refer_back(leaf: Any) -> bool:
     return any(trees.is_structure(type(target)) for target in references.referents(leaf))
 
 
-def _matching(tree: Any, other: Any, name: str) -> Iterator[tuple[str, Any]]:
-    """For each leaf of `tree`, its name and what stands in its place in `other`. Only floats need anything there."""
+def matching(tree: Any, other: Any, name: str, may_lack: bool = False) -> Iterator[tuple[str, Any]]:
+    """For each leaf of `tree`, its name and what stands in its place in `other`. Only floats need anything there.
+
+    If it `may_lack` them, None may stand for any part.
+    """
     found: dict[str, Any] = {}
     pending, paired = [(name, tree, other)], set()
     wanted = dict(trees.named_leaves(name, tree))
@@ -73,9 +76,9 @@ def _matching(tree: Any, other: Any, name: str) -> Iterator[tuple[str, Any]]:
         given_names, given = trees.members(partner) or ((), ())
         partners = dict(zip(given_names or range(len(given)), given))
         keys = names or range(len(members))
-        if set(partners) != set(keys):
+        if set(partners) != set(keys) and not (may_lack and partner is None):
             lacking = [member for key, member in zip(keys, members) if key not in partners]
-            if (is_container and partner is not None) or any(map(_varies, leaves_of(lacking))):
+            if (is_container and partner is not None) or any(map(varies, leaves_of(lacking))):
                 raise DifferentiationError(
                     f"{path} must have the structure of the {type(own).__name__} that it goes with."
                 )
@@ -84,7 +87,7 @@ def _matching(tree: Any, other: Any, name: str) -> Iterator[tuple[str, Any]]:
     return ((path, found.get(path)) for path, _ in trees.named_leaves(name, tree))
 
 
-class _Arguments:
+class DifferentiatedArguments:
     """The differentiated arguments, with a copy of each array. Each argument is a variable of its own."""
 
     def __init__(self, tracer: Tracer, args: Sequence[Any], positions: Sequence[int]) -> None:
@@ -188,7 +191,7 @@ def _untracked(tracer: Tracer, tree: Any) -> Any:
     return trees.map_leaves(lambda leaf: leaf.value if tracer.owns(leaf) else leaf, tree)
 
 
-def _check_outputs(output: Any) -> None:
+def check_outputs(output: Any) -> None:
     for leaf in trees.loose_leaves(output):
         if not (leaf is None or np.isscalar(example(leaf)) or trees.members(leaf) or as_array(leaf) is not None):
             raise DifferentiationError(
@@ -204,28 +207,28 @@ class _Pullback:
         self, f: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], chosen: Sequence[int], has_aux: bool
     ) -> None:
         self.tracer = tracer = ReverseTracer()
-        self.arguments = arguments = _Arguments(tracer, args, chosen)
+        self.arguments = arguments = DifferentiatedArguments(tracer, args, chosen)
         for argument in [args[n] for n in chosen]:
-            if not any(map(_varies, leaves_of(argument))):
+            if not any(map(varies, leaves_of(argument))):
                 raise DifferentiationError(
                     f"a differentiated argument must be, or hold, floats or float arrays, not {argument!r:.60}. "
                     "Write 2.0 for 2, convert an array with astype, or leave the argument out of argnums."
                 )
         for n, leaf in enumerate(arguments.inputs):
-            if isinstance(leaf, Array) and _varies(leaf):
+            if isinstance(leaf, Array) and varies(leaf):
                 tracer.regions.add(leaf)
-            elif _varies(leaf):
+            elif varies(leaf):
                 arguments.inputs[n] = Float(tracer, leaf, ())
         result = arguments.call(f, args, kwargs)
         if has_aux and not (isinstance(result, tuple) and len(result) == 2):
             raise DifferentiationError("with has_aux=True the function must return a pair (value, aux).")
         self.output, aux = result if has_aux else (result, None)
-        _check_outputs(self.output)
+        check_outputs(self.output)
         self._results = leaves_of(self.output)
         replicas.check(tracer.peers, arguments.leaves, self._results)
         self.value, self.aux = _untracked(tracer, self.output), _untracked(tracer, aux)
         # The caller may change the objects that it is given, before it calls the pullback.
-        self._layout = trees.map_leaves(lambda leaf: 0.0 if _varies(leaf) else _HOLE, self.output)
+        self._layout = trees.map_leaves(lambda leaf: 0.0 if varies(leaf) else _HOLE, self.output)
 
     @raising_for_user
     def __call__(self, cotangent: Any) -> tuple[Any, ...]:
@@ -233,10 +236,10 @@ class _Pullback:
 
     def gradients(self, cotangent: Any, entries: list[Reversible]) -> tuple[Any, ...]:
         tracer, sweep = self.tracer, Sweep()
-        for leaf, (name, seed) in zip(self._results, _matching(self._layout, cotangent, "the cotangent")):
+        for leaf, (name, seed) in zip(self._results, matching(self._layout, cotangent, "the cotangent")):
             if tracer.owns(leaf):
                 sweep.add(leaf, replicas.share(tracer.peers, _seed_number(name, seed)))
-            elif isinstance(leaf, Array) and _varies(leaf):
+            elif isinstance(leaf, Array) and varies(leaf):
                 seeds = _seed_array(name, leaf, seed)
                 if region := tracer.regions.find(leaf):
                     sweep.seed(region.view(leaf), replicas.share(tracer.peers, seeds))
@@ -269,7 +272,7 @@ def value_and_grad(
     @functools.wraps(f, updated=())
     @raising_for_user
     def both(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        pullback = _Pullback(f, args, kwargs, _positions(argnums, len(args)), has_aux)
+        pullback = _Pullback(f, args, kwargs, positions_of(argnums, len(args)), has_aux)
         _check_scalar(pullback.output)
         pullback.tracer.saver.forget()
         gradients = pullback.gradients(1.0, pullback.tracer.entries or [])
@@ -291,7 +294,7 @@ def grad(f: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool 
     return derivative_of(gradient, "grad", f, argnums=argnums, has_aux=has_aux)
 
 
-def _positions(argnums: int | Sequence[int], count: int) -> list[int]:
+def positions_of(argnums: int | Sequence[int], count: int) -> list[int]:
     given = list(argnums) if isinstance(argnums, Sequence) else [argnums]
     if not all(-count <= n < count for n in given) or len({n % count for n in given}) < len(given):
         raise DifferentiationError(
@@ -323,12 +326,12 @@ def jvp(f: Callable[..., Any], args: Sequence[Any], tangents: Sequence[Any]) -> 
     args, tracer = tuple(args), ForwardTracer()
     if len(args) != len(tangents):
         raise DifferentiationError("tangents must have the structure of the tuple of arguments that it goes with.")
-    arguments = _Arguments(tracer, args, range(len(args)))
+    arguments = DifferentiatedArguments(tracer, args, range(len(args)))
     inputs = arguments.inputs
-    seeds = [pair for n, each in enumerate(args) for pair in _matching(each, tangents[n], f"tangents[{n}]")]
+    seeds = [pair for n, each in enumerate(args) for pair in matching(each, tangents[n], f"tangents[{n}]")]
     for n, (name, tangent) in enumerate(seeds):
         leaf = inputs[n]
-        if not _varies(leaf):
+        if not varies(leaf):
             if name.count("[") == 1 and name.endswith("]") and tangent is not None and np.any(tangent):
                 raise DifferentiationError(f"{name} goes with an argument that is not a float. Write 2.0 for 2.")
         elif isinstance(leaf, Array):
@@ -336,12 +339,12 @@ def jvp(f: Callable[..., Any], args: Sequence[Any], tangents: Sequence[Any]) -> 
         else:
             inputs[n] = Float(tracer, leaf, _seed_number(name, tangent))
     output = arguments.call(f, args, {})
-    _check_outputs(output)
+    check_outputs(output)
 
     def tangent_of(leaf: Any) -> Any:
         if tracer.owns(leaf):
             return _in_form_of(leaf, leaf.derivative)
-        if not _varies(leaf):
+        if not varies(leaf):
             return None
         if not isinstance(leaf, Array):
             return type(example(leaf))(0) if is_inexact(leaf) else np.zeros_like(leaf)[()]
@@ -356,7 +359,7 @@ def hvp(f: Callable[..., Any], args: Sequence[Any], tangents: Sequence[Any]) -> 
     """The Hessian of the scalar `f` times `tangents`: one product for each argument, None where it has no floats."""
     if not isinstance(args, tuple | list):
         raise DifferentiationError("the arguments and their tangents must be tuples, as in ad.hvp(f, (x,), (v,)).")
-    chosen = [n for n, argument in enumerate(args) if any(map(_varies, leaves_of(argument)))] or [0]
+    chosen = [n for n, argument in enumerate(args) if any(map(varies, leaves_of(argument)))] or [0]
     _, products = jvp(grad(f, chosen), args, tangents)
     found = {
         n: _refilled(args[n], list(map(_in_form_of, leaves_of(args[n]), leaves_of(product))))

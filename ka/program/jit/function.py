@@ -68,7 +68,7 @@ class Jitted(Wrapper):
         function = self.function
         if recorder := recording.thread.recorder:  # that of a derivative, a graph or another jitted function
             hook = getattr(recorder, "call_jitted", None)
-            return hook(self, args, kwargs) if hook and is_on() else function(*args, **kwargs)
+            return hook(self, args, kwargs) if hook else function(*args, **kwargs)
         setting, ready = current_setting(), self._ready
         for case in ready:
             if case.setting == setting and (matched := case.match(function, args, kwargs)):

@@ -1,0 +1,1 @@
+"""Derivatives that come from rules and solves, and whole Jacobians."""
