@@ -19,7 +19,9 @@ from ka_cuda.stream import CudaStream
 
 if TYPE_CHECKING:
     from ka.abi.packed import PackedCommand
+    from ka.abi.routines import RoutineCall, RoutineExecutable
     from ka.ir import Kernel
+    from ka_cuda.libraries import CudaLibraries
 
 _DLPACK_CUDA = 2
 _MAX_PRIVATE_BYTES = 480 << 10  # CUDA allows a thread 512 KiB, spills included
@@ -118,6 +120,18 @@ class CudaDevice(Device):
         from ka_cuda import bulk
 
         return bulk.load(self.context, self._target, self.cache_key())
+
+    @cached_property
+    def _libraries(self) -> CudaLibraries:
+        from ka_cuda.libraries import CudaLibraries
+
+        return CudaLibraries(self)
+
+    def has_routine(self, name: str) -> bool:
+        return self._libraries.has(name)
+
+    def load_routine(self, call: RoutineCall) -> RoutineExecutable:
+        return self._libraries.load(call)
 
     def foreign_streams(self, allocations: Sequence[Allocation], own: Stream) -> Sequence[Timeline]:
         return ordering.foreign_streams(self.context, self._index, allocations, own)

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from ka.abi.packed import PackedCommand
     from ka.abi.python_arguments import PythonArguments
     from ka.abi.reports import Reports
+    from ka.abi.routines import RoutineCall, RoutineExecutable
     from ka.ir import Kernel
     from ka.signature import Options
 
@@ -171,6 +172,7 @@ class Executable(ABC):
     """One loaded kernel. Its code is freed with it."""
 
     fits_graph = True  # its launches may be given to `Device.make_graph` and `Device.make_replay`
+    is_kernel = True  # else it is a library's routine, which `Device.make_replay` is never given
 
     def resources(self, workgroup: tuple[int, ...]) -> Resources:
         """Optional."""
@@ -283,6 +285,14 @@ class Device(ABC):
         host it must stop after a command that leaves reports. Any thread may call it.
         """
         return None
+
+    def has_routine(self, name: str) -> bool:
+        """Whether it has a library for this one of `ka.abi.routines`. A host uses NumPy's and SciPy's."""
+        return False
+
+    def load_routine(self, call: RoutineCall) -> RoutineExecutable:
+        """A device must provide this for each routine that it has."""
+        raise NotImplementedError
 
     def foreign_streams(self, allocations: Sequence[Allocation], own: Stream) -> Sequence[Timeline]:
         """Where other libraries may be using these shared allocations. Work on `own` is ordered with each."""

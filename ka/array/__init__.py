@@ -6,7 +6,7 @@ from numpy import (
     isdtype, nan, newaxis, pi, uint8, uint16, uint32, uint64,
 )  # fmt: skip
 
-from ka.array import random
+from ka.array import fft, linalg, random
 from ka.array.creation import (
     arange, asarray, astype, copy, empty, empty_like, eye, from_dlpack, full, full_like, linspace, meshgrid, ones,
     ones_like, tril, triu, zeros, zeros_like,
@@ -48,10 +48,11 @@ __all__ = [
     "bitwise_right_shift", "bitwise_xor", "bool", "broadcast_arrays", "broadcast_shapes", "broadcast_to", "can_cast",
     "cbrt", "ceil", "clip", "complex128", "complex64", "concat", "concatenate", "conj", "conjugate", "copy", "copysign",
     "cos", "cosh", "count_nonzero", "cumprod", "cumsum", "cumulative_prod", "cumulative_sum", "diff", "divide", "dot",
-    "e", "empty", "empty_like", "equal", "exp", "exp2", "expand_dims", "expm1", "eye", "find_first", "finfo",
+    "e", "empty", "empty_like", "equal", "exp", "exp2", "expand_dims", "expm1", "eye", "fft", "find_first", "finfo",
     "flatnonzero", "flip", "float16", "float32", "float64", "floor", "floor_divide", "fmax", "fmin", "fmod",
     "from_dlpack", "full", "full_like", "greater", "greater_equal", "hypot", "iinfo", "imag", "inf", "int16", "int32",
     "int64", "int8", "invert", "isclose", "isdtype", "isfinite", "isinf", "isnan", "left_shift", "less", "less_equal",
+    "linalg",
     "linspace", "log", "log10", "log1p", "log2", "logaddexp", "logical_and", "logical_not", "logical_or", "logical_xor",
     "map", "mapreduce", "matmul", "matrix_transpose", "max", "maximum", "mean", "meshgrid", "min", "minimum", "mod",
     "moveaxis", "multiply", "nan", "negative", "newaxis", "nextafter", "nonzero", "not_equal", "ones", "ones_like",

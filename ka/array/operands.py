@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import operator
-import os
 from collections.abc import Callable, Sequence
 from functools import cache, lru_cache
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from ka.device import host_routines
 from ka.device.recording import is_differentiating
 from ka.errors import LaunchError
 from ka.launch.dispatch import Kernel, kernel
@@ -41,9 +41,7 @@ def kernel_of(function: Callable[..., None], checked: bool = False, masked: bool
 
 
 def host_threads(backend: Backend) -> int:
-    """The most threads that a host backend will use."""
-    cores = backend.limits.compute_units
-    return min(cores, int(os.environ.get("NUMBA_NUM_THREADS") or cores))
+    return host_routines.host_threads(backend.device)
 
 
 def is_scalar(value: Any) -> bool:
@@ -76,6 +74,15 @@ def array_of(value: Any) -> Array:
 def arrays_of(*values: Any) -> list[Array]:
     backend = home(values)
     return [placed(value, backend) for value in values]
+
+
+def inexact(x: Array) -> Array:
+    """In a type that libraries compute in."""
+    if x.dtype.char in "fdFD":
+        return x
+    if x.dtype.kind not in "biuf":
+        raise TypeError(f"this needs an array of numbers, not of {x.dtype}.")
+    return x.astype(np.float64 if x.dtype.kind != "f" and x.backend.limits.has_float64 else np.float32)
 
 
 def promotable(value: Any) -> Any:

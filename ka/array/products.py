@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
@@ -14,12 +16,15 @@ from ka.array.operands import kernel_of, pieces, stretched
 from ka.device.recording import is_compiling, thread
 from ka.language import barrier, global_id, group_id, local_array, local_id, unroll
 from ka.launch.dispatch import Kernel
+from ka.launch.routines import Routine, call, has_library
 from ka.memory.arrays import Array
 
 _ROWS = 6  # of the product for each item, which share its loads from the second matrix
 _BUSY_ITEMS = 1024  # for each of a GPU's compute units
 _SLICED_ROWS, _SLICES, _WARP = 4, 16, 32
 _MAX_PACKED = 1 << 16  # elements of a matrix that is transposed to multiply a vector
+_LEAST_TERMS = {True: 80**3, False: 96**3}  # for a library, by whether the device is a host
+_LEAST_MATRIX_TERMS = 16**3  # of each matrix in a stack
 _RUN = 256  # terms that are summed in their own type, if a long sum is split
 
 
@@ -89,9 +94,66 @@ def dots(f: Any, a: Array, b: Array) -> Array:
 
 def multiply(a: Array, b: Array, is_guarded: bool = False) -> Array:
     """If it `is_guarded`, a term is zero wherever a factor is, as in all of the chain rule."""
+    if _suits_library(a, b):
+        return _by_library(a, b, is_guarded)
     work = partial(_compute, a, b, is_guarded)
     product: Array = recorder.product(a, b, work) if (recorder := thread.recorder) else work()
     return product
+
+
+def _suits_library(a: Array, b: Array) -> bool:
+    """Smaller products are quicker in a kernel, as are those with a vector, whose sums it also keeps more exact."""
+    (batch, rows, length), columns = a.shape, b.shape[2]
+    return (
+        rows * length * columns >= _LEAST_MATRIX_TERMS
+        and batch * rows * length * columns >= _LEAST_TERMS[a.backend.device.is_host]
+        and min(rows, length, columns) > 1
+        and np.result_type(a.dtype, b.dtype).char in "fdFD"
+        and has_library(a.backend, "gemm")
+    )
+
+
+def _for_blas(x: Array, dtype: np.dtype[Any]) -> Array:
+    (_, rows, columns), (between, down, across), size = x.shape, x.strides, x.itemsize
+    is_regular = (across == size and down >= columns * size) or (down == size and across >= rows * size)
+    if x.dtype == dtype and is_regular and between >= 0 and not any(stride % size for stride in x.strides):
+        return x
+    return stretched((x if between else x[:1]).astype(dtype), x.shape)
+
+
+def _by_library(a: Array, b: Array, is_guarded: bool) -> Array:
+    dtype = np.result_type(a.dtype, b.dtype)
+    a, b = _for_blas(a, dtype), _for_blas(b, dtype)
+    (product,) = call(_LibraryProduct(), [a, b], ((*a.shape[:2], b.shape[2]), dtype))
+    if is_guarded:
+        kernel_of(_guard_products)(product, a, b, ndrange=product.shape)
+    return product
+
+
+def _guard_products(product: Any, a: Any, b: Any) -> None:
+    batch, row, column = global_id()
+    if np.isnan(product[batch, row, column]):
+        total = product.dtype.type(0)
+        for k in range(a.shape[2]):
+            total += _guarded_product(a[batch, row, k], b[batch, k, column])
+        product[batch, row, column] = total
+
+
+@dataclass(frozen=True)
+class _LibraryProduct(Routine):
+    name = "gemm"
+
+    def needs(self, varied: Sequence[int]) -> list[int]:
+        return [1 - n for n in varied]
+
+    def tangents(self, operands: Sequence[Any], tangents: Sequence[Any]) -> list[Array]:
+        pairs = (tangents[0], operands[1]), (operands[0], tangents[1])
+        first, *rest = [multiply(a, b, True) for a, b in pairs if a is not None and b is not None]
+        return [sum(rest, first)]
+
+    def adjoints(self, operands: Sequence[Any], adjoints: Sequence[Array], varied: Sequence[int]) -> list[Array]:
+        others = {n: _flipped(operands[1 - n]) for n in varied}
+        return [share_of_factor(*((other, *adjoints) if n else (*adjoints, other))) for n, other in others.items()]
 
 
 def _compute(a: Array, b: Array, is_guarded: bool) -> Array:
@@ -131,7 +193,8 @@ def _launch(a: Array, b: Array, is_guarded: bool) -> Array:
 def share_of_factor(a: Array, b: Array) -> Array:
     """The product of an adjoint and the other factor. A long sum for few results is split, to be exact and parallel."""
     (batch, rows, length), columns = a.shape, b.shape[2]
-    if batch > 1 or 1 in (rows, columns) or length <= 2 * _RUN or rows * columns > _RUN * (rows + columns):
+    is_short = length <= 2 * _RUN or (length <= 16 * _RUN and _suits_library(a, b))
+    if batch > 1 or 1 in (rows, columns) or is_short or rows * columns > _RUN * (rows + columns):
         return multiply(a, b, True)
     whole = length - length % _RUN
     runs = a[0, :, :whole].reshape(rows, -1, _RUN).transpose(1, 0, 2), b[0, :whole].reshape(-1, _RUN, columns)

@@ -21,6 +21,7 @@ from ka.signature import Options, Space, Spec
 
 if TYPE_CHECKING:
     from ka import ir
+    from ka.launch.routines import Routine
 
 _T = TypeVar("_T")
 
@@ -53,6 +54,7 @@ class Overload:
     """One kernel's IR for one backend, and what has been made of it: a user's kernel, or one derived from it."""
 
     function: Callable[..., Any] | None = None  # that it was traced from
+    routine: Routine | None = None  # if a library does the work. See Note [A routine is a launch]
 
     def __init__(
         self,

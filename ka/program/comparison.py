@@ -49,7 +49,7 @@ class _Names:
 def _code(entry: LaunchEntry) -> str:
     """Code for any layout suits a last axis of one element, so like launches may have different overloads."""
     overload = entry.overload
-    if not any(0 in view.shape or view.shape[-1:] == (1,) for view in entry.views):
+    if overload.routine or not any(0 in view.shape or view.shape[-1:] == (1,) for view in entry.views):
         return overload.digest
 
     def without_strides() -> str:

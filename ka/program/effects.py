@@ -57,6 +57,9 @@ def forget_effects(entries: Iterable[Entry]) -> None:
 def _effects(entry: Entry) -> Effects:
     if type(entry) is LaunchEntry:
         overload, views = entry.overload, entry.views
+        if overload.routine:
+            uses = [_whole(view, n in overload.reads, n in overload.writes) for n, view in enumerate(views)]
+            return Effects(tuple(uses), overload.routine.may_fail)
         decisive, summarise = overload.remembered("effects", lambda: _summariser(overload))
         scalars = tuple([None if type(n := entry.scalars[at]) is Parameter else int(n) for at in decisive])
         summaries, reports = summarise(entry.ranges, tuple([view[1:] for view in views]), scalars)

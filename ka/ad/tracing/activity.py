@@ -11,6 +11,7 @@ from ka.ad.modes import ReversePlan, make_request
 from ka.device.recording import under
 from ka.launch.overloads import Overload
 from ka.launch.record import Launch
+from ka.launch.routines import RoutineOverload
 from ka.location import Location
 from ka.memory import overlap
 from ka.memory.arrays import Array
@@ -52,6 +53,9 @@ class LaunchActivity:
 
 
 def _varied_outputs(overload: Overload, arrays: tuple[int, ...], floats: tuple[int, ...]) -> dict[int, Location | None]:
+    if isinstance(overload, RoutineOverload):
+        outputs = [n for n in overload.writes if overload.call.operands[n].dtype.kind in "fc"]
+        return {} if set(arrays).isdisjoint(overload.reads) else dict.fromkeys(outputs)
     from ka.compiler.autodiff.activity import find_varied
 
     kernel = overload.kernel

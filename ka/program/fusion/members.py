@@ -76,7 +76,7 @@ class Fusibles:
     def _member(self, entry: Entry, launch: LaunchEntry, done: Effects) -> Member | None:
         overload, views = launch.overload, launch.views
         if overload not in self._bodies:
-            self._bodies[overload] = {} if is_joinable(overload.prepared()) else None
+            self._bodies[overload] = {} if not overload.routine and is_joinable(overload.prepared()) else None
         bodies = self._bodies[overload]
         if bodies is None or launch.workgroup or not all(launch.ranges):
             return None

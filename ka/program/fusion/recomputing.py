@@ -86,7 +86,7 @@ def _find_temporaries(record: Record, members: Fusibles) -> list[list[_Temporary
         for position, use in enumerate(uses):
             if (temporary := current.get(use.view.buffer)) and not temporary.is_needed and not replaces_all(use):
                 is_fresh = temporary.versions == [versions[view.buffer] for view in temporary.inputs]
-                if type(entry) is LaunchEntry and is_fresh and not reports and not use.writes:
+                if type(entry) is LaunchEntry and is_fresh and not (reports or use.writes or entry.overload.routine):
                     reading = _reading(temporary, entry, position, use, loads_at)
                     temporary.readings += [reading] if reading else []
                     temporary.is_needed = use.reads and not reading

@@ -22,6 +22,8 @@ class _Trimmed(NamedTuple):
 
 def trim_arguments(entry: LaunchEntry) -> LaunchEntry:
     overload, views = entry.overload, entry.views
+    if overload.routine:
+        return entry
     accessed = overload.remembered("accessed", lambda: _accessed(overload.prepared()))
     if len({views[n] for n in accessed}) == len(views):
         return entry

@@ -41,6 +41,8 @@ def with_contents(entry: LaunchEntry, uses: Sequence[Use], contents: Mapping[int
     overload, views, scalars, changes = entry.overload, list(entry.views), list(entry.scalars), []
     for position, found in contents.items():
         use = uses[position]
+        if overload.routine and (isinstance(found, Uniform) or found.strides != use.view.strides):
+            continue
         cells = use.footprint.cells if use.writes else ()
         if isinstance(found, Uniform):
             changes.append(_Change(position, "zero" if found.scalar is None else "scalar", cells))
@@ -59,6 +61,9 @@ def with_contents(entry: LaunchEntry, uses: Sequence[Use], contents: Mapping[int
 
 
 def without_writes(entry: LaunchEntry, positions: Collection[int]) -> LaunchEntry:
+    if entry.overload.routine:
+        return entry
+
     def make() -> Overload:
         kernel = entry.overload.prepared()
         return derive(simplify(_Unwriting(kernel, {kernel.arrays[n] for n in positions}).run()), entry.overload)

@@ -1,0 +1,84 @@
+"""Applies the derivative rules of library routines. See Note [A routine is a launch]."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from ka.ad.tracing.entries import Reversible, run_backward
+from ka.ad.tracing.forward_tracer import ForwardTracer
+from ka.ad.tracing.regions import ActiveRegion
+from ka.ad.tracing.reverse_tracer import ReverseTracer
+from ka.ad.tracing.sweep import Sweep
+from ka.ad.tracing.tracer import Differentiated, Tracer
+from ka.launch.record import Launch, submit
+from ka.launch.routines import Routine, RoutineOverload
+from ka.memory.arrays import Array
+from ka.memory.views import assign_to
+from ka.program.record import BufferView
+
+
+def differentiate(tracer: Tracer, launch: Launch, part: Differentiated) -> None:
+    """As `Tracer.differentiate`."""
+    overload, arrays, regions = launch.overload, launch.arrays, part.by_position()
+    assert isinstance(overload, RoutineOverload)
+    submit(launch)
+    routine, varied = overload.routine, [n for n in overload.reads if n in regions]
+    if isinstance(tracer, ForwardTracer):
+        known = {n: tracer.tangents.of(region, arrays[n]) for n, region in regions.items()}
+        given = [known.get(n) for n in overload.reads]
+        found = dict(zip(overload.writes, routine.tangents(arrays, given))) if varied else {}
+        for n in part.activity.written:
+            assign_to(known[n], 0 if found.get(n) is None else found[n])
+    elif isinstance(tracer, ReverseTracer) and tracer.entries is not None:
+        sources, targets = ({n: regions[n].view(arrays[n]) for n in each} for each in (varied, part.activity.written))
+        entry = _RoutineEntry(routine, len(overload.reads), list(overload.call.operands), sources, targets, part.born)
+        tracer.entries.append(entry)
+        for n in routine.needs(varied) if varied else ():
+            entry.operands[n] = arrays[n]
+            tracer.saver.keep(arrays[n], partial(entry.operands.__setitem__, n))
+
+
+@dataclass(eq=False)
+class _RoutineEntry(Reversible):
+    routine: Routine
+    inputs: int
+    operands: list[Any]
+    sources: dict[int, BufferView]  # the operands with derivatives, by position
+    targets: dict[int, BufferView]
+    born: Sequence[ActiveRegion]
+
+    @property
+    def reads(self) -> Sequence[BufferView]:
+        return list(self.sources.values())
+
+    @property
+    def writes(self) -> Sequence[BufferView]:
+        return list(self.targets.values())
+
+    def reverse(self, sweep: Sweep) -> None:
+        adjoints = [sweep.shadows.view(view) for view in self.targets.values()]
+        if self.sources:
+            shares = self.routine.adjoints(self.operands, adjoints, list(self.sources)) or self._transposed(adjoints)
+            for view, share in zip(self.sources.values(), shares):
+                sweep.add_share(view, share)
+        for view, adjoint in zip(self.targets.values(), adjoints):
+            if view.buffer not in self.born:
+                assign_to(adjoint, 0)
+        for region in self.born:
+            sweep.shadows.buffers.pop(region, None)
+
+    def _transposed(self, adjoints: Sequence[Array]) -> list[Array]:
+        """The rule for tangents is linear, so its reverse pass at zero is the rule for adjoints."""
+        tracer, sweep = ReverseTracer(), Sweep()
+        zeros = {n: view.buffer.backend.zeros(view.shape, view.dtype) for n, view in self.sources.items()}
+        views = [tracer.regions.add(zero).view(zero) for zero in zeros.values()]
+        found = tracer.follow(partial(self.routine.tangents, self.operands, [*map(zeros.get, range(self.inputs))]))
+        tracer.saver.forget()
+        for n, adjoint in zip(self.targets, adjoints):
+            if (tangent := found[n - self.inputs]) is not None and tracer.follows(tangent):
+                sweep.seed(tracer.view(tangent), adjoint)
+        run_backward(tracer.entries or [], sweep)
+        return list(map(sweep.gradient, views))

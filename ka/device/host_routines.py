@@ -1,0 +1,92 @@
+"""The routines of `ka.abi.routines` by NumPy's BLAS and LAPACK and SciPy's FFT."""
+
+from __future__ import annotations
+
+import ctypes
+import importlib
+import os
+import sys
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+
+from ka.abi.contract import Allocation, Device, Stream
+from ka.abi.routines import RoutineCall, RoutineExecutable
+
+_BASE = 16  # NumPy takes a null pointer to mean "allocate"
+_MEMORY = memoryview((ctypes.c_char * (sys.maxsize // 2)).from_address(_BASE))  # any view of it costs half a µs
+_ELEMENTS_PER_WORKER = 1 << 16
+_NORMS = {True: ("backward", "ortho", "forward"), False: ("forward", "ortho", "backward")}  # by direction and power
+
+
+def host_threads(device: Device) -> int:
+    """The most threads that a host device will use."""
+    cores = device.limits.compute_units
+    return min(cores, int(os.environ.get("NUMBA_NUM_THREADS") or cores))
+
+
+@cache
+def _optional(module: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        return None
+
+
+def has_routine(name: str) -> bool:
+    return name not in ("dct", "dst") or _optional("scipy.fft") is not None
+
+
+def _in_place_transform(call: RoutineCall, workers: int) -> Callable[..., Any] | None:
+    """SciPy's own extension can write where it is told, which its public functions cannot."""
+    if not (extension := _optional("scipy.fft._pocketfft.pypocketfft")):
+        return None
+    function = getattr(extension, call.name)
+    match call.name, call.options:
+        case "c2c", (axes, is_forward, power):
+            before = axes, is_forward, power
+        case "r2c", (axes, power):
+            before = axes, True, power
+        case "c2r", (axes, power):
+            length = call.operands[1].shape[axes[-1]]
+            return lambda x, out: function(x, axes, length, False, power, out, workers)
+        case _, (kind, axis, power):
+            before = kind, (axis,), power
+    return lambda x, out: function(x, *before, out, workers)
+
+
+def _copying_transform(call: RoutineCall, workers: int) -> Callable[..., Any]:
+    library, more = (scipy, {"workers": workers}) if (scipy := _optional("scipy.fft")) else (np.fft, {})
+    match call.name, call.options:
+        case "c2c", (axes, is_forward, power):
+            function = partial(library.fftn if is_forward else library.ifftn, axes=axes, norm=_NORMS[is_forward][power])
+        case "r2c", (axes, power):
+            function = partial(library.rfftn, axes=axes, norm=_NORMS[True][power])
+        case "c2r", (axes, power):
+            lengths = [call.operands[1].shape[axis] for axis in axes]
+            function = partial(library.irfftn, s=lengths, axes=axes, norm=_NORMS[False][power])
+        case name, (kind, axis, power):
+            function = partial(getattr(library, name), type=kind, axis=axis, norm=_NORMS[True][power])
+    return np.errstate(all="ignore")(lambda x, out: np.copyto(out, function(x, **more)))
+
+
+def _function(call: RoutineCall, device: Device) -> Callable[..., Any]:
+    """Of the operands as NumPy's arrays."""
+    if call.name == "gemm":
+        return np.errstate(all="ignore")(np.matmul)
+    workers = max(min(host_threads(device), int(np.prod(call.operands[0].shape)) // _ELEMENTS_PER_WORKER), 1)
+    return _in_place_transform(call, workers) or _copying_transform(call, workers)
+
+
+class HostRoutine(RoutineExecutable):
+    fits_graph = False
+
+    def __init__(self, call: RoutineCall, device: Device) -> None:
+        super().__init__(call)
+        self._function = _function(call, device)
+
+    def run(self, addresses: Sequence[int], allocations: Sequence[Allocation], stream: Stream) -> None:
+        places = zip(self.call.operands, addresses)
+        self._function(*[np.ndarray(shape, dtype, _MEMORY, at - _BASE, steps) for (shape, steps, dtype), at in places])
