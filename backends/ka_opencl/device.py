@@ -14,7 +14,7 @@ from ka.abi import waiting
 from ka.abi.contract import Allocation, Device, Executable, Limits, Marker, Stream, Timeline
 from ka.compiler.gpu.program import GpuProgram, Variant, default_workgroup
 from ka.errors import BackendError
-from ka_opencl.driver import cl, devices, driver_call, guard, is_gpu, is_nvidia, is_pocl
+from ka_opencl.driver import cl, devices, driver_call, guard, is_gpu, is_nvidia, is_pocl, misreads_bit_vectors
 from ka_opencl.executable import OpenCLBinary, OpenCLExecutable
 from ka_opencl.memory import OFFSET_MASK, OpenCLPool
 from ka_opencl.sharing import PyOpenCLArrays
@@ -127,8 +127,7 @@ class OpenCLDevice(Device):
             options = ["-cl-std=CL1.2", "-w"]
             if self.handle.platform.name == "Oclgrind":  # it cannot run all that its own optimiser makes
                 options.append("-cl-opt-disable")
-            elif variant.has_runs and is_pocl(self.handle):
-                # It would pack the steps' conditions into a vector of bits, and misread that after a barrier.
+            elif misreads_bit_vectors(self.handle) and "barrier(CLK_" in variant.source:
                 options.append("-cl-opt-disable")
             if program.fastmath:
                 options.append("-cl-mad-enable")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -63,6 +64,15 @@ def is_gpu(device: Any) -> bool:
 
 def is_nvidia(device: Any) -> bool:
     return bool(device.platform.name == "NVIDIA CUDA")
+
+
+def misreads_bit_vectors(device: Any) -> bool:
+    """PoCL may pack an item's conditions into a vector of bits, and keep that in memory across a barrier.
+
+    Before LLVM 18, the optimiser then reads one of those bits as if each took a byte.
+    """
+    llvm = re.search(r"LLVM (\d+)", device.platform.version)
+    return is_pocl(device) and (llvm is None or int(llvm[1]) < 18)
 
 
 def is_pocl(device: Any) -> bool:

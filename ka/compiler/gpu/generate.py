@@ -77,5 +77,4 @@ def _variant(
     )
     source = "\n".join([dialect.preamble, *printer.scalars.helpers.values(), *opening, *code, closing, ""])
     dynamic_bytes = local_bytes * is_dynamic
-    has_runs = any(op.name == "group_broadcast" and op.attr for op in kernel.body.walk())
-    return Variant(source, entry, local_bytes, dynamic_bytes, plan.interleaved, plan.repeats, printer.reports, has_runs)
+    return Variant(source, entry, local_bytes, dynamic_bytes, plan.interleaved, plan.repeats, printer.reports)

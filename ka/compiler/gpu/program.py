@@ -41,7 +41,6 @@ class Variant(NamedTuple):
     interleaved: int  # groups along `coarse_axis` that one group of threads runs at once
     repeats: bool  # it can then go on to further groups, which share the cost of its final reductions
     reports: bool  # it may fault or print
-    has_runs: bool = False  # it moves values within runs of items
 
 
 class ArrayUse(NamedTuple):

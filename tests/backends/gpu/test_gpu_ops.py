@@ -188,3 +188,27 @@ def test_nvrtc_takes_all_of_these(nvrtc, capability):
     for kernel in kernels:
         compiled = nvrtc.compile_for(lower(kernel)[0], capability)
         assert compiled.fast[:4] == compiled.general[:4] == b"\x7fELF"
+
+
+def test_conditions_keep_their_values_across_barriers(ka_backend):
+    @ka.kernel(boundscheck=False)
+    def largest_before(out, x):
+        me, shared = ka.local_id(), ka.local_array(128, x.dtype)
+        best = x[me]
+        for distance in (1, 2, 4, 8, 16, 32, 64):
+            is_upper = me & distance != 0
+            ka.barrier()
+            shared[me] = best
+            ka.barrier()
+            other = shared[(me & -distance) - 1 if is_upper else me]
+            best = max(best, other) if is_upper else best
+        is_first = me & 127 == 0
+        ka.barrier()
+        shared[me] = best
+        ka.barrier()
+        other = shared[me if is_first else me - 1]
+        out[me] = -1 if is_first else other
+
+    x, out = np.arange(128, dtype=np.int32), np.zeros(128, np.int32)
+    largest_before(out, x, ndrange=128, workgroup=128, backend=ka_backend)
+    assert out.tolist() == [-1, *np.maximum.accumulate(x)[:-1]]
