@@ -52,6 +52,28 @@ def test_several_results_of_small_arrays(interpreter):
     expect(kernel, [floats(0), x, 2.0], [0], wanted, ndrange=1, backend=interpreter)
 
 
+def test_a_rule_may_take_derivatives_but_not_of_its_own_function(interpreter):
+    def step(x):
+        return 1.0 if x > 0 else 0.0
+
+    def circular(x):
+        return x * x
+
+    ad.custom_rule(step)(lambda x: (ad.grad(math.tanh)(x),))
+    ad.custom_rule(circular)(lambda x: (ad.grad(circular)(x),))
+
+    @ka.kernel
+    def kernel(y, x, f):
+        y[0] = f(x[0])
+
+    options, slope = {"ndrange": 1, "backend": interpreter}, 1 - math.tanh(2) ** 2
+    expect(kernel, [floats(0), floats(2), ad.grad(step)], [0], {1: -2 * math.tanh(2) * slope}, **options)
+    kernel(y := floats(0), floats(2), circular, **options)
+    assert y == 4
+    with pytest.raises(ka.DifferentiationError, match="needs that very rule"):
+        expect(kernel, [y, floats(2), circular], [0], {1: 4}, **options)
+
+
 def slopes(function, partials, backend):
     ad.custom_rule(function)(partials)
 

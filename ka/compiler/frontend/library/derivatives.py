@@ -7,6 +7,7 @@ from itertools import count
 from types import FunctionType
 from typing import Any
 
+from ka import language
 from ka.compiler.frontend import kinds, registry, sequences
 from ka.compiler.frontend import small_arrays as small
 from ka.compiler.frontend.branches import each_option
@@ -229,6 +230,7 @@ def _hvp(t: Trace, f: Any, args: Any, tangents: Any) -> tuple[Any, ...]:
 
 _HANDLERS: dict[str, registry.Handler] = {"vjp": _vjp, "jvp": _jvp, "hvp": _hvp}
 _HANDLERS |= {name: _transformation(name) for name in ("grad", "value_and_grad", "jacobian", "hessian")}
+_HANDLERS["stop_gradient"] = lambda t, tree: t.call(language.stop_gradient, [tree])
 grad: Any = Builtin(_HANDLERS["grad"])  # these two are for library code
 jvp: Any = Builtin(_jvp)
 
