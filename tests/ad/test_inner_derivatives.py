@@ -244,11 +244,13 @@ def test_derivatives_as_arguments_and_under_decorators(interpreter):
     def doubled(r):
         return 2 * force(r)
 
+    curvature, jacobian = ad.hessian(potential), ad.jacobian(lambda r: (r, r * r))
+
     def body(x, given):
         chosen = ad.grad(math.sin) if x[0] > 0 else ad.grad(math.exp)
-        return given(x[0]), doubled(x[0]), chosen(x[0])
+        return given(x[0]), doubled(x[0]), chosen(x[0]), curvature(x[0]), jacobian(x[0])[1]
 
-    np.testing.assert_allclose(run(body, [1], 3, interpreter, force), [-24, -48, math.cos(1)])
+    np.testing.assert_allclose(run(body, [1], 5, interpreter, force), [-24, -48, math.cos(1), 456, 2])
 
 
 def test_float32_stays_float32_and_adds_stay_atomic():

@@ -37,7 +37,7 @@ def test_inner_derivatives(seed):
     def moved(h):
         return gradients(reference, x + h * dx, table + h * dtable, counts, weights, c + h * dc)
 
-    slopes = (moved(1e-6) - moved(-1e-6)) / 2e-6
+    slopes = (8 * (moved(1e-7) - moved(-1e-7)) - moved(2e-7) + moved(-2e-7)) / 12e-7  # some loops are chaotic
     scale = 1 + np.abs(slopes).max()
     options = {"ndrange": ITEMS, "backend": BACKEND}
 

@@ -43,7 +43,7 @@ def expand_derivatives(kernel: Kernel) -> Kernel:
     expand_rules(kernel.body)
     passes = Pipeline(kernel, "traced")
     if "enter" in kernel.body.op_names():
-        passes.log("expand_derivatives", _Expander(kernel).run())
+        passes.log("expand_derivatives", _DerivativeExpander(kernel).run())
     return passes.kernel
 
 
@@ -54,14 +54,14 @@ def _expand_rule(kernel: Kernel, rule: TangentRule) -> None:
     for other in waiting:
         other.problem = f"the rule of {other.name} takes a derivative of {other.name}, which needs that very rule."
     try:
-        expander = _Expander(kernel.with_body(rule.body))
+        expander = _DerivativeExpander(kernel.with_body(rule.body))
         expander.block.params, expander.block.yields = rule.body.params, expander.inline(rule.body)
         rule.body, rule.problem = expander.block, None
     except DifferentiationError as error:  # a launch that needs no derivative must still work
         rule.body, rule.problem = Block(), error.message
 
 
-class _Expander(Rewriter):
+class _DerivativeExpander(Rewriter):
     def __init__(self, source: Kernel) -> None:
         super().__init__(source)
         self.kernel.adds = set()

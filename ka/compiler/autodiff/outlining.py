@@ -6,7 +6,7 @@ from collections.abc import Container, Iterable, Sequence
 
 from ka.compiler.autodiff.interface import Request
 from ka.compiler.autodiff.reverse import check_accesses
-from ka.compiler.autodiff.splicing import Splicer, like, private_like
+from ka.compiler.autodiff.splicing import BlockSplicer, like, private_like
 from ka.compiler.passes.dead_code import prune
 from ka.compiler.passes.pipeline import tidy
 from ka.compiler.passes.promote_private import is_small_private
@@ -91,7 +91,7 @@ def copy_array(builder: Builder, target: Memory, source: Memory, *indices: Value
         builder.for_(target.shape[len(indices)], (), lambda index: copy_array(builder, target, source, *indices, index))
 
 
-class _Outliner(Splicer):
+class _Outliner(BlockSplicer):
     def __init__(self, outline: Outline) -> None:
         super().__init__(Builder(outline.kernel))
         self._outline = outline
@@ -107,7 +107,7 @@ class _Outliner(Splicer):
         return () if op.name in ("check", "print") else super().rewrite(op, args)
 
 
-class OutlineSplicer(Splicer):
+class OutlineSplicer(BlockSplicer):
     """Copies derivatives of an outline back into the outer kernel."""
 
     def __init__(self, into: Builder, outline: Outline, seeds: Iterable[tuple[Value, Value]]) -> None:

@@ -16,7 +16,7 @@ def like(memory: Memory, scope: Scope, name: str | None = None) -> Memory:
     return Memory(name or memory.name, scope, *layout, is_complex=memory.is_complex, location=memory.location)
 
 
-class Splicer(Rewriter):
+class BlockSplicer(Rewriter):
     """Writes where `into` is. Each private array becomes a new one, and others what `memories` says, if anything."""
 
     def __init__(self, into: Builder, memories: dict[Memory, Memory] | None = None) -> None:
@@ -34,4 +34,4 @@ class Splicer(Rewriter):
 
 
 def splice(into: Builder, block: Block, args: Sequence[Value]) -> list[Value]:
-    return Splicer(into).inline(block, *args)
+    return BlockSplicer(into).inline(block, *args)

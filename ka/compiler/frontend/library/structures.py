@@ -48,7 +48,7 @@ class NumberLeaf:
 
 
 @dataclasses.dataclass
-class _Node:
+class _Container:
     example: Any
     members: dict[Any, Any]
 
@@ -64,7 +64,7 @@ class Structure:
             if depth > _MAX_DEPTH:
                 t.refuse(f"{describe(value)} is nested too deeply, or holds itself. Pass just the numbers.")
             if (members := members_of(t, value)) is not None:
-                return _Node(value, {key: visit(member, depth + 1) for key, member in members.items()})
+                return _Container(value, {key: visit(member, depth + 1) for key, member in members.items()})
             if not wanted(value):
                 self.others.append(value)
                 return value
@@ -82,7 +82,7 @@ class Structure:
         """A new value with what `make` gives for each leaf. What is no leaf stays, or else becomes None."""
 
         def visit(node: Any) -> Any:
-            if isinstance(node, _Node):
+            if isinstance(node, _Container):
                 return rebuilt(t, node.example, {key: visit(member) for key, member in node.members.items()})
             return make(node) if isinstance(node, NumberLeaf) else node if keeps_others else None
 
@@ -96,7 +96,7 @@ class Structure:
         """Each leaf and each other member, with what stands in its place in `partner`."""
 
         def visit(node: Any, partner: Any) -> Iterator[tuple[Any, Any]]:
-            if not isinstance(node, _Node):
+            if not isinstance(node, _Container):
                 yield node, partner
                 return
             given = dict.fromkeys(node.members) if partner is None else members_of(t, partner)
@@ -132,7 +132,7 @@ class Structure:
         """Equal for two structures that differ only in the numbers of their leaves."""
 
         def visit(node: Any) -> Any:
-            if isinstance(node, _Node):
+            if isinstance(node, _Container):
                 return class_of(node.example), *[(key, visit(member)) for key, member in node.members.items()]
             if isinstance(node, NumberLeaf):
                 return node.kind, node.shape
@@ -142,7 +142,9 @@ class Structure:
 
 
 def _has_leaves(node: Any) -> bool:
-    return any(map(_has_leaves, node.members.values())) if isinstance(node, _Node) else isinstance(node, NumberLeaf)
+    return (
+        any(map(_has_leaves, node.members.values())) if isinstance(node, _Container) else isinstance(node, NumberLeaf)
+    )
 
 
 def leaf_of(t: Trace, value: Any, role: str) -> NumberLeaf:
