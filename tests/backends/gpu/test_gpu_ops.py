@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from gpu_support import new_kernel, run
 
+import ka
 from ka import ir
 from ka.compiler.passes.pipeline import lower
 from ka.ir import folding
