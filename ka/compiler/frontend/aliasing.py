@@ -1,7 +1,7 @@
 """Proves that no program can tell where ka copied an array that NumPy would share. See Note [Small arrays].
 
 A copy shows only if one side is written and the other is then read. Where that may happen the kernel is traced again,
-with those arrays chosen by reference. If even that needs a copy, it is refused.
+with those arrays chosen by reference. If even that needs a copy, and its loop cannot be unrolled, it is refused.
 """
 
 from __future__ import annotations
@@ -28,6 +28,9 @@ def check(t: Trace) -> None:
         t.hints.by_reference |= {root.site for root in flow.members[copying] if isinstance(root, Made)}
     t.hints.writable |= flow.written_tables
     if before != (len(t.hints.by_reference), len(t.hints.writable)):
+        raise Restart
+    if loops := {copying.loop for copying in flow.visible if copying.loop} - t.hints.unrolled:
+        t.hints.unrolled |= loops  # which only those with a few constant trips heed
         raise Restart
     for copying, location in flow.visible.items():
         raise CompileError(copying.problem, location)

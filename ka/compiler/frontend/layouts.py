@@ -201,6 +201,13 @@ def has_buffer(layout: JoinLayout) -> bool:
     return any(isinstance(part, Elements) and part.buffer for part in layout.walk())
 
 
+def note_loop(layout: JoinLayout, node: Any) -> None:
+    """Unrolling that loop would do without the layout's copies."""
+    for part in layout.walk():
+        if isinstance(part, Elements):
+            part.copying.loop = node
+
+
 def changes_form(layout: JoinLayout) -> bool:
     """Whether a small array is one option beside a number, or beside an array of another shape or dtype."""
     for part in layout.walk():

@@ -36,6 +36,7 @@ from ka.compiler.frontend.layouts import (
     changes_form,
     layout_of,
     memories,
+    note_loop,
     or_zero,
     outliving,
     unify,
@@ -306,6 +307,7 @@ class _RuntimeLoop:
         initial: list[Value] = []
         outputs = self._outputs(end, after)
         for name, layout in outputs.items():
+            note_loop(layout, self.node)
             types = layout.types(t)
             params = self.params[name] if name in self.layouts else [Value(type) for type in types]
             known = name in self.layouts or name in (LEAVING, RETURNED)

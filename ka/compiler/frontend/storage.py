@@ -76,6 +76,7 @@ class Copying:
 
     def __init__(self, problem: str) -> None:
         self.problem = problem
+        self.loop: Any = None  # the syntax of the loop that needs it
 
 
 class ArrayUse(NamedTuple):

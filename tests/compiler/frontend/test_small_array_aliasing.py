@@ -115,10 +115,19 @@ def stretches_of_run_time_length(v, m, n):
     return a, a[:n].sum(), a[:n] @ v[:n]
 
 
+def a_constant_loop_keeps_two_names(v, m, n):
+    a, row = m * 1, v
+    for _ in range(3):
+        row += 1
+        a = a * 2
+        row = a[1]
+    return a
+
+
 CASES = [
     views_see_writes, arguments_are_read_late, overlaps_read_first, constants_can_be_written, a_branch_chooses,
     a_loop_carries, a_loop_swaps, sums_start_from_zero, index_arrays_and_masks, fields_of_objects,
-    stretches_of_run_time_length,
+    stretches_of_run_time_length, a_constant_loop_keeps_two_names,
 ]  # fmt: skip
 
 

@@ -60,6 +60,34 @@ def test_an_integer_argument_joins_the_signature(wrap):
     assert len(kernel.overloads) == 2
 
 
+def test_warm_derivatives_and_jitted_steps_follow_the_extents():
+    kernel, backend = ka.kernel(drift), ka.backend("cpu")
+
+    @ka.jit
+    def twice(x, v):
+        kernel(x, v, 0.5, ndrange=len(x))
+        kernel(x, v, 0.25, ndrange=len(x))
+
+    for width in [3] * 30 + [2, 3] * 5:
+        x, v, dx, dv = np.zeros((4, width)), np.ones((4, width)), np.ones((4, width)), np.zeros((4, width))
+        ad.reverse(kernel, ad.Duplicated(x, dx), ad.Duplicated(v, dv), 0.5, ndrange=4, backend=backend)
+        twice(moved := backend.asarray(x.copy()), backend.asarray(v))
+        assert (dv == 0.5).all() and (moved.numpy() == 1.25).all()
+
+
+def test_whether_a_reshape_is_a_view_follows_the_layout():
+    @ka.kernel
+    def mark(m):
+        m[ka.global_id()].reshape(4)[1] = 1
+
+    for rows in [slice(2)] * 30 + [slice(2), slice(0, 4, 2)] * 15:
+        found, expected = np.zeros((2, 3, 4, 2))[:, :, rows]
+        mark(found, ndrange=3, backend="cpu")
+        for matrix in expected:
+            matrix.reshape(4)[1] = 1
+        assert (found == expected).all()
+
+
 def test_the_32nd_value_of_an_extent_warns():
     kernel = ka.kernel(drift)
     for width in range(1, 32):
