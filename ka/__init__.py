@@ -47,10 +47,12 @@ from ka.language import (
 )
 
 if TYPE_CHECKING:
+    from ka.array.matrix_functions import matrix_function, polar
     from ka.cache import stats
     from ka.device.events import Event
     from ka.device.profiling import Profile, profile
     from ka.launch.dispatch import Kernel, kernel
+    from ka.matrices import KernelLinAlgError
     from ka.memory.arrays import Array
     from ka.memory.backends import Backend, backend, backends
     from ka.memory.interop.foreign import get_backend
@@ -74,8 +76,9 @@ __all__ = [
     "group_sum", "group_min", "group_max", "group_reduce", "group_scan", "group_broadcast",
     "atomic_add", "atomic_sub", "atomic_min", "atomic_max", "atomic_and", "atomic_or", "atomic_xor",
     "atomic_exchange", "atomic_cas", "random_bits", "random_normal", "random_uniform", "stop_gradient", "unroll",
+    "matrix_function", "polar",
     "Error", "BackendError", "CompileError", "DifferentiationError", "LaunchError", "RaceError",
-    "KernelAssertionError", "KernelIndexError", "KernelZeroDivisionError",
+    "KernelAssertionError", "KernelIndexError", "KernelLinAlgError", "KernelZeroDivisionError",
 ]  # fmt: skip
 
 # Imported at first use, so that start-up pays only for what a program needs.
@@ -84,6 +87,8 @@ _LAZY_NAMES = {
     name: module
     for module, names in {
         "ka.random": ("random_bits", "random_normal", "random_uniform"),
+        "ka.matrices": ("KernelLinAlgError",),
+        "ka.array.matrix_functions": ("matrix_function", "polar"),
         "ka.memory.arrays": ("Array",),
         "ka.memory.backends": ("Backend", "backend", "backends"),
         "ka.memory.interop.foreign": ("get_backend",),

@@ -15,7 +15,7 @@ from ka.compiler.frontend import source
 from ka.compiler.frontend.definitions import nested_codes
 from ka.compiler.frontend.library import numba_calls
 from ka.errors import KernelAssertionError, KernelIndexError, KernelZeroDivisionError
-from ka_debug import arithmetic, library, rewrite, small_arrays
+from ka_debug import arithmetic, library, linalg, rewrite, small_arrays
 from ka_debug.arithmetic import OPERATORS, Fault, is_number
 from ka_debug.structured import MAKERS, CheckedRecords, making_records, of_numpy
 from ka_debug.updates import SUMS, Forwarder, UpdateTarget, Write
@@ -56,7 +56,7 @@ class Hooks:
         self.forwarder: Forwarder | None = None  # while an object's own subscript runs for `+=` or `-=`
         self.lines: dict[int, list[str]] = {}  # by the id of each recompiled code object
         self._codes: dict[int, tuple[CodeType, CodeType]] = {}  # by the id of the original, which is kept alive
-        self._library = library.replacements(self)
+        self._library = library.replacements(self) | linalg.replacements(self)
 
     def release(self) -> None:
         """Recompiled code holds this object, and the collector does not see cycles through code."""
@@ -85,7 +85,7 @@ class Hooks:
             return functools.partial(small_arrays.update_at, self, owner)
         if isinstance(function, KernelBase) or source.is_library(kind.__module__):
             if str(getattr(function, "__module__", None)).partition(".")[0] == "numpy":
-                call = small_arrays.of_numpy(function)
+                call = linalg.of_numpy(function) or small_arrays.of_numpy(function)
                 return making_records(call, self.launch) if getattr(function, "__name__", "") in MAKERS else call
             if scalar := numba_calls.scalar_kind(function):
                 return library.of_scalar_type(scalar.dtype.type)

@@ -18,6 +18,7 @@ import numpy as np
 
 from ka import errors
 from ka.locks import Lock
+from ka.matrices import KernelLinAlgError
 
 if TYPE_CHECKING:
     from ka.ir.sites import Field, IndexSite, Site, Term, TextSite
@@ -96,7 +97,8 @@ def _fault(record: list[int]) -> errors.Error:
     if isinstance(site, IndexSite):
         return _index_error(table, site, payload)
     where = _where(table, payload)
-    error: errors.Error = getattr(errors, site.kind)(f"{_text(site, payload)} (in {where})", site.location)
+    kind = KernelLinAlgError if site.kind == "KernelLinAlgError" else getattr(errors, site.kind)
+    error: errors.Error = kind(f"{_text(site, payload)} (in {where})", site.location)
     return error
 
 

@@ -12,6 +12,7 @@ from ka.compiler.frontend.library import (  # noqa: F401
     inherited,
     intrinsics,
     iteration,
+    linalg,
     lookup_functions,
     mathematics,
     methods,

@@ -16,7 +16,7 @@ from ka.compiler.frontend.diagnostics import name_of
 from ka.compiler.frontend.kinds import Kind
 from ka.compiler.frontend.library import methods
 from ka.compiler.frontend.registry import Handler, run_handler
-from ka.compiler.frontend.values import Choice
+from ka.compiler.frontend.values import Choice, Number, is_constant
 
 _handlers: dict[int, Handler] = {}  # by the function's id, as NumPy has several functions of one name
 
@@ -89,6 +89,12 @@ def axes_of(t: Trace, axis: Any, rank: int) -> tuple[int, ...]:
 
 def axis_of(t: Trace, axis: Any, rank: int) -> int:
     return axes_of(t, extents.pinned_int(t, axis, "an axis"), rank)[0]
+
+
+def flag_of(t: Trace, value: Any, name: str) -> bool:
+    if type(value) is Number or not is_constant(value):
+        return bool(extents.pinned_int(t, value, f"`{name}`"))
+    return bool(value)
 
 
 def kind_or(t: Trace, dtype: Any, default: Kind) -> Kind:

@@ -20,6 +20,7 @@ from ka.compiler.frontend.library.numpy_arrays import views
 from ka.compiler.frontend.library.numpy_arrays.offering import (
     axes_of,
     axis_of,
+    flag_of,
     kind_or,
     of_numbers,
     offer,
@@ -28,7 +29,7 @@ from ka.compiler.frontend.library.numpy_arrays.offering import (
 from ka.compiler.frontend.library.numpy_arrays.products import accumulating
 from ka.compiler.frontend.small_arrays import as_array, elementwise, is_array_like
 from ka.compiler.frontend.storage import MAX_UNROLLED
-from ka.compiler.frontend.values import Builtin, Number, boolean, is_constant, number
+from ka.compiler.frontend.values import Builtin, boolean, is_constant, number
 from ka.ir import BOOL, I64, Value, const
 
 _Pairwise = Callable[[Any, Any], Any]
@@ -36,17 +37,11 @@ _TRUTH, _INDEX, _FLOAT = Kind(BOOL), Kind(I64), kinds.WEAK_FLOAT.strong
 MAX_SORTED = 64
 
 
-def _flag(t: Trace, value: Any, name: str) -> bool:
-    if type(value) is Number or not is_constant(value):
-        return bool(pinned_int(t, value, f"`{name}`"))
-    return bool(value)
-
-
 def _along(t: Trace, view: View, axis: Any, keepdims: Any, kind: Kind, finish: Callable[..., Any]) -> Any:
     """`finish(shape, term, unrolled)` reduces the elements that `term` gives over the shape of those axes."""
     view = sized(t, view)
     shape, axes, read = shape_of(t, view), sorted(axes_of(t, axis, len(view.shape))), reader(t, view)
-    inner, keeps = tuple([shape[n] for n in axes]), _flag(t, keepdims, "keepdims")
+    inner, keeps = tuple([shape[n] for n in axes]), flag_of(t, keepdims, "keepdims")
     outer = [1 if n in axes else length for n, length in enumerate(shape) if keeps or n not in axes]
     unrolled = array_elements.is_unrolled(outer, math.prod(inner)) and math.prod(inner) <= MAX_UNROLLED
 
@@ -272,7 +267,7 @@ def _norm(t: Trace, x: Any, ord: Any = None, axis: Any = None, keepdims: Any = F
         t.refuse(f"np.linalg.norm has no order {ord!r} for the shape {shape_of(t, view)} in a kernel.")
     values = t.call(np.linalg.svd, [view], {"compute_uv": False})
     found = t.call({2: np.max, -2: np.min, "nuc": np.sum}[ord], [values])
-    return as_array(t, ((found,),)) if _flag(t, keepdims, "keepdims") else found
+    return as_array(t, ((found,),)) if flag_of(t, keepdims, "keepdims") else found
 
 
 def _average(t: Trace, a: Any, axis: Any = None, weights: Any = None) -> Any:
