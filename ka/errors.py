@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from ka.location import Location
 
 
@@ -65,6 +67,10 @@ class KernelAssertionError(Error, AssertionError):
     """A work-item failed an `assert`."""
 
     __module__ = "ka"
+
+
+class LinAlgError(Error, np.linalg.LinAlgError):
+    """A matrix is singular, or does not suit a function of `ka.array.linalg` in another way."""
 
 
 class InternalError(Error):

@@ -21,6 +21,7 @@ from ka_cpu.runtime.scheduler import scheduler
 
 if TYPE_CHECKING:
     from ka.abi.packed import PackedCommand
+    from ka.abi.routines import RoutineCall, RoutineExecutable
     from ka.ir import Kernel
 
 _BULK_BYTES = 2 << 20
@@ -98,6 +99,14 @@ class CpuDevice(Device):
         from ka_cpu.runtime.replay import CpuReplay
 
         return CpuReplay(self, commands).run if os.name == "posix" else None
+
+    def load_routine(self, call: RoutineCall) -> RoutineExecutable | None:
+        from ka.device import host_routines, openblas
+        from ka_cpu.runtime.products import TiledProduct
+
+        is_indexable = all(abs(n) < 1 << 31 for each in call.operands for n in (*each.shape, *each.strides[1:]))
+        blas = openblas.find() if call.name == "gemm" and is_indexable and os.name == "posix" else None
+        return TiledProduct(call, blas, host_routines.host_threads(self)) if blas else None
 
     def default_workgroup(self, rank: int) -> tuple[int, ...]:
         return (256,) if rank == 1 else (*[1] * (rank - 2), 16, 16)

@@ -130,8 +130,10 @@ class CudaDevice(Device):
     def has_routine(self, name: str) -> bool:
         return self._libraries.has(name)
 
-    def load_routine(self, call: RoutineCall) -> RoutineExecutable:
-        return self._libraries.load(call)
+    def load_routine(self, call: RoutineCall) -> RoutineExecutable | None:
+        from ka_cuda import solvers
+
+        return self._libraries.load(call) or solvers.load(call, self._libraries)
 
     def foreign_streams(self, allocations: Sequence[Allocation], own: Stream) -> Sequence[Timeline]:
         return ordering.foreign_streams(self.context, self._index, allocations, own)

@@ -5,7 +5,6 @@ Handles and plans are made when a routine is loaded, and scratch memory is kept,
 
 from __future__ import annotations
 
-import importlib
 import math
 import sys
 import threading
@@ -17,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ka.abi.contract import Allocation, Stream
-from ka.abi.routines import OperandLayout, RoutineCall, RoutineExecutable
+from ka.abi.routines import BLAS_PREFIXES, OperandLayout, RoutineCall, RoutineExecutable, as_columns
 from ka.errors import BackendError, Error
 from ka_cuda.driver import checked, cu
 from ka_cuda.stream import CudaStream
@@ -27,8 +26,7 @@ if TYPE_CHECKING:
 
 _BLAS_SCRATCH = 32 << 20  # what cuBLAS recommends for Hopper
 _ALIGNMENT = 256
-_BLAS_PREFIXES = {"f": "s", "d": "d", "F": "c", "D": "z"}
-_DATA_TYPES = {"f": 0, "d": 1, "F": 4, "D": 5}  # cudaDataType
+DATA_TYPES = {"f": 0, "d": 1, "F": 4, "D": 5}  # cudaDataType
 _FORWARD, _BACKWARD = -1, 1
 
 
@@ -51,7 +49,9 @@ class CudaLibraries:
 
     def _open(self, name: str, probe: str, *args: Any) -> Any:
         try:
-            module = importlib.import_module(f"nvmath.bindings.{name}")
+            from nvmath import bindings
+
+            module = getattr(bindings, name)
             with self.device.context:
                 getattr(module, probe)(*args)
         except (ImportError, OSError, RuntimeError):
@@ -71,11 +71,21 @@ class CudaLibraries:
         """Its math mode is the default, which never rounds to TF32."""
         return int(self.blas.create())
 
+    @cached_property
+    def solver(self) -> Any:
+        return self.blas and self._open("cusolverDn", "create_params")
+
+    @cached_property
+    def solver_handles(self) -> tuple[int, int]:
+        return int(self.solver.create()), int(self.solver.create_params())
+
     def has(self, name: str) -> bool:
         return name in _ROUTINES and getattr(self, _ROUTINES[name].library) is not None
 
-    def load(self, call: RoutineCall) -> RoutineExecutable:
-        with self.device.context, self.device.context.capture_lock, _Translated(call):
+    def load(self, call: RoutineCall) -> RoutineExecutable | None:
+        if call.name not in _ROUTINES:
+            return None
+        with self.device.context, self.device.context.capture_lock, Translated(call):
             if self.retired_plans:
                 checked(cu.cuCtxSynchronize(), "wait for its transforms")
             while self.retired_plans:
@@ -92,7 +102,7 @@ class CudaLibraries:
         return _padded(max(kept, key=lambda each: each.nbytes).address)
 
 
-class _Translated:
+class Translated:
     """Turns a library's exceptions into ka's."""
 
     def __init__(self, call: RoutineCall) -> None:
@@ -113,7 +123,7 @@ class _CudaRoutine(RoutineExecutable):
 
     def __init__(self, call: RoutineCall, libraries: CudaLibraries) -> None:
         super().__init__(call)
-        self._libraries, self._translated = libraries, _Translated(call)
+        self._libraries, self._translated = libraries, Translated(call)
 
     def run(self, addresses: Sequence[int], allocations: Sequence[Allocation], stream: Stream) -> None:
         assert isinstance(stream, CudaStream)
@@ -130,14 +140,6 @@ class _CudaRoutine(RoutineExecutable):
     def enqueue(self, addresses: Sequence[int], scratch: int, stream: CudaStream) -> None: ...
 
 
-def _as_columns(operand: OperandLayout) -> tuple[int, int, int]:
-    """How cuBLAS, whose matrices lie in columns, gets the transpose: its operation, leading dimension and stride."""
-    (count, rows, columns), size = operand.shape, operand.dtype.itemsize
-    between, down, across = (stride // size for stride in operand.strides)
-    is_in_rows = across == 1 and down >= columns
-    return (0, down, between * (count > 1)) if is_in_rows else (1, max(across, rows), between * (count > 1))
-
-
 class _Gemm(_CudaRoutine):
     """It finds the transposed product, from the transposed factors."""
 
@@ -146,10 +148,10 @@ class _Gemm(_CudaRoutine):
     def __init__(self, call: RoutineCall, libraries: CudaLibraries) -> None:
         super().__init__(call, libraries)
         a, b, product = call.operands
-        self._handle, self._a, self._b = libraries.blas_handle, _as_columns(a), _as_columns(b)
+        self._handle, self._a, self._b = libraries.blas_handle, as_columns(a), as_columns(b)
         self._numbers = np.array([1, 0], product.dtype)
         self._one, self._zero = self._numbers.ctypes.data, self._numbers[1:].ctypes.data
-        name = _BLAS_PREFIXES[product.dtype.char] + ("gemm_strided_batched_64" if product.shape[0] > 1 else "gemm_64")
+        name = BLAS_PREFIXES[product.dtype.char] + ("gemm_strided_batched_64" if product.shape[0] > 1 else "gemm_64")
         self._gemm = getattr(libraries.blas, name)
 
     def enqueue(self, addresses: Sequence[int], scratch: int, stream: CudaStream) -> None:
@@ -179,12 +181,12 @@ class _Transform(_CudaRoutine):
         extents = [[operand.shape[axis] for axis in axes] for operand in (source, target)]
         count, is_last = math.prod(source.shape) // math.prod(extents[0]), axes[-1] == len(source.shape) - 1
         sides = [
-            (own, *((1, math.prod(own)) if is_last else (count, 1)), _DATA_TYPES[operand.dtype.char])
+            (own, *((1, math.prod(own)) if is_last else (count, 1)), DATA_TYPES[operand.dtype.char])
             for own, operand in zip(extents, call.operands)
         ]
         self._plan = plan = fft.create()
         fft.set_auto_allocation(plan, 0)
-        lengths, computed = extents[call.name == "c2r"], _DATA_TYPES[source.dtype.char.upper()]
+        lengths, computed = extents[call.name == "c2r"], DATA_TYPES[source.dtype.char.upper()]
         self._work_bytes = _padded(
             fft.xt_make_plan_many(plan, len(axes), lengths, *sides[0], *sides[1], count, computed)
         )

@@ -172,7 +172,7 @@ class Executable(ABC):
     """One loaded kernel. Its code is freed with it."""
 
     fits_graph = True  # its launches may be given to `Device.make_graph` and `Device.make_replay`
-    is_kernel = True  # else it is a library's routine, which `Device.make_replay` is never given
+    fits_replay = True  # else only to the first, as a call of a library cannot be patched
 
     def resources(self, workgroup: tuple[int, ...]) -> Resources:
         """Optional."""
@@ -287,12 +287,12 @@ class Device(ABC):
         return None
 
     def has_routine(self, name: str) -> bool:
-        """Whether it has a library for this one of `ka.abi.routines`. A host uses NumPy's and SciPy's."""
+        """Whether it has a library for this product or transform of `ka.abi.routines`. If not, kernels do it."""
         return False
 
-    def load_routine(self, call: RoutineCall) -> RoutineExecutable:
-        """A device must provide this for each routine that it has."""
-        raise NotImplementedError
+    def load_routine(self, call: RoutineCall) -> RoutineExecutable | None:
+        """Its own way to do a call. With None, NumPy and SciPy do it, on copies unless this is a host."""
+        return None
 
     def foreign_streams(self, allocations: Sequence[Allocation], own: Stream) -> Sequence[Timeline]:
         """Where other libraries may be using these shared allocations. Work on `own` is ordered with each."""

@@ -5,7 +5,9 @@ inputs, and is given no output that overlaps another operand. No operand is empt
     c2c (axes, is_forward, power)   a Fourier transform, divided by sqrt(n) ** power
     r2c, c2r (axes, power)          forward from real numbers, and backward to them; the last of `axes` is halved
     dct, dst (type, axis, power)    SciPy's, divided by sqrt(2 * n) ** power, and orthogonal if that is 1
-    solve, slogdet, cholesky, eigh, eigvalsh, qr, svd, svdvals      NumPy's, for stacks of matrices
+
+The others are the decompositions in `ka.device.host_linalg`, for stacks of matrices. A device that has no library for
+one has the host do it.
 """
 
 from __future__ import annotations
@@ -19,11 +21,21 @@ import numpy as np
 
 from ka.abi.contract import Allocation, Executable, Stream
 
+BLAS_PREFIXES = {"f": "s", "d": "d", "F": "c", "D": "z"}
+
 
 class OperandLayout(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]  # in bytes
     dtype: np.dtype[Any]
+
+
+def as_columns(operand: OperandLayout) -> tuple[int, int, int]:
+    """How BLAS, whose matrices lie in columns, gets a stack's transposes: whether it turns them, and two strides."""
+    (count, rows, columns), size = operand.shape, operand.dtype.itemsize
+    between, down, across = (stride // size for stride in operand.strides)
+    is_in_rows = across == 1 and down >= columns
+    return (0, down, between * (count > 1)) if is_in_rows else (1, max(across, rows), between * (count > 1))
 
 
 class RoutineCall(NamedTuple):
@@ -36,12 +48,15 @@ class RoutineCall(NamedTuple):
 
 
 class RoutineExecutable(Executable):
-    """Its block is the address of each operand."""
+    """Its block starts with the address of each operand."""
 
-    is_kernel = False
+    fits_replay = False
 
     def __init__(self, call: RoutineCall) -> None:
-        self.call, self.block = call, struct.Struct(f"<{len(call.operands)}Q")
+        self.call, self._addresses = call, struct.Struct(f"<{len(call.operands)}Q")
+
+    def pack(self, addresses: Sequence[int]) -> bytes:
+        return self._addresses.pack(*addresses)
 
     def choose_workgroup(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         return (1,)
@@ -54,7 +69,7 @@ class RoutineExecutable(Executable):
         allocations: Sequence[Allocation],
         stream: Stream,
     ) -> None:
-        self.run(self.block.unpack(block), allocations, stream)
+        self.run(self._addresses.unpack_from(block), allocations, stream)
 
     @abstractmethod
     def run(self, addresses: Sequence[int], allocations: Sequence[Allocation], stream: Stream) -> None: ...

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Sequence
 from functools import cache, lru_cache
@@ -11,7 +12,7 @@ import numpy as np
 
 from ka.device import host_routines
 from ka.device.recording import is_differentiating
-from ka.errors import LaunchError
+from ka.errors import LaunchError, LinAlgError
 from ka.launch.dispatch import Kernel, kernel
 from ka.memory import backends, geometry
 from ka.memory.arrays import Array
@@ -83,6 +84,13 @@ def inexact(x: Array) -> Array:
     if x.dtype.kind not in "biuf":
         raise TypeError(f"this needs an array of numbers, not of {x.dtype}.")
     return x.astype(np.float64 if x.dtype.kind != "f" and x.backend.limits.has_float64 else np.float32)
+
+
+def stack_of(x: Any, name: str) -> tuple[Array, Ints]:
+    """Inexact matrices along one axis, and the shape in which they were stacked. `name` is of who needs them."""
+    if (array := inexact(array_of(x))).ndim < 2:
+        raise LinAlgError(f"{name} needs a matrix or a stack of them, not an array of shape {array.shape}.")
+    return array.reshape(math.prod(array.shape[:-2]), *array.shape[-2:]), array.shape[:-2]
 
 
 def promotable(value: Any) -> Any:

@@ -23,7 +23,7 @@ _ROWS = 6  # of the product for each item, which share its loads from the second
 _BUSY_ITEMS = 1024  # for each of a GPU's compute units
 _SLICED_ROWS, _SLICES, _WARP = 4, 16, 32
 _MAX_PACKED = 1 << 16  # elements of a matrix that is transposed to multiply a vector
-_LEAST_TERMS = {True: 80**3, False: 96**3}  # for a library, by whether the device is a host
+_LEAST_TERMS = {True: 48**3, False: 96**3}  # for a library, by whether the device is a host
 _LEAST_MATRIX_TERMS = 16**3  # of each matrix in a stack
 _RUN = 256  # terms that are summed in their own type, if a long sum is split
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import importlib
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -14,6 +13,7 @@ import numpy as np
 
 from ka.abi.contract import Allocation, Device, Stream
 from ka.abi.routines import RoutineCall, RoutineExecutable
+from ka.device.host_linalg import decomposition
 
 _BASE = 16  # NumPy takes a null pointer to mean "allocate"
 _MEMORY = memoryview((ctypes.c_char * (sys.maxsize // 2)).from_address(_BASE))  # any view of it costs half a µs
@@ -28,20 +28,25 @@ def host_threads(device: Device) -> int:
 
 
 @cache
-def _optional(module: str) -> Any:
+def _scipy() -> Any:
     try:
-        return importlib.import_module(module)
+        import scipy.fft
     except ImportError:
         return None
+    return scipy.fft
+
+
+def _extension() -> Any:
+    """SciPy's own extension can write where it is told, which its public functions cannot."""
+    return getattr(getattr(_scipy(), "_pocketfft", None), "pypocketfft", None)
 
 
 def has_routine(name: str) -> bool:
-    return name not in ("dct", "dst") or _optional("scipy.fft") is not None
+    return name not in ("dct", "dst") or _scipy() is not None
 
 
 def _in_place_transform(call: RoutineCall, workers: int) -> Callable[..., Any] | None:
-    """SciPy's own extension can write where it is told, which its public functions cannot."""
-    if not (extension := _optional("scipy.fft._pocketfft.pypocketfft")):
+    if not (extension := _extension()):
         return None
     function = getattr(extension, call.name)
     match call.name, call.options:
@@ -58,7 +63,7 @@ def _in_place_transform(call: RoutineCall, workers: int) -> Callable[..., Any] |
 
 
 def _copying_transform(call: RoutineCall, workers: int) -> Callable[..., Any]:
-    library, more = (scipy, {"workers": workers}) if (scipy := _optional("scipy.fft")) else (np.fft, {})
+    library, more = (scipy, {"workers": workers}) if (scipy := _scipy()) else (np.fft, {})
     match call.name, call.options:
         case "c2c", (axes, is_forward, power):
             function = partial(library.fftn if is_forward else library.ifftn, axes=axes, norm=_NORMS[is_forward][power])
@@ -76,6 +81,8 @@ def _function(call: RoutineCall, device: Device) -> Callable[..., Any]:
     """Of the operands as NumPy's arrays."""
     if call.name == "gemm":
         return np.errstate(all="ignore")(np.matmul)
+    if call.name not in ("c2c", "r2c", "c2r", "dct", "dst"):
+        return decomposition(call)
     workers = max(min(host_threads(device), int(np.prod(call.operands[0].shape)) // _ELEMENTS_PER_WORKER), 1)
     return _in_place_transform(call, workers) or _copying_transform(call, workers)
 
@@ -85,8 +92,20 @@ class HostRoutine(RoutineExecutable):
 
     def __init__(self, call: RoutineCall, device: Device) -> None:
         super().__init__(call)
-        self._function = _function(call, device)
+        self._function, self._is_host = _function(call, device), device.is_host
 
     def run(self, addresses: Sequence[int], allocations: Sequence[Allocation], stream: Stream) -> None:
+        if not self._is_host:
+            self._run_on_copies(list(zip(allocations, addresses)), stream)
+            return
         places = zip(self.call.operands, addresses)
         self._function(*[np.ndarray(shape, dtype, _MEMORY, at - _BASE, steps) for (shape, steps, dtype), at in places])
+
+    def _run_on_copies(self, places: Sequence[tuple[Allocation, int]], stream: Stream) -> None:
+        """Of operands in C order."""
+        copies, inputs = [np.empty(shape, dtype) for shape, _, dtype in self.call.operands], self.call.inputs
+        for copy, place in zip(copies[:inputs], places):
+            stream.download(copy, *place)
+        self._function(*copies)
+        for copy, place in zip(copies[inputs:], places[inputs:]):
+            stream.upload(*place, copy)

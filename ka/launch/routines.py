@@ -8,7 +8,7 @@ reads and writes, its operands keep their layouts, and its derivatives are rules
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import astuple, dataclass
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -43,20 +43,21 @@ class Routine:
 
     name: ClassVar[str]
     may_fail: ClassVar[bool] = False
+    needed: ClassVar[Sequence[int]] = ()
 
     def needs(self, varied: Sequence[int]) -> Sequence[int]:
         """The operands that `adjoints` reads, if the inputs at these positions have derivatives."""
-        return ()
+        return self.needed
 
-    def tangents(self, operands: Sequence[Any], tangents: Sequence[Any]) -> Sequence[Array | None]:
+    def tangents(self, operands: Sequence[Any], tangents: Sequence[Any]) -> Iterable[Array | None]:
         """Those of the outputs. None stands for zeros, but some input has a tangent."""
         raise NotImplementedError
 
-    def adjoints(self, operands: Sequence[Any], adjoints: Sequence[Array], varied: Sequence[int]) -> Any:
+    def adjoints(self, operands: Sequence[Any], adjoints: Sequence[Any], varied: Sequence[int]) -> Any:
         """The shares of the `varied` inputs, or None to have `tangents` transposed.
 
         As in JAX, the rule of a complex linear map is its transpose, with no conjugate. An operand that is not needed
-        is given as its layout.
+        is given as its layout, and the adjoint of an output that nothing used as None.
         """
         return None
 
@@ -109,7 +110,7 @@ class RoutineOverload(Overload):
     @cached_property
     def executable(self) -> RoutineExecutable:
         device = self.backend.device
-        return host_routines.HostRoutine(self.call, device) if device.is_host else device.load_routine(self.call)
+        return device.load_routine(self.call) or host_routines.HostRoutine(self.call, device)
 
     def loaded(self) -> LoadedKernel:
         if self._loaded is None:
@@ -126,6 +127,6 @@ class _LoadedRoutine(LoadedKernel):
     def launch(
         self, ranges: tuple[range, ...], workgroup: Ints, arrays: Sequence[Array], scalars: Sequence[Any], queue: Queue
     ) -> bool:
-        block = self.executable.block.pack(*map(address_of, arrays))
+        block = self.executable.pack(list(map(address_of, arrays)))
         queue.submit(Run(self.name, self.executable, block, (1,), (1,), list(map(allocation_of, arrays))))
         return True

@@ -50,7 +50,7 @@ class PackedRecord:
         match entry:
             case LaunchEntry(RoutineOverload(executable=code), _, views):
                 buffers, offsets = zip(*map(self._place, views))
-                block = code.block.pack(*[offset & _WORD_MASK for offset in offsets])
+                block = code.pack([offset & _WORD_MASK for offset in offsets])
                 return PackedCommand(code, block, list(enumerate(buffers)), buffers)
             case LaunchEntry():
                 return self._pack_launch(entry)
@@ -100,7 +100,7 @@ def _fits_graph(command: PackedCommand | Command) -> bool:
 
 
 def _fits_replay(command: Any) -> bool:
-    return _fits_graph(command) and (command.code is None or command.code.is_kernel)
+    return _fits_graph(command) and (command.code is None or command.code.fits_replay)
 
 
 class _CapturedRuns:

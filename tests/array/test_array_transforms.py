@@ -90,12 +90,11 @@ def test_the_transform_in_kernels_takes_any_length():
         close(transform_rows(ka.backend("cpu").asarray(x), False), np.fft.ifft(x, norm="forward"))
 
 
-@pytest.mark.parametrize("missing", ["scipy.fft._pocketfft", "scipy"])
+@pytest.mark.parametrize("missing", ["_extension", "_scipy"])
 def test_a_host_transforms_without_scipy_or_its_extension(monkeypatch, missing):
     from ka.launch.routines import _overload
 
-    optional = host_routines._optional
-    monkeypatch.setattr(host_routines, "_optional", lambda name: None if name.startswith(missing) else optional(name))
+    monkeypatch.setattr(host_routines, missing, lambda: None)
     _overload.cache_clear()
     check_values(ka.backend("cpu"))
     _overload.cache_clear()

@@ -18,6 +18,7 @@ from ka_cpu.runtime.allocator import HostBuffer, new_buffer
 from ka_cpu.runtime.copies import PackedCopies, pack_copies
 from ka_cpu.runtime.executable import CpuExecutable, Survey
 from ka_cpu.runtime.interrupts import call_interruptibly
+from ka_cpu.runtime.products import TiledProduct
 from ka_cpu.runtime.scheduler import scheduler
 from ka_cpu.runtime.structs import KernelWords, PlanWords, ReplayWords
 from ka_cpu.runtime.tiling import Tiling
@@ -59,8 +60,15 @@ class CpuReplay:
         self._address = ctypes.addressof(self._table)
         self._memory: list[Any] = []  # that the table points into
         self._may_be_long = False
+        self._blas = next((each.code.blas for each in commands if isinstance(each.code, TiledProduct)), None)
 
     def run(self, values: bytes, first: int) -> int:
+        if self._blas is None:
+            return self._run(values, first)
+        with self._blas:
+            return self._run(values, first)
+
+    def _run(self, values: bytes, first: int) -> int:
         if not self._table[ReplayWords.THREADS]:
             done = ReplayWords.THREADS_CHANGED
         elif self._may_be_long:
@@ -120,7 +128,7 @@ class _Layout:
     def _row(self, command: PackedCommand) -> list[int]:
         """As `RowWords`."""
         code, words = command.code, command.patched(self._values)
-        assert code is None or isinstance(code, CpuExecutable)
+        assert code is None or isinstance(code, CpuExecutable | TiledProduct)
         block, bases = words.tobytes(), memoryview(command.block).cast("q")
         key = (code, code.replay_key(block)) if code else words[NBYTES]
         if key not in self._surveys:

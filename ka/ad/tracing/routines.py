@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from typing import Any
 
 from ka.ad.tracing.entries import Reversible, run_backward
@@ -59,26 +60,29 @@ class _RoutineEntry(Reversible):
         return list(self.targets.values())
 
     def reverse(self, sweep: Sweep) -> None:
-        adjoints = [sweep.shadows.view(view) for view in self.targets.values()]
-        if self.sources:
+        shadows = sweep.shadows
+        adjoints = [shadows.view(view) if view.buffer in shadows.buffers else None for view in self.targets.values()]
+        if self.sources and any(adjoint is not None for adjoint in adjoints):
             shares = self.routine.adjoints(self.operands, adjoints, list(self.sources)) or self._transposed(adjoints)
             for view, share in zip(self.sources.values(), shares):
                 sweep.add_share(view, share)
         for view, adjoint in zip(self.targets.values(), adjoints):
-            if view.buffer not in self.born:
+            if adjoint is not None and view.buffer not in self.born:
                 assign_to(adjoint, 0)
         for region in self.born:
             sweep.shadows.buffers.pop(region, None)
 
-    def _transposed(self, adjoints: Sequence[Array]) -> list[Array]:
+    def _transposed(self, adjoints: Sequence[Array | None]) -> list[Array]:
         """The rule for tangents is linear, so its reverse pass at zero is the rule for adjoints."""
         tracer, sweep = ReverseTracer(), Sweep()
         zeros = {n: view.buffer.backend.zeros(view.shape, view.dtype) for n, view in self.sources.items()}
         views = [tracer.regions.add(zero).view(zero) for zero in zeros.values()]
-        found = tracer.follow(partial(self.routine.tangents, self.operands, [*map(zeros.get, range(self.inputs))]))
+        seeds = {n - self.inputs: adjoint for n, adjoint in zip(self.targets, adjoints) if adjoint is not None}
+        given = [zeros.get(n) for n in range(self.inputs)]
+        found = tracer.follow(lambda: list(islice(self.routine.tangents(self.operands, given), max(seeds) + 1)))
         tracer.saver.forget()
-        for n, adjoint in zip(self.targets, adjoints):
-            if (tangent := found[n - self.inputs]) is not None and tracer.follows(tangent):
+        for n, adjoint in seeds.items():
+            if (tangent := found[n]) is not None and tracer.follows(tangent):
                 sweep.seed(tracer.view(tangent), adjoint)
         run_backward(tracer.entries or [], sweep)
         return list(map(sweep.gradient, views))
