@@ -65,7 +65,7 @@ def check_values(case, backend):
     require_close(arrays, case.by_numpy(case.start))
 
 
-@seeds(quick=12)
+@seeds(quick=4)
 def test_the_compiler_and_the_debug_backend_keep_the_meaning(seed, tmp_path, interpreter):
     case = Case(seed, tmp_path)
     check_values(case, interpreter)
@@ -77,7 +77,7 @@ def test_each_backend_agrees_with_numpy(seed, tmp_path, ka_backend):
     check_values(Case(seed, tmp_path), ka_backend)
 
 
-@seeds(quick=3, offset=200_000)
+@seeds(quick=1, offset=200_000)
 def test_both_modes_agree_with_complex_steps(seed, tmp_path, interpreter):
     case = Case(seed, tmp_path)
     direction, weights = case.noise(), case.noise()

@@ -9,7 +9,7 @@ from __future__ import annotations
 from typing import Any, TypeAlias
 
 from ka.compiler.frontend.context import Restart, Trace
-from ka.compiler.frontend.storage import ArrayUse, Copying, Made, MadeTable, SmallMemory
+from ka.compiler.frontend.storage import AliasEvent, Copying, Made, MadeTable, SmallMemory
 from ka.errors import CompileError
 from ka.ir import Memory, Scope
 from ka.location import Location
@@ -68,7 +68,7 @@ class _AliasFlow:
             if (self.twins, self.missed) == entry:
                 return
 
-    def _new(self, key: int, use: ArrayUse) -> None:
+    def _new(self, key: int, use: AliasEvent) -> None:
         self.missed.pop(key, None)
         for twin, _ in self.twins.pop(key, _NONE):
             self.twins[twin] = frozenset(fact for fact in self.twins.get(twin, _NONE) if fact[0] != key)
@@ -81,11 +81,11 @@ class _AliasFlow:
         if source in self.missed:
             self.missed[key] = self.missed.get(key, _NONE) | self.missed[source]
 
-    def _take(self, key: int, use: ArrayUse) -> None:
+    def _take(self, key: int, use: AliasEvent) -> None:
         assert use.copying
         self._inherit(id(use.copying), key, self.twins.get(key, _NONE) | {(key, use.copying)})
 
-    def _give(self, key: int, use: ArrayUse) -> None:
+    def _give(self, key: int, use: AliasEvent) -> None:
         self._inherit(key, id(use.copying), self.twins.get(id(use.copying), _NONE))
         self._new(id(use.copying), use)
 
@@ -93,7 +93,7 @@ class _AliasFlow:
         for twin, copying in self.twins.get(key, _NONE):
             self.missed[twin] = self.missed.get(twin, _NONE) | {(writer, copying)}
 
-    def _write(self, key: int, use: ArrayUse) -> None:
+    def _write(self, key: int, use: AliasEvent) -> None:
         self._miss(key, key)
         if isinstance(use.root, SmallMemory):
             for twin, copying in self.twins.get(key, _NONE):
@@ -113,13 +113,13 @@ class _AliasFlow:
         roots = [self.roots.get(key) for key in self.twins]
         return [root for root in roots if isinstance(root, Memory) and root.scope is not Scope.PRIVATE]
 
-    def _wait(self, key: int, use: ArrayUse) -> None:
+    def _wait(self, key: int, use: AliasEvent) -> None:
         """From here on the item may see what others wrote."""
         for root in self._shared_twins():
             if root in self.written:
                 self._miss(id(root), id(root))
 
-    def _read(self, key: int, use: ArrayUse) -> None:
+    def _read(self, key: int, use: AliasEvent) -> None:
         for writer, copying in self.missed.get(key, _NONE):
             if isinstance(pair := self.roots[writer], tuple):
                 self.apart.setdefault(pair, use.location)

@@ -16,7 +16,7 @@ from ka.compiler.frontend.arrays import View
 from ka.compiler.frontend.context import Trace
 from ka.compiler.frontend.conversions import convert, parts_as
 from ka.compiler.frontend.kinds import Kind
-from ka.compiler.frontend.storage import MAX_ELEMENTS, MAX_UNROLLED, ArrayUse, Copying, Made
+from ka.compiler.frontend.storage import MAX_ELEMENTS, MAX_UNROLLED, AliasEvent, Copying, Made
 from ka.compiler.frontend.values import Number, integer, number
 from ka.ir import Block, Const, Value, const
 
@@ -232,7 +232,7 @@ def copied(t: Trace, source: View, copying: Copying) -> Iterator[None]:
         yield
     finally:
         t.uses = uses
-    uses.append(ArrayUse("take", source.root, copying, t.location))
+    uses.append(AliasEvent("take", source.root, copying, t.location))
 
 
 def stand_in(t: Trace, source: View, shape: Shape, kind: Kind, numbers: Callable[[], list[Any]], problem: str) -> View:
@@ -241,7 +241,7 @@ def stand_in(t: Trace, source: View, shape: Shape, kind: Kind, numbers: Callable
     with copied(t, source, copying):
         found = numbers()
     made = filled(t, shape, kind, found, follows=None)
-    t.uses.append(ArrayUse("give", made.root, copying))
+    t.uses.append(AliasEvent("give", made.root, copying))
     return made
 
 

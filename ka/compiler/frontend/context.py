@@ -12,7 +12,7 @@ from ka.compiler.frontend.guards import Guards
 from ka.compiler.frontend.kinds import Kind
 from ka.compiler.frontend.registry import hidden_modules
 from ka.compiler.frontend.source import Source
-from ka.compiler.frontend.storage import ArrayUse, SmallMemory
+from ka.compiler.frontend.storage import AliasEvent, SmallMemory
 from ka.compiler.frontend.values import Mutable, Number
 from ka.errors import CompileError
 from ka.ir import BOOL, F32, F64, Builder, Const, Kernel, Memory, Op, Param, Type, Value, const
@@ -231,8 +231,8 @@ class Trace(Builder):
 
     def note_use(self, kind: str, root: Any = None) -> None:
         last = self.uses[-1] if self.uses else None
-        if not (type(last) is ArrayUse and last.root is root and last.kind == kind):
-            self.uses.append(ArrayUse(kind, root, None, self.location))
+        if not (type(last) is AliasEvent and last.root is root and last.kind == kind):
+            self.uses.append(AliasEvent(kind, root, None, self.location))
 
     def store(self, memory: Memory, indices: Sequence[Value], value: Value) -> None:
         self.note_use("write", memory)

@@ -14,7 +14,7 @@ from ka.compiler.frontend.context import Trace, is_everywhere
 from ka.compiler.frontend.conversions import parts_as
 from ka.compiler.frontend.guards import same_constant
 from ka.compiler.frontend.kinds import Kind
-from ka.compiler.frontend.storage import ArrayUse, Copying, Made
+from ka.compiler.frontend.storage import AliasEvent, Copying, Made
 from ka.compiler.frontend.values import (
     Abstract,
     Choice,
@@ -150,7 +150,7 @@ class Elements(JoinLayout):
         else:
             found = [number(self.kind, *islice(leaves, count)) for _ in range(math.prod(self.shape))]
             made = array_elements.filled(t, self.shape, self.kind, found, follows)
-        t.uses.append(ArrayUse("give", made.root, self.copying))
+        t.uses.append(AliasEvent("give", made.root, self.copying))
         return made
 
 
@@ -311,7 +311,7 @@ def _by_elements(a: JoinLayout, b: JoinLayout) -> Elements | None:
     made = [root for root in roots if isinstance(root, Made)]
     if len(copied) + len(roots) < 2 or not (copied or made) or any(root.keeps_identity for root in made):
         return None
-    t = copied[0].trace if copied else made[0].trace
+    t = copied[0].trace if copied else made[0].made_in
     form = _form(a, t)
     if form is None or form != _form(b, t) or (roots and any(side.is_last_resort for side in copied)):
         return None
@@ -321,9 +321,9 @@ def _by_elements(a: JoinLayout, b: JoinLayout) -> Elements | None:
 def outliving(layout: JoinLayout, age: int) -> JoinLayout:
     """For a value that the next trip of a loop gets. That reuses the memory of small arrays younger than `age`."""
     if (view := _view(layout)) and isinstance(view.root, Made) and view.root.age > age:
-        if (form := _form(layout, view.root.trace)) is None:
+        if (form := _form(layout, view.root.made_in)) is None:
             raise Mismatch("keeps a part of an array whose length varies for the next trip. Give it a fixed length")
-        return Elements(view.root.trace, *form, view.root.keeps_identity)
+        return Elements(view.root.made_in, *form, view.root.keeps_identity)
     members = [outliving(member, age) for member in layout.members]
     if members == list(layout.members):
         return layout

@@ -30,7 +30,7 @@ class Made:
 
     site: Location | None
     age: int
-    trace: Trace  # for joins, which are given only values
+    made_in: Trace  # for joins, which are given only values
     keeps_identity: bool  # a join must not copy it, if it can do anything else
     # NumPy lays a result out as its operands are. This is in C order if these views are; None if that is unknown.
     follows: tuple[Any, ...] | None
@@ -38,7 +38,7 @@ class Made:
     def register(self, t: Trace, follows: tuple[Any, ...] | None) -> None:
         self.site, self.age, self.follows = t.location, next(ages), follows
         self.keeps_identity = t.location in t.hints.by_reference
-        self.trace = t
+        self.made_in = t
 
 
 class SmallMemory(Memory, Made):
@@ -50,7 +50,7 @@ class SmallMemory(Memory, Made):
         self._block: Block | None = None
         self._contents: dict[Any, Any] = {}
         t.small_memories.append(self)
-        t.uses.append(ArrayUse("new", self))
+        t.uses.append(AliasEvent("new", self))
 
     def contents(self, block: Block) -> dict[Any, Any]:
         """The numbers that are known to be at constant positions, for code at the end of `block`."""
@@ -64,7 +64,7 @@ class SmallMemory(Memory, Made):
             self._contents[position] = value
 
     def release(self) -> None:
-        del self._block, self._contents, self.follows, self.trace
+        del self._block, self._contents, self.follows, self.made_in
 
 
 class MadeTable(np.ndarray[Any, Any], Made):
@@ -79,7 +79,7 @@ class Copying:
         self.loop: Any = None  # the syntax of the loop that needs it
 
 
-class ArrayUse(NamedTuple):
+class AliasEvent(NamedTuple):
     """An entry of `Trace.uses`. That of a run-time loop is a list of them."""
 
     kind: str  # "new", "read", "write", "wait", "take" (into `copying`) or "give" (out of it)

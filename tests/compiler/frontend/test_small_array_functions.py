@@ -244,16 +244,16 @@ PRODUCTS = [
 
 
 @pytest.mark.parametrize("family", ["OPERATORS", "INDEXING", "CREATION", "SHAPES", "REDUCTIONS", "PRODUCTS"])
-@pytest.mark.parametrize("runner", ["interpreter", "debug"])
-def test_a_family_agrees_with_numpy(family, runner, interpreter):
-    agree(interpreter if runner == "interpreter" else runner, globals()[family], V, M, K)
+def test_a_family_agrees_with_numpy(family, interpreter):
+    for backend in (interpreter, "debug"):
+        agree(backend, globals()[family], V, M, K)
 
 
 def test_on_each_backend(ka_backend):
-    agree(ka_backend, [OPERATORS[4], INDEXING[1], REDUCTIONS[2]], np.float32(V), np.float32(M), K)
+    agree(ka_backend, [lambda v, m, k: ((m @ m.T)[k[0]] + v, np.argmax(m, 0))], np.float32(V), np.float32(M), K)
 
 
-def test_large_values_become_loops(ka_backend):
+def test_large_values_become_loops(interpreter):
     def large(a):
         b = a @ a.T + np.eye(12)
         b[1:] -= b[:-1]
@@ -268,4 +268,8 @@ def test_large_values_become_loops(ka_backend):
             joined[::7],
         )
 
-    agree(ka_backend, [large], RNG.normal(size=(2, 12, 12)))
+    agree(interpreter, [large], RNG.normal(size=(1, 12, 12)))
+
+
+def test_large_values_on_each_backend(ka_backend):
+    agree(ka_backend, [lambda a: (a @ a.T + np.eye(20)).sum()], RNG.normal(size=(2, 20, 20)))

@@ -236,7 +236,7 @@ def _cross(t: Trace, a: Any, b: Any, axisa: Any = -1, axisb: Any = -1, axisc: An
     if not all(shape[-1] in (2, 3) for shape in shapes):
         t.refuse(f"np.cross needs vectors of 3 or 2, and these have the shapes {shapes[0]} and {shapes[1]}.")
     with without_warnings():  # later versions of NumPy take no vectors of 2
-        by_numpy(t, "cross", shapes, lambda: np.cross(*[np.zeros(shape[-1]) for shape in shapes]))
+        by_numpy(t, "cross", shapes, lambda: np.cross(np.zeros(shapes[0][-1]), np.zeros(shapes[1][-1])))
     batch, kind = broadcast(t, [shape[:-1] for shape in shapes]), kinds.promote(*[view.kind for view in operands])
     readers, has_third = [reader(t, view) for view in operands], 3 in (shapes[0][-1], shapes[1][-1])
 
