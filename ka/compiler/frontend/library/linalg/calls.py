@@ -25,6 +25,7 @@ from ka.compiler.frontend.library.linalg import (
     singular_values,
 )
 from ka.compiler.frontend.library.numpy_arrays.offering import flag_of, offer, taking_choices
+from ka.compiler.frontend.storage import Made
 from ka.ir import F16, F64, const
 from ka.reads import MISSING
 
@@ -37,11 +38,14 @@ def _operand(t: Trace, name: str, value: Any, is_square: bool = False, least_ran
         t.refuse(f"{name} takes {wanted} with elements, or a stack of them, and this has the shape {shape}.")
     if view.kind.type is F16:
         t.refuse(f"{name} does not take float16, as in NumPy. Convert it with .astype(np.float32).")
-    return view if view.kind.type.is_float else array_elements.copy(t, view, Kind(F64))
+    # A rule reads its operands one by one, which compiles far faster from private memory if they are many.
+    is_ready = view.kind.type.is_float and (isinstance(view.root, Made) or array_elements.is_unrolled(shape))
+    return view if is_ready else array_elements.copy(t, view, view.kind if view.kind.type.is_float else Kind(F64))
 
 
 def _stacked(t: Trace, function: Any, operands: list[tuple[View, int]], *options: Any) -> Any:
     """`function` of the last axes of each operand, which come with their number, in a loop over the others."""
+    t.hints.writable.add(t.location)  # it fills arrays of zeros, which would else restart the trace
     batch = small_arrays.broadcast(t, [shape_of(t, view)[:-rank] for view, rank in operands])
     if not batch:
         return t.call(function, [*(view for view, _ in operands), *options])

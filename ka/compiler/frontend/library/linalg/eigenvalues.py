@@ -36,7 +36,7 @@ def diagonalise(a: Any) -> Any:
     n, sweeps = len(a), 0
     unit, zero = jacobi.normalise(a)
     w, v = np.diag(a).real.copy(), identity(n, a) + zero
-    goes_on = n > 1
+    goes_on = np.bool_(n > 1)
     while goes_on:
         for p in span(a, n):
             for q in span(a, p + 1, n):

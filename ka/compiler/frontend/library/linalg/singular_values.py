@@ -48,7 +48,7 @@ def _gram(a: Any, p: Any, q: Any) -> Any:
 
 def _orthogonalise(a: Any, v: Any) -> None:
     n, sweeps = len(v), 0
-    goes_on = n > 1
+    goes_on = np.bool_(n > 1)
     while goes_on:
         for p in span(a, n):
             for q in span(a, p + 1, n):
