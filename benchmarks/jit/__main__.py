@@ -4,17 +4,11 @@ The exit status is 1 if a row fails or gives a wrong result. A missed target doe
 """
 
 import argparse
-import json
-import os
-import subprocess
 import sys
-import textwrap
-from pathlib import Path
 from statistics import geometric_mean
 
-from benchmarks.programs import ROOT
+from benchmarks import turns
 
-SIZES = ("tiny", "cpu", "gpu")
 ROWS = {  # the program is the first word, and these are its arguments at each size
     "wave_small": ((16, 9, False), (128, 500, False), (128, 500, False)),
     "wave_large": ((32, 9, True), (1024, 100, True), (2048, 100, True)),
@@ -33,42 +27,19 @@ HEADER = (
 )
 
 
-def start(name, backend, size):
-    paths = [str(ROOT), str(ROOT / "backends"), *filter(None, [os.environ.get("PYTHONPATH")])]
-    env = {**os.environ, "PYTHONPATH": os.pathsep.join(paths), "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
-    env |= {"JAX_PLATFORMS": backend}
-    arguments = [name.partition("_")[0], backend, json.dumps(ROWS[name][SIZES.index(size)])]
-    command = [sys.executable, "-m", "benchmarks.jit.worker", *arguments]
-    return subprocess.Popen(command, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
-
-
-def run(names, backend, size, jobs):
-    """Each row's name and result, or None if it failed. Rows compile together, and are then timed one at a time."""
-    for first in range(0, len(names), jobs):
-        workers = {name: start(name, backend, size) for name in names[first : first + jobs]}
-        for worker in workers.values():
-            worker.stdout.readline()
-        for name, worker in workers.items():
-            printed, _ = worker.communicate("\n")
-            yield name, None if worker.returncode else json.loads(printed.splitlines()[-1])
-
-
 def line(name, row):
-    if row is None:
-        return f"{name:16}FAILED"
-    verdict = "" if row["is_right"] else "  WRONG"
     if name == "overheads":
         times = ", ".join(f"{key} {1e6 * row['seconds'][key]:.1f}" for key in ("unit", "plain", "step", "grad"))
-        return f"{name:16}us: {times}{verdict}"
+        return f"us: {times}"
     times = [(1e3 * row[kind], 1e3 * row[f"peer_{kind}"]) for kind in ("value", "gradient")]
     return (
-        f"{name:16}{''.join(f'{ours:10.3f}{theirs:10.3f}{ours / theirs:7.2f}' for ours, theirs in times)}"
+        f"{''.join(f'{ours:10.3f}{theirs:10.3f}{ours / theirs:7.2f}' for ours, theirs in times)}"
         f"{row['bytes'] / 2**20:9.1f}{row['peer_bytes'] / 2**20:9.1f}{row['first_calls']:9.1f}"
-        f"{row['error']:8.0e}{verdict}"
+        f"{row['error']:8.0e}"
     )
 
 
-def targets(results):
+def targets(results, is_gpu=False):
     """(what, measured, the most that it may be). A wrong result meets none."""
     rows = {name: row for name, row in results.items() if row and row["is_right"]}
     overheads = rows.pop("overheads", None)
@@ -87,28 +58,7 @@ def targets(results):
 
 def main(argv=None):
     parser = argparse.ArgumentParser(prog="python -m benchmarks.jit", description=__doc__)
-    parser.add_argument("--gpu", action="store_true", help="run on an NVIDIA GPU, at larger sizes")
-    parser.add_argument("--tiny", action="store_true", help="tiny sizes, to check the results; the times mean nothing")
-    parser.add_argument("--only", nargs="+", default=[""], metavar="TEXT", help=f"parts of names: {', '.join(ROWS)}")
-    parser.add_argument("--jobs", type=int, help="rows that compile at once (default: all with --gpu, or else one)")
-    parser.add_argument("--profile", action="store_true", help="print each gradient's launches and their times")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="write the results there")
-    args = parser.parse_args(argv)
-    if unknown := [text for text in args.only if not any(text in name for name in ROWS)]:
-        parser.error(f"no row's name contains {unknown[0]!r}. The rows are {', '.join(ROWS)}.")
-    names = [name for name in ROWS if any(text in name for text in args.only)]
-    size, results = "tiny" if args.tiny else "gpu" if args.gpu else "cpu", {}
-    print(HEADER, flush=True)
-    for name, row in run(names, "cuda" if args.gpu else "cpu", size, args.jobs or (len(names) if args.gpu else 1)):
-        results[name] = row
-        print(line(name, row), flush=True)
-        if args.profile and row and "profile" in row:
-            print(textwrap.indent(row["profile"], "    "), flush=True)
-    for what, measured, most in targets(results):
-        print(f"{what:56}{measured:8.2f}  at most {most:<5}{'' if measured <= most else 'missed'}".rstrip())
-    if args.json:
-        args.json.write_text(json.dumps(results, indent=1))
-    return int(not all(row and row["is_right"] for row in results.values()))
+    return turns.main(parser, argv, "benchmarks.jit.worker", ROWS, HEADER, line, targets)
 
 
 if __name__ == "__main__":

@@ -1,14 +1,11 @@
-"""One row in a process of its own: worker NAME BACKEND ARGUMENTS. It compiles, says so, and waits for its turn."""
-
-import json
-import sys
+"""One row in a process of its own."""
 
 import numpy as np
 
-import ka
+from benchmarks.turns import serve
 
 
-def prepare(name, backend, arguments):
+def prepare(backend, name, *arguments):
     if name == "overheads":
         from benchmarks.jit.overheads import Overheads
 
@@ -19,12 +16,5 @@ def prepare(name, backend, arguments):
     return cases.Comparison(backend, make(backend, np.random.default_rng(0), *arguments))
 
 
-def main(name, backend, arguments):
-    row = prepare(name, ka.backend(backend), json.loads(arguments))
-    print("ready", flush=True)
-    sys.stdin.readline()
-    print(json.dumps(row.measure()))
-
-
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    serve(prepare)

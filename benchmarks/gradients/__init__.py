@@ -1,0 +1,1 @@
+"""Single kernels and their gradients, beside JAX."""
