@@ -14,6 +14,7 @@ VERSIONED = "versioned"  # on an `if` whose quick test picks a loop without its 
 
 # Any stage may have this.
 ROUNDED = "rounded"  # on a product that should not become part of a fused multiply-add
+SHARD = "shard"  # on an `and` of a group's number and a mask, for which any other group's number would do
 
 # The CPU backend's.
 FAST = "fast"  # on arithmetic that may be reassociated
@@ -23,6 +24,9 @@ LEAST = "least"  # a `group_reduce` of int64s that works for any number of items
 
 # The GPU backends'.
 COLLIDING_ADD = "colliding_add"  # an atomic add with no use, whose address neighbouring items probably share
+SLIDING_ADD = "sliding_add"  # one whose address is probably one on from the last item's
+SCATTERED_ADD = "scattered_add"  # any other
+JOINT_ADDS = (COLLIDING_ADD, SLIDING_ADD, SCATTERED_ADD)
 ROLLED = "rolled"  # on a `for` that is not to be unrolled
 
 WARP = 32  # the longest run of items within which a GPU may move values without memory

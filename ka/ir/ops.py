@@ -69,7 +69,7 @@ def _arithmetic(op: Elementwise) -> Declaration:
     def takes_kind(use: Op) -> bool:
         return use.args[0].type.kind in op.kinds
 
-    return Declaration(signature, ("pure",), (None, hints.FAST, hints.ROUNDED), rule=takes_kind)
+    return Declaration(signature, ("pure",), (None, hints.FAST, hints.ROUNDED, hints.SHARD), rule=takes_kind)
 
 
 def _keeps_size(op: Op) -> bool:
@@ -132,7 +132,7 @@ OPS: dict[str, Declaration] = {
     "store": Declaration("indices element ->", ("writes",)),
     # Gives the old value. "cas" takes `expected` before the new value and compares bits; "min" and "max" propagate NaN.
     "atomic": Declaration(
-        "indices element ... -> element", ("reads", "writes"), (*ATOMICS, hints.COLLIDING_ADD), rule=_fits_atomic
+        "indices element ... -> element", ("reads", "writes"), (*ATOMICS, *hints.JOINT_ADDS), rule=_fits_atomic
     ),
     "fence": Declaration("->", ("orders",)),  # other items see this item's earlier atomics before its later ones
     "barrier": Declaration("->", ("orders", "collective")),  # for local and global memory

@@ -18,6 +18,7 @@ from ka.compiler.autodiff.slopes import adjoint_type, linearize
 from ka.compiler.autodiff.sums import LoopSums, add_in_memory, summed
 from ka.compiler.autodiff.tape_layout import TapePlace
 from ka.ir import BOOL, F32, I64, Block, Const, Kernel, Op, Type, Value, const
+from ka.ir.hints import SHARD
 from ka.ir.ops import GROUP_OPS, ORDERING
 
 
@@ -55,7 +56,7 @@ class AdjointWriter(Replayer):
         self.shadows.clear_private()
         self._reverse(body)
         self.location = self.source.location
-        shard = self.op("and", self.linear_id("group_id"), shards - 1)
+        shard = self.pure("and", (self.linear_id("group_id"), const(shards - 1)), I64, SHARD)
         for row, position in enumerate(self.extras.request.scalars):
             for direction, share in enumerate(self.adjoints.get(self.source.scalars[position], ())):
                 totals, residues = (self.extras.table(Extra("gradients", n), self.sum_type, 3) for n in (0, 1))

@@ -77,4 +77,4 @@ def _variant(
     )
     source = "\n".join([dialect.preamble, *printer.scalars.helpers.values(), *opening, *code, closing, ""])
     dynamic_bytes = local_bytes * is_dynamic
-    return Variant(source, entry, local_bytes, dynamic_bytes, plan.interleaved, plan.repeats, printer.reports)
+    return Variant(source, entry, local_bytes, dynamic_bytes, plan.interleaved, plan.repeats, printer.reports, plan.rows)

@@ -21,6 +21,7 @@ from ka.location import Location
 
 MAX_CHOSEN_ITEMS = 256  # every kernel without a constant workgroup can run this many items a group
 MAX_REPEATS = 64
+MANY_ITEMS = 1 << 19  # with padding; a quarter of these still fill a large GPU
 MAX_GRID_YZ = 65535
 MAX_ITEMS_X = 1 << 31
 MAX_WORKGROUP_Z = 64
@@ -41,6 +42,7 @@ class Variant(NamedTuple):
     interleaved: int  # groups along `coarse_axis` that one group of threads runs at once
     repeats: bool  # it can then go on to further groups, which share the cost of its final reductions
     reports: bool  # it may fault or print
+    rows: int = 1  # along `coarse_axis` that a thread takes, in a launch of `MANY_ITEMS`
 
 
 class ArrayUse(NamedTuple):
@@ -87,7 +89,8 @@ def pieces(
     if program.workgroup is None and (math.prod(threads) > MAX_CHOSEN_ITEMS or threads[2] > MAX_WORKGROUP_Z):
         raise LaunchError(f"kernel {program.name} was not compiled for workgroup {workgroup}.", program.location)
     counts, axis = list(groups), coarse_axis(len(groups))
-    counts[axis] = -(-counts[axis] // variant.interleaved)
+    rows = variant.rows if math.prod(groups) * math.prod(workgroup) >= MANY_ITEMS else 1
+    counts[axis] = -(-counts[axis] // (variant.interleaved * rows))
     repeats = 1
     if variant.repeats:
         limit = MAX_REPEATS if len(groups) == 1 else _MAX_REPEATS_IN_A_GRID

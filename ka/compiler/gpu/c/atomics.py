@@ -2,11 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
-from ka.compiler.gpu.c import ptx
 from ka.compiler.gpu.c.dialect import STORED_TYPES, unsigned
-from ka.compiler.gpu.c.groups import shuffle
 from ka.compiler.gpu.c.scalars import Scalars
 from ka.ir import BOOL, U8, U32, U64, Scope, Type
 
@@ -62,48 +58,3 @@ for (;;) {{
   if (found == seen) return old;
   seen = found;
 }}"""
-
-
-def colliding_adds(scalars: Scalars, type: Type, scope: Scope, offset: Type, count: int) -> str:
-    """The name of a function of `at`, then of `count` pointers and values, which adds each value at `pointer + at`.
-
-    Nothing promises that a warp is together here, or in the same trip of a loop, so it looks.
-    """
-    add, element = atomic(scalars, "add", type, scope, used=False), STORED_TYPES[type]
-    pointer = f"{scalars.dialect.spaces[scope]}{element} *"
-    lines = [f"{add}(p{n} + at, a{n});" for n in range(count)]
-    if scalars.dialect.ptx_version:
-        active = scalars.helper("active_lanes", "u32", "void", ptx.ACTIVE_LANES)
-        agree = scalars.helper("all_lanes", "bool", "bool a", ptx.ALL_LANES)
-        lines = [
-            f"if ({active}() == ~0U && {agree}(at == {shuffle(scalars, 'idx', offset)}(~0U, at, 0))) {{",
-            *(f"  {line}" for line in _deal_sums(scalars, type, count)),
-            f"  if (mine0) {add}(p0 + at, a0);",
-            "  return;",
-            "}",
-            *lines,
-        ]
-    parameters = f"{offset} at" + "".join(f", {pointer}p{n}, {element} a{n}" for n in range(count))
-    return scalars.helper(f"colliding_adds{count}_{offset}_{scope.value}_{type}", "void", parameters, "\n".join(lines))
-
-
-def _deal_sums(scalars: Scalars, type: Type, count: int) -> Iterator[str]:
-    """Leaves each of the warp's sums in `a0`, and its pointer in `p0`, of one lane: the one where `mine0` holds.
-
-    At each step two lanes share out their values, and each goes on with the sums of its half.
-    """
-    swap, element = shuffle(scalars, "bfly", type), STORED_TYPES[type]
-    yield f"const u32 lane = {scalars.helper('lane', 'u32', 'void', ptx.LANE)}();"
-    yield f"bool up, {', '.join(f'mine{n} = true' for n in range(count))};"
-    yield f"{element} kept, taken;"
-    for distance in (16, 8, 4, 2, 1):
-        yield f"up = (lane & {distance}) != 0;"
-        half = (count + 1) // 2
-        for n in range(half):
-            if (other := n + half) < count:
-                yield f"kept = up ? a{other} : a{n}; taken = {swap}(~0U, up ? a{n} : a{other}, {distance});"
-                yield f"p{n} = up ? p{other} : p{n}; mine{n} = up ? mine{other} : mine{n};"
-            else:
-                yield f"kept = a{n}; taken = {swap}(~0U, a{n}, {distance}); mine{n} = mine{n} && !up;"
-            yield f"a{n} = {scalars.elementwise('add', type, 'kept', 'taken')};"
-        count = half

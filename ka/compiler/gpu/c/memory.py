@@ -9,12 +9,14 @@ import numpy as np
 from ka.compiler.gpu.c import atomics
 from ka.compiler.gpu.c.dialect import STORED_TYPES, Dialect, unsigned
 from ka.compiler.gpu.c.values import ValuePrinter
+from ka.compiler.gpu.c.warp_adds import AddBatch, warp_adds
 from ka.compiler.gpu.passes.batch_loads import VECTOR_BYTES
 from ka.compiler.gpu.passes.narrow import split_index
 from ka.compiler.gpu.passes.plan import VariantPlan
 from ka.compiler.gpu.program import MAX_CHOSEN_ITEMS
 from ka.errors import CompileError, LaunchError
 from ka.ir import BOOL, I32, I64, U32, Const, Memory, Op, Scope, Type, Value
+from ka.ir.hints import JOINT_ADDS, unwidened
 
 
 class MemoryPrinter(ValuePrinter):
@@ -127,7 +129,8 @@ class MemoryPrinter(ValuePrinter):
         if op in self.plan.joint_adds:
             self._joint_adds(self.plan.joint_adds[op])
             return
-        function = atomics.atomic(self.scalars, op.attr, memory.type, memory.scope, used)
+        kind = "add" if op.attr in JOINT_ADDS else op.attr
+        function = atomics.atomic(self.scalars, kind, memory.type, memory.scope, used)
         call = f"{function}({self._address(op)}, {', '.join(operands)})"
         if used:
             self._define(op.result, call + " != 0" * (memory.type is BOOL))
@@ -139,13 +142,20 @@ class MemoryPrinter(ValuePrinter):
     def _joint_adds(self, adds: list[Op]) -> None:
         if not adds:
             return
-        memory, operands = adds[0].array, [" + ".join(self._offset_parts(adds[0])[0]) or "0"]
-        for add in adds:
-            _, shifts, fixed = self._offset_parts(add)
-            operands.append(" + ".join([self._array(add.array), *shifts, str(fixed)]))
-            operands.append(self._as(add.operands[0], memory.type))
-        function = atomics.colliding_adds(self.scalars, memory.type, memory.scope, self._offset_type(memory), len(adds))
-        self._line(f"{function}({', '.join(operands)});")
+        memory, kind, parts = adds[0].array, adds[0].attr, {add: self._offset_parts(add) for add in adds}
+        shifts = None
+        if len({(add.array, *parts[add][1]) for add in adds}) == 1:
+            adds = sorted(adds, key=lambda add: parts[add][2])
+            shifts = tuple(parts[add][2] - parts[adds[0]][2] for add in adds)
+        values = [unwidened(add.operands[0]) for add in adds]
+        if len({value.type for value in values}) > 1:
+            values = [add.operands[0] for add in adds]
+        operands, share = [" + ".join(parts[adds[0]][0]) or "0"], values[0].type
+        for add, value in zip(adds, values):
+            operands.append(" + ".join([self._array(add.array), *parts[add][1], str(parts[add][2])]))
+            operands.append(self._as(value, share))
+        batch = AddBatch(kind, memory.type, share, memory.scope, self._offset_type(memory), len(adds), shifts)
+        self._line(f"{warp_adds(self.scalars, batch)}({', '.join(operands)});")
 
     def _fence(self, op: Op) -> None:
         self._line(self.dialect.fence)

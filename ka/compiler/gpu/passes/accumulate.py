@@ -11,6 +11,7 @@ from typing import NamedTuple
 from ka.compiler.analysis.accesses import Accesses
 from ka.ir import BOOL, Block, Builder, Const, Kernel, Memory, Op, Param, Rewriter, Scope, Type, Value
 from ka.ir.folding import neutral
+from ka.ir.hints import SHARD
 from ka.ir.ops import IDS, PURE
 
 _MAX_CELLS = 32  # each takes a register or two
@@ -40,7 +41,19 @@ def accumulate(kernel: Kernel, accesses: Accesses) -> Accumulated:
             accumulator.store(cell.total, (), neutral(cell.atomic.attr, cell.total.type))
         with accumulator.inside(after):
             _flush(accumulator, cell)
-    return Accumulated(gathered, before, after, "group_id" in after.op_names())
+    per_group = any(_follows_group(index) for cell in accumulator.cells.values() for index in cell.atomic.indices)
+    return Accumulated(gathered, before, after, per_group)
+
+
+def _follows_group(index: Value) -> bool:
+    pending, seen = [index], {index}
+    for op in (value.op for value in pending):
+        if op and op.name == "group_id":
+            return True
+        if op and op.attr != SHARD:
+            pending += [arg for arg in op.args if arg not in seen]
+            seen.update(op.args)
+    return False
 
 
 def enclose(kernel: Kernel, before: Block, after: Block) -> Kernel:

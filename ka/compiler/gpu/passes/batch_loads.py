@@ -2,20 +2,23 @@
 
 A C compiler moves no load above a check or a division's branch, and cannot know that a row is aligned. So the loop
 is split into one that takes several trips at a time, and the loop as it was for the rest, which is all of it if
-the rows are not aligned.
+the rows are not aligned. A warp also sums the colliding adds of those trips together.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from functools import partial, reduce
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from ka.ir import BOOL, Const, Kernel, Memory, Op, Param, Rewriter, Scope, Value, const
+from ka.compiler.passes.algebra import RULES
+from ka.ir import BOOL, I64, Block, Const, Kernel, Memory, Op, Param, Rewriter, Scope, Type, Value, const
+from ka.ir.hints import COLLIDING_ADD
 from ka.ir.ops import COLLECTIVES, LOOPS, PURE, REPORTING
 
 VECTOR_BYTES = 16
 _MAX_TRIPS = 16
+_MAX_ADDING_TRIPS = 8
 _MAX_OPS = 400  # in the copies of the loop's body
 _MAX_BYTES = 128  # loaded ahead, into registers; twice that for vectors
 _SHORT = 16  # trips, which the C compiler unrolls better
@@ -28,6 +31,7 @@ class _Batch(NamedTuple):
     addressing: list[Op]  # the body's pure ops that need nothing but the counter
     loads: list[Op]
     rows: dict[Op, Value]  # the loads that go as vectors, each with its last index on the first trip
+    collides: bool
 
 
 def batch_loads(kernel: Kernel, read_only: set[Memory], vectors: bool) -> Kernel:
@@ -54,12 +58,13 @@ def _choose(kernel: Kernel, loop: Op, read_only: set[Memory], vectors: bool) -> 
         elif op.name == "load" and op.array in read_only and op.array.scope is Scope.GLOBAL:
             loads += [op] * unknown.isdisjoint(op.args)
     rows = _row_walks(loads, body.params[0], inside) if vectors else {}
-    trips, size = _MAX_TRIPS, sum(load.array.type.size for load in loads)
+    collides = "check" not in names and any(op.attr == COLLIDING_ADD for op in body.ops)
+    trips, size = _MAX_ADDING_TRIPS if collides else _MAX_TRIPS, sum(load.array.type.size for load in loads)
     while trips * len(ops) > _MAX_OPS or trips * size > _MAX_BYTES * (2 if rows else 1):
         trips //= 2
     rows = {load: start for load, start in rows.items() if trips * load.array.type.size >= VECTOR_BYTES}
-    pays = trips > 1 and loads and (rows or names & _HOLDS_LOADS_BACK)
-    return _Batch(trips, addressing, loads, rows) if pays else None
+    pays = trips > 1 and (collides or loads and (rows or names & _HOLDS_LOADS_BACK))
+    return _Batch(trips, addressing, loads, rows, collides) if pays else None
 
 
 def _row_walks(loads: list[Op], counter: Value, inside: set[Value]) -> dict[Op, Value]:
@@ -81,6 +86,15 @@ class _Batcher(Rewriter):
         super().__init__(source)
         self.batches = batches
         self.loaded: dict[Op, Value] = {}
+        self.indices: dict[Block, dict[Hashable, Value]] = {}  # of the blocks whose adds must be seen to be neighbours
+
+    def pure(self, name: str, args: Sequence[Value], result: Type, attr: Any = None) -> Value:
+        known, key = self.indices.get(self.block), (name, attr, *args)
+        if known is None or result is not I64:
+            return super().pure(name, args, result, attr)
+        if key not in known:
+            known[key] = name in RULES and RULES[name](self, args, result) or super().pure(name, args, result, attr)
+        return known[key]
 
     def rewrite(self, op: Op, args: list[Value]) -> Sequence[Value]:
         if op in self.loaded:
@@ -90,6 +104,8 @@ class _Batcher(Rewriter):
         (body,), batch = op.blocks, self.batches[op]
 
         def several(number: Value, *carried: Value) -> Sequence[Value]:
+            if batch.collides:
+                self.indices[self.block] = {}
             first = self.op("mul", number, batch.trips)
             counters = [self.op("add", first, n) for n in range(batch.trips)]
             elements = self._load_ahead(batch, body.params[0], counters)

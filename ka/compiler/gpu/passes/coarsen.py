@@ -18,6 +18,7 @@ _BYTES_IN_FLIGHT = 64  # of one thread
 _MAX_INTERLEAVED = 4
 _MAX_LOADS = 16
 _MAX_OPS = 150
+_MAX_ATOMICS = 3  # that every item makes; more take longer than its loads
 _HEAVY = LOOPS | ORDERING | {"print"}
 _SLOTTED = {name for name, op in OPS.items() if op.signature.startswith("slot")}
 
@@ -27,13 +28,14 @@ def can_coarsen(kernel: Kernel) -> bool:
     return kernel.skips_padding and not kernel.memories(Scope.LOCAL)
 
 
-def interleaving(accesses: Accesses) -> int:
-    """How many items a thread should run at once."""
+def interleaving(accesses: Accesses, accumulated: Kernel) -> int:
+    """How many items a thread should run at once. `accumulated` has just the atomics that still go to memory."""
     kernel = accesses.kernel
     ops = [op for op in kernel.body.walk() if op.name != "check" and not (op.results and op.results[0].type is I64)]
     loads = [op for op in kernel.body.walk() if op.name == "load"]
     waits = any("atomic" in kinds for kinds in accesses.kinds.values())
     heavy = not _HEAVY.isdisjoint(kernel.body.op_names()) or len(ops) > _MAX_OPS
+    heavy = heavy or sum(op.name == "atomic" for op in accumulated.body.ops) > _MAX_ATOMICS
     if heavy or waits or kernel.memories(Scope.PRIVATE) or not can_coarsen(kernel):
         return 1
     fresh_bytes = sum(array.type.size * (1 + array.is_complex) for array in {op.array for op in loads})

@@ -8,13 +8,15 @@ from ka.compiler.analysis.accesses import Accesses
 from ka.compiler.gpu.passes.accumulate import accumulate, enclose
 from ka.compiler.gpu.passes.batch_loads import batch_loads
 from ka.compiler.gpu.passes.coarsen import can_coarsen, coarsen, interleaving
-from ka.compiler.gpu.passes.colliding_adds import joint_adds, mark_colliding_adds
 from ka.compiler.gpu.passes.isolate_regions import isolate_regions
+from ka.compiler.gpu.passes.jam_rows import jam_rows
+from ka.compiler.gpu.passes.joint_adds import joint_adds, mark_joint_adds
 from ka.compiler.gpu.passes.launch_test import LaunchTest
 from ka.compiler.gpu.passes.narrow import Narrow, narrow_values
 from ka.compiler.gpu.passes.order_accesses import order_accesses
 from ka.compiler.gpu.passes.prove_checks import prove_checks
 from ka.compiler.gpu.passes.qualifiers import Qualifiers
+from ka.compiler.passes.guarded_sums import fuse_guarded_sums
 from ka.ir import Block, Kernel, Op, Value
 from ka.ir.ops import COLLECTIVES
 from ka.ir.pipeline import Pipeline
@@ -31,6 +33,7 @@ class VariantPlan(NamedTuple):
     used: set[Value]
     interleaved: int
     repeats: bool
+    rows: int
     joint_adds: dict[Op, list[Op]]
 
 
@@ -39,6 +42,8 @@ def make_plan(kernel: Kernel, test: LaunchTest | None, isolates_regions: bool) -
     passes = Pipeline(kernel, "gpu")
     if test:
         passes.run(prove_checks, test)
+    rows = passes.run(jam_rows).rows if test else 1
+    passes.run(fuse_guarded_sums)
     names = passes.kernel.body.op_names()
     needs_flags = "check" in names and not names.isdisjoint(COLLECTIVES)  # no item may leave early
     if needs_flags:
@@ -52,9 +57,9 @@ def make_plan(kernel: Kernel, test: LaunchTest | None, isolates_regions: bool) -
     accesses = Accesses(passes.kernel)
     qualifiers = Qualifiers(accesses)
     _, before, after, per_group = passes.run(accumulate, accesses)
-    interleaved = interleaving(accesses) if test and not per_group else 1
+    interleaved = interleaving(accesses, passes.kernel) if test and not per_group else 1
     repeats = bool(after.ops) and not per_group and can_coarsen(passes.kernel)
-    passes.run(mark_colliding_adds)
+    passes.run(mark_joint_adds, only_colliding=not test)  # the others would lengthen a compile for little
     if test and not needs_flags:
         passes.run(batch_loads, qualifiers.read_only, vectors=True)
     if test:
@@ -63,4 +68,5 @@ def make_plan(kernel: Kernel, test: LaunchTest | None, isolates_regions: bool) -
     kernel = passes.run(enclose, before, after)
     narrow = narrow_values(kernel, test, interleaved) if test else Narrow(set(), {})
     used, joint = kernel.body.used_values(), joint_adds(body, accesses)
-    return VariantPlan(kernel, before, body, after, bool(test), narrow, qualifiers, used, interleaved, repeats, joint)
+    grid = interleaved, repeats, rows
+    return VariantPlan(kernel, before, body, after, bool(test), narrow, qualifiers, used, *grid, joint)

@@ -1,0 +1,132 @@
+"""Adds that many items make to the same or to neighbouring cells: the code that a GPU gets, and its results."""
+
+import re
+
+import numpy as np
+import pytest
+from gpu_support import lowered, zeros
+from numpy.lib.stride_tricks import sliding_window_view
+
+import ka
+from ka import ad
+from ka.compiler.gpu.program import MANY_ITEMS
+
+
+@pytest.fixture
+def program(nvrtc):
+    return lambda *args, **options: nvrtc.generate_for(lowered(*args, **options), nvrtc.CudaTarget())
+
+
+def batches(variant):
+    """The kind and length of each batch of adds that the kernel's own body makes."""
+    return re.findall(r"ka_(\w+)_adds(\d+)_", variant.source.partition("__global__")[2])
+
+
+def to_nodes(grid, node, mass):
+    p = ka.global_id()
+    for k in range(3):
+        for a in range(4):
+            ka.atomic_add(grid, (node[p] + k, a), mass[p] * (k + 2 * a))
+
+
+def to_neighbours(out, x):
+    j, i = ka.global_id()
+    for shift in range(5):
+        ka.atomic_add(out, (j, i + shift), x[j, i] * shift)
+    ka.atomic_add(out, (j + 1, i), x[j, i])
+
+
+def to_every_cell(out, x, first):
+    for k in range(len(out) - first):
+        ka.atomic_add(out, len(out) - 1 - k, x[ka.global_id()] * k)
+
+
+def test_adds_are_batched_by_how_neighbours_addresses_move(program):
+    assert batches(program(to_nodes, zeros(2), zeros(1, int), zeros()).fast) == [("scattered", "12")]
+    assert batches(program(to_neighbours, zeros(2), zeros(2), rank=2).fast) == [("sliding", "5")]
+    assert batches(program(to_every_cell, zeros(), zeros(), 1).fast) == [("colliding", "8"), ("colliding", "1")]
+
+
+def test_batched_adds_reach_their_own_cells(gpu):
+    rng, dtype = np.random.default_rng(0), np.float64
+    mass, node = rng.integers(0, 9, 1000).astype(dtype), np.array([*rng.integers(0, 50, 500), *np.arange(500) // 11])
+    grid, want = np.zeros((52, 4), dtype), np.zeros((52, 4))
+    ka.kernel(to_nodes)(grid, node, mass, ndrange=1000, backend=gpu)
+    for k in range(3):
+        np.add.at(want, node + k, np.outer(mass, k + 2 * np.arange(4)))
+    np.testing.assert_array_equal(grid, want)
+
+    for x in (mass.reshape(5, 200), mass.reshape(50, 20)):  # a warp lies within a row, or across two
+        out = np.zeros((len(x) + 1, x.shape[1] + 4), dtype)
+        ka.kernel(to_neighbours)(out, x, ndrange=x.shape, backend=gpu)
+        want = sum(np.pad(x * shift, ((0, 1), (shift, 4 - shift))) for shift in range(5)) + np.pad(x, ((1, 0), (0, 4)))
+        np.testing.assert_array_equal(out, want)
+
+    out = np.zeros(23, dtype)
+    ka.kernel(to_every_cell)(out, mass, 2, ndrange=1000, backend=gpu)
+    np.testing.assert_array_equal(out, [0, 0, *(mass.sum() * np.arange(21))[::-1]])
+
+
+def convolve(out, image, weights, gain):
+    y, x = ka.global_id()
+    total = 0.0
+    for c in range(len(weights)):
+        for j in range(3):
+            for i in range(3):
+                total += weights[c, j, i] * image[c, y + j, x + i]
+    out[y, x] = gain * total if y % 3 else total
+
+
+def test_adjacent_rows_share_their_loads(program):
+    fast = program(convolve, zeros(2), zeros(3), zeros(3), 2.0, rank=2).fast
+    together = fast.source.partition("__global__")[2].partition("#pragma unroll 1")[0]
+    assert fast.rows == 4 and together.count("__ldg") == 9 + 6 * 3  # in place of 4 * 18
+
+
+def test_rows_that_share_nothing_keep_their_threads(program):
+    def total(out, x):
+        j, i = ka.global_id()
+        out[j, i] = x[:, j, i].sum()
+
+    assert program(total, zeros(2), zeros(3), rank=2).fast.rows == 1
+
+
+def test_a_convolutions_gradient(gpu):
+    rng, rows = np.random.default_rng(0), MANY_ITEMS // 1000 + 3
+    shapes = (2, rows + 3, 1002), (2, 3, 3), (rows + 1, 1000)
+    image, weights, seed = (rng.integers(-3, 4, shape).astype(np.float32) for shape in shapes)
+    out, dimage, dweights = np.zeros_like(seed), np.zeros_like(image), np.zeros_like(weights)
+    arrays = map(ad.Duplicated, (out, image, weights), (seed.copy(), dimage, dweights))
+    ndrange = (range(1, rows + 1), range(1000))
+    *_, dgain = ad.reverse(ka.kernel(convolve), *arrays, ad.Active(2.0), ndrange=ndrange, backend=gpu)
+
+    y = np.arange(rows + 1)[:, None]
+    windows, scale = sliding_window_view(image, (3, 3), (1, 2)), np.where(y % 3, 2.0, y > 0)
+    total, want = np.einsum("cyxji,cji->yx", windows, weights), np.zeros(image.shape)
+    for j, i in np.ndindex(3, 3):
+        want[:, j : j + rows + 1, i : i + 1000] += weights[:, j, i, None, None] * (seed * scale)
+    np.testing.assert_array_equal(out, total * scale)
+    np.testing.assert_array_equal(dimage, want)
+    np.testing.assert_array_equal(dweights, np.einsum("cyxji,yx->cji", windows, seed * scale))
+    assert dgain == (total * seed * (scale == 2)).sum(dtype=np.float64)
+
+
+def test_rows_taken_together_keep_their_ids_and_their_faults(gpu):
+    @ka.kernel
+    def label(out, table, index):
+        j, i = ka.global_id()
+        total = 1000 * ka.group_id(0) + ka.local_id(0)
+        for k in range(len(table)):
+            total += table[k, i]
+        out[j, i] = total + table[0, index[j]]
+
+    rows, table = MANY_ITEMS // 512 + 2, np.arange(1024).reshape(2, 512)
+    out, index, j = np.zeros((rows, 512), int), np.arange(rows) % 7, np.arange(rows)[:, None]
+    label(out, table, index, ndrange=out.shape, workgroup=(3, 32), backend=gpu)
+    np.testing.assert_array_equal(out, 1000 * (j // 3) + j % 3 + table.sum(0) + j % 7)
+    small = np.zeros((7, 512), int)
+    label(small, table, index, ndrange=small.shape, workgroup=(3, 32), backend=gpu)
+    np.testing.assert_array_equal(small, out[:7])
+    index[402] = 512
+    with pytest.raises(IndexError, match=r"\(402, \d+\)"):
+        label(out, table, index, ndrange=out.shape, workgroup=(3, 32), backend=gpu)
