@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ka.array import elementwise, manipulation, mapping
-from ka.array.operands import array_of, is_scalar, kernel_of, promotable
+from ka.array.operands import array_of, arrays_of, holds_arrays, is_scalar, kernel_of, promotable
 from ka.containers import contents
 from ka.language import global_id
 from ka.memory import backends
@@ -17,7 +17,6 @@ from ka.memory.arrays import Array
 from ka.memory.backends import Backend
 from ka.memory.interop.foreign import get_backend
 from ka.memory.views import assign_to, view_of
-from ka.tracked import Tracked
 
 
 def _where(device: Any, backend: Any, like: Any = None) -> Backend:
@@ -28,19 +27,13 @@ def _where(device: Any, backend: Any, like: Any = None) -> Backend:
     return backends.backend(device or backend or (like.backend if type(like) is Array else None))
 
 
-def _holds_arrays(values: Any) -> bool:
-    return isinstance(values, list | tuple) and any(
-        isinstance(value, Array | Tracked) or _holds_arrays(value) for value in values
-    )
-
-
 def asarray(
     obj: Any, /, dtype: Any = None, *, device: Any = None, copy: bool | None = None, backend: Any = None
 ) -> Array:
     """`obj` as a ka.Array, sharing its memory if that is on the device already. A ka.Array stays where it is."""
     obj = contents(obj)
-    if _holds_arrays(obj) and copy is not False:  # joined on the device, which keeps derivatives
-        rows = [asarray(row, device=device, backend=backend) if _holds_arrays(row) else row for row in obj]
+    if holds_arrays(obj) and copy is not False:  # joined on the device, which keeps derivatives
+        rows = [asarray(row, device=device, backend=backend) if holds_arrays(row) else row for row in obj]
         obj, copy = manipulation.stack(rows), None
     return _where(device, backend, obj).asarray(obj, dtype, copy=copy)
 
@@ -179,5 +172,5 @@ def meshgrid(*arrays: Any, indexing: str = "xy") -> tuple[Array, ...]:
     axes = list(range(len(arrays)))
     if indexing == "xy":
         axes[:2] = axes[:2][::-1]
-    lines = [array_of(x).reshape([-1 if n == axis else 1 for n in range(len(axes))]) for x, axis in zip(arrays, axes)]
+    lines = [x.reshape([-1 if n == axis else 1 for n in range(len(axes))]) for x, axis in zip(arrays_of(*arrays), axes)]
     return tuple(map(mapping.copy, manipulation.broadcast_arrays(*lines)))

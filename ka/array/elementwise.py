@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
 from ka.array import formulas, mapping
 from ka.array.mapping import Formula, TypedLoop, apply
-from ka.array.operands import BOOL, array_of, home, placed, promotable
+from ka.array.operands import BOOL, array_of, home, is_scalar, placed, promotable
 from ka.device.recording import on_host
 from ka.memory.arrays import Array
 from ka.tracked import example
@@ -45,7 +46,8 @@ class Binary(Protocol):
     def __call__(self, x1: Any, x2: Any, /, *, out: Any = None) -> Array: ...
 
 
-def _rule(ufunc: np.ufunc) -> mapping.Rule:
+@cache
+def rule_of(ufunc: np.ufunc) -> mapping.Rule:
     def rule(types: tuple[Any, ...]) -> TypedLoop:
         *inputs, result = ufunc.resolve_dtypes((*types, None))
         special = _FOR_COMPLEX if inputs[0].kind == "c" else _FOR_INTEGERS if inputs[0].kind in "iu" else {}
@@ -72,18 +74,18 @@ def _named(function: Any, ufunc: np.ufunc) -> Any:
 
 
 def _unary(ufunc: np.ufunc) -> Unary:
-    rule = _rule(ufunc)
+    rule = rule_of(ufunc)
     function: Unary = _named(lambda x, /, *, out=None: apply(rule, (x,), out), ufunc)
     return function
 
 
 def _binary(ufunc: np.ufunc) -> Binary:
-    function: Binary = _named(mapping.binary(_rule(ufunc)), ufunc)
+    function: Binary = _named(mapping.binary(rule_of(ufunc)), ufunc)
     return function
 
 
 def _comparison(ufunc: np.ufunc) -> Binary:
-    rule = _rule(ufunc)
+    rule = rule_of(ufunc)
 
     def compare(x1: Any, x2: Any, /, *, out: Any = None) -> Any:
         try:
@@ -167,7 +169,7 @@ less_equal = _comparison(np.less_equal)
 greater = _comparison(np.greater)
 greater_equal = _comparison(np.greater_equal)
 
-_POWER = _rule(np.power)
+_POWER = rule_of(np.power)
 _SHORT_POWERS = {2: square, 0.5: sqrt, -1: reciprocal}
 
 
@@ -274,6 +276,43 @@ def _closeness(types: tuple[Any, ...]) -> TypedLoop:
 def isclose(a: Any, b: Any, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Any:
     """`np.isclose` of each pair."""
     return apply(_closeness, (a, b, rtol, atol, equal_nan))
+
+
+def select(condlist: Sequence[Any], choicelist: Sequence[Any], default: Any = 0) -> Any:
+    """For each element, the choice of the first condition that holds."""
+    if len(condlist) != len(choicelist) or not len(condlist):
+        raise ValueError(f"select needs a choice for each condition, not {len(choicelist)} for {len(condlist)}.")
+    backend = home((*condlist, *choicelist, default))
+    choices = [x if is_scalar(x) else placed(x, backend) for x in (*choicelist, default)]
+    result = backend.asarray(choices.pop(), np.result_type(*map(promotable, (*choices, default))))
+    for condition, choice in reversed([*zip(condlist, choices)]):
+        result = where(placed(condition, backend), choice, result)
+    return result
+
+
+_FINITE = Formula(formulas.finite)
+
+
+def nan_to_num(x: Any, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Any:
+    """A copy with these numbers for NaN and the infinities, which are the largest finite ones unless given."""
+    x = array_of(x)
+    if x.dtype.kind not in "fc":
+        return mapping.copy(x)
+    limits = np.finfo(x.dtype)
+    return apply(_FINITE, (x, nan, limits.max if posinf is None else posinf, limits.min if neginf is None else neginf))
+
+
+def angle(z: Any, deg: bool = False) -> Any:
+    """The argument of each complex number."""
+    return atan2(imag(z), real(z)) * (180 / math.pi) if deg else atan2(imag(z), real(z))
+
+
+_SINC = Formula(formulas.sinc)
+
+
+def sinc(x: Any) -> Any:
+    """`sin(pi * x) / (pi * x)`, and 1 at zero."""
+    return apply(_SINC, (multiply(x, math.pi),))
 
 
 _DETACHED = Formula(formulas.detached)

@@ -111,6 +111,25 @@ def is_nonzero(x: Any) -> Any:
     return x != 0
 
 
+def finite(x: Any, nan: Any, highest: Any, lowest: Any) -> Any:
+    if np.iscomplexobj(x):
+        return complex(_finite_part(x.real, nan, highest, lowest), _finite_part(x.imag, nan, highest, lowest))
+    return _finite_part(x, nan, highest, lowest)
+
+
+def _finite_part(x: Any, nan: Any, highest: Any, lowest: Any) -> Any:
+    kind = type(x)
+    return kind(nan) if x != x else kind(highest) if x == math.inf else kind(lowest) if x == -math.inf else x
+
+
+def sinc(y: Any) -> Any:
+    """`sin(y) / y`. Near zero the derivative of that quotient would cancel."""
+    square = y * y
+    if abs(y) < 0.1:
+        return 1 - square / 6 * (1 - square / 20 * (1 - square / 42 * (1 - square / 72)))
+    return np.sin(y) / y
+
+
 def detached(x: Any) -> Any:
     return stop_gradient(x)
 

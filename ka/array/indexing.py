@@ -21,12 +21,13 @@ from ka.array.operands import (
     stretched,
 )
 from ka.device.recording import is_compiling, is_differentiating
-from ka.language import atomic_exchange, atomic_max, global_id
+from ka.language import atomic_add, atomic_exchange, atomic_max, global_id
 from ka.memory import overlap
 from ka.memory.arrays import Array, HostArray
 from ka.memory.geometry import Ints
 from ka.memory.interop.conversion import require_plain
 from ka.memory.interop.foreign import Borrowed
+from ka.memory.operators import is_advanced
 from ka.memory.transfers import check_writable
 from ndrange import MAX_RANK
 
@@ -51,6 +52,10 @@ def _gather(array: Any, indices: Any, result: Any) -> None:
 def _scatter(array: Any, indices: Any, values: Any, writers: Any) -> None:
     if writers is None or writers[_cell(array, indices)] == global_id(0):
         array[(*_cell(array, indices), *_ids(values)[1:])] = values[_ids(values)]
+
+
+def _scatter_add(array: Any, indices: Any, values: Any) -> None:
+    atomic_add(array, (*_cell(array, indices), *_ids(values)[1:]), values[_ids(values)])
 
 
 def _clear_writers(array: Any, indices: Any) -> None:
@@ -207,6 +212,20 @@ def put(x: Array, key: Any, value: Any) -> None:
         for function in (_clear_writers, _elect_writers):
             kernel_of(function, True)(writers, indices, ndrange=len(rows))
     _launch(_scatter, subscript.view, indices, rows, writers)
+
+
+def add_at(x: Array, key: Any, values: Array) -> None:
+    """`x[key] += values`, in which an element that is named several times gets every share."""
+    check_writable(x)
+    values = values.astype(x.dtype)
+    if not is_advanced(key):
+        x[key] += values
+        return
+    subscript = _parse(x, key)
+    rows = subscript.rows(stretched(values, subscript.result_shape()))
+    if rows.size:
+        indices = [mapping.copy(index) if overlap.shares(index, x) else index for index in subscript.flat_indices()]
+        _launch(_scatter_add, subscript.view, tuple(indices), rows)
 
 
 def take(x: Any, indices: Any, /, axis: int | None = None, *, out: Any = None) -> Any:

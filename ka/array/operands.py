@@ -61,9 +61,19 @@ def home(values: Sequence[Any]) -> Backend:
     return next((array.backend for array in others if array is not None), None) or backends.backend()
 
 
+def holds_arrays(values: Any) -> bool:
+    return isinstance(values, list | tuple) and any(
+        isinstance(value, Array | Tracked) or holds_arrays(value) for value in values
+    )
+
+
 def placed(value: Any, backend: Backend) -> Array:
     if type(value) is Array and value.backend is backend:
         return value
+    if holds_arrays(value):
+        from ka.array import creation
+
+        return creation.asarray(value, device=backend)
     # A reverse pass may read it long after its owner has changed it.
     return backend.asarray(value, copy=True if is_differentiating() else None)
 

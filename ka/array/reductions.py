@@ -13,7 +13,19 @@ import numpy as np
 from ka.array import elementwise, formulas, mapping
 from ka.array import fold_kernels as kernels
 from ka.array.folding import Fold, accumulator, fold, reduced_shape
-from ka.array.operands import BOOL, INDEX, DType, array_of, axes_of, axis_of, deliver, output, planned
+from ka.array.operands import (
+    BOOL,
+    INDEX,
+    DType,
+    array_of,
+    arrays_of,
+    axes_of,
+    axis_of,
+    deliver,
+    output,
+    planned,
+    stretched,
+)
 from ka.custom_rules import custom_rule
 from ka.device.recording import is_differentiating, thread
 from ka.memory.arrays import Array, as_dtype
@@ -46,7 +58,7 @@ def widened(dtype: DType) -> DType:
     return dtype if dtype.kind in "fc" else np.dtype(np.uint64 if dtype.kind == "u" else np.int64)
 
 
-def _inexact(dtype: DType, backend: Backend) -> DType:
+def inexact(dtype: DType, backend: Backend) -> DType:
     return dtype if dtype.kind in "fc" else np.dtype(np.float64 if backend.limits.has_float64 else np.float32)
 
 
@@ -56,7 +68,7 @@ def _prepared(kind: _Reduction, backend: Backend, shape: Ints, given: DType, axi
     if dtype is not None:
         result = as_dtype(dtype)
     elif kind.finish is kernels.divide_by_extra:
-        result = _inexact(given, backend)
+        result = inexact(given, backend)
     else:
         result = widened(given) if kind in (_SUM, _PROD) else given if kind.result is None else kind.result
     running = given if kind.finish is kernels.keep_position else result
@@ -101,50 +113,106 @@ def wanted_dtype(dtype: Any, x: Any, out: Any) -> Any:
     return np.result_type(array_of(x).dtype, output(out).dtype)
 
 
-def sum(x: Any, /, axis: Any = None, dtype: Any = None, out: Any = None, keepdims: bool = False) -> Any:
+def _chosen(x: Any, where: Any, neutral: Any) -> Any:
+    """`x`, with `neutral` for the elements that are left out."""
+    if where is True:
+        return x
+    x, where = arrays_of(x, where)
+    return elementwise.where(stretched(where, x.shape), x, x.backend.full((), neutral, x.dtype))
+
+
+def _total(kind: _Reduction, x: Any, axis: Any, dtype: Any, out: Any, keepdims: bool, initial: Any, where: Any) -> Any:
+    x, dtype = _chosen(x, where, kind.identity), wanted_dtype(dtype, x, out)
+    if initial is None:
+        return _reduce(kind, x, axis, dtype, keepdims, out)
+    total = _reduce(kind, x, axis, dtype, keepdims, None)
+    return deliver(kind.op(total, total.backend.full((), initial, total.dtype)), out, "unsafe")
+
+
+def sum(
+    x: Any, /, axis: Any = None, dtype: Any = None, out: Any = None, keepdims: bool = False,
+    initial: Any = None, where: Any = True,
+) -> Any:  # fmt: skip
     """Small integers are summed as 64-bit ones, unless `dtype` says otherwise."""
-    return _reduce(_SUM, x, axis, wanted_dtype(dtype, x, out), keepdims, out)
+    return _total(_SUM, x, axis, dtype, out, keepdims, initial, where)
 
 
-def prod(x: Any, /, axis: Any = None, dtype: Any = None, out: Any = None, keepdims: bool = False) -> Any:
+def prod(
+    x: Any, /, axis: Any = None, dtype: Any = None, out: Any = None, keepdims: bool = False,
+    initial: Any = None, where: Any = True,
+) -> Any:  # fmt: skip
     """Small integers are multiplied as 64-bit ones, unless `dtype` says otherwise."""
-    return _reduce(_PROD, x, axis, wanted_dtype(dtype, x, out), keepdims, out)
+    return _total(_PROD, x, axis, dtype, out, keepdims, initial, where)
 
 
-def mean(x: Any, /, axis: Any = None, dtype: Any = None, out: Any = None, keepdims: bool = False) -> Any:
+def _mean_where(x: Any, axis: Any, dtype: Any, keepdims: bool, where: Any, less: Any = 0) -> Any:
+    x, where = arrays_of(x, where)
+    total = sum(x, axis, dtype, None, keepdims, where=where)
+    count = elementwise.maximum(count_nonzero(stretched(where, x.shape), axis, keepdims=keepdims) - less, 0)
+    return (total / count.astype(np.result_type(total.dtype, np.float32))).astype(total.dtype, copy=False)
+
+
+def mean(
+    x: Any, /, axis: Any = None, dtype: Any = None, out: Any = None, keepdims: bool = False, *, where: Any = True
+) -> Any:
     """The mean of integers is a float64."""
-    return _reduce(_MEAN, x, axis, dtype, keepdims, out)
+    if where is True:
+        return _reduce(_MEAN, x, axis, dtype, keepdims, out)
+    x, where = arrays_of(x, where)
+    dtype = inexact(x.dtype, x.backend) if dtype is None else dtype
+    return deliver(_mean_where(x, axis, dtype, keepdims, where), out, "unsafe")
 
 
 def var(
     x: Any, /, axis: Any = None, dtype: Any = None, out: Any = None, ddof: Any = 0, keepdims: bool = False,
-    *, correction: Any = None,
+    *, correction: Any = None, where: Any = True,
 ) -> Any:  # fmt: skip
     """The sum of squared distances from the mean, over the count less `correction`, which is NumPy's `ddof`."""
     if correction is not None and ddof:
         raise ValueError("ddof and correction are two names for one thing. Give only one.")
-    x = array_of(x)
-    distances = elementwise.subtract(x, mean(x, axis, dtype, keepdims=True))
+    x, less = array_of(x), ddof if correction is None else correction
+    distances = elementwise.subtract(x, mean(x, axis, dtype, keepdims=True, where=where))
     dtype = np.finfo(distances.dtype).dtype if dtype is None else dtype
-    return _reduce(_SQUARES, distances, axis, dtype, keepdims, out, ddof if correction is None else correction)
+    if where is True:
+        return _reduce(_SQUARES, distances, axis, dtype, keepdims, out, less)
+    squares = elementwise.square(elementwise.abs(distances) if distances.dtype.kind == "c" else distances)
+    return deliver(_mean_where(squares, axis, dtype, keepdims, where, less), out, "unsafe")
 
 
 def std(
     x: Any, /, axis: Any = None, dtype: Any = None, out: Any = None, ddof: Any = 0, keepdims: bool = False,
-    *, correction: Any = None,
+    *, correction: Any = None, where: Any = True,
 ) -> Any:  # fmt: skip
     """The square root of `var`."""
-    return deliver(elementwise.sqrt(var(x, axis, dtype, None, ddof, keepdims, correction=correction)), out)
+    return deliver(elementwise.sqrt(var(x, axis, dtype, None, ddof, keepdims, correction=correction, where=where)), out)
 
 
-def min(x: Any, /, axis: Any = None, out: Any = None, keepdims: bool = False) -> Any:
+def min(
+    x: Any, /, axis: Any = None, out: Any = None, keepdims: bool = False, initial: Any = None, where: Any = True
+) -> Any:
     """NaN propagates. Tied elements share the derivative evenly."""
-    return _extreme(_MIN, x, axis, keepdims, out)
+    return _bounded(_MIN, x, axis, keepdims, out, initial, where)
 
 
-def max(x: Any, /, axis: Any = None, out: Any = None, keepdims: bool = False) -> Any:
+def max(
+    x: Any, /, axis: Any = None, out: Any = None, keepdims: bool = False, initial: Any = None, where: Any = True
+) -> Any:
     """NaN propagates. Tied elements share the derivative evenly."""
-    return _extreme(_MAX, x, axis, keepdims, out)
+    return _bounded(_MAX, x, axis, keepdims, out, initial, where)
+
+
+def _bounded(kind: _Reduction, x: Any, axis: Any, keepdims: bool, out: Any, initial: Any, where: Any) -> Any:
+    if initial is None:
+        if where is not True:
+            raise ValueError(f"{kind.name} with where= needs initial=, for when it chooses no element.")
+        return _extreme(kind, x, axis, keepdims, out)
+    x = array_of(_chosen(x, where, initial))
+    bound = x.backend.full(reduced_shape(x.shape, axes_of(axis, x.ndim), keepdims), initial, x.dtype)
+    if x.size:
+        bound = (elementwise.minimum if kind is _MIN else elementwise.maximum)(
+            _extreme(kind, x, axis, keepdims, None), bound
+        )
+    return deliver(bound, out, "unsafe")
 
 
 def _moving_with(value: Any, winners: Any, count: Any) -> Any:
@@ -166,14 +234,14 @@ def _extreme(kind: _Reduction, x: Any, axis: Any, keepdims: bool, out: Any) -> A
     return deliver(mapping.apply(_MOVING_WITH, (value.reshape(winners.shape), winners, count)), out, "unsafe")
 
 
-def any(x: Any, /, axis: Any = None, out: Any = None, keepdims: bool = False) -> Any:
+def any(x: Any, /, axis: Any = None, out: Any = None, keepdims: bool = False, *, where: Any = True) -> Any:
     """Whether some element is not zero."""
-    return _reduce(_ANY, x, axis, None, keepdims, out)
+    return _reduce(_ANY, _chosen(x, where, 0), axis, None, keepdims, out)
 
 
-def all(x: Any, /, axis: Any = None, out: Any = None, keepdims: bool = False) -> Any:
+def all(x: Any, /, axis: Any = None, out: Any = None, keepdims: bool = False, *, where: Any = True) -> Any:
     """Whether no element is zero."""
-    return _reduce(_ALL, x, axis, None, keepdims, out)
+    return _reduce(_ALL, _chosen(x, where, 1), axis, None, keepdims, out)
 
 
 def count_nonzero(x: Any, /, axis: Any = None, *, out: Any = None, keepdims: bool = False) -> Any:

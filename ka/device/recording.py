@@ -33,6 +33,14 @@ class Recorder:
     began = 0  # tells such a recorder from any other
     deferred_on: Any = None  # the backend whose work it keeps instead of running
 
+    def follows(self, array: Any) -> bool:
+        """Whether it has a derivative for this array."""
+        return False
+
+    def owns(self, number: Any) -> bool:
+        """Likewise for a number."""
+        return False
+
     def launch(self, launch: Any) -> bool:
         """Deal with a launch record and return True, or leave it to the runtime."""
         return self.below is not None and self.below.launch(launch)

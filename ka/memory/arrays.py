@@ -49,7 +49,7 @@ DTYPES = _NativeTypes(
     for either in (np.dtype(code), np.dtype(code).newbyteorder())
 )
 SUPPORTED = "bool, integers of 8 to 64 bits, float16, float32, float64, complex64 and complex128"
-_DLPACK_CPU = (1, 0)
+_DLPACK_CPU, _DLPACK_OPENCL = (1, 0), 4
 
 
 def can_hold(dtype: np.dtype[Any]) -> bool:
@@ -272,13 +272,19 @@ class Array(Operators, ArrayBase):
             raise ValueError(f"an array with strides {self._strides} cannot take the shape {wanted} without a copy.")
         return self.copy().reshape(wanted)
 
-    def ravel(self) -> Array:
-        """The elements in C order, contiguous: a view if they already are."""
-        return (self if self._is_contiguous() else self.copy()).reshape(-1)
+    def ravel(self, order: str = "C") -> Array:
+        """The elements in C order, or Fortran's, contiguous: a view if they already are."""
+        ordered = self._in_order(order)
+        return (ordered if ordered._is_contiguous() else ordered.copy()).reshape(-1)
 
-    def flatten(self) -> Array:
+    def flatten(self, order: str = "C") -> Array:
         """A 1-D copy."""
-        return self.copy().reshape(-1)
+        return self._in_order(order).copy().reshape(-1)
+
+    def _in_order(self, order: str) -> Array:
+        if order not in ("C", "F"):
+            raise ValueError(f"order must be 'C' or 'F', not {order!r}.")
+        return self if order == "C" else self.T
 
     def copy(self) -> Array:
         """A C-contiguous copy on the same backend."""
@@ -371,21 +377,24 @@ class Array(Operators, ArrayBase):
         return _unpickle, (self._backend, self._read().copy())
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        device = self._backend.device
+        device, (platform, _, index) = self._backend.device, self._backend.name.partition(":")
         found = _DLPACK_CPU if device.is_host else device.dlpack_device
-        if found is None:
-            raise BufferError(
-                f"an array on {self._backend.name} cannot be shared through DLPack. Use .to_pyopencl(), or .numpy()."
-            )
-        return found
+        if found is None and platform != "opencl":
+            raise BufferError(f"an array on {self._backend.name} cannot be shared through DLPack. Use .numpy().")
+        return found or (_DLPACK_OPENCL, int(index or 0))
 
-    def __dlpack__(self, *, stream: Any = None, **request: Any) -> Any:
+    def __dlpack__(
+        self, *, stream: Any = None, max_version: Any = None, dl_device: Any = None, copy: Any = None
+    ) -> Any:
         """Share the memory, ready for work on `stream`. A device array is copied if the consumer asks for the host."""
-        is_reversed = any(step < 0 and extent > 1 for step, extent in zip(self._strides, self._shape))
-        if is_reversed and sys._getframe(1).f_globals.get("__name__") == "torch.utils.dlpack":  # it would abort
-            raise BufferError("torch cannot take a reversed view. Give it the array's .copy().")
+        if sys._getframe(1).f_globals.get("__name__") == "torch.utils.dlpack":  # it would abort
+            if any(step < 0 and extent > 1 for step, extent in zip(self._strides, self._shape)):
+                raise BufferError("torch cannot take a reversed view. Give it the array's .copy().")
+            if self.__dlpack_device__()[0] == _DLPACK_OPENCL and dl_device != _DLPACK_CPU:
+                raise BufferError("torch cannot take an OpenCL array through DLPack. Give it the array's .numpy().")
+        request = {"max_version": max_version, "dl_device": dl_device, "copy": copy}
         request = {name: value for name, value in request.items() if value is not None}
-        if self._backend.device.is_host or (request.get("dl_device") == _DLPACK_CPU and request.get("copy", True)):
+        if self._backend.device.is_host or (dl_device == _DLPACK_CPU and request.get("copy", True)):
             return self.numpy().__dlpack__(**request)
         from ka.memory.interop import sharing
 

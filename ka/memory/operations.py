@@ -6,7 +6,7 @@ from functools import cache
 from typing import TYPE_CHECKING, Any, Protocol
 
 if TYPE_CHECKING:
-    from collections.abc import Callable
+    from collections.abc import Callable, Mapping, Sequence
     from types import ModuleType
 
     import numpy as np
@@ -16,6 +16,12 @@ if TYPE_CHECKING:
     class Operations(Protocol):
         namespace: ModuleType  # `ka.array` itself
         BY_UFUNC: dict[np.ufunc, Callable[..., Any]]
+
+        def call_function(self, function: Any, args: Sequence[Any], options: Mapping[str, Any]) -> Any:
+            """A NumPy function's result, or `NotImplemented`."""
+
+        def call_ufunc(self, ufunc: np.ufunc, method: str, inputs: Sequence[Any], options: Mapping[str, Any]) -> Any:
+            """Likewise, for what `__array_ufunc__` is given."""
 
         def get(self, x: Array, key: Any) -> Array:
             """`x[key]`, for a subscript with a mask or an array of indices."""

@@ -9,6 +9,7 @@ import numpy as np
 
 from ka.containers import is_container
 from ka.errors import LaunchError
+from ka.memory import numpy_protocols
 from ka.memory.interop.conversion import require_plain
 from ka.memory.operations import operations
 from ka.tracked import Tracked
@@ -79,6 +80,7 @@ class Operators:
     any, all, argmin, argmax, nonzero = map(_method, ("any", "all", "argmin", "argmax", "nonzero"))
     cumsum, cumprod, argsort, take, repeat = map(_method, ("cumsum", "cumprod", "argsort", "take", "repeat"))
     clip, round, conj, conjugate, dot, squeeze = map(_method, ("clip", "round", "conj", "conj", "dot", "squeeze"))
+    swapaxes, diagonal, trace, searchsorted = map(_method, ("swapaxes", "diagonal", "trace", "searchsorted"))
     real, imag, mT = property(_method("real")), property(_method("imag")), property(_method("matrix_transpose"))
 
     def __divmod__(self, other: Any) -> Any:
@@ -117,22 +119,18 @@ class Operators:
         return operations().namespace
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, /, *inputs: Any, **options: Any) -> Any:
-        """A plain call of a ufunc that `ka.array` has runs on the array's backend. NumPy does the rest on the host."""
-        outs = options.pop("out", ())
-        own = operations().BY_UFUNC.get(ufunc)
-        if own and method == "__call__" and not options and all(map(_is_operand, inputs)):
+        """A plain call of a ufunc that `ka.array` has always runs on the array's backend."""
+        outs, own = options.get("out", ()), operations().BY_UFUNC.get(ufunc)
+        if own and method == "__call__" and len(options) == len(outs) and all(map(_is_operand, inputs)):
             return own(*inputs, out=outs[0] if outs else None)
         require_plain(inputs)
-        changed = (*outs, *inputs[: method == "at"])
-        on_host = {id(x): x.numpy() for x in (*inputs, *outs, *options.values()) if isinstance(x, Operators)}  # type: ignore[attr-defined]
-        options = {name: on_host.get(id(x), x) for name, x in options.items()}
-        if outs:
-            options["out"] = tuple([on_host.get(id(x), x) for x in outs])
-        result = getattr(ufunc, method)(*[on_host.get(id(x), x) for x in inputs], **options)
-        for x in changed:
-            if id(x) in on_host:
-                x[...] = on_host[id(x)]
-        return outs[0] if len(outs) == 1 else result
+        is_followed = numpy_protocols.is_followed((inputs, options))
+        return (numpy_protocols.follow_ufunc if is_followed else numpy_protocols.ufunc_on_host)(
+            ufunc, method, inputs, options
+        )
+
+    def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
+        return numpy_protocols.array_function(function, types, args, options)
 
 
 _OPERANDS = (Operators, int, float, complex, np.number, np.bool_, np.ndarray, list, tuple, Tracked)

@@ -14,18 +14,14 @@ import numpy as np
 
 from ka.abi.contract import Allocation
 from ka.device import recording
-from ka.errors import LaunchError
 from ka.memory import backends
 from ka.memory.arrays import DTYPES, Array
 from ka.memory.interop.foreign import Borrowed, Irregular, borrow
-from ka.memory.operations import operations
+from ka.memory.numpy_protocols import ASK_LAYOUT, follow_function, mapped, not_followed, operands_in
 from ka.memory.operators import Operators
 from ka.memory.views import address_of, allocation_of, as_numpy, is_contiguous, is_writable, layout_of
 from ka.program.names import is_users
-from ka.tracebacks import calling_line
 
-_ASK_LAYOUT = frozenset({np.shape, np.ndim, np.size, np.result_type, np.iscomplexobj, np.isrealobj, np.can_cast})
-_RENAMED = {"concatenate": "concat", "transpose": "permute_dims", "amax": "max", "amin": "min", "around": "round"}
 _KEEP_AXES = frozenset("reshape transpose copy astype squeeze __copy__ __deepcopy__".split())
 
 
@@ -42,16 +38,12 @@ class NumPyStandIn(Borrowed):
         return self.dtype.type if type(self) is _ScalarStandIn else np.ndarray
 
     def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
-        if function in _ASK_LAYOUT or not recording.is_compiling():
-            return function(*_mapped(plain, args), **_mapped(plain, options))
-        own = getattr(operations().namespace, _RENAMED.get(function.__name__, function.__name__), None)
-        if function is np.copyto and not options:
-            return args[0].__setitem__(..., args[1])
-        if own is None or function.__module__ != "numpy":
-            raise _not_followed(f"{function.__module__}.{function.__name__}")
-        if function is np.transpose:
-            return args[0].transpose(*args[1:], *options.values())
-        return _as_numpy_would(own, args, options, function.__name__.endswith("_like"))
+        if function in ASK_LAYOUT or not recording.is_compiling():
+            return function(*mapped(plain, args), **mapped(plain, options))
+        keeps_axes = function.__name__.endswith("_like")
+        return _as_numpy_would(
+            lambda *args, **options: follow_function(function, args, options), args, options, keeps_axes
+        )
 
     def __getitem__(self, key: Any) -> Array:
         found = super().__getitem__(key)
@@ -71,7 +63,7 @@ class NumPyStandIn(Borrowed):
             raise AttributeError(f"'numpy.ndarray' object has no attribute {name!r}")
         if name == "flags" or not recording.is_compiling():
             return getattr(as_numpy(self), name)
-        raise _not_followed(f"NumPy's .{name}")
+        raise not_followed(f"NumPy's .{name}")
 
 
 class _IrregularStandIn(NumPyStandIn, Irregular):
@@ -82,14 +74,6 @@ class _ScalarStandIn(NumPyStandIn):
     """For a NumPy scalar, which nothing changes in place."""
 
     __slots__ = ()
-
-
-def _not_followed(what: str) -> LaunchError:
-    return LaunchError(
-        f"ka.jit cannot replay {what} of an argument. Use ka.array's functions, or move this into a function marked "
-        "with ka.eager.",
-        calling_line(),
-    )
 
 
 def _retyped(array: Array, cls: type[NumPyStandIn], allocation: Allocation | None = None) -> NumPyStandIn:
@@ -148,25 +132,17 @@ def plain(value: Any) -> Any:
     return cast(Any, numpy_form(value))(value) if original is None else original
 
 
-def _mapped(function: Callable[[Any], Any], value: Any) -> Any:
-    if type(value) is dict:
-        return {name: _mapped(function, member) for name, member in value.items()}
-    return type(value)(_mapped(function, each) for each in value) if type(value) in (list, tuple) else function(value)
-
-
 def _as_numpy_would(function: Callable[..., Any], args: Any, options: Any, keeps_axes: bool) -> Any:
     """The result is NumPy's unless an operand is a ka.Array."""
-    operands: list[Any] = []
-    _mapped(operands.append, (args, options))
     result = function(*args, **options)
-    is_numpy = keeps_axes or not any(type(operand) is Array for operand in operands)
+    is_numpy = keeps_axes or not any(type(operand) is Array for operand in operands_in((args, options)))
 
     def converted(each: Any) -> Any:
         if type(each) is not Array or not is_numpy:
             return each
         return _retyped(each, NumPyStandIn if each.shape or keeps_axes else _ScalarStandIn)
 
-    return _mapped(converted, result)
+    return mapped(converted, result)
 
 
 def _method(name: str) -> Callable[..., Any]:
@@ -182,7 +158,7 @@ def _add_methods() -> None:
     for name, member in vars(Operators).items():
         if isinstance(member, property) and name != "device":
             setattr(NumPyStandIn, name, property(lambda x, get=member.fget: _as_numpy_would(get, (x,), {}, True)))  # type: ignore[misc]
-        elif callable(member) and name not in ("__hash__", "to_device", "__array_namespace__"):
+        elif callable(member) and name not in ("__hash__", "to_device", "__array_namespace__", "__array_function__"):
             setattr(NumPyStandIn, name, _method(name))
             if name.startswith("__i") and (pure := "__" + name[3:]) in vars(Operators):
                 setattr(_ScalarStandIn, name, _method(pure))

@@ -235,7 +235,7 @@ def test_refusal_names_the_line(function):
     assert "lambda x" in refusal(function)
 
 
-@pytest.mark.parametrize("function", [lambda x: x.tolist(), lambda x: np.fft.fft(x), lambda x: x.tobytes()])
+@pytest.mark.parametrize("function", [lambda x: x.tolist(), lambda x: np.median(x), lambda x: x.tobytes()])
 def test_what_only_numpy_can_do_is_refused(function):
     assert "lambda x" in refusal(function, np.ones(N))
 

@@ -11,6 +11,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ka.errors import DifferentiationError
+from ka.memory.arrays import Array
+from ka.memory.backends import backend
+from ka.memory.interop.conversion import require_plain
+from ka.memory.numpy_protocols import ASK_LAYOUT, follow_function, follow_ufunc, mapped, operands_in
 from ka.tracebacks import calling_line
 from ka.tracked import Tracked, at_run_time, concrete, example, primal
 
@@ -122,6 +126,19 @@ def _escape(how: str) -> DifferentiationError:
         "on it (np.exp, not math.exp), combine it with ka.Arrays, or pass it to a kernel.",
         calling_line(),
     )
+
+
+def _by_arrays(call: Callable[[Any], Any], operands: Any) -> Any:
+    """`call(operands)` by `ka.array`, on the default backend. A real result with no axes becomes a float again."""
+    from ka.ad.tracing.tracer import numbers
+
+    def lifted(x: Any) -> Any:
+        return backend().asarray(x, copy=True) if isinstance(x, np.ndarray) else x
+
+    def lowered(x: Any) -> Any:
+        return numbers(x)[()] if isinstance(x, Array) and not x.ndim and x.dtype.kind != "c" else x
+
+    return mapped(lowered, call(mapped(lifted, operands)))
 
 
 def _arithmetic(name: str, compute: Callable[..., Any], reflected: bool = False) -> Callable[[Float, Any], Any]:
@@ -237,17 +254,24 @@ class Float(Tracked):
         name = ufunc.__name__
         if name in _PIECEWISE_CONSTANT or not any(isinstance(operand, Float) for operand in operands):
             return getattr(ufunc, method)(*map(primal, operands), **options)
-        if method == "__call__" and not options:
-            if all(map(_is_real, operands)):
-                if name in _SLOPES:
-                    return _apply(name, ufunc, *operands)
-            else:
-                from ka.memory.backends import backend
+        if method == "__call__" and not options and name in _SLOPES and all(map(_is_real, operands)):
+            return _apply(name, ufunc, *operands)
+        if any(isinstance(x, Array) for x in (*operands, *options.get("out", ()))):
+            return NotImplemented
+        require_plain(operands)
+        if not all(_is_real(x) or isinstance(x, np.ndarray | complex | list | tuple | np.number) for x in operands):
+            return NotImplemented
+        return _by_arrays(lambda given: follow_ufunc(ufunc, method, given, options), operands)
 
-                # The result must be a ka.Array to carry the derivative.
-                lifted = [backend().asarray(x) if isinstance(x, np.ndarray | complex) else x for x in operands]
-                return ufunc(*lifted) if any(x is not y for x, y in zip(lifted, operands)) else NotImplemented
-        raise _escape(f"np.{name}")
+    def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
+        if any(issubclass(cls, Array) for cls in types):
+            return NotImplemented
+        args, options = mapped(settled, (args, options))
+        if function in ASK_LAYOUT or not any(isinstance(x, Float) for x in operands_in((args, options))):
+            return function._implementation(*map(example if function in ASK_LAYOUT else settled, args), **options)
+        if function is np.copyto:
+            return follow_function(function, args, options)
+        return _by_arrays(lambda given: follow_function(function, given, options), args)
 
     def __format__(self, spec: str) -> str:
         return format(self.concrete, spec)

@@ -111,3 +111,9 @@ def relabel(capsule: Any, device: tuple[int, int]) -> Any:
     tensor = _open(capsule)[0]
     tensor.device_type, tensor.device_id = device
     return capsule
+
+
+def rebase(capsule: Any, handle: int, offset: int) -> Any:
+    tensor = _open(capsule)[0]
+    tensor.data, tensor.byte_offset = handle, offset
+    return capsule

@@ -132,6 +132,10 @@ def to_dlpack(array: Array, stream: Any, request: dict[str, Any]) -> Any:
     if request.pop("copy", False):
         array = array.copy()
     capsule = dlpack.relabel(array._as_numpy().__dlpack__(**request), device)
+    if array._backend.device.dlpack_device is None:  # OpenCL, for which DLPack has buffers and no streams
+        exported = to_platform(array)
+        array._backend.synchronize()
+        return dlpack.rebase(capsule, exported.base_data.int_ptr, exported.offset)
     _expose(array)
     if stream is not None and stream > LEGACY_STREAM:
         array._backend.device.foreign_stream(stream).follow(queue.mark())

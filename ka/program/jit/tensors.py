@@ -49,7 +49,11 @@ def _refusing(name: str) -> Callable[..., Any]:
 
 for _name, _member in vars(Operators).items():
     _is_in_place = _name.startswith("__i") and _name != "__invert__"
-    if callable(_member) and not _is_in_place and _name not in ("__hash__", "__array_namespace__"):
+    if (
+        callable(_member)
+        and not _is_in_place
+        and _name not in ("__hash__", "__array_namespace__", "__array_function__")
+    ):
         setattr(TensorStandIn, _name, _refusing(_name))
 
 

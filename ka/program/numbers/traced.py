@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from ka.memory.numpy_protocols import ASK_LAYOUT
 from ka.memory.operators import Operators
 from ka.program.numbers.expressions import RESULT_TYPES, Computation, Expression
 from ka.tracked import RuntimeNumber, Tracked, example, tied
@@ -22,7 +23,6 @@ _MAX_TABLE = 1 << 16  # elements of an array that an expression keeps, as for `n
 _OF_TYPE = frozenset({"dtype", "shape", "ndim", "size", "itemsize", "nbytes"})
 _PARTS = {name: operator.attrgetter(name) for name in ("real", "imag", "numerator", "denominator")}
 _METHODS = frozenset("conjugate conj item tolist astype is_integer bit_length bit_count round clip copy".split())
-_ASK_TYPE = frozenset({np.ndim, np.shape, np.size, np.result_type, np.iscomplexobj, np.isrealobj})
 _PURE = frozenset(
     getattr(np, name)
     for name in """clip round around interp isclose allclose real imag angle sinc nan_to_num fix polyval i0 isposinf
@@ -224,12 +224,10 @@ class TracedNumber(RuntimeNumber):
     def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
         if not all(issubclass(cls, TracedNumber | np.ndarray) for cls in types):
             return NotImplemented
-        if function in _ASK_TYPE:
+        if function in ASK_LAYOUT:
             return function(*map(example, args), **_all_tied(options))
         if function is np.where and len(args) == 3 and all(map(_is_number, args)):
             return applied(_where, *args)
-        if function is np.clip and len(args) == 3 and isinstance(args[0], Operators):
-            return args[0].clip(*args[1:], **options)
         if function in _PURE:
             return _called(function, *args, **options)
         return getattr(function, "_implementation", function)(*_all_tied(args), **_all_tied(options))
