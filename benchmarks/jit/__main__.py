@@ -16,6 +16,7 @@ ROWS = {  # the program is the first word, and these are its arguments at each s
     "chain_1e7": ((1000,), (10**7,), (10**7,)),
     "ocean_small": ((8, 2), (32, 20), (32, 20)),
     "ocean_large": ((12, 2), (128, 20), (512, 20)),
+    "convection": (((4, 6, 8), 2), ((32, 64, 64), 50), ((32, 64, 64), 50)),
     "reaction_small": ((8, 3), (64, 100), (64, 100)),
     "reaction_large": ((12, 3), (512, 20), (2048, 20)),
     "recurrent": ((2, 4, 3), (32, 64, 50), (128, 256, 50)),

@@ -10,9 +10,9 @@ def prepare(backend, name, *arguments):
         from benchmarks.jit.overheads import Overheads
 
         return Overheads(backend, *arguments)
-    from benchmarks.jit import cases, ocean, programs
+    from benchmarks.jit import cases, convection, ocean, programs
 
-    make = getattr(ocean if name == "ocean" else programs, name)
+    make = getattr({"ocean": ocean, "convection": convection}.get(name, programs), name)
     return cases.Comparison(backend, make(backend, np.random.default_rng(0), *arguments))
 
 

@@ -12,7 +12,7 @@ from benchmarks.references import weno5
 from ka import ad
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
-SMALL = sorted(path.name for path in EXAMPLES.glob("*.py") if not path.name.startswith(("tracer", "invert")))
+SMALL = sorted(path.name for path in EXAMPLES.glob("*.py") if not path.name.startswith(("tracer", "invert", "convection")))
 TABLE = {  # piston: cost, d/dkappa, d/damplitude
     0.0: (11.368031584606, -0.142500201373, 22.736063163823),
     0.1: (11.368095796974, -0.142500198112, 22.736063953664),
