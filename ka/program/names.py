@@ -88,7 +88,14 @@ def is_users(scope: Any) -> bool:
 def _imports_ka(package: str) -> bool:
     modules = [module for name, module in list(sys.modules.items()) if name.partition(".")[0] == package]
     values = (value for module in modules for value in list(getattr(module, "__dict__", {}).values()))
-    return any(is_own(value.__name__ if type(value) is ModuleType else str(type(value).__module__)) for value in values)
+    return any(is_own(_module_name(value)) for value in values)
+
+
+def _module_name(value: Any) -> str:
+    """NumPy's module has a class of ka's while a function is recorded, and is still NumPy's."""
+    if issubclass(type(value), ModuleType):
+        return str(object.__getattribute__(value, "__dict__").get("__name__"))  # which loads no lazy module
+    return str(type(value).__module__)
 
 
 def is_users_class(cls: type) -> bool:

@@ -92,3 +92,10 @@ def test_it_may_stand_above_classmethod():
             return cls.__name__
 
     assert [Scaled.name() for _ in range(3)] == ["Scaled"] * 3
+
+
+def test_numpy_is_not_taken_for_the_users_code_during_a_recording():
+    from ka.program import names
+
+    found = ka.jit(lambda: names._imports_ka.__wrapped__("numpy"))()
+    assert found is False
