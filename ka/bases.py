@@ -13,6 +13,12 @@ class KernelBase:
     __slots__ = ()
 
 
+class HostRuleBase:
+    """The base of what `ad.custom_vjp` and `ad.linear` return, which a kernel cannot call."""
+
+    __slots__ = ()
+
+
 class ArrayBase:
     """The base of `ka.Array`."""
 

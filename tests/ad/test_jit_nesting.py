@@ -72,15 +72,15 @@ either_order = pytest.mark.parametrize("is_inside", [False, True], ids=["jit(gra
 
 @either_order
 @pytest.mark.parametrize("form", ["ka", "numpy"])
-def test_value_and_gradients(ka_backend, is_inside, form):
+def test_value_and_gradients(quick_backend, is_inside, form):
     both, runs = nested(lambda f: ad.value_and_grad(f, (0, 1)), cost, is_inside)
     for x, a in points():
-        value, (dx, da) = both(ka_backend.asarray(x, copy=True) if form == "ka" else x.copy(), a)
+        value, (dx, da) = both(quick_backend.asarray(x, copy=True) if form == "ka" else x.copy(), a)
         assert type(dx) is (ka.Array if form == "ka" else np.ndarray) and type(da) is float
         check(value, numpy_cost(x, a))
         check(dx, slopes(lambda x, a=a: numpy_cost(x, a), x))
         check(da, slope(lambda a, x=x: numpy_cost(x, a), a))
-    assert runs() == 2 or ka_backend.name == "debug"
+    assert runs() == 2 or quick_backend.name == "debug"
 
 
 @either_order
@@ -145,8 +145,8 @@ def numpy_model(u, rate):
 
 
 @pytest.mark.parametrize("argnums", [(0,), (0, 1)])
-@pytest.mark.parametrize("is_checkpointed", [False])
-def test_a_jitted_step_in_a_loop(ka_backend, argnums, is_checkpointed):
+@pytest.mark.parametrize("is_checkpointed", [False, True])
+def test_a_jitted_step_in_a_loop(quick_backend, argnums, is_checkpointed):
     step, runs = counted(Model.step)
 
     def simulate(u, rate):
@@ -158,10 +158,10 @@ def test_a_jitted_step_in_a_loop(ka_backend, argnums, is_checkpointed):
         return xp.sum(model.u)
 
     for x, a in points(2):
-        found = ad.grad(simulate, argnums)(ka_backend.asarray(x, copy=True), a)
+        found = ad.grad(simulate, argnums)(quick_backend.asarray(x, copy=True), a)
         check(found[0], slopes(lambda x, a=a: numpy_model(x, a), x))
         check(found[1:], [slope(lambda a, x=x: numpy_model(x, a), a)][: len(argnums) - 1])
-    assert runs() == 2 or ka_backend.name == "debug"
+    assert runs() == 2 or quick_backend.name == "debug"
 
 
 def test_a_jitted_call_is_one_entry(monkeypatch):

@@ -10,12 +10,12 @@ from ka.testing import check_gradients
 X = np.linspace(0.5, 1.5, 3)
 
 
-def test_any_structure_of_arguments_and_results(ka_backend):
+def test_any_structure_of_arguments_and_results(quick_backend):
     def f(p, n, a, *, power):
         p["x"] *= a
         return xp.sum(p["x"] ** power) * p["y"], {"v": xp.sin(p["x"]), "n": n}
 
-    x = ka_backend.asarray(X, copy=True)
+    x = quick_backend.asarray(X, copy=True)
     check_gradients(f, {"x": x, "y": 2.0, "index": np.arange(2)}, 3, 0.5, power=2)
     assert x.tolist() == X.tolist()
 

@@ -19,6 +19,7 @@ from ka.ad.rules.opaque import OpaqueCall, call_pure, held, read_only, run_opaqu
 from ka.ad.tracing.primitives import AGREEMENT, arrays_among, ran_differently
 from ka.ad.tracing.sketches import differs, sketch
 from ka.ad.tracing.tracer import innermost
+from ka.bases import HostRuleBase
 from ka.device import recording
 from ka.errors import DifferentiationError
 from ka.fields import has_floats
@@ -216,7 +217,7 @@ def _backward(
     return [gradient for gradient, is_wanted in zip(found, wanted) if is_wanted]
 
 
-class CustomFunction(Wrapper):
+class CustomFunction(Wrapper, HostRuleBase):
     """What `ad.custom_vjp` returns."""
 
     def __init__(self, function: Callable[..., Any]) -> None:

@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from ka import array as xp
 from ka import trees
 from ka.ad.launches import raising_for_user
 from ka.ad.modes import make_request, run_tangent
@@ -24,9 +23,9 @@ from ka.ad.tracing.transformations import DifferentiatedArguments, check_outputs
 from ka.custom_rules import derivative_of
 from ka.device import recording
 from ka.errors import DifferentiationError
+from ka.launch.dispatch import kernel
 from ka.launch.record import Launch
 from ka.memory.arrays import Array
-from ka.memory.views import assign_to
 
 _WIDTH = 8  # directions in one launch
 _WORTH_COMPILING = 4000  # launches of one transcript's derivatives, over all calls
@@ -48,11 +47,21 @@ class _BatchTracer(ForwardTracer):
         run_tangent(launch, make_request(launch, shadows, (), (), len(self.directions), accumulates=False), shadows, ())
 
 
+@kernel(boundscheck=False)
+def _put_one(flat: Any, position: int) -> None:
+    if 0 <= position < len(flat):
+        flat[position] = 1
+
+
+def _made_unit(zeros: Sequence[Array], position: Any) -> Sequence[Array]:
+    """They get a one at this position among all their elements."""
+    for start, x in zip(itertools.accumulate([x.size for x in zeros], initial=0), zeros):
+        _put_one(x.reshape(-1), position - start, ndrange=1)
+    return zeros
+
+
 def _units(likes: Sequence[Array], position: Any) -> list[Array]:
-    """Zeros, but for a one at this position among all their elements."""
-    starts = itertools.accumulate([x.size for x in likes], initial=0)
-    indices = [xp.arange(start, start + x.size, backend=x.backend) for start, x in zip(starts, likes)]
-    return [(each == position).astype(x.dtype).reshape(x.shape) for each, x in zip(indices, likes)]
+    return list(_made_unit([x.backend.zeros(x.shape, x.dtype) for x in likes], position))
 
 
 def _like(leaves: Sequence[Any], arrays: Sequence[Array]) -> list[Any]:
@@ -69,8 +78,7 @@ def _columns(f: _Function, inputs: Sequence[Any], width: int, start: Any) -> lis
     tracer, copies = _BatchTracer(width), [x.copy() for x in inputs]
     regions = [*map(tracer.regions.add, copies)]
     for n, direction in enumerate(tracer.directions):
-        for region, copy, seed in zip(regions, copies, _units(inputs, start + n)):
-            assign_to(direction.of(region, copy), seed)
+        _made_unit([*map(direction.of, regions, copies)], start + n)
     found = []
     for y in tracer.follow(partial(f, copies)):
         found.append(rows := y.backend.zeros((width, *y.shape), y.dtype))

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ka import array as xp
-from ka.ad.rules.operators import LinearOperator, Vector
+from ka.ad.rules.operators import LinearOperator, Vector, zeros_like
 from ka.ad.tracing.external import Peers
 from ka.memory.arrays import Array
 
 _STEPS_A_READ = 8  # on a device, which a read makes idle. A step changes nothing once the residual is small enough
 _DIVERGED = 1e16  # times the least squared residual
-_BASIS_ELEMENTS, _MIN_BASIS, _MAX_BASIS = 1 << 24, 20, 500
+_WHOLE_BASIS, _BASIS = 500, 40  # GMRES solves a system up to the first size in one cycle
 
 
 class VectorSpace(NamedTuple):
@@ -46,8 +46,9 @@ def added(a: Vector, factor: Any, b: Vector) -> tuple[Array, ...]:
     return tuple([(x + factor * y).astype(x.dtype, copy=False) for x, y in zip(a, b)])
 
 
-def zeros_like(a: Vector) -> tuple[Array, ...]:
-    return tuple([x.backend.zeros(x.shape, x.dtype) for x in a])
+def taken(a: Vector, factor: Any, b: Vector) -> tuple[Array, ...]:
+    """`a - factor * b`, with no launch to negate the factor."""
+    return tuple([(x - factor * y).astype(x.dtype, copy=False) for x, y in zip(a, b)])
 
 
 def _quotient(a: Any, b: Any, squares: Any, enough: Any) -> Any:
@@ -56,11 +57,11 @@ def _quotient(a: Any, b: Any, squares: Any, enough: Any) -> Any:
 
 def _cg_step(space: VectorSpace, enough: float, squares: Any, x: Vector, r: Vector, p: Vector, last: Any) -> Any:
     z = space.eased(r)
-    rho = squares.copy() if z is r else space.dot(r, z)
+    rho = squares if z is r else space.dot(r, z)
     p = added(z, xp.map(_quotient, rho, last, squares, enough), p)
     q = space.matvec(p)
     alpha = xp.map(_quotient, rho, space.dot(p, q), squares, enough)
-    r = added(r, -alpha, q)
+    r = taken(r, alpha, q)
     return space.dot(r, r), added(x, alpha, p), r, p, rho
 
 
@@ -71,11 +72,11 @@ def _bicgstab_step(space: VectorSpace, enough: float, squares: Any, x: Vector, r
     v = space.matvec(y := space.eased(p))
     slope = space.dot(shadow, v)
     alpha = xp.map(_quotient, rho, slope, squares, enough)
-    s = added(r, -alpha, v)
+    s = taken(r, alpha, v)
     t = space.matvec(z := space.eased(s))
     omega = xp.map(_quotient, space.dot(t, s), space.dot(t, t), squares, enough)
-    r = added(s, -omega, t)
-    return space.dot(r, r), added(added(x, alpha, y), omega, z), r, added(p, -omega, v), slope * omega, shadow
+    r = taken(s, omega, t)
+    return space.dot(r, r), added(added(x, alpha, y), omega, z), r, taken(p, omega, v), slope * omega, shadow
 
 
 class KrylovSolver:
@@ -118,7 +119,7 @@ class KrylovSolver:
     def gmres(self, b: Vector, target: float) -> Vector:
         """One cycle, with the preconditioner on the right."""
         space = self._space
-        room = min(self._size, _MAX_BASIS, max(_BASIS_ELEMENTS // self._size, _MIN_BASIS))
+        room = self._size if self._size <= _WHOLE_BASIS else _BASIS
         bases = [x.backend.empty((room, x.size), x.dtype) for x in b]
         triangle, rotations, sides = np.zeros((room, room)), list[tuple[float, float]](), [norm := space.norm(b)]
 

@@ -53,6 +53,11 @@ def as_operand(leaf: Any, home: Backend | None = None) -> Array:
     return (home or array.backend).asarray(array)
 
 
+def _is_sparse(value: Any) -> bool:
+    """SciPy puts a matrix's arrays in order in place, so one that has no derivative stays the user's own."""
+    return type(value).__module__.startswith("scipy.sparse") and type(getattr(value, "data", None)) is np.ndarray
+
+
 def flatten(tree: Any) -> tuple[Any, list[Array]]:
     """The layout, and the arrays and floats."""
     arrays = []
@@ -63,7 +68,7 @@ def flatten(tree: Any) -> tuple[Any, list[Array]]:
         arrays.append(as_operand(leaf))
         return form
 
-    return trees.map_leaves(take, tree), arrays
+    return trees.map_leaves(take, tree, _is_sparse), arrays
 
 
 def forms_in(layout: Any) -> list[LeafForm]:

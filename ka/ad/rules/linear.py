@@ -10,6 +10,7 @@ from ka.ad.launches import raising_for_user
 from ka.ad.rules import layouts
 from ka.ad.rules.layouts import LeafForm
 from ka.ad.rules.opaque import held, run_opaque
+from ka.bases import HostRuleBase
 from ka.errors import DifferentiationError
 from ka.location import Location
 from ka.memory.arrays import Array
@@ -59,7 +60,7 @@ def _applied(call: _LinearCall, operands: Sequence[Array]) -> list[Array]:
     return [array]
 
 
-class LinearFunction(Wrapper):
+class LinearFunction(Wrapper, HostRuleBase):
     """What `ad.linear` returns."""
 
     def __init__(self, function: Callable[[Any], Any], transpose: Callable[[Any], Any]) -> None:

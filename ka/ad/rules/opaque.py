@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from ka.ad.tracing.primitives import arrays_among
-from ka.ad.tracing.saving import compact_copy
+from ka.ad.tracing.saving import compact_copy, unshared
 from ka.ad.tracing.tracer import open_tracers, sealing, thread
 from ka.ad.tracing.transformations import jvp, vjp
 from ka.device import queues
@@ -50,7 +50,9 @@ def run_opaque(function: ArrayFunction, operands: Sequence[Array]) -> list[Any]:
     if captured := deferred_on():
         queues.refuse_in_capture(captured, "a solve or a function with its own rule", "Call it between graph launches.")
     with under(compiler()):
-        return list((Eager(_run_sealed) if is_compiling() else _run_sealed)(function, tuple(operands)))
+        if is_compiling():
+            return list(Eager(_run_sealed)(function, unshared(operands)))
+        return _run_sealed(function, operands)
 
 
 def read_only(array: Array) -> Array:

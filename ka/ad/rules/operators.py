@@ -8,15 +8,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ka import array as xp
 from ka.ad.rules import layouts
 from ka.ad.rules.opaque import held, pull_back
 from ka.ad.tracing.external import Peers
 from ka.ad.tracing.floats import Float
-from ka.ad.tracing.tracer import chain, numbers
-from ka.ad.tracing.transcripts import Bindings, Transcriber, Transcript
+from ka.ad.tracing.tracer import chain, innermost, numbers
+from ka.ad.tracing.transcripts import Transcriber, Transcript, TranscriptInputs
 from ka.device.recording import under
 from ka.errors import DifferentiationError
+from ka.language import global_id
+from ka.launch.dispatch import kernel
 from ka.memory.arrays import Array
 from ka.memory.backends import backend
 from ka.tracked import RuntimeNumber, example
@@ -25,14 +26,22 @@ Vector = Sequence[Array]
 LinearOperator = Callable[[Vector], Vector]
 
 
-def _noise(n: Any) -> Any:
-    return (n * n * 7919 + n * 104729 + 3571) % 10007 - 5003
+@kernel(boundscheck=False)
+def _scatter(x: Any, start: int) -> None:
+    n = (global_id() + start) % 10007
+    x[global_id()] = x.dtype.type((n * n * 7919 + n * 104729 + 3571) % 10007 - 5003) / 4096
 
 
 def probe(like: Vector, start: int = 0) -> list[Array]:
     """A vector with no pattern, which is the same each time."""
-    indices = [xp.arange(n, n + x.size, backend=x.backend).reshape(x.shape) for n, x in enumerate(like, start)]
-    return [xp.map(_noise, each % 10007).astype(x.dtype) / 4096 for each, x in zip(indices, like)]
+    made = [x.backend.empty(x.shape, x.dtype) for x in like]
+    for n, x in enumerate(made, start):
+        _scatter(x.reshape(-1), n, ndrange=x.size)
+    return made
+
+
+def zeros_like(like: Vector) -> tuple[Array, ...]:
+    return tuple([x.backend.zeros(x.shape, x.dtype) for x in like])
 
 
 def call_on_vector(name: str, function: Any, layout: Any, vector: Vector) -> list[Array]:
@@ -53,6 +62,15 @@ class _NeedsHost(BaseException):
 
 class _OperatorTranscriber(Transcriber):
     """Stops before the recorders below would refuse a read. What is read would differ for the next argument."""
+
+    def __init__(self, may_share: bool) -> None:
+        super().__init__()
+        self._may_share, self.has_shared = may_share, False
+
+    def before_shared_write(self) -> None:
+        self.has_shared = True
+        if not self._may_share:
+            self.give_up()
 
     def give_up(self) -> None:
         raise _NeedsHost
@@ -83,7 +101,9 @@ class UsersOperator(NamedTuple):
         count = len(operands) - sum(each is None for each in self.numbers)
         floats = (numbers(each)[0] for each in operands[count:])
         given = tuple([next(floats) if each is None else each for each in self.numbers])
-        return partial(Transcript.play, self.transcript, Bindings(tuple(operands[:count]), given, self.primitives))
+        return partial(
+            Transcript.play, self.transcript, TranscriptInputs(tuple(operands[:count]), given, self.primitives)
+        )
 
     def find_peers(self, like: Vector) -> Peers | None:
         """Those with which it communicates. Called with no recorder open."""
@@ -94,26 +114,30 @@ class UsersOperator(NamedTuple):
 
 
 def transposed(operator: LinearOperator, vector: Vector) -> Vector:
-    zeros = [x.backend.zeros(x.shape, x.dtype) for x in vector]
-    found = pull_back(lambda x: list(operator(x)), zeros, [True] * len(zeros), vector)
+    found = pull_back(lambda x: list(operator(x)), zeros_like(vector), [True] * len(vector), vector)
     return [each for each in found if each is not None]
 
 
-def convert(name: str, function: Any, layout: Any, like: Vector) -> tuple[UsersOperator, list[Array], list[Any]]:
-    """The operator, its operands, and the dtypes of its result. It calls the function once."""
-    own, tracer, arguments = held(function, name), _OperatorTranscriber(), [x.copy() for x in probe(like)]
-    name = f"the result of {name}"
-    for array in arguments:
+def convert(
+    name: str, function: Any, layout: Any, x: Vector, may_share: bool = False
+) -> tuple[UsersOperator, list[Array], list[Any]]:
+    """The operator, its operands, and the dtypes of its result. It calls the function once, on `x`, which is new."""
+    own, tracer = held(function, name), _OperatorTranscriber(may_share)
+    result = f"the result of {name}"
+    for array in x:
         tracer.add_argument(array)
     try:
-        results = tracer.follow(lambda: as_vector(name, layout, like, function(layouts.fill(layout, arguments))))
+        results = tracer.follow(lambda: as_vector(result, layout, x, function(layouts.fill(layout, x))))
     except _NeedsHost:
-        return UsersOperator(name, layout, None, function=own), [], []
+        if tracer.has_shared and innermost() and not may_share:
+            # Derivatives need a transcript. If NumPy does read the scratch, a probe makes that one fail as not linear.
+            return convert(name, function, layout, probe(x), True)
+        return UsersOperator(result, layout, None, function=own), [], []
     with under(tracer.below):
         transcript, (constants, scalars, primitives) = tracer.finish(results)
     may_vary = Float | RuntimeNumber if any(each.is_provisional for each in chain()) else Float
     varies = [isinstance(each, may_vary) and isinstance(example(each), float | np.floating) for each in scalars]
     floats = [backend("cpu").full(1, each, np.float64) for each, is_varied in zip(scalars, varies) if is_varied]
     rest = tuple([None if is_varied else each for each, is_varied in zip(scalars, varies)])
-    operator = UsersOperator(name, layout, transcript, rest, tuple(primitives), tracer.peers)
+    operator = UsersOperator(result, layout, transcript, rest, tuple(primitives), tracer.peers)
     return operator, [*constants, *floats], [each.dtype for each in results]

@@ -12,10 +12,9 @@ import numpy as np
 from ka import trees
 from ka.ad.launches import raising_for_user
 from ka.ad.rules import layouts
-from ka.ad.rules.krylov import zeros_like
 from ka.ad.rules.layouts import LeafForm
 from ka.ad.rules.opaque import held, pull_back, push_forward, run_opaque
-from ka.ad.rules.operators import UsersOperator, Vector, convert, probe, transposed
+from ka.ad.rules.operators import UsersOperator, Vector, convert, probe, transposed, zeros_like
 from ka.ad.rules.systems import LinearSystem, solved
 from ka.errors import DifferentiationError
 from ka.memory.arrays import Array
@@ -24,7 +23,7 @@ from ka.program.primitives import Derivatives, Primitive, apply
 from ka.tracebacks import calling_line
 
 
-class _Solve(LinearSystem, Primitive):
+class _ImplicitSolve(LinearSystem, Primitive):
     """With `A x = b`, the tangent solves `A dx = db - dA x`."""
 
     __slots__ = ()
@@ -62,7 +61,7 @@ class _Solve(LinearSystem, Primitive):
     def cotangents(self, kept: Sequence[Any], cotangents: Derivatives, wanted: Sequence[bool]) -> Derivatives:
         x, own, others = self.parts(kept)
         seeds = [each for each in cotangents if each is not None]
-        sides = apply(_Solve(*self._replace(is_transposed=not self.is_transposed)), *seeds, *own, *others)
+        sides = apply(_ImplicitSolve(*self._replace(is_transposed=not self.is_transposed)), *seeds, *own, *others)
         gradients: Derivatives = [None] * len(own)
         if self._needs_answer(wanted):
             varied = [*[False] * len(x), *self.parts(wanted)[1]]
@@ -79,15 +78,12 @@ def _unknowns(b: Any) -> tuple[Any, list[LeafForm], list[Array]]:
         form = layouts.form_of(leaf)
         if form is None or (id(leaf) not in loose and form not in (LeafForm.ARRAY, LeafForm.NUMPY)):
             return leaf
-        if leaf_dtype(leaf).kind not in "fc" and id(leaf) not in loose:
-            return leaf
         array = layouts.as_operand(leaf, home)
+        if array.dtype.kind not in "fc" and id(leaf) not in loose:
+            return leaf
         forms.append(form)
         vector.append(array.astype(np.promote_types(array.dtype, np.float32), copy=False))
         return LeafForm.ARRAY
-
-    def leaf_dtype(leaf: Any) -> np.dtype[Any]:
-        return layouts.as_operand(leaf).dtype
 
     layout = trees.map_leaves(take, b)
     if not vector:
@@ -102,7 +98,7 @@ def _image(matvec: UsersOperator, like: Vector) -> list[Array]:
 def _converted(matvec: Any, layout: Any, b: list[Array]) -> tuple[UsersOperator, list[Array], list[Array]]:
     """With its operands, and `b` in the dtypes that it gives. An opaque one's operand shows later if it has changed."""
     while True:
-        converted, operands, dtypes = convert("matvec", matvec, layout, b)
+        converted, operands, dtypes = convert("matvec", matvec, layout, zeros_like(b))
         if converted.transcript is None:
             operands = run_opaque(partial(_image, converted), b)
             dtypes = [each.dtype for each in operands]
@@ -134,14 +130,17 @@ def linear_solve(
         raise DifferentiationError(
             f"tolerance must be >= 0 and max_iterations >= 1, not {tolerance} and {max_iterations}."
         )
-    solve, transpose_solve = solve and held(solve, "solve"), transpose_solve and held(transpose_solve, "transpose_solve")
+    solve, transpose_solve = (
+        solve and held(solve, "solve"),
+        transpose_solve and held(transpose_solve, "transpose_solve"),
+    )
     layout, forms, vector = _unknowns(b)
     converted, own, vector = _converted(matvec, layout, vector)
     eases, others = None, list[Array]()
     if preconditioner is not None:
-        eases, others, _ = convert("preconditioner", preconditioner, layout, vector)
+        eases, others, _ = convert("preconditioner", preconditioner, layout, probe(vector))
     counts = range(len(vector)), range(len(vector), len(vector) + len(own))
-    system = _Solve(
+    system = _ImplicitSolve(
         converted, eases, counts, solve, transpose_solve, bool(symmetric), tolerance, max_iterations, calling_line()
     )
     return layouts.fill(layout, map(layouts.in_form, forms, apply(system, *vector, *own, *others)))

@@ -12,8 +12,8 @@ import numpy as np
 
 from ka import array as xp
 from ka.ad.rules import layouts
-from ka.ad.rules.krylov import KrylovSolver, VectorSpace, added, zeros_like
-from ka.ad.rules.operators import LinearOperator, UsersOperator, Vector, as_vector, probe, transposed
+from ka.ad.rules.krylov import KrylovSolver, VectorSpace, added
+from ka.ad.rules.operators import LinearOperator, UsersOperator, Vector, as_vector, probe, transposed, zeros_like
 from ka.ad.tracing.tracer import sealing
 from ka.errors import DifferentiationError
 from ka.location import Location
@@ -174,7 +174,7 @@ class _Solution:
 
         for method in methods:
             gain = 0.0
-            while gain < (0.99 if method == krylov.gmres else 0.5) and not krylov.is_spent:
+            while gain < (0.9 if method == krylov.gmres else 0.5) and not krylov.is_spent:
                 trial = added(x, 1, method(r, max(0.9 * tolerance * size, 4 * epsilon * residual)))
                 left = added(b, -1, space.matvec(trial))
                 gain = (norm := space.norm(left)) / residual

@@ -20,6 +20,7 @@ import numpy as np
 
 from ka.ad.tracing import host_rules
 from ka.ad.tracing.aliases import is_replayed
+from ka.ad.tracing.saving import unshared
 from ka.ad.tracing.segments import DifferentiableSegment
 from ka.ad.tracing.tracer import Differentiated, Tracer, thread
 from ka.custom_rules import Detour
@@ -97,6 +98,7 @@ class _ProvisionalTracer(Tracer):
     def call_primitive(self, primitive: Primitive, operands: Sequence[Array]) -> list[Any]:
         """Likewise. One that is not static may hold this call's arrays, which `ka.eager` brings up to date."""
         self.ruled_calls += 1
+        operands = unshared(operands)
         with under(self.below):
             if primitive.is_static:
                 return list(recording.on_host(partial(apply, primitive), *operands))

@@ -63,6 +63,11 @@ def _is_own_whole(array: Array) -> bool:
     return allocation.was_blank and not allocation.shared and array.nbytes == allocation.nbytes
 
 
+def unshared(arrays: Sequence[Array]) -> tuple[Array, ...]:
+    """For a host step of `ka.jit`, which would take a NumPy table that it is given to be written."""
+    return tuple([compact_copy(array) if allocation_of(array).shared else array for array in arrays])
+
+
 def _give_copy(array: Array, users: list[Callable[[Array], None]]) -> None:
     copy = compact_copy(array)
     for replace in users:

@@ -51,14 +51,14 @@ class _InSlot(NamedTuple):
 _Source = _InSlot | int  # or else the position of a constant
 
 
-class _Begin(NamedTuple):
+class _NewSlot(NamedTuple):
     slot: int
     backend: Backend
     nbytes: int
     contents: int | None  # a constant, or else zeros
 
 
-class _Run(NamedTuple):
+class _Launched(NamedTuple):
     overload: Overload
     ranges: tuple[range, ...]
     workgroup: tuple[int, ...]
@@ -66,7 +66,7 @@ class _Run(NamedTuple):
     numbers: range  # positions
 
 
-class _Apply(NamedTuple):
+class _Applied(NamedTuple):
     primitive: Primitive | int  # or the position of one that is not static
     sources: tuple[_Source, ...]
     slots: tuple[int, ...]
@@ -95,7 +95,7 @@ class _ByText:
         return hash(self._text)
 
 
-_Work = _Begin | _Run | _Apply | _Send | _Receive
+_Work = _NewSlot | _Launched | _Applied | _Send | _Receive
 
 
 class Transcript:
@@ -105,7 +105,7 @@ class Transcript:
         self._work, self._results, self._changed = work, results, changed
         self.length = len(work)
         self.plays = 0
-        self.has_only_launches = all(isinstance(each, _Begin | _Run) for each in work)
+        self.has_only_launches = all(isinstance(each, _NewSlot | _Launched) for each in work)
         self._jitted: dict[Hashable, Jitted] = {}
         last = {each.slot: n for n, step in enumerate(work) for each in _in_slots(getattr(step, "sources", ()))}
         self._ends: dict[int, list[Any]] = {}
@@ -116,7 +116,7 @@ class Transcript:
         """For a function that plays it."""
         return self._jitted.get((function, *key)) or self._jitted.setdefault((function, *key), Jitted(function))
 
-    def play(self, bindings: Bindings, arguments: Sequence[Array]) -> list[Array]:
+    def play(self, bindings: TranscriptInputs, arguments: Sequence[Array]) -> list[Array]:
         """Under this thread's recorders. A result may share the memory of an argument or a constant."""
         constants, numbers, primitives = bindings
         slots = {n: x if is_contiguous(x) and n not in self._changed else x.copy() for n, x in enumerate(arguments)}
@@ -129,15 +129,15 @@ class Transcript:
             return view_of(backend.empty(2, complex) if slot is None else slots[slot], offset, shape, strides, dtype)
 
         for position, step in enumerate(self._work):
-            if isinstance(step, _Run):
+            if isinstance(step, _Launched):
                 queue, scalars = current_queue(step.overload.backend), [numbers[n] for n in step.numbers]
                 submit(Launch(step.overload, queue, step.ranges, [*map(made, step.sources)], scalars, step.workgroup))
                 queue.settle()
-            elif isinstance(step, _Begin) and step.contents is None:
+            elif isinstance(step, _NewSlot) and step.contents is None:
                 slots[step.slot] = zeros(current_queue(step.backend), (step.nbytes,), np.uint8)
-            elif isinstance(step, _Begin) and step.contents is not None:
+            elif isinstance(step, _NewSlot) and step.contents is not None:
                 slots[step.slot] = constants[step.contents].copy()
-            elif isinstance(step, _Apply):
+            elif isinstance(step, _Applied):
                 primitive = primitives[step.primitive] if isinstance(step.primitive, int) else step.primitive
                 results = arrays_among(apply(primitive, *map(made, step.sources)))
                 slots.update(zip(step.slots, [x if is_whole(x) else x.copy() for x in results], strict=True))
@@ -157,7 +157,7 @@ def _in_slots(sources: Sequence[_Source]) -> list[_InSlot]:
 _shared_transcript = lru_cache(maxsize=64)(Transcript)
 
 
-class Bindings(NamedTuple):
+class TranscriptInputs(NamedTuple):
     """What a transcript takes beside its arguments."""
 
     constants: Sequence[Array]
@@ -185,16 +185,20 @@ class Transcriber(Tracer):
     def give_up(self) -> None:
         self.is_faithful = False
 
+    def before_shared_write(self) -> None:
+        """Another library could read what is written, unseen."""
+        self.give_up()
+
     def add_argument(self, array: Array) -> None:
         """It must be the whole of its allocation."""
         self._bind(array, self._new_slot())
 
-    def finish(self, results: Sequence[Array]) -> tuple[Transcript, Bindings]:
+    def finish(self, results: Sequence[Array]) -> tuple[Transcript, TranscriptInputs]:
         sources = tuple(map(self._source, results))
         self._saver.forget()
         constants = tuple([each.backend.asarray(each) for each in self._constants])
         transcript = _shared_transcript(tuple(self._work), sources, frozenset(self._changed))
-        return transcript, Bindings(constants, tuple(self._numbers), tuple(self._primitives))
+        return transcript, TranscriptInputs(constants, tuple(self._numbers), tuple(self._primitives))
 
     def _new_slot(self) -> int:
         self._count += 1
@@ -217,16 +221,18 @@ class Transcriber(Tracer):
         """This memory is about to depend on the arguments."""
         allocation, contents = allocation_of(array), None
         lead = address_of(array) - allocation.address
-        if allocation.shared or isinstance(array, Borrowed):
+        if isinstance(array, Borrowed):
             self.give_up()
-        elif allocation.stamp not in self._blank:
+        elif allocation.shared:
+            self.before_shared_write()
+        if allocation.shared or allocation.stamp not in self._blank:
             if lead % array.itemsize or allocation.nbytes % array.itemsize:
                 self.give_up()
             contents = len(self._constants)
             whole = view_of(array, -lead, (allocation.nbytes // array.itemsize,), (array.itemsize,))
             self._constants.append(whole.copy())
         self._bind(array, slot := self._new_slot())
-        self._work.append(_Begin(slot, array.backend, allocation.nbytes, contents))
+        self._work.append(_NewSlot(slot, array.backend, allocation.nbytes, contents))
 
     def launch(self, launch: Launch) -> bool:
         overload, queue, ranges, arrays, scalars, workgroup = launch
@@ -246,7 +252,7 @@ class Transcriber(Tracer):
                 self._changed.update(self._slots[region] for region in map(self.regions.find, written) if region)
                 numbers = range(len(self._numbers), len(self._numbers) + len(scalars))
                 self._numbers += map(settled, scalars)
-                self._work.append(_Run(overload, ranges, workgroup, tuple(sources), numbers))
+                self._work.append(_Launched(overload, ranges, workgroup, tuple(sources), numbers))
             self.before_access(read, written)
             submit(launch)
         return True
@@ -286,7 +292,7 @@ class Transcriber(Tracer):
         slots = tuple([self._new_slot() for _ in arrays_among(results)])
         for result, slot in zip(arrays_among(results), slots):
             self._bind(result, slot)
-        self._work.append(_Apply(primitive if primitive.is_static else len(self._primitives), sources, slots))
+        self._work.append(_Applied(primitive if primitive.is_static else len(self._primitives), sources, slots))
         self._primitives += [] if primitive.is_static else [primitive]
         return results
 

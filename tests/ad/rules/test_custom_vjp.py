@@ -1,5 +1,6 @@
 """ad.custom_vjp and ad.linear. Calculus gives the expected values."""
 
+import itertools
 import pickle
 from types import SimpleNamespace
 
@@ -45,7 +46,7 @@ def on_host(calls):
 
 
 @pytest.mark.parametrize("order", ["plain", "jit(grad)", "grad(jit)"])
-def test_both_modes(ka_backend, order):
+def test_both_modes(quick_backend, order):
     wave = on_host(calls := [])
     inside, outside = (ka.jit if order == name else lambda f: f for name in ("grad(jit)", "jit(grad)"))
 
@@ -59,13 +60,13 @@ def test_both_modes(ka_backend, order):
     both, push = outside(ad.value_and_grad(cost, (0, 1))), outside(lambda x, a: ad.jvp(cost, (x, a), (x, 1.0))[1])
     for n in range(1, 5):
         x, a = X / n, 0.5 * n
-        value, (dx, da) = both(ka_backend.asarray(x), a)
+        value, (dx, da) = both(quick_backend.asarray(x), a)
         close(value, a**4 * (np.sin(2 * x) ** 2).sum())
         close(dx, slopes := 2 * a**4 * np.sin(4 * x))
         close(da, slope := 4 * float(value) / a)
-        close(push(ka_backend.asarray(x), a), slopes @ x + slope)
+        close(push(quick_backend.asarray(x), a), slopes @ x + slope)
     assert calls == ["forward", "backward"] * 4
-    assert wave(ka_backend.asarray(X), 1.0).backend is ka_backend and type(wave(X, 1.0)) is np.ndarray
+    assert wave(quick_backend.asarray(X), 1.0).backend is quick_backend and type(wave(X, 1.0)) is np.ndarray
 
 
 def test_structures_numbers_keywords_and_none():
@@ -176,14 +177,14 @@ def test_a_mode_without_a_rule_is_refused():
 
 
 @pytest.mark.parametrize("wrap", [lambda f: f, ka.jit], ids=["plain", "jit"])
-def test_in_a_checkpointed_loop(ka_backend, wrap):
+def test_in_a_checkpointed_loop(quick_backend, wrap):
     wave = on_host([])
     gradient = wrap(ad.grad(lambda x, a: xp.sum(ad.checkpointed(lambda u, n: wave(u, a + 0.1 * n), x, 5, 2)), (0, 1)))
     for a in 0.5, 0.7, 0.9:
         u = np.array([X + 1e-30j, X])
         for n in range(5):
             u = (np.array([[a], [a + 1e-30j]]) + 0.1 * n) * np.sin(u)
-        dx, da = gradient(ka_backend.asarray(X), a)
+        dx, da = gradient(quick_backend.asarray(X), a)
         close(dx, u[0].imag * 1e30)
         close(da, u[1].imag.sum() * 1e30)
 
@@ -207,9 +208,9 @@ def transposed_map(y):
     return MATRIX.T @ np.asarray(y)
 
 
-def test_a_linear_map_in_both_modes_and_to_third_order(ka_backend):
+def test_a_linear_map_in_both_modes_and_to_third_order(quick_backend):
     product = pickle.loads(pickle.dumps(ad.linear(forward_map, transposed_map)))
-    x, y = ka_backend.asarray(X), MATRIX @ X
+    x, y = quick_backend.asarray(X), MATRIX @ X
 
     def cost(x):
         return xp.sum(product(x) ** 3)
@@ -218,7 +219,7 @@ def test_a_linear_map_in_both_modes_and_to_third_order(ka_backend):
     for gradient in ad.grad(cost), *[ka.jit(ad.grad(cost))] * 3:
         close(gradient(x), 3 * y**2 @ MATRIX)
     close(ad.jvp(cost, (x,), (x,))[1], 3 * (y**3).sum())
-    if ka_backend is cpu:
+    if quick_backend is cpu:
         close(ad.grad(lambda z: xp.sum(ad.hvp(cost, (z,), (x,))[0] * x))(x), 6 * y**2 @ MATRIX)
 
 
@@ -236,15 +237,47 @@ def test_a_rule_that_is_given_again_reaches_a_jitted_gradient():
             close(gradient(X), np.full(5, slope))
 
 
-def test_a_kernel_cannot_call_one(ka_backend):
+@pytest.mark.parametrize("order", [0, 1])
+def test_a_method_that_factorises_a_sparse_matrix(order):
+    sparse = pytest.importorskip("scipy.sparse")
+    from scipy.sparse.linalg import splu
+
+    class Solver:
+        def __init__(self):
+            self.matrix, self.scale = sparse.csc_matrix(([1.0, 1.0, 2.0], [1, 0, 1], [0, 2, 3])), np.array([3.0])
+
+        @ad.custom_vjp
+        def solve(self, b):
+            return self.forward(b)[0]
+
+        def forward(self, b):
+            factors = splu(self.matrix)  # which sorts its indices in place
+            return factors.solve(b.numpy()) * self.scale, (factors, self.scale)
+
+        solve.defvjp(forward, lambda saved, cotangent: (None, saved[0].solve(cotangent.numpy(), "T") * saved[1]))
+
+    solver, runs = Solver(), itertools.count()
+
+    def cost(b):
+        next(runs)
+        return solver.solve(b)[1] ** 2
+
+    solver.solve(cpu.ones(2)) if order else ad.grad(lambda b: solver.solve(b)[0])(np.ones(2))
+    gradient = ka.jit(ad.grad(cost)) if order else ad.grad(ka.jit(cost))
+    for n in range(4):
+        close(gradient(np.array([1.0, n])), 4.5 * (n - 1) * np.array([-1, 1]))
+    assert next(runs) == 2
+
+
+def test_a_kernel_cannot_call_one(quick_backend):
     f = ad.custom_vjp(lambda x: 2 * x)
 
     @ka.kernel
     def double(x):
         x[0] = f(x[0])
 
-    with pytest.raises(ka.CompileError):
-        double(ka_backend.ones(1), ndrange=1)
+    with pytest.raises(ka.CompileError, match="ad.custom_rule"):
+        double(quick_backend.ones(1), ndrange=1)
 
 
 def through_all_three(x):

@@ -27,10 +27,10 @@ def of_neighbours(x, rows):
 
 
 @pytest.mark.parametrize("rows", [2, 11], ids=["reverse", "forward"])
-def test_the_function_runs_once(ka_backend, rows):
+def test_the_function_runs_once(quick_backend, rows):
     x, runs = np.linspace(0, 1, 11), []
-    found = ad.jacobian(lambda x: runs.append(1) or neighbours(x, rows))(ka_backend.asarray(x, copy=True))
-    assert runs == [1] and found.backend is ka_backend
+    found = ad.jacobian(lambda x: runs.append(1) or neighbours(x, rows))(quick_backend.asarray(x, copy=True))
+    assert runs == [1] and found.backend is quick_backend
     close(found, of_neighbours(x, rows))
 
 
@@ -56,10 +56,10 @@ def test_structures_are_shaped_as_jaxs():
     assert found["total"][0][1] == 15 and type(found["total"][0][1]) is float
 
 
-def test_hessians(ka_backend):
+def test_hessians(quick_backend):
     x = np.linspace(0.5, 1, 4)
     close(
-        ad.hessian(lambda x: xp.sum(x**3) * x[0])(ka_backend.asarray(x)),
+        ad.hessian(lambda x: xp.sum(x**3) * x[0])(quick_backend.asarray(x)),
         np.diag(6 * x * x[0]) + (side := np.outer(np.eye(4)[0], 3 * x**2)) + side.T,
     )
 

@@ -61,17 +61,17 @@ def require_gradient(gradient, backend, k=K, shift=0.3, b=B, drift=0.0):
 
 
 @pytest.mark.parametrize("drift", [0.0, 0.5])
-def test_values_and_both_modes(ka_backend, drift):
-    k, b = ka_backend.asarray(K), ka_backend.asarray(B)
+def test_values_and_both_modes(quick_backend, drift):
+    k, b = quick_backend.asarray(K), quick_backend.asarray(B)
     close(ad.linear_solve(operator(k, 0.3, drift), b, symmetric=not drift), np.linalg.solve(dense(K, 0.3, drift), B))
-    require_gradient(ad.grad(lambda *a: cost(*a, drift), (0, 1, 2)), ka_backend, drift=drift)
+    require_gradient(ad.grad(lambda *a: cost(*a, drift), (0, 1, 2)), quick_backend, drift=drift)
     tangent = ad.jvp(lambda *a: cost(*a, drift), (k, 0.3, b), (b, 2.0, k))[1]
     close(tangent, slopes(lambda *a: numpy_cost(*a, drift), K, 0.3, B) @ np.r_[B, 2, K])
 
 
 @pytest.mark.parametrize("b", [np.zeros(N), np.sin(np.pi * np.arange(1, N + 1) / (N + 1))], ids=["zero", "smooth"])
-def test_a_right_hand_side_that_needs_no_or_one_iteration(ka_backend, b):
-    require_gradient(ad.grad(cost, (0, 1, 2)), ka_backend, np.ones(N), 0.0, b)
+def test_a_right_hand_side_that_needs_no_or_one_iteration(quick_backend, b):
+    require_gradient(ad.grad(cost, (0, 1, 2)), quick_backend, np.ones(N), 0.0, b)
 
 
 @pytest.mark.parametrize("is_inside", [False, True])
@@ -114,9 +114,10 @@ def test_in_a_checkpointed_loop_with_an_operator_that_changes(wrap):
         )
 
 
-def test_a_structure_of_arrays_and_scratch_that_matvec_keeps():
+@pytest.mark.parametrize("ones", [cpu.ones, np.ones])
+def test_a_structure_of_arrays_and_scratch_that_matvec_keeps(ones):
     def f(k):
-        scratch = cpu.ones(N + 1)
+        scratch = cpu.asarray(ones(N + 1))
 
         def matvec(x):
             scratch[1:] = k * x["u"].values
@@ -146,6 +147,18 @@ def test_a_preconditioner_saves_iterations_and_changes_no_gradient(drift):
     require_gradient(ad.grad(f, (0, 1, 2)), cpu, k, drift=drift)
     with pytest.raises(ka.DifferentiationError, match="in 10 iterations: the relative residual is"):
         f(cpu.asarray(k), 0.3, cpu.asarray(B), False)
+
+
+def test_scratch_that_numpy_reads_gives_the_answer_or_an_error():
+    scratch = cpu.asarray(alias := np.zeros(N))
+
+    def matvec(x):
+        scratch[...] = x
+        return x + cpu.asarray(2 * alias)
+
+    close(ad.linear_solve(matvec, cpu.asarray(B)), B / 3)
+    with pytest.raises(ka.DifferentiationError, match="not linear"):
+        ad.grad(lambda b: ad.linear_solve(matvec, b)[0])(B)
 
 
 def test_a_false_claim_of_symmetry_gives_the_right_gradient():

@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from ka.bases import HostRuleBase
 from ka.compiler.frontend import array_elements, calls, inlining, registry
 from ka.compiler.frontend import small_arrays as small
 from ka.compiler.frontend.arrays import View
@@ -275,4 +276,9 @@ def _entries(
         )
 
 
+def _refuse_host_rule(t: Trace, *args: Any, **keywords: Any) -> Any:
+    t.refuse("a function from ad.custom_vjp or ad.linear runs on the host. In a kernel, use ad.custom_rule.")
+
+
+registry.families.append(lambda function: _refuse_host_rule if isinstance(function, HostRuleBase) else None)
 registry.decorators.append(_call_with_rule)
