@@ -86,7 +86,7 @@ def submit_record(record: Record, places: Places, numbers: Sequence[Any]) -> Non
                 places.pop(view.buffer, None)
 
 
-class _Transcriber(Recorder):
+class _DeferringRecorder(Recorder):
     """Keeps work instead of running it, and holds none of its memory."""
 
     def __init__(self, backend: Backend, trace: NumberTrace) -> None:
@@ -154,7 +154,7 @@ def _derive(
     from ka.program.passes.pipeline import optimise
 
     backend, count, seen = record.backend, len(record.inputs), [*record.inputs, *record.outputs]
-    tracer, work, sweep = ReverseTracer(), _Transcriber(backend, trace), Sweep()
+    tracer, work, sweep = ReverseTracer(), _DeferringRecorder(backend, trace), Sweep()
     arrays = [backend.empty(buffer.nbytes, BYTE) for buffer in seen]
     places = {buffer: (allocation_of(array), address_of(array)) for buffer, array in zip(seen, arrays)}
     for array, is_active in zip(arrays, active):
