@@ -6,7 +6,10 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from ka.array import linalg
+from ka.array.indexing import take
 from ka.array.manipulation import concat, flip, moveaxis
 from ka.array.operands import array_of, arrays_of, axes_of, axis_of, sliced
 from ka.memory.arrays import Array
@@ -82,6 +85,45 @@ def column_stack(tup: Sequence[Any]) -> Any:
 def append(arr: Any, values: Any, axis: int | None = None) -> Any:
     """`concat` of two, which flattens if there is no axis."""
     return concat([arr, values], axis)
+
+
+def _positions(x: Array, first: int = 0) -> Any:
+    return np.arange(first, first + x.size).reshape(x.shape)
+
+
+def delete(arr: Any, obj: Any, axis: int | None = None) -> Any:
+    """A copy without the indices that `obj` names along `axis`, or in C order."""
+    x = array_of(arr)
+    return take(x, np.delete(np.arange(x.size if axis is None else x.shape[axis_of(axis, x.ndim)]), obj), axis)
+
+
+def insert(arr: Any, obj: Any, values: Any, axis: int | None = None) -> Any:
+    """A copy with `values` before the indices that `obj` names along `axis`, or in C order."""
+    x, new = arrays_of(arr, values)
+    sources = np.insert(_positions(x), obj, _positions(new, x.size), axis)
+    return take(append(x, new.astype(x.dtype, copy=False)), sources)
+
+
+def block(arrays: Any) -> Any:
+    """Joins the innermost lists along the last axis, those around them along the one before, and so on."""
+
+    def members(nested: Any, depth: int) -> list[tuple[Any, int]]:
+        return (
+            [each for row in nested for each in members(row, depth + 1)] if type(nested) is list else [(nested, depth)]
+        )
+
+    found = members(arrays, 0)
+    if len({depth for _, depth in found}) != 1 or any(isinstance(x, tuple) for x, _ in found):
+        raise ValueError("block takes arrays in lists that are all nested equally deep.")
+    parts, depth = arrays_of(*[x for x, _ in found]), found[0][1]
+    ndim, remaining = max(depth, *[x.ndim for x in parts]), iter(parts)
+
+    def joined(nested: Any, axis: int) -> Any:
+        if axis:
+            return concat([joined(row, axis + 1) for row in nested], axis)
+        return (x := next(remaining)).reshape((1,) * (ndim - x.ndim) + x.shape)
+
+    return joined(arrays, -depth) if depth else parts[0].copy()
 
 
 def array_split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Array]:

@@ -109,6 +109,7 @@ _SPELLINGS: dict[Any, Callable[..., Any]] = {
     np.around: xp.round,
     np.array_equiv: _array_equiv,  # NumPy's own would take the refusal to read for "no"
     np.concatenate: _joined(xp.concat),
+    np.copy: lambda a, order="K": array_of(a).copy(order),
     np.copyto: _copyto,
     np.empty_like: _like(None),
     np.full_like: _like(None),

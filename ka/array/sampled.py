@@ -87,7 +87,12 @@ def _between(x: Any, points: Any, values: Any, ends: Any, out: Any) -> None:
         out[k] = values[high]
     else:
         near = high if x[k] == points[high] else low  # so that a sample's own value is exact
-        out[k] = values[near] + (x[k] - points[near]) * ((values[high] - values[low]) / (points[high] - points[low]))
+        slope = (values[high] - values[low]) / (points[high] - points[low])
+        value = values[near] + (x[k] - points[near]) * slope
+        if value != value and x[k] == x[k]:  # beside an infinite value
+            is_known = x[k] == points[near] or values[low] == values[high]
+            value = values[near] if is_known else values[high] + (x[k] - points[high]) * slope
+        out[k] = value
 
 
 def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None, period: Any = None) -> Any:

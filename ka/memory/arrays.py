@@ -286,8 +286,10 @@ class Array(Operators, ArrayBase):
             raise ValueError(f"order must be 'C' or 'F', not {order!r}.")
         return self if order == "C" else self.T
 
-    def copy(self) -> Array:
-        """A C-contiguous copy on the same backend."""
+    def copy(self, order: str = "C") -> Array:
+        """A copy on the same backend, which is C-contiguous unless `order` is "F"."""
+        if order != "C":
+            return Array.astype(self, self._dtype, order)
         if self._is_irregular or self._is_recorded() or (self._dtype.names and not self._is_contiguous()):
             return Array.astype(self, self._dtype)
         result = blank(self._backend, self._shape, self._dtype)()
@@ -297,9 +299,11 @@ class Array(Operators, ArrayBase):
             result._assign(self)
         return result
 
-    def astype(self, dtype: Any, *, copy: bool = True) -> Array:
-        """A C-contiguous copy, converted to `dtype`."""
-        if not copy and np.dtype(dtype) == self._dtype:
+    def astype(self, dtype: Any, order: str = "K", *, copy: bool = True) -> Array:
+        """A copy converted to `dtype`, which is C-contiguous unless `order` is "F"."""
+        if order not in ("K", "A", "C"):
+            return Array.astype(self._in_order(order), dtype, "C", copy=copy).T
+        if not copy and np.dtype(dtype) == self._dtype and (order != "C" or self._is_contiguous()):
             return self
         result = self._backend.empty(self._shape, dtype)
         result._assign(self)

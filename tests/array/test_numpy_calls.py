@@ -33,8 +33,9 @@ CASES = {
     "stacks": lambda x: (np.hstack([x, x]), np.vstack([x, W]), np.dstack([x, x]), np.column_stack([W, x.T])),
     "views": lambda x: (np.transpose(x), np.swapaxes(x, 0, 1), x.swapaxes(0, -1), np.rot90(x, 3), np.fliplr(x)),
     "axes": lambda x: (np.atleast_2d(x[0]), *np.atleast_3d(x, x[0], x[0, 0]), np.expand_dims(x, 1), np.flipud(x)),
-    "order": lambda x: (np.reshape(x, (2, 6), order="F"), np.ravel(x, "F"), x.flatten("F"), np.copy(x, order="C")),
+    "order": lambda x: (np.reshape(x, (2, 6), order="F"), np.ravel(x, "F"), x.flatten("F"), np.copy(x, order="F")),
     "splitting": lambda x: (*np.split(x, 2, axis=1), *np.array_split(x[0], 3), *np.split(x, [1]), np.append(x, W)),
+    "editing": lambda x: (np.block([[x, x[:, :1]], [W, 1.0]]), np.insert(x, 1, x[:, 0], axis=1), np.delete(x, [0, 5])),
     "diagonals": lambda x: (np.diag(x[0], -1), np.diag(x, 1), np.diagonal(x, -1), np.trace(x), x.trace(1)),
     "moments": lambda x: (np.std(x, ddof=1), np.var(x, 0, keepdims=True), np.average(x, 1, W), np.mean(a=x, axis=0)),
     "where=": lambda x: (np.sum(x, 1, where=MASK, initial=2), x.mean(where=MASK), np.var(x, 1, ddof=1, where=MASK)),
@@ -120,6 +121,15 @@ def test_numpy_follows_differentiated_floats():
         return bounded + np.sum(np.hstack([a, W, b]) * 2) + np.interp(a, GRID, W) + np.linspace(0, b, 3)[1]
 
     np.testing.assert_allclose(ad.grad(cost, (0, 1))(0.25, 2.0), [6 + 2 / 4.0625, 2.75 - 0.25 / 4.0625])
+
+
+def test_a_differentiated_float_meets_complex_numbers_and_lists():
+    assert ad.grad(lambda a: np.abs(a * 3j) + np.real(2 + 1j * a) + np.sum(np.multiply(a, [1.0, 2.0])))(2.0) == 6
+
+
+def test_interp_beside_an_infinite_sample():
+    x, points, values = [np.nan, 0, 0.5, 1, 1.5, 2, 3], [0, 1, 2], [1, np.inf, 3]
+    check([ka.array.interp(x, points, values)], [np.interp(x, points, values)])
 
 
 @pytest.mark.parametrize(
