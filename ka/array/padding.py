@@ -1,15 +1,14 @@
-"""`pad`, as one kernel in which each element of the result finds its own source."""
+"""`pad`: one kernel in which each element of the result finds its own source, or else copies of blocks."""
 
 from __future__ import annotations
 
-import math
 from functools import cache
 from typing import Any
 
 import numpy as np
 
-from ka.array import creation
-from ka.array.operands import array_of, arrays_of, axis_of, kernel_of, stretched
+from ka.array import creation, indexing, mapping
+from ka.array.operands import array_of, arrays_of, axis_of, kernel_of, sliced, stretched
 from ka.device.recording import is_compiling
 from ka.language import global_id
 from ka.launch.dispatch import Kernel
@@ -19,6 +18,7 @@ from ka.wrappers import Static
 from ndrange import MAX_RANK
 
 _MODES = ("constant", "edge", "wrap", "reflect", "symmetric")
+_LARGE = 1 << 17  # elements, from which a CPU copies blocks faster than it gathers
 _STENCIL_REACH = 4  # under `ka.jit`, each width up to this gets a kernel of its own
 
 
@@ -80,30 +80,33 @@ def _fill(x: Array, values: Any) -> Any:
     return stretched(table, (x.ndim, 2))
 
 
+def _copy_in_blocks(result: Array, x: Array, widths: list[tuple[int, int]], mode: Any, fill: Any) -> None:
+    inside = [slice(before, before + n) for n, (before, _) in zip(x.shape, widths)]
+    mapping.copy(x, result[tuple(inside)])
+    for axis, (n, (before, after)) in enumerate(zip(x.shape, widths)):
+        filled = result[(*[slice(None)] * (axis + 1), *inside[axis + 1 :])]
+        for side, (start, stop) in enumerate([(0, before), (before + n, before + n + after)]):
+            if not (margin := sliced(filled, axis, start, stop)).size:
+                continue
+            if mode == "constant":
+                margin[...] = fill[axis, side, ...] if isinstance(fill, Array) else fill
+            else:
+                sources = [before + _source(mode, True, i - before, n) for i in range(start, stop)]
+                margin[...] = indexing.take(filled, sources, axis)
+
+
 def _padded(x: Array, widths: list[tuple[int, int]], mode: str, fill: Any) -> Array:
     axes = tuple([axis for axis, pair in enumerate(widths) if any(pair)])
     if not axes:
         return x.copy()
     result = x.backend.empty([before + n + after for n, (before, after) in zip(x.shape, widths)], x.dtype)
-    has_table = isinstance(fill, Array)
-    if not result.size:
+    if not x.size or x.ndim > MAX_RANK or (x.size >= _LARGE and x.backend.device.is_host and not is_compiling()):
+        _copy_in_blocks(result, x, widths, mode, fill)
         return result
-    if not x.size:
-        for axis in axes:
-            for side, part in enumerate([slice(widths[axis][0]), slice(widths[axis][0] + x.shape[axis], None)]):
-                result[(*[slice(None)] * axis, part)] = fill[axis, side, ...] if has_table else fill
-        return result
-    if x.ndim > MAX_RANK:
-        for axis in axes:
-            rows = x.reshape(math.prod(x.shape[:axis]), x.shape[axis], -1)
-            own = stretched(fill[axis], (3, 2)) if has_table else fill
-            rows = _padded(rows, [(0, 0), widths[axis], (0, 0)], mode, own)
-            x = rows.reshape(*result.shape[: axis + 1], *x.shape[axis + 1 :])
-        return x
     is_far = mode not in ("constant", "edge") and any(max(widths[axis]) >= x.shape[axis] for axis in axes)
     starts = tuple([before for before, _ in widths])
     is_stencil = is_compiling() and max(starts) <= _STENCIL_REACH
-    launch = _padder(mode, axes, is_far, has_table)
+    launch = _padder(mode, axes, is_far, isinstance(fill, Array))
     launch(result, x, Static(starts) if is_stencil else starts, fill, ndrange=result.shape)
     return result
 

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from array_cases import agrees, check, is_thorough, scrambled, values
+from array_cases import IS_LONG, agrees, check, is_thorough, scrambled, values
 
 import ka
 from ka import ad
@@ -12,8 +12,9 @@ MODES = ("constant", "edge", "wrap", "reflect", "symmetric")
 @pytest.mark.parametrize("mode", MODES)
 def test_pad_agrees_with_numpy(ka_backend, mode):
     rng = np.random.default_rng(0)
-    cases = [((3, 4), ((1, 2), (3, 1))), ((3, 4), 2), ((3, 4), (0, 1))]
+    cases = [((3, 4), ((1, 2), (3, 1)))]
     if is_thorough(ka_backend):
+        cases += [((3, 4), 2), ((3, 4), (0, 1))]
         cases += [((1, 3), ((2, 3), (7, 11))), ((2, 2), 5), ((3, 4), 0), ((0, 2), ((0, 0), (1, 1))), ((2, 0), 1)]
     for shape, width in cases:
         x = values(rng, shape, float)
@@ -39,11 +40,17 @@ def test_pad_takes_numpys_arguments():
     check(xp.pad(x, {-1: (1, 0)}), np.pad(x, ((0, 0), (1, 0))))
     many, widths = x.reshape(2, *[1] * 7, 3), [(1, 0), *[(0, 0)] * 7, (0, 2)]
     check(xp.pad(many, widths, constant_values=(5, 6)), np.pad(many, widths, constant_values=(5, 6)))
+    large = np.arange(400.0 * 400).reshape(400, 400)
+    for mode in MODES:
+        check(xp.pad(large, ((2, 0), (1, 900)), mode), np.pad(large, ((2, 0), (1, 900)), mode), 0)
+    with cpu:
+        gradient = ad.grad(lambda x: xp.pad(x, 1, "edge").sum())(large)
+    assert gradient[:2, :2].tolist() == [[4, 2], [2, 1]] and gradient.sum() == 402 * 402
 
 
 def test_pad_sends_each_share_back_to_its_source(ka_backend):
     weights = np.arange(1.0, 9)
-    for mode in MODES[1:4] if is_thorough(ka_backend) else ("reflect",):
+    for mode in MODES[1:] if IS_LONG else ("reflect",):
         with ka_backend:
             gradient = ad.grad(lambda x: xp.sum(xp.pad(x, (2, 2), mode) * weights))(np.ones(4))  # noqa: B023
         assert gradient.tolist() == np.bincount(np.pad(np.arange(4), 2, mode), weights).tolist()

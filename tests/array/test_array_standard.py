@@ -15,7 +15,7 @@ def test_the_namespace_describes_each_device(ka_backend):
     with ka_backend:
         assert info.default_device() is ka_backend and ka_backend in info.devices()
         defaults = info.default_dtypes()
-        assert (defaults["integral"], defaults["indexing"]) == (xp.asarray(1).dtype, xp.argmax(xp.ones(1, "f4")).dtype)
+        assert defaults["integral"] == defaults["indexing"] == xp.asarray(1).dtype
     assert info.capabilities() == {"boolean indexing": True, "data-dependent shapes": True, "max dimensions": 64}
     assert list(info.dtypes(device=ka_backend, kind=("bool", "unsigned integer"))) == [
         "bool", "uint8", "uint16", "uint32", "uint64",
