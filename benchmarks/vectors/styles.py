@@ -1,8 +1,8 @@
-"""Kernels in NumPy's style against the same ones in scalars: `python -m benchmarks.small_arrays [backend]`."""
+"""Kernels in NumPy's style against the same ones in scalars."""
 
 from __future__ import annotations
 
-import sys
+from collections.abc import Iterator
 from time import perf_counter
 from typing import Any
 
@@ -101,8 +101,10 @@ def gather_in_scalars(out: Any, x: Any, grid: Any) -> None:
             out[p, a, b] = C[a][b]
 
 
-def compare(backend: ka.Backend, kernels: tuple[ka.Kernel, ka.Kernel], shape: tuple[int, ...], *inputs: Any) -> None:
-    """Prints the best time of each, which are taken in turns."""
+def compare(
+    backend: ka.Backend, kernels: tuple[ka.Kernel, ka.Kernel], shape: tuple[int, ...], *inputs: Any
+) -> tuple[str, float, float]:
+    """The best time of each, which are taken in turns. The debug backend has NumPy run the first and last items."""
     given, outputs = ka.adapt(backend, inputs), [backend.zeros(shape, np.float32) for _ in kernels]
     best = [np.inf, np.inf]
     for _ in range(SAMPLES):
@@ -111,22 +113,19 @@ def compare(backend: ka.Backend, kernels: tuple[ka.Kernel, ka.Kernel], shape: tu
             kernel(out, *given, ndrange=shape[0])
             backend.synchronize()
             best[n] = min(best[n], perf_counter() - began)
-    found, expected = (out.numpy() for out in outputs)
-    np.testing.assert_allclose(found, expected, atol=1e-4 * abs(expected).max())
-    print(
-        f"{kernels[0].__name__:8} {best[0] * 1e6:8.0f} µs {best[1] * 1e6:8.0f} µs in scalars {best[0] / best[1]:6.2f}x"
-    )
+    found, in_scalars = (out.numpy() for out in outputs)
+    np.testing.assert_allclose(found, in_scalars, atol=1e-4 * abs(found).max())
+    expected, ends = np.zeros(shape, np.float32), range(0, shape[0], shape[0] - 1)
+    kernels[0](expected, *inputs, ndrange=ends, backend="debug")
+    np.testing.assert_allclose(found[ends], expected[ends], atol=1e-4 * abs(found).max())
+    return kernels[0].__name__, best[0], best[1]
 
 
-def main(name: str = "cpu") -> None:
+def times(name: str) -> Iterator[tuple[str, float, float]]:
     backend, rng = ka.backend(name), np.random.default_rng(0)
-    items, bodies = (50_000, 1024) if backend.device.is_host else (4_000_000, 32_768)
+    items, bodies = (50_000, 1024) if backend.device.is_host else (4_000_000, 8192)
     x, A, grid = (rng.random(shape, np.float32) for shape in ((items, 3), (items, 3, 3), (32, 32, 32, 3)))
-    compare(backend, (drift, drift_in_scalars), x.shape, x, x[::-1].copy(), 0.1)
-    compare(backend, (gravity, gravity_in_scalars), (bodies, 3), x[:bodies])
-    compare(backend, (power, power_in_scalars), A.shape, A, 8)
-    compare(backend, (gather, gather_in_scalars), A.shape, 2 + 26 * x, grid)
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])
+    yield compare(backend, (drift, drift_in_scalars), x.shape, x, x[::-1].copy(), 0.1)
+    yield compare(backend, (gravity, gravity_in_scalars), (bodies, 3), x[:bodies])
+    yield compare(backend, (power, power_in_scalars), A.shape, A, 8)
+    yield compare(backend, (gather, gather_in_scalars), A.shape, 2 + 26 * x, grid)
