@@ -11,7 +11,7 @@ from ka_cpu.analysis.lanes import Lanes
 from ka_cpu.target import CpuTarget
 
 Cell: TypeAlias = tuple[int, ...]  # the constant part of each index
-_MAX_RUN = 4  # elements that one lane moves at once
+MAX_RUN = 4  # elements that one lane moves at once
 
 
 class Bundle:
@@ -39,25 +39,31 @@ class Bundle:
     def is_dense(self, target: CpuTarget) -> bool:
         """Whether whole vectors that cover all the lanes' rows take fewer instructions than a move for each lane."""
         lanes = target.vector_bytes // self.first.array.type.size
-        if self.period is None or not 0 < self.period <= max(lanes // 2 + 1, _MAX_RUN):
+        if self.period is None or not 0 < self.period <= max(lanes // 2 + 1, MAX_RUN):
             return False
         offsets = set(self.offsets().values())
         if max(offsets) - min(offsets) >= self.period or len(offsets) < len(set(self.cells.values())):
             return False
         return self.first.name == "load" or len(offsets) == self.period or target.has_mask_registers  # for the gaps
 
-    def runs(self, longest: int = _MAX_RUN) -> list[list[Op]]:
+    def runs(self, longest: int = MAX_RUN) -> list[list[Op]]:
         """Its ops by stretches of neighbours in memory, whatever the strides are."""
         step = self.first.array.strides[-1]
         runs: list[list[Op]] = []
         for op in sorted(self.cells, key=self.cells.__getitem__):
             *row, column = self.cells[op]
-            follows = runs and self.cells[runs[-1][-1]] == (*row, column - 1) and len(runs[-1]) < min(longest, _MAX_RUN)
+            follows = runs and self.cells[runs[-1][-1]] == (*row, column - 1) and len(runs[-1]) < min(longest, MAX_RUN)
             if follows and isinstance(step, Const) and step.value == 1:
                 runs[-1].append(op)
             else:
                 runs.append([op])
         return runs
+
+
+def is_of_row(op: Op) -> bool:
+    """Whether the access is to a fixed element of a contiguous row, as that of a vector's component is."""
+    step = op.array.strides[-1] if op.indices else None
+    return isinstance(step, Const) and step.value == 1 and isinstance(op.indices[-1], Const)
 
 
 def find_bundles(kernel: Kernel, lanes: Lanes, target: CpuTarget) -> dict[Op, Bundle]:
@@ -117,8 +123,13 @@ class _BundleFinder:
             return None, ()
         stride = lanes.access_stride(op)
         moving = [axis for axis, index in enumerate(op.indices) if not lanes.is_uniform(index)]
-        if stride is None or not moving or not all(isinstance(index, Const) for index in op.indices[moving[-1] + 1 :]):
+        if not moving or not all(isinstance(index, Const) for index in op.indices[moving[-1] + 1 :]):
             return None, ()
+        if stride is None:  # a row that data chose
+            if op.name == "store" or not is_of_row(op):
+                return None, ()
+            cell = [lanes.forms[index].constant * (axis > moving[-1]) for axis, index in enumerate(op.indices)]
+            return Bundle(op.indices[: moving[-1] + 1], {}, None), tuple(cell)
         if not stride.terms and stride.constant < 2:
             return None, ()
         usual = self._usual_strides(memory, moving[-1])

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ka.ir import F32, F64, Block, Const, Kernel, Memory, Op, Param, Scope, Value
 from ka.ir.ops import ELEMENTWISE, LOOPS
-from ka_cpu.analysis.interleaving import find_bundles
+from ka_cpu.analysis.interleaving import find_bundles, is_of_row
 from ka_cpu.analysis.lanes import UNIFORM, UNIT, Lanes, hot_blocks
 from ka_cpu.analysis.row_loops import trips_as_lanes
 from ka_cpu.target import CpuTarget
@@ -20,6 +20,7 @@ _ROW_LOOP_SHARE = 0.4  # of its scalar cost that a loop keeps with its trips as 
 _TWO_COPIES = 440  # the most vector instructions for which a second, unmasked copy is worth its compile time
 _BUNDLED_SIZE = 16  # of an access to a row, which has code for several layouts
 _SHUFFLE = 1.5  # an access to whole vectors of rows takes about one for each element of a row
+_ROW_SHARE = 0.35  # of an access's cost that it keeps if each lane moves its whole row at once
 _BUDGET = 900  # the most vector instructions that widening may lead to
 
 
@@ -105,7 +106,8 @@ class _Cost:
 
     def __init__(self, kernel: Kernel, lanes: Lanes, target: CpuTarget) -> None:
         self.kernel, self.lanes, self.used, self.target = kernel, lanes, kernel.body.used_values(), target
-        self.dense = {op: each for op, each in find_bundles(kernel, lanes, target).items() if each.is_dense(target)}
+        self.bundles = find_bundles(kernel, lanes, target)
+        self.dense = {op: each for op, each in self.bundles.items() if each.is_dense(target)}
         self.scalar = self.vector = 0.25
         self.per_lane = 0.0  # the part of `vector` that is done lane by lane
         self.size = 0  # vector instructions
@@ -171,7 +173,7 @@ class _Cost:
             return
         self.scatters_far |= bool(per_lane) and not (op.name == "atomic" and op.array.scope is Scope.LOCAL)
         self.scalar += weight * cycles
-        self.per_lane += weight * waste * per_lane
+        self.per_lane += 0 if op.memory and self._moves_row(op) else weight * waste * per_lane
         self.vector += weight * waste * (per_lane or 1.3 * cycles * share * (1 if is_vector else 0.3))
         if is_vector or per_lane:
             self.size += 8 if per_lane else 1
@@ -187,6 +189,11 @@ class _Cost:
             return 1e-4  # one for a whole tile
         return 0.1 if self.lanes.access_stride(op) == UNIFORM else 1.0
 
+    def _moves_row(self, op: Op) -> bool:
+        """Whether each lane moves a whole row that data chose."""
+        is_grouped = op in self.bundles or (op.name == "atomic" and op.result not in self.used and is_of_row(op))
+        return is_grouped and self.lanes.access_stride(op) is None
+
     def _access(self, op: Op) -> tuple[float, float]:
         """Cycles for a scalar access, and for each lane if the lanes go one by one."""
         cycles = {"load": 0.5, "store": 1.0, "atomic": 1.5}.get(op.name, 1.0)
@@ -197,4 +204,6 @@ class _Cost:
             return cycles, 0.0
         if stride is None and self.lanes.is_mostly_unit(op):
             return cycles + 0.5, 0.0
+        if self._moves_row(op):
+            return cycles, _ROW_SHARE * (cycles + 1.2)
         return cycles, cycles + (1.2 if stride is None else 0.4)

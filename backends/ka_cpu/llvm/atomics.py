@@ -7,8 +7,10 @@ from collections.abc import Sequence
 from ka.compiler.analysis.accesses import REDUCTIONS
 from ka.ir import BOOL, F16, F32, I64, Const, Memory, Op, Param, Type
 from ka.ir.hints import unwidened
+from ka_cpu.analysis.interleaving import MAX_RUN, is_of_row
 from ka_cpu.llvm import memory
 from ka_cpu.llvm.arithmetic import apply, identity, reduce_lanes
+from ka_cpu.llvm.bundles import transposed
 from ka_cpu.llvm.conversions import cast
 from ka_cpu.llvm.frame import VectorFrame
 from ka_cpu.llvm.masks import Mask
@@ -31,7 +33,7 @@ def atomic(frame: VectorFrame, op: Op) -> Reg | None:
     is_scattered = place.spread or place.stride.number not in (0, 1)
     if accumulates and (is_scattered or place.stride.number == 1):
         row = (array, place.row.text, (place.spread or place.stride).text)
-        shifts = frame.queued.setdefault(row, (place, {}))[1]
+        shifts = frame.queued.setdefault((*row, bool(place.spread) and is_of_row(op)), (place, {}))[1]
         shifts[place.offset] = apply(w, kind, (shifts[place.offset], value)) if place.offset in shifts else value
     elif is_scattered:
         _scatter(frame, array, kind, place, [value])
@@ -75,13 +77,16 @@ def flush(frame: VectorFrame) -> None:
     """Apply a block's updates of arrays that are only accumulated into. Those a few elements apart go together.
 
     For consecutive lanes they are combined in registers, as a load that straddles a recent store stalls until that
-    store reaches the cache. For scattered lanes, each lane updates its pair of neighbours at once.
+    store reaches the cache. For scattered lanes, each lane updates its row, or a pair of neighbours, at once.
     """
-    for (array, _, _), (place, shifts) in frame.queued.items():
+    for (array, _, _, is_row), (place, shifts) in frame.queued.items():
         offsets, is_run = sorted(shifts), place.stride.number == 1
         while offsets:
             first = offsets[0]
             reach = min(_MAX_SHIFT, frame.width) if is_run else 1
+            longest = min(MAX_RUN, frame.width & -frame.width, frame.context.target.vector_bytes // array.type.size)
+            while is_row and reach + 1 < longest and {first + reach, first + reach + 1} <= shifts.keys():
+                reach += 1
             near = {n - first: shifts[n] for n in offsets if n - first <= reach}
             offsets, moved = offsets[len(near) :], place._replace(offset=first)
             if is_run:
@@ -140,14 +145,25 @@ def _update_run(frame: VectorFrame, array: Memory, kind: str, start: Reg, value:
 
 
 def _scatter(frame: VectorFrame, array: Memory, kind: str, place: LaneAddresses, values: Sequence[Reg]) -> None:
-    """Each lane updates one element or two neighbours, with its part of each of `values`."""
+    """Each lane updates one element or a few neighbours, with its part of each of `values`."""
     w, count = frame.w, len(values)
 
     def locked() -> None:
         for shift, value in enumerate(values):
             _lock_each(frame, kind, place._replace(offset=place.offset + shift), value, frame.mask)
 
+    def by_rows() -> None:
+        """An idle lane gives the identity to an active lane's row."""
+        width, size = frame.width, min(frame.width, frame.context.target.vector_bytes // array.type.size)
+        given = [w.select(frame.mask.flags, value, identity(kind, value.type, width)) for value in values]
+        pieces = [[w.shuffle(value, range(first, first + size)) for value in given] for first in range(0, width, size)]
+        rows = [row for piece in pieces for row in transposed(w, piece)]
+        for row, pointer in zip(rows, memory.active_pointers(frame, place)):
+            w.store(apply(w, kind, (w.load(pointer, place.type, count), row)), pointer)
+
     def unlocked() -> None:
+        if count > 2:
+            return by_rows()
         if not frame.mask.is_full:
             w.store(constant(0, I64, 2), w.buffer(3))
         for lane, pointer in enumerate(memory.safe_pointers(frame, place)):

@@ -11,7 +11,7 @@ from ka.ir import BOOL, Op
 from ka_cpu.analysis.interleaving import Bundle
 from ka_cpu.llvm import memory
 from ka_cpu.llvm.frame import VectorFrame
-from ka_cpu.llvm.writer import Reg, Writer, constant, table
+from ka_cpu.llvm.writer import Reg, Writer, table
 
 
 def _bundle_of(frame: VectorFrame, op: Op) -> Bundle | None:
@@ -55,6 +55,17 @@ def _joined(w: Writer, parts: Sequence[Reg]) -> Reg:
     return parts[0]
 
 
+def transposed(w: Writer, columns: Sequence[Reg]) -> list[Reg]:
+    """A short vector for each lane, of its part of each of these."""
+    size, count, rows = columns[0].lanes, len(columns), []
+    padded = 2 if count == 2 else 4
+    cells = [divmod(at, padded) for at in range(size)]
+    for first in range(0, size, size // padded):
+        block = _picked(w, columns, [(column, first + n) if column < count else None for n, column in cells])
+        rows += [w.shuffle(block, range(at, at + count)) for at in range(0, size, padded)]
+    return rows
+
+
 class _BundleWriter:
     """It works on one of the processor's vectors at a time. Each method gives what it loaded, in the ops' order."""
 
@@ -73,6 +84,8 @@ class _BundleWriter:
             holds = w.all_of([w.compare("eq", frame.get(step), usual) for step, usual in bundle.usual.items()])
             return w.branch(holds, self._dense, self._by_rows)
 
+        if frame.lanes.access_stride(bundle.first) is None:
+            return self._by_rows()
         return w.branch(frame.mask.all_on, with_all_lanes, lambda: self._one_by_one(list(bundle.cells)))
 
     def _one_by_one(self, ops: Sequence[Op]) -> list[Reg]:
@@ -122,19 +135,15 @@ class _BundleWriter:
         w, size, count, place = self.w, self.size, len(ops), memory.locate(self.frame, ops[0])
         padded = 2 if count == 2 else 4
         share = size // padded  # the lanes whose rows fill a vector
-        loaded = []
+        loaded, each = [], memory.active_pointers(self.frame, place)
         for piece in self.pieces:
-            pointers = [place.of_lane(w, constant(piece + lane)) for lane in range(size)]
+            pointers = each[piece : piece + size]
             if self.is_load:
                 rows = [w.shuffle(w.load(at, self.type, count), range(padded)) for at in pointers]
                 blocks = [_joined(w, rows[first : first + share]) for first in range(0, size, share)]
                 picks = [[divmod(lane * padded + column, size) for lane in range(size)] for column in range(count)]
                 loaded.append([_picked(w, blocks, each) for each in picks])
                 continue
-            values = self._stored(ops, piece)
-            for first in range(0, size, share):
-                cells = [divmod(at, padded) for at in range(size)]
-                block = _picked(w, values, [(column, first + n) if column < count else None for n, column in cells])
-                for n in range(share):
-                    w.store(w.shuffle(block, range(n * padded, n * padded + count)), pointers[first + n])
+            for row, pointer in zip(transposed(w, self._stored(ops, piece)), pointers):
+                w.store(row, pointer)
         return [_joined(w, parts) for parts in zip(*loaded)]

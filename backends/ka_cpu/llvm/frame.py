@@ -37,7 +37,7 @@ class VectorFrame:
         self.local_ids = local_ids  # of the first lane
         self.slot = slot or constant(0)  # of the first lane's private arrays
         self.values = context.values
-        self.queued: dict[tuple[Memory, str, str], tuple[LaneAddresses, dict[int, Reg]]] = {}  # see `atomics.flush`
+        self.queued: dict[tuple[Memory, str, str, bool], tuple[LaneAddresses, dict[int, Reg]]] = {}  # for `atomics`
 
     def under(self, mask: Mask) -> VectorFrame:
         return VectorFrame(self.context, mask, self.local_ids, self.slot)

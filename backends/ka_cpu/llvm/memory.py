@@ -241,15 +241,23 @@ def pointers(frame: VectorFrame, place: LaneAddresses) -> Reg:
     return frame.w.offset(place.start(frame.w), place.spread or frame.ramp(place.stride), place.unit)
 
 
+def active_pointers(frame: VectorFrame, place: LaneAddresses) -> list[Reg]:
+    """One for each lane. With a `spread`, idle lanes repeat an active one; without, none may be idle."""
+    w, mask, spread = frame.w, frame.mask, place.spread
+    if not spread:
+        return [place.of_lane(w, constant(lane)) for lane in range(frame.width)]
+    if not mask.is_full:
+        spread = w.select(mask.flags, spread, w.splat(w.extract(spread, mask.first), frame.width))
+    w.line(f"store volatile {spread}, {w.buffer(2)}, align 64")  # loading a lane takes fewer micro-ops than extracting it
+    offsets = [w.load(w.offset(w.buffer(2), n, spread.type), spread.type) for n in range(frame.width)]
+    return [w.offset(place.start(w), offset, place.unit) for offset in offsets]
+
+
 def safe_pointers(frame: VectorFrame, place: LaneAddresses) -> list[Reg]:
     """One for each lane. Those of idle lanes point at the stack, so that no lane needs a branch."""
     w, mask = frame.w, frame.mask
-    if mask.is_full and place.spread:  # loading a lane takes fewer micro-ops than extracting it
-        w.line(f"store volatile {place.spread}, {w.buffer(2)}, align 64")
-        offsets = [w.load(w.offset(w.buffer(2), n, place.spread.type), place.spread.type) for n in range(frame.width)]
-        return [w.offset(place.start(w), offset, place.unit) for offset in offsets]
     if mask.is_full:
-        return [place.of_lane(w, constant(lane)) for lane in range(frame.width)]
+        return active_pointers(frame, place)
     chosen = w.select(mask.flags, pointers(frame, place), w.splat(w.buffer(3), frame.width))
     return [w.extract(chosen, lane) for lane in range(frame.width)]
 
