@@ -125,7 +125,7 @@ def draw(first, best, target, path):
     axes.plot(*first.mean(1).T, "--", color="grey", label="first guess")
     axes.plot(*best.mean(1).T, color="tab:blue", label="optimised")
     for n, frame in enumerate(np.linspace(0, len(best) - 1, 5).astype(int)):
-        axes.scatter(*best[frame].T, s=5, color="tab:blue", alpha=0.2 + 0.2 * n, linewidths=0)
+        axes.scatter(*best[frame].T, s=5, color="tab:blue", alpha=(n + 1) / 5, linewidths=0)
     axes.plot(*target, "x", color="tab:red", markersize=12, markeredgewidth=3, label="target")
     axes.set(aspect="equal", xlim=(0, NODES[0]), ylim=(0, 30), title="An elastic ring, thrown at a target")
     axes.legend(loc="upper left")

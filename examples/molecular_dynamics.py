@@ -95,12 +95,14 @@ def draw(x, side, energies, path):
     figure = Figure(figsize=(9, 4), layout="constrained")
     atoms, history = figure.subplots(1, 2)
     slab = x[x[:, 2] % side < 2] % side
-    atoms.scatter(*slab[:, :2].T, c=slab[:, 2], s=12000 / side**2, cmap="Blues", vmin=-1, edgecolors="k", linewidths=0.4)
+    atoms.scatter(
+        *slab[:, :2].T, c=slab[:, 2], s=12000 / side**2, cmap="Blues", vmin=-1, edgecolors="k", linewidths=0.4
+    )
     atoms.set(aspect="equal", xlim=(0, side), ylim=(0, side), title="A slab of the fluid at the end")
     time = DT * np.arange(1, len(energies) + 1)
     history.plot(time, np.column_stack([energies, energies.sum(1)]), label=["potential", "kinetic", "total"])
     history.set(xlabel="time", title="Energy of an atom")
-    history.legend()
+    history.legend(loc="center right")
     figure.savefig(path, dpi=110)
 
 
@@ -121,7 +123,7 @@ def main():
     fluid = Fluid(backend, args.width, args.temperature)
     energies = np.array([fluid.step().numpy() for _ in range(args.steps)])
     total, potential_range = np.ptp(energies.sum(1)), np.ptp(energies[:, 0])
-    print(f"{len(fluid.x)} atoms on {backend.name}: the potential energy moves by {potential_range:.1e}, the total by {total:.1e}")
+    print(f"On {backend.name} the potential energy moves by {potential_range:.1e}, and the total by {total:.1e}")
     draw(fluid.x.numpy(), fluid.cells.side, energies, args.picture)
     print(f"Saved {args.picture}")
 

@@ -11,8 +11,8 @@ import numpy as np
 from ka.errors import KernelAssertionError
 
 SINGULAR = {
-    "inv": "np.linalg.inv got a matrix that is singular to working precision. Test its determinant, or regularise it",
-    "solve": "np.linalg.solve got a matrix that is singular to working precision. Test its determinant, or regularise it",
+    "inv": "np.linalg.inv got a matrix that is singular to working precision. Test for that, or regularise it",
+    "solve": "np.linalg.solve got a matrix that is singular to working precision. Test for that, or regularise it",
     "cholesky": "np.linalg.cholesky got a matrix that is singular or not positive definite. Add to its diagonal",
 }
 
@@ -74,7 +74,7 @@ def finite_part(a: Any) -> tuple[Any, Any]:
     return np.where(is_finite, a, 0), np.where(is_finite, 0, np.nan).astype(a.real.dtype)
 
 
-def polar(F: Any) -> tuple[Any, Any]:  # noqa: N803
+def polar(F: Any) -> tuple[Any, Any]:
     f, unknown = finite_part(_matrices("ka.polar", F, False))
     u, _, vh = np.linalg.svd(f, full_matrices=False)
     r = u @ vh + unknown
@@ -82,7 +82,7 @@ def polar(F: Any) -> tuple[Any, Any]:  # noqa: N803
     return r, half + dagger(half)
 
 
-def matrix_function(f: Callable[[Any], Any], A: Any) -> Any:  # noqa: N803
+def matrix_function(f: Callable[[Any], Any], A: Any) -> Any:
     a, unknown = finite_part(_matrices("ka.matrix_function", A, True))
     w, v = np.linalg.eigh(a / 2 + dagger(a) / 2)
     w += unknown[..., 0]

@@ -70,7 +70,7 @@ def _phases(v: Any) -> Any:
     return np.conjugate(np.sign(np.array(matrices.sign_weights(v.shape[-2]), v.dtype) @ v))[..., None, :]
 
 
-def _eigh(a: Any, UPLO: str = "L") -> Any:  # noqa: N803
+def _eigh(a: Any, UPLO: str = "L") -> Any:
     a, unknown = finite_part(_mirrored(a, UPLO.upper() == "U"))
     w, v = np.linalg.eigh(a)
     return matrices.EighResult(w + unknown[..., 0], v * _phases(v) + unknown)
@@ -107,5 +107,5 @@ def of_numpy(function: Any) -> Callable[..., Any] | None:
 def replacements(hooks: Hooks) -> dict[Any, Callable[..., Any]]:
     return {
         matrices.polar: matrices.polar,
-        matrices.matrix_function: lambda f, A: matrices.matrix_function(hooks.callee(f), A),  # noqa: N803
+        matrices.matrix_function: lambda f, A: matrices.matrix_function(hooks.callee(f), A),
     }

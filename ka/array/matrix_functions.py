@@ -36,7 +36,7 @@ def _stack(name: str, value: Any, is_square: bool) -> tuple[Array, tuple[int, ..
     return a.reshape(math.prod(batch), *a.shape[-2:]), batch, a.dtype if a.dtype.kind in "fc" else np.float64
 
 
-def polar(F: Any) -> tuple[Any, Any]:  # noqa: N803
+def polar(F: Any) -> tuple[Any, Any]:
     """`(R, S)` with `F == R @ S`, where `R` is orthogonal and `S` is symmetric and positive semidefinite.
 
     As in `scipy.linalg.polar`, `R` is a reflection if `det(F) < 0`. It takes a matrix or a stack of them, in a
@@ -51,7 +51,7 @@ def polar(F: Any) -> tuple[Any, Any]:  # noqa: N803
     return rotations.reshape(*batch, rows, columns), stretches.reshape(*batch, columns, columns)
 
 
-def matrix_function(f: Callable[[Any], Any], A: Any) -> Any:  # noqa: N803
+def matrix_function(f: Callable[[Any], Any], A: Any) -> Any:
     """The matrix that has the eigenvectors of the symmetric `A`, and `f` of each eigenvalue.
 
     It reads `A` as `(A + A.T) / 2`. It takes a matrix or a stack of them, in a kernel or on the host, and has right

@@ -12,7 +12,8 @@ from benchmarks.references import weno5
 from ka import ad
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
-SMALL = sorted(path.name for path in EXAMPLES.glob("*.py") if not path.name.startswith(("tracer", "invert", "convection")))
+LARGE = "tracer", "invert", "convection", "elastic", "molecular"
+SMALL = sorted(path.name for path in EXAMPLES.glob("*.py") if not path.name.startswith(LARGE))
 TABLE = {  # piston: cost, d/dkappa, d/damplitude
     0.0: (11.368031584606, -0.142500201373, 22.736063163823),
     0.1: (11.368095796974, -0.142500198112, 22.736063953664),
@@ -22,7 +23,7 @@ TABLE = {  # piston: cost, d/dkappa, d/damplitude
 def run_script(name, monkeypatch, *args):
     monkeypatch.syspath_prepend(EXAMPLES)
     monkeypatch.setattr(sys, "argv", [name, *map(str, args)])
-    runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+    return runpy.run_path(str(EXAMPLES / name), run_name="__main__")
 
 
 @pytest.mark.parametrize("name", SMALL)
@@ -106,3 +107,32 @@ def test_the_inversion_recovers_the_profile(monkeypatch, capsys, tmp_path):
     before, after = map(float, re.findall(r"\d\.\de[+-]\d+", printed.out))
     assert before > 1 and after < 1e-4 and "100%" in printed.err
     assert (tmp_path / "profile.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_ring_hits_its_target(monkeypatch, capsys, tmp_path):
+    for package in "matplotlib", "scipy":
+        pytest.importorskip(package)
+    small = "--radius", 1.5, "--steps", 12, "--target", 4, 5.5
+    example = run_script("elastic_body.py", monkeypatch, *small, "--picture", tmp_path / "ring.png")
+    before, after = map(float, re.findall(r"\d\.\de[+-]\d+", capsys.readouterr().out)[:2])
+    assert before > 0.3 and after < 1e-3
+    assert (tmp_path / "ring.png").read_bytes().startswith(b"\x89PNG")
+    cpu, velocity, nudge = ka.backend("cpu"), np.array([0.5, -0.6]), np.array([1e-7, 2e-7])
+    bounce = cpu.asarray(example["ring"](1.5)), cpu.zeros(2), 30
+    ahead, behind = (float(example["miss"](cpu.asarray(velocity + sign * nudge), *bounce)) for sign in (1, -1))
+    gradient = ad.grad(example["miss"])(cpu.asarray(velocity), *bounce).numpy()
+    assert 2 * gradient @ nudge == pytest.approx(ahead - behind, 1e-5)
+
+
+def test_the_atoms_keep_their_energy(monkeypatch, capsys, tmp_path):
+    pytest.importorskip("matplotlib")
+    small = "--width", 6, "--steps", 20
+    fluid = run_script("molecular_dynamics.py", monkeypatch, *small, "--picture", tmp_path / "atoms.png")
+    potential, total = map(float, re.findall(r"\d\.\de[+-]\d+", capsys.readouterr().out))
+    assert potential > 1 and total < 0.01
+    assert (tmp_path / "atoms.png").read_bytes().startswith(b"\x89PNG")
+    atoms = fluid["Fluid"](ka.backend("cpu"), 6, 3.0)
+    found, x, side = atoms.step().numpy()[0], atoms.x.numpy(), atoms.cells.side
+    squares = np.sum(((x[:, None] - x + side / 2) % side - side / 2) ** 2, -1)[np.triu_indices(len(x), 1)]
+    near = squares[squares < 2.5**2]  # of all pairs, with no cell list
+    assert found == pytest.approx(np.sum(4 * (near**-6 - near**-3) * (1 - (near / 2.5**2) ** 4) ** 2) / len(x), 1e-12)

@@ -84,7 +84,7 @@ class _BundleWriter:
             holds = w.all_of([w.compare("eq", frame.get(step), usual) for step, usual in bundle.usual.items()])
             return w.branch(holds, self._dense, self._by_rows)
 
-        if frame.lanes.access_stride(bundle.first) is None:
+        if memory.locate(frame, bundle.first).spread:
             return self._by_rows()
         return w.branch(frame.mask.all_on, with_all_lanes, lambda: self._one_by_one(list(bundle.cells)))
 

@@ -92,3 +92,35 @@ def test_loads_stay_inside_the_array():
     p["m"], p["v"] = 2, 3
     as_kernel(kick)(p, ndrange=len(p), backend="cpu")
     assert (p["x"] == 6).all() and not p["id"].any()
+
+
+def exchange(i, out, totals, peaks, rows, where):
+    if where[i] >= 0:  # an idle lane's index is outside
+        j, total = where[i], np.float32(0)
+        for k in range(5):
+            total += (k + 1) * rows[j, k]
+            totals[j, k] += rows[j, k] + i
+        out[i] = total + np.floor(np.sin(total) * np.cos(total) / 4)  # worth vectors on any processor
+        for k in (0, 1, 2, 4):
+            ka.atomic_max(peaks, (j, k), -rows[i % 7, k])
+
+
+@pytest.mark.parametrize("level", LEVELS)
+def test_rows_that_data_chooses(level):
+    rows, where = numbers(7, 5), numbers(N, dtype=int) % 9
+    where[where > 6] = -(10**9)
+    out, totals, peaks = np.zeros(N, "f4"), np.zeros((7, 5)), np.full((7, 5), -200, "f4")
+    as_kernel(exchange)(out, totals, peaks, rows, where, ndrange=N, backend=backend_for(level))
+    (items,) = np.nonzero(where >= 0)
+    sums, largest, total = np.zeros((7, 5)), np.full((7, 5), -200.0), rows[where[items]] @ np.arange(1, 6)
+    np.add.at(sums, where[items], rows[where[items]] + items[:, None])
+    np.maximum.at(largest, where[items], -rows[items % 7] - [0, 0, 0, 999, 0])
+    assert_array_equal(out[items], total + np.floor(np.sin(total) * np.cos(total) / 4))
+    assert_array_equal(totals, sums)
+    assert_array_equal(peaks, largest)
+
+
+def test_a_chosen_row_is_one_move_for_each_lane():
+    args = np.zeros(N, "f4"), np.zeros((7, 5), "f4"), np.zeros((7, 5), "f4"), numbers(7, 5), np.zeros(N, int)
+    text = as_kernel(exchange).inspect(*args, stage="source", ndrange=N, backend=backend_for("avx2"))
+    assert text.count("load <4 x float>") >= 16 and "load <3 x float>" in text

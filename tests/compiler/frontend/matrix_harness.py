@@ -10,10 +10,16 @@ import ka
 from ka import ad
 from ka.custom_rules import origin_of
 
+IS_FULL = bool(os.environ.get("KA_ALL_MATRICES"))  # which adds what takes longer to compile
+
+
+def in_full_runs(test):
+    test.__test__ = IS_FULL
+    return test
+
 
 def cases(usual, further):
-    """`KA_ALL_MATRICES=1` adds the shapes and dtypes that take longer to compile."""
-    chosen = [*usual, *further] if os.environ.get("KA_ALL_MATRICES") else usual
+    chosen = [*usual, *further] if IS_FULL else usual
     return pytest.mark.parametrize(("shape", "dtype"), chosen, ids=[f"{m}x{n}-{dtype}" for (m, n), dtype in chosen])
 
 

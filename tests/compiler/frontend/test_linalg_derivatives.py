@@ -6,7 +6,7 @@ import mpmath
 import numpy as np
 import pytest
 from array_harness import results_of
-from matrix_harness import cases, each, normal, pulled, pushed, with_values
+from matrix_harness import IS_FULL, cases, each, in_full_runs, normal, pulled, pushed, with_values
 from numpy import linalg as la
 
 import ka
@@ -16,7 +16,9 @@ from ka import ad
 def differences(f, a, direction, step=2e-3):
     """Of sixth order, from the debug backend, which is NumPy with the kernel's signs."""
     weights = {1: 3 / 4, 2: -3 / 20, 3: 1 / 60}
-    runs = [(sign * w, each("debug", f, a + sign * k * step * direction)) for k, w in weights.items() for sign in (1, -1)]
+    runs = [
+        (sign * w, each("debug", f, a + sign * k * step * direction)) for k, w in weights.items() for sign in (1, -1)
+    ]
     return [sum(w * results[n] for w, results in runs) / step for n in range(len(runs[0][1]))]
 
 
@@ -55,21 +57,26 @@ SQUARE_FUNCTIONS = {
     "cholesky": lambda a: la.cholesky(a + 2 * len(a) * np.eye(len(a))),
     "eigh": lambda a: la.eigh(a),
 }
-FUNCTIONS = {"svd": lambda a: la.svd(a, max(a.shape) - min(a.shape) == 1 and a.dtype == float), "qr": lambda a: la.qr(a)}
+FUNCTIONS = {
+    "svd": lambda a: la.svd(a, max(a.shape) - min(a.shape) == 1 and a.dtype == float),
+    "qr": lambda a: la.qr(a),
+}
 
 
 @cases([((2, 2), "f8")], [((3, 3), "f8"), ((5, 5), "f8"), ((2, 2), "c16"), ((1, 1), "f8")])
 @pytest.mark.parametrize("name", SQUARE_FUNCTIONS)
 def test_square_matrices(interpreter, name, shape, dtype):
     check_both_modes(interpreter, SQUARE_FUNCTIONS[name], spread(shape, dtype))
-    check_second_order(interpreter, SQUARE_FUNCTIONS[name], spread(shape, dtype))
+    if IS_FULL:
+        check_second_order(interpreter, SQUARE_FUNCTIONS[name], spread(shape, dtype))
 
 
 @cases([((2, 2), "f8")], [((3, 2), "f8"), ((2, 4), "f8"), ((5, 5), "f8"), ((3, 2), "c16")])
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_any_matrix(interpreter, name, shape, dtype):
     check_both_modes(interpreter, FUNCTIONS[name], spread(shape, dtype))
-    check_second_order(interpreter, FUNCTIONS[name], spread(shape, dtype))
+    if IS_FULL:
+        check_second_order(interpreter, FUNCTIONS[name], spread(shape, dtype))
 
 
 @cases([((3, 3), "f8")], [((2, 2), "f8"), ((4, 4), "f8"), ((6, 6), "f8"), ((4, 4), "c16")])
@@ -78,7 +85,8 @@ def test_a_determinant_at_every_rank(interpreter, shape, dtype):
     masks = [np.arange(n) < rank for rank in range(n + 1)]
     a = np.array([x for mask in masks for x in (with_values(rng, shape, dtype, mask), np.diag(mask)[::-1])], dtype)
     check_both_modes(interpreter, la.det, a)
-    check_second_order(interpreter, la.det, a)
+    if IS_FULL:
+        check_second_order(interpreter, la.det, a)
 
 
 def clustered(shape, dtype, is_symmetric):
@@ -87,7 +95,7 @@ def clustered(shape, dtype, is_symmetric):
     return np.array([np.eye(*shape), *(with_values(rng, shape, dtype, x, is_symmetric) for x in spectra)])
 
 
-@cases([((3, 3), "f8")], [((2, 2), "f8"), ((5, 5), "f8"), ((3, 2), "f8"), ((2, 3), "f8"), ((2, 2), "c16")])
+@cases([((2, 2), "f8")], [((3, 3), "f8"), ((5, 5), "f8"), ((3, 2), "f8"), ((2, 3), "f8"), ((2, 2), "c16")])
 def test_polar_at_repeated_values(interpreter, shape, dtype):
     a = clustered(shape, dtype, False)
     a[2, 0] *= -1
@@ -106,6 +114,7 @@ def test_a_matrix_function_at_repeated_values(interpreter, shape, dtype):
     check_second_order(interpreter, hencky, a)
 
 
+@in_full_runs
 @pytest.mark.parametrize(("dtype", "tolerance"), [("f4", 1e-5), ("f8", 2e-12)])
 def test_divided_differences_keep_their_digits_at_every_gap(dtype, tolerance):
     def functions(a):
@@ -118,6 +127,7 @@ def test_divided_differences_keep_their_digits_at_every_gap(dtype, tolerance):
             np.testing.assert_allclose(got, [float((f(x) - f(1)) / (x - 1)) for x in ends], tolerance)
 
 
+@in_full_runs
 def test_a_matrix_function_may_close_over_what_is_differentiated(interpreter):
     def power(a):
         exponent = a[0, 0] + 0.5
@@ -128,7 +138,7 @@ def test_a_matrix_function_may_close_over_what_is_differentiated(interpreter):
         pushed(interpreter, ad.grad(lambda a: power(a).sum()), a, a + 1)
 
 
-@pytest.mark.parametrize("function", [la.svd, la.eigh])
+@pytest.mark.parametrize("function", [la.eigh, la.svd][: 1 + IS_FULL])
 def test_only_the_vectors_of_a_repeated_value_are_a_fault(interpreter, function):
     a = with_values(np.random.default_rng(5), (3, 3), float, [1, 1, 3], True)[None]
     values, vectors, alone = (1, 0, 0) if function is la.svd else (0, 1, 2)
@@ -139,10 +149,13 @@ def test_only_the_vectors_of_a_repeated_value_are_a_fault(interpreter, function)
 
     check_both_modes(interpreter, sound, a)
     for run, seed in ((pushed, a + 1), (pulled, [np.ones((1, 3))])):
-        with pytest.raises(ka.DifferentiationError, match=r"(?s)(?=.*ka\.polar)(?=.*ka\.matrix_function).*function\(a\)"):
+        with pytest.raises(
+            ka.DifferentiationError, match=r"(?s)(?=.*ka\.polar)(?=.*ka\.matrix_function).*function\(a\)"
+        ):
             run(interpreter, lambda a: function(a)[vectors][:, 1], a, seed)
 
 
+@in_full_runs
 def test_what_has_no_derivative_is_a_fault(interpreter):
     a = np.zeros((1, 2, 2))
     third = ad.grad(lambda a: ad.grad(lambda b: hencky(b + np.eye(2))[0, 1])(a)[0, 0])

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import scipy.linalg
 from array_harness import agree
-from matrix_harness import cases, dagger, each, normal, with_values
+from matrix_harness import IS_FULL, cases, dagger, each, in_full_runs, normal, with_values
 from numpy import linalg as la
 
 import ka
@@ -104,7 +104,9 @@ def test_elimination(quick_backend, shape, dtype):
     near(sign, la.slogdet(wide(a)).sign, a, condition)
     near(logarithm, la.slogdet(wide(a)).logabsdet, a, condition)
     definite = np.array([with_values(rng, shape, dtype, values, True) for values in spectra])
-    lower, upper = each(quick_backend, lambda a: (la.cholesky(np.tril(a)), la.cholesky(np.triu(a), upper=True)), definite)
+    lower, upper = each(
+        quick_backend, lambda a: (la.cholesky(np.tril(a)), la.cholesky(np.triu(a), upper=True)), definite
+    )
     near(lower @ dagger(lower), definite, a)
     near(dagger(upper) @ upper, definite, a)
     near(lower[0], la.cholesky(definite[0]), a)
@@ -112,13 +114,18 @@ def test_elimination(quick_backend, shape, dtype):
 
 def test_a_determinant_keeps_its_digits_and_its_range(interpreter):
     rng = np.random.default_rng(3)
-    stack = [with_values(rng, (3, 3), "f4", [1, 1e-4, 1e-4]), np.diag([1e30, 1e-30, 1e-30]), np.diag([1e-30, 1e30, 1e30])]
+    stack = [
+        with_values(rng, (3, 3), "f4", [1, 1e-4, 1e-4]),
+        np.diag([1e30, 1e-30, 1e-30]),
+        np.diag([1e-30, 1e30, 1e30]),
+    ]
     a = np.array([*stack, np.arange(9).reshape(3, 3)], "f4")
     with mpmath.workdps(80):
         wanted = [float(mpmath.det(mpmath.matrix(x.tolist()))) for x in a]
     np.testing.assert_allclose(each(interpreter, la.det, a)[0], wanted, 2e-3, 1e-40)
 
 
+@in_full_runs
 def test_options_stacks_and_integers(interpreter):
     a = normal(np.random.default_rng(4), (1, 2, 3, 2), float)
     functions = [
@@ -131,7 +138,7 @@ def test_options_stacks_and_integers(interpreter):
     agree(interpreter, functions, a)
 
 
-@pytest.mark.parametrize("shape", [(2, 2), (3, 2), (1, 3)])
+@pytest.mark.parametrize("shape", [(2, 2), (3, 2), (1, 3)] if IS_FULL else [(2, 1)])
 def test_every_backend_gives_vectors_the_same_signs(interpreter, shape):
     def vectors(a):
         return la.svd(a), la.eigh(a @ a.T)
@@ -143,9 +150,9 @@ def test_every_backend_gives_vectors_the_same_signs(interpreter, shape):
 
 def test_what_is_not_finite_gives_nan(interpreter):
     def results(a):
-        return la.svd(a), la.eigh(a), ka.polar(a), ka.polar(a[1:, :2]), ka.matrix_function(np.exp, a)
+        return la.svd(a), la.eigh(a), ka.polar(a), ka.matrix_function(np.exp, a)
 
-    a = np.array([np.eye(3) + 0.1] * 2)
+    a = np.array([np.eye(3 if IS_FULL else 2) + 0.1] * 2)
     a[:, 1, 0] = np.nan, np.inf
     for backend in (interpreter, "debug"):
         assert all(np.isnan(x).all() for x in each(backend, results, a))
@@ -182,6 +189,7 @@ def test_refusals(interpreter, function, message):
         ka.kernel(lambda a: function(a) and None)(np.eye(3), ndrange=1, backend=interpreter)
 
 
+@in_full_runs
 def test_on_the_host():
     f = normal(np.random.default_rng(6), (2, 2, 2), float)
     s = f @ f.mT

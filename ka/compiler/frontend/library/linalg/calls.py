@@ -60,7 +60,9 @@ def _stacked(t: Trace, function: Any, operands: list[tuple[View, int]], *options
     def put(index: Index) -> None:
         examples.append(result := t.call(function, [*(part(*operand, index) for operand in operands), *options]))
         members = [small_arrays.as_array(t, x) for x in (result if isinstance(result, tuple) else (result,))]
-        made[:] = made or [arrays.allocate(t, array_elements.require_small(t, batch + shape_of(t, x)), x.kind) for x in members]
+        made[:] = made or [
+            arrays.allocate(t, array_elements.require_small(t, batch + shape_of(t, x)), x.kind) for x in members
+        ]
         for whole, member in zip(made, members):
             small_arrays.assign(t, part(whole, len(member.shape), index), member)
 
@@ -95,7 +97,7 @@ def _qr(t: Trace, a: Any, mode: Any = "reduced") -> Any:
     return _stacked(t, householder.qr, [(_operand(t, "np.linalg.qr", a), 2)], mode)
 
 
-def _hermitian(name: str, function: Any, t: Trace, a: Any, UPLO: Any = "L") -> Any:  # noqa: N803
+def _hermitian(name: str, function: Any, t: Trace, a: Any, UPLO: Any = "L") -> Any:
     if not isinstance(UPLO, str) or UPLO.upper() not in ("L", "U"):
         t.refuse(f"the UPLO of np.linalg.{name} must be 'L' or 'U', as a compile-time string.")
     return _of_square(f"np.linalg.{name}", function, t, a, UPLO.upper() == "U")
@@ -115,11 +117,11 @@ def _svd(t: Trace, a: Any, full_matrices: Any = True, compute_uv: Any = True, he
     return _stacked(t, singular_values.svd, operands, flag_of(t, full_matrices, "full_matrices"), is_hermitian)
 
 
-def _polar(t: Trace, F: Any) -> Any:  # noqa: N803
+def _polar(t: Trace, F: Any) -> Any:
     return _stacked(t, polar.polar, [(_operand(t, "ka.polar", F), 2)])
 
 
-def _matrix_function(t: Trace, f: Any, A: Any) -> Any:  # noqa: N803
+def _matrix_function(t: Trace, f: Any, A: Any) -> Any:
     return _of_square("ka.matrix_function", matrix_function.matrix_function, t, A, f)
 
 
