@@ -248,9 +248,8 @@ def active_pointers(frame: VectorFrame, place: LaneAddresses) -> list[Reg]:
         return [place.of_lane(w, constant(lane)) for lane in range(frame.width)]
     if not mask.is_full:
         spread = w.select(mask.flags, spread, w.splat(w.extract(spread, mask.first), frame.width))
-    w.line(
-        f"store volatile {spread}, {w.buffer(2)}, align 64"
-    )  # loading a lane takes fewer micro-ops than extracting it
+    # Loading a lane takes fewer micro-ops than extracting it.
+    w.line(f"store volatile {spread}, {w.buffer(2)}, align 64")
     offsets = [w.load(w.offset(w.buffer(2), n, spread.type), spread.type) for n in range(frame.width)]
     return [w.offset(place.start(w), offset, place.unit) for offset in offsets]
 

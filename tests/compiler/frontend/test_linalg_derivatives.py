@@ -29,8 +29,8 @@ def check_both_modes(backend, f, a):
     for got, want in zip(pushed(backend, f, a, direction), wanted):
         np.testing.assert_allclose(got, want, 1e-7, 1e-7)
     seeds = [normal(rng, x.shape, x.dtype) for x in wanted]
-    expected = sum(np.vdot(seed, x).real for seed, x in zip(seeds, wanted))
-    assert np.vdot(pulled(backend, f, a, seeds), direction).real == pytest.approx(expected, 1e-7, 1e-7)
+    expected = sum(np.sum(seed * x).real for seed, x in zip(seeds, wanted))
+    assert np.sum(pulled(backend, f, a, seeds) * direction).real == pytest.approx(expected, 1e-7, 1e-7)
 
 
 def check_second_order(backend, f, a):
@@ -44,8 +44,8 @@ def check_second_order(backend, f, a):
     wanted = np.dot([1, -8, 8, -1], slopes) / 12e-3
     forward = pushed(backend, ad.grad(total), a, u)[0]
     np.testing.assert_allclose(np.sum(forward * v, (1, 2)).real, wanted, 1e-5, 1e-5)
-    backward = pulled(backend, ad.grad(total), a, [v.conj()])
-    np.testing.assert_allclose(np.sum(backward.conj() * u, (1, 2)).real, wanted, 1e-5, 1e-5)
+    backward = pulled(backend, ad.grad(total), a, [v])
+    np.testing.assert_allclose(np.sum(backward * u, (1, 2)).real, wanted, 1e-5, 1e-5)
 
 
 def spread(shape, dtype):
