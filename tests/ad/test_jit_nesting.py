@@ -175,7 +175,8 @@ def test_a_jitted_call_is_one_entry(monkeypatch):
     assert lengths[1:] == [1, 1]
 
 
-def test_what_a_jitted_call_read_is_saved_before_it_changes():
+@pytest.mark.parametrize("size", [N, 1000], ids=["on its tape", "when it is overwritten"])
+def test_what_a_jitted_call_read_is_saved_before_it_changes(size):
     scaled = ka.jit(lambda x, w: xp.sum(x * w[::-1]))
 
     def f(x, w):
@@ -185,7 +186,8 @@ def test_what_a_jitted_call_read_is_saved_before_it_changes():
             w += 1
         return total
 
-    check(ad.grad(f)(cpu.ones(N), cpu.asarray(np.arange(8.0), copy=True)), 3 * np.arange(8.0)[::-1] + 3)
+    w = np.arange(float(size))
+    check(ad.grad(f)(cpu.ones(size), cpu.asarray(w, copy=True)), 3 * w[::-1] + 3)
 
 
 @either_order

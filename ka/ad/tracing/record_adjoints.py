@@ -40,6 +40,7 @@ from ka.tracked import example, primal
 
 Stretch = tuple[int, int, int]  # the position of a buffer, and an offset and a size in bytes
 _ALIGNMENT = 256
+_SMALL_BYTES = 1 << 12  # the forward pass copies so little to its tape sooner than Python could watch it
 
 
 class RecordAdjoint(NamedTuple):
@@ -187,6 +188,16 @@ def _derive(
     used, needed = {view.buffer for view in views}, {view.buffer for entry in backward for view in entry.reads}
     kept = _stretches(buffers, [view for view in views if view.buffer in needed])
     tapes, shadowed = [each for each in tapes if each in needed], [n for n in shadows if shadows[n] in used]
+    read = [n for n, _, _ in _stretches(buffers[:count], [view for entry in forward for view in entry.reads])]
+    written = _stretches(buffers[:count], [view for entry in forward for view in entry.writes])
+    homes = {}
+    for n, offset, nbytes in [each for each in kept if sum(each[1:]) <= _SMALL_BYTES]:
+        original, tape = buffers[n], work.buffer_of(backend.empty(offset + nbytes, BYTE))
+        forward.append(CopyEntry(*[each.bytes_at(each.address + offset, nbytes) for each in (tape, original)]))
+        homes[original] = tape, 0
+        tapes.append(tape)
+        kept.remove((n, offset, nbytes))
+    backward = [with_homes(entry, homes) for entry in backward]
     fast = optimise(Record(backend, forward, buffers[:count], [*buffers[count:], *tapes])).entries
     tapes, (fast, backward) = _joined(tapes, fast, backward)
     inputs = [*[buffers[n] for n, _, _ in kept], *[shadows[n] for n in shadowed], *totals, *tapes]
@@ -194,8 +205,8 @@ def _derive(
         trace.compile(work.wanted)[0],
         Replay(Record(backend, fast, buffers[:count], [*buffers[count:], *tapes])),
         Replay(Record(backend, backward, inputs, [])),
-        [n for n, _, _ in _stretches(buffers[:count], [view for entry in forward for view in entry.reads])],
-        _stretches(buffers[:count], [view for entry in forward for view in entry.writes]),
+        read,
+        written,
         kept,
         {n: seen[n].nbytes for n in regions if n >= count or not active[n]},
         shadowed,
