@@ -43,7 +43,7 @@ class CudaLibraries:
 
     def __init__(self, device: CudaDevice) -> None:
         self.device = device
-        self.lock = threading.RLock()  # a handle or a plan has one stream at a time
+        self.lock, self.solver_lock = threading.RLock(), threading.RLock()  # a handle or a plan has one stream at a time
         self._scratch: dict[int, list[Allocation]] = {}
         self.retired_plans: list[int] = []  # a finaliser may run in the middle of a capture, which freeing would ruin
 
@@ -76,8 +76,9 @@ class CudaLibraries:
         return self.blas and self._open("cusolverDn", "create_params")
 
     @cached_property
-    def solver_handles(self) -> tuple[int, int]:
-        return int(self.solver.create()), int(self.solver.create_params())
+    def solver_handles(self) -> tuple[int, int, int]:
+        """Its handle and parameters, and a handle of cuBLAS that no graph uses."""
+        return int(self.solver.create()), int(self.solver.create_params()), int(self.blas.create())
 
     def has(self, name: str) -> bool:
         return name in _ROUTINES and getattr(self, _ROUTINES[name].library) is not None
@@ -125,10 +126,13 @@ class _CudaRoutine(RoutineExecutable):
         super().__init__(call)
         self._libraries, self._translated = libraries, Translated(call)
 
+    def scratch_for(self, addresses: Sequence[int]) -> int:
+        return self.scratch_bytes
+
     def run(self, addresses: Sequence[int], allocations: Sequence[Allocation], stream: Stream) -> None:
         assert isinstance(stream, CudaStream)
         libraries = self._libraries
-        scratch = libraries.scratch(stream, self.scratch_bytes)
+        scratch = libraries.scratch(stream, self.scratch_for(addresses))  # before the locks, which a capture takes
         with libraries.device.context, stream.lock, libraries.lock, self._translated:
             if stream.timer:
                 cu.cuEventRecord(stream.timer[0], stream.handle)
@@ -197,13 +201,16 @@ class _Transform(_CudaRoutine):
         if self._plan is not None and not is_finalizing():
             self._libraries.retired_plans.append(self._plan)
 
+    def scratch_for(self, addresses: Sequence[int]) -> int:
+        if any(address % self._pair_bytes for address in addresses):
+            return self._work_bytes + sum(_padded(_nbytes(operand)) for operand in self.call.operands)
+        return self.scratch_bytes
+
     def enqueue(self, addresses: Sequence[int], scratch: int, stream: CudaStream) -> None:
         libraries, plan, (source, target), operands = self._libraries, self._plan, addresses, self.call.operands
         sizes = [_nbytes(operand) for operand in operands]
         # cuFFT ruins the input of a transform to real numbers, and wants even real numbers to lie as complex ones do.
         moves_source, moves_target = self.call.name == "c2r" or source % self._pair_bytes, target % self._pair_bytes
-        if (source | target) % self._pair_bytes:
-            scratch = libraries.scratch(stream, self._work_bytes + sum(map(_padded, sizes)))
         read = scratch + self._work_bytes if moves_source else source
         written = scratch + self._work_bytes + _padded(sizes[0]) if moves_target else target
         if moves_source:

@@ -39,15 +39,14 @@ class _CudaSolver(RoutineExecutable):
 
     def __init__(self, call: RoutineCall, libraries: CudaLibraries) -> None:
         super().__init__(call)
-        self._libraries = libraries
-        self._handles = libraries.blas_handle, libraries.solver_handles  # made now, while no graph is being captured
+        self._libraries, self._handles = libraries, libraries.solver_handles  # made while no graph is being captured
 
     def run(self, addresses: Sequence[int], allocations: Sequence[Allocation], stream: Stream) -> None:
         assert isinstance(stream, CudaStream)
         call, libraries, count = self.call, self._libraries, self.call.operands[0].shape[0]
         infos, status = np.zeros(count, np.int32), libraries.device.allocate(4 * count)
-        with libraries.device.context, stream.lock, libraries.lock, Translated(call):
-            work = _Factoring(libraries, call, stream)
+        with libraries.device.context, libraries.solver_lock, Translated(call):
+            work = _Factoring(libraries, self._handles, call, stream)
             for n in range(count):
                 work.start(status.address + 4 * n)
                 getattr(work, call.name)(*[at + n * each.strides[0] for at, each in zip(addresses, call.operands)])
@@ -59,13 +58,13 @@ class _CudaSolver(RoutineExecutable):
 class _Factoring:
     """Each public method but `start` is the routine of its name, given the addresses of one matrix's operands."""
 
-    def __init__(self, libraries: CudaLibraries, call: RoutineCall, stream: CudaStream) -> None:
+    def __init__(self, libraries: CudaLibraries, handles: Sequence[int], call: RoutineCall, stream: CudaStream) -> None:
         self._libraries, self._call, self._solver = libraries, call, libraries.solver
         (_, self._rows, self._columns), _, self._dtype = call.operands[0]
         self._type, self._real = DATA_TYPES[self._dtype.char], DATA_TYPES[self._dtype.char.lower()]
-        self._handles, self._numbers = libraries.solver_handles, np.array([1, 0], self._dtype)
+        self._handles, self._blas_handle, self._numbers = handles[:2], handles[2], np.array([1, 0], self._dtype)
         self._memory: dict[tuple[int, int], tuple[Allocation, Any]] = {}
-        libraries.blas.set_stream(libraries.blas_handle, stream.native)
+        libraries.blas.set_stream(self._blas_handle, stream.native)
         self._solver.set_stream(self._handles[0], stream.native)
 
     def start(self, info: int) -> None:
@@ -84,7 +83,7 @@ class _Factoring:
     def _move(self, how: int, source: int, lead: int, target: _ColumnMatrix) -> None:
         geam = getattr(self._libraries.blas, f"{BLAS_PREFIXES[self._dtype.char]}geam")
         (to, rows, columns), one, zero = target, self._numbers.ctypes.data, self._numbers[1:].ctypes.data
-        geam(self._libraries.blas_handle, how, how, rows, columns, one, source, lead, zero, source, lead, to, rows)
+        geam(self._blas_handle, how, how, rows, columns, one, source, lead, zero, source, lead, to, rows)
 
     def _load(self, address: int, rows: int, columns: int, room: int = 0) -> _ColumnMatrix:
         matrix = self._matrix(rows, max(columns, room))._replace(columns=columns)

@@ -101,12 +101,16 @@ def _scaled(x: Array, shape: Ints, axes: Ints, power: int) -> Array:
     return x * factor if power else mapping.contiguous(x)
 
 
+def _takes_any_layout(x: Array) -> bool:
+    return x.backend.device.is_host
+
+
 def _are_last(axes: Ints, ndim: int) -> bool:
     return len(axes) <= _MAX_AXES and axes == tuple(range(ndim - len(axes), ndim))
 
 
 def transform(x: Array, axes: Ints, is_forward: bool, power: int) -> Array:
-    if x.backend.device.is_host:
+    if _takes_any_layout(x):
         return call(_ComplexTransform(axes, is_forward, power), [x], (x.shape, x.dtype))[0]
     result = _unscaled(x, tuple(sorted(axes)), is_forward)
     return _scaled(result if power or any(x.shape[axis] > 1 for axis in axes) else x.copy(), x.shape, axes, power)
@@ -129,7 +133,7 @@ def from_real(x: Array, axes: Ints, power: int) -> Array:
     """The forward transform of real numbers, with only the first half of the last of `axes`."""
     last, others, dtype = axes[-1], tuple(sorted(axes[:-1])), np.result_type(x.dtype, np.complex64)
     shape = _with_length(x.shape, last, x.shape[last] // 2 + 1)
-    if x.backend.device.is_host:
+    if _takes_any_layout(x):
         return call(_FromReal(axes, power), [x], (shape, dtype))[0]
     if x.shape[last] == 1 or not has_library(x.backend, "r2c"):
         half = _moved_back(moved_last(_unscaled(x.astype(dtype), (last,), True), last)[..., : shape[last]], last)
@@ -153,7 +157,7 @@ def to_real(x: Array, axes: Ints, length: int, power: int) -> Array:
     """The backward transform of such a half, to `length` numbers."""
     last, backend, real = axes[-1], x.backend, real_type(x)
     shape = _with_length(x.shape, last, length)
-    if backend.device.is_host:
+    if _takes_any_layout(x):
         return call(_ToReal(axes, power), [x], (shape, np.dtype(real)))[0]
     moved = moved_last(_unscaled(x, tuple(sorted(axes[:-1])), False), last)
     half, uses_library = moved.reshape(-1, x.shape[last]), length > 1 and has_library(backend, "c2r")

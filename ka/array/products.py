@@ -18,13 +18,15 @@ from ka.language import barrier, global_id, group_id, local_array, local_id, unr
 from ka.launch.dispatch import Kernel
 from ka.launch.routines import Routine, call, has_library
 from ka.memory.arrays import Array
+from ka.memory.views import view_of
 
 _ROWS = 6  # of the product for each item, which share its loads from the second matrix
 _BUSY_ITEMS = 1024  # for each of a GPU's compute units
 _SLICED_ROWS, _SLICES, _WARP = 4, 16, 32
 _MAX_PACKED = 1 << 16  # elements of a matrix that is transposed to multiply a vector
-_LEAST_TERMS = {True: 48**3, False: 96**3}  # for a library, by whether the device is a host
+_LEAST_TERMS = {True: 64**3, False: 96**3}  # for a library, by whether the device is a host
 _LEAST_MATRIX_TERMS = 16**3  # of each matrix in a stack
+_MAX_VECTOR = 1 << 15
 _RUN = 256  # terms that are summed in their own type, if a long sum is split
 
 
@@ -102,12 +104,13 @@ def multiply(a: Array, b: Array, is_guarded: bool = False) -> Array:
 
 
 def _suits_library(a: Array, b: Array) -> bool:
-    """Smaller products are quicker in a kernel, as are those with a vector, whose sums it also keeps more exact."""
+    """Smaller products are quicker in a kernel, which also keeps the very long sums with a vector more exact."""
     (batch, rows, length), columns = a.shape, b.shape[2]
     return (
         rows * length * columns >= _LEAST_MATRIX_TERMS
         and batch * rows * length * columns >= _LEAST_TERMS[a.backend.device.is_host]
-        and min(rows, length, columns) > 1
+        and length > 1
+        and (min(rows, columns) > 1 or (length <= _MAX_VECTOR and rows * columns >= _RUN))
         and np.result_type(a.dtype, b.dtype).char in "fdFD"
         and has_library(a.backend, "gemm")
     )
@@ -115,9 +118,10 @@ def _suits_library(a: Array, b: Array) -> bool:
 
 def _for_blas(x: Array, dtype: np.dtype[Any]) -> Array:
     (_, rows, columns), (between, down, across), size = x.shape, x.strides, x.itemsize
+    down, across = columns * size if rows == 1 else down, size if columns == 1 else across  # neither is stepped along
     is_regular = (across == size and down >= columns * size) or (down == size and across >= rows * size)
-    if x.dtype == dtype and is_regular and between >= 0 and not any(stride % size for stride in x.strides):
-        return x
+    if x.dtype == dtype and is_regular and between >= 0 and not any(stride % size for stride in (between, down, across)):
+        return view_of(x, 0, x.shape, (between, down, across))
     return stretched((x if between else x[:1]).astype(dtype), x.shape)
 
 

@@ -8,8 +8,10 @@ from array_cases import IS_LONG
 import ka
 from ka import ad
 from ka import array as xp
+from ka.array import cosine, fourier
 from ka.array.stockham import transform_rows
 from ka.device import host_routines
+from ka.launch.routines import _overload, call
 
 rng = np.random.default_rng(0)
 
@@ -90,10 +92,25 @@ def test_the_transform_in_kernels_takes_any_length():
         close(transform_rows(ka.backend("cpu").asarray(x), False), np.fft.ifft(x, norm="forward"))
 
 
+@pytest.mark.parametrize("names", [("c2c", "r2c", "c2r"), ()][: 1 + IS_LONG])
+def test_the_ways_of_other_devices_on_the_cpu(monkeypatch, names):
+    def checked_call(routine, inputs, *outputs):
+        (x,), axes = inputs, list(routine.axes)
+        assert x.numpy().flags.c_contiguous and not routine.power
+        assert axes == list(range(x.ndim))[-len(axes) :] or (routine.name, axes) == ("c2c", list(range(len(axes))))
+        return call(routine, inputs, *outputs)
+
+    monkeypatch.setattr(fourier, "call", checked_call)
+    monkeypatch.setattr(fourier, "_takes_any_layout", lambda x: False)
+    for module in fourier, cosine:
+        monkeypatch.setattr(module, "has_library", lambda backend, name: name in names)
+    check_values(ka.backend("cpu"))
+    if IS_LONG:
+        test_derivatives_of_transforms_are_their_matrices(ka.backend("cpu"))
+
+
 @pytest.mark.parametrize("missing", ["_extension", "_scipy"])
 def test_a_host_transforms_without_scipy_or_its_extension(monkeypatch, missing):
-    from ka.launch.routines import _overload
-
     monkeypatch.setattr(host_routines, missing, lambda: None)
     _overload.cache_clear()
     check_values(ka.backend("cpu"))
@@ -147,6 +164,9 @@ def test_large_products_take_any_layout_and_type(with_library):
         lambda a, b, z: a @ z,
     ]:
         close(product(*map(with_library.asarray, (a, b, z))), product(a, b, z))
+    m, v = sample((1200, 1000)), sample((1200, 2))
+    for product in lambda m, v: m @ v[:1000, 1], lambda m, v: m.T @ v[:, 0], lambda m, v: v[:, 0] @ m, lambda m, v: v[:1000, 0] @ m.T:
+        close(product(*map(with_library.asarray, (m, v))), product(m, v))
     single = [each.astype(np.float32) for each in (a, b)]
     close(xp.matmul(*map(with_library.asarray, single)), np.matmul(*single), 2e-6)  # too close for TF32
 
@@ -192,12 +212,14 @@ def test_routines_in_jit_checkpoints_graphs_and_second_derivatives(with_library)
     def gradient(x):
         return 2 * matrix.T @ matrix.T @ smoothed(smoothed(smoothed(smoothed(matrix @ matrix @ x))))
 
-    for function in [ad.grad(loss), ka.jit(ad.grad(loss)), ad.grad(ka.jit(loss)), ka.jit(ad.grad(checkpointed_loss))]:
+    functions = [ad.grad(loss), ka.jit(ad.grad(loss)), ad.grad(ka.jit(loss)), ka.jit(ad.grad(checkpointed_loss))]
+    for function in functions if IS_LONG else functions[:2]:
         for scale in range(1, 7):
             close(function(device.asarray(scale * x)), gradient(scale * x))
     close(ad.grad(checkpointed_loss)(device.asarray(x)), gradient(x))
     close(ad.jvp(ad.grad(loss), [device.asarray(x)], [device.asarray(v)])[1], gradient(v))
-    close(ad.grad(lambda x: xp.sum(ad.grad(loss)(x) * device.asarray(v)))(device.asarray(x)), gradient(v))
+    if IS_LONG:
+        close(ad.grad(lambda x: xp.sum(ad.grad(loss)(x) * device.asarray(v)))(device.asarray(x)), gradient(v))
 
     state = device.asarray(x, copy=True)
     with device.capture() as graph:

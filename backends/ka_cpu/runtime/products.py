@@ -22,6 +22,7 @@ from ka_cpu.runtime.tiling import Tiling
 
 _WORD = ctypes.c_int64
 _BYTES_PER_SECOND = 160e9  # the terms that one thread sums, times the size of one
+_LOAD_TERMS = 8  # that take as long as loading one number
 _LEAST_TILE_SECONDS, _SHARED_SECONDS = 5e-6, 30e-6
 _WIDE = 1024  # a tile that is longer on both sides loses nothing by being halved
 _GRAIN = 8
@@ -46,17 +47,18 @@ class TiledProduct(RoutineExecutable):
     def __init__(self, call: RoutineCall, blas: OpenBlas, threads: int) -> None:
         super().__init__(call)
         a, b, ((count, rows, columns), _, dtype) = call.operands
-        seconds = rows * columns * a.shape[2] * dtype.itemsize * (1 + (dtype.kind == "c")) / _BYTES_PER_SECOND
+        terms = (rows * columns + _LOAD_TERMS * (rows + columns)) * a.shape[2]
+        seconds = terms * dtype.itemsize * (1 + (dtype.kind == "c")) / _BYTES_PER_SECOND
         wanted = max(min(-(-threads // count), int(seconds / _LEAST_TILE_SECONDS)), 1)
         height, width = _tile(rows, columns, wanted, threads)
         self.blas, self._seconds, self._tiles = blas, count * seconds, count * -(-rows // height) * -(-columns // width)
         self._numbers = np.array([1, 0], dtype)
-        gemm = ctypes.cast(blas.function(f"{BLAS_PREFIXES[dtype.char]}gemm_"), ctypes.c_void_p).value
-        words = [gemm, self._numbers.ctypes.data, self._numbers[1:].ctypes.data, dtype.itemsize]
+        function = blas.function(BLAS_PREFIXES[dtype.char] + ("gemv_" if 1 in (rows, columns) else "gemm_"))
+        words = [ctypes.cast(function, ctypes.c_void_p).value or 0, self._numbers.ctypes.data, self._numbers[1:].ctypes.data, dtype.itemsize]
         words += rows, columns, a.shape[2], height, width
         for factor, axis in (a, 1), (b, 2):
             is_turned, lead, _ = as_columns(factor)
-            words += b"NT"[is_turned], lead, factor.strides[0], factor.strides[axis]
+            words += product_tiles.TURNS[is_turned], lead, factor.strides[0], factor.strides[axis]
         self._table = (_WORD * len(words))(*words)
         self._kernel = (_WORD * KernelWords.WORDS)()
         self._kernel[KernelWords.RUN] = load_helper(product_tiles, "multiply_tiles")["multiply_tiles"]
