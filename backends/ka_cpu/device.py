@@ -102,11 +102,13 @@ class CpuDevice(Device):
 
     def load_routine(self, call: RoutineCall) -> RoutineExecutable | None:
         from ka.device import host_routines, openblas
+        from ka_cpu.runtime import transforms
         from ka_cpu.runtime.products import TiledProduct
 
         is_indexable = all(abs(n) < 1 << 31 for each in call.operands for n in (*each.shape, *each.strides[1:]))
         blas = openblas.find() if call.name == "gemm" and is_indexable and os.name == "posix" else None
-        return TiledProduct(call, blas, host_routines.host_threads(self)) if blas else None
+        threads = host_routines.host_threads(self)
+        return TiledProduct(call, blas, threads) if blas else transforms.load(call, threads)
 
     def default_workgroup(self, rank: int) -> tuple[int, ...]:
         return (256,) if rank == 1 else (*[1] * (rank - 2), 16, 16)

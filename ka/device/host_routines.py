@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import math
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -15,6 +16,7 @@ from ka.abi.contract import Allocation, Device, Stream
 from ka.abi.routines import RoutineCall, RoutineExecutable
 from ka.device.host_linalg import decomposition
 
+TRANSFORMS = ("c2c", "r2c", "c2r", "dct", "dst")
 _BASE = 16  # NumPy takes a null pointer to mean "allocate"
 _MEMORY = memoryview((ctypes.c_char * (sys.maxsize // 2)).from_address(_BASE))  # any view of it costs half a µs
 _ELEMENTS_PER_WORKER = 1 << 16
@@ -77,14 +79,24 @@ def _copying_transform(call: RoutineCall, workers: int) -> Callable[..., Any]:
     return np.errstate(all="ignore")(lambda x, out: np.copyto(out, function(x, **more)))
 
 
+def transform_function(call: RoutineCall, workers: int) -> Callable[..., Any]:
+    """Of the input and the output. They may be cut along the axes that it does not transform."""
+    return _in_place_transform(call, workers) or _copying_transform(call, workers)
+
+
+def views_at(call: RoutineCall, addresses: Sequence[int]) -> list[Any]:
+    places = zip(call.operands, addresses)
+    return [np.ndarray(shape, dtype, _MEMORY, at - _BASE, steps) for (shape, steps, dtype), at in places]
+
+
 def _function(call: RoutineCall, device: Device) -> Callable[..., Any]:
     """Of the operands as NumPy's arrays."""
     if call.name == "gemm":
         return np.errstate(all="ignore")(np.matmul)
-    if call.name not in ("c2c", "r2c", "c2r", "dct", "dst"):
+    if call.name not in TRANSFORMS:
         return decomposition(call)
-    workers = max(min(host_threads(device), int(np.prod(call.operands[0].shape)) // _ELEMENTS_PER_WORKER), 1)
-    return _in_place_transform(call, workers) or _copying_transform(call, workers)
+    workers = min(host_threads(device), math.prod(call.operands[0].shape) // _ELEMENTS_PER_WORKER)
+    return transform_function(call, max(workers, 1))
 
 
 class HostRoutine(RoutineExecutable):
@@ -95,11 +107,10 @@ class HostRoutine(RoutineExecutable):
         self._function, self._is_host = _function(call, device), device.is_host
 
     def run(self, addresses: Sequence[int], allocations: Sequence[Allocation], stream: Stream) -> None:
-        if not self._is_host:
+        if self._is_host:
+            self._function(*views_at(self.call, addresses))
+        else:
             self._run_on_copies(list(zip(allocations, addresses)), stream)
-            return
-        places = zip(self.call.operands, addresses)
-        self._function(*[np.ndarray(shape, dtype, _MEMORY, at - _BASE, steps) for (shape, steps, dtype), at in places])
 
     def _run_on_copies(self, places: Sequence[tuple[Allocation, int]], stream: Stream) -> None:
         """Of operands in C order."""

@@ -12,6 +12,7 @@ from ka.array import cosine, fourier
 from ka.array.stockham import transform_rows
 from ka.device import host_routines
 from ka.launch.routines import _overload, call
+from ka.memory.views import is_contiguous
 
 rng = np.random.default_rng(0)
 
@@ -85,6 +86,18 @@ def test_transforms_agree_with_scipy(device):
     close(xp.fft.rfftfreq(2, device=device), np.fft.rfftfreq(2))
 
 
+def test_transforms_that_are_large_enough_for_threads():
+    x = sample((1, 450, 301), True)
+    for name, given, options in [
+        ("ifftn", x, {"norm": "ortho"}),
+        ("fft", x, {"axis": 1}),
+        ("rfftn", x.real, {"axes": (2, 1), "norm": "forward"}),
+        ("irfft2", x, {}),
+        ("dst", x.real, {}),
+    ]:
+        close(getattr(xp.fft, name)(given, **options), getattr(scipy.fft, name)(given, **options))
+
+
 def test_the_transform_in_kernels_takes_any_length():
     for length in (24, 11, 35 if IS_LONG else 1):
         x = sample((2, length), True)
@@ -96,7 +109,7 @@ def test_the_transform_in_kernels_takes_any_length():
 def test_the_ways_of_other_devices_on_the_cpu(monkeypatch, names):
     def checked_call(routine, inputs, *outputs):
         (x,), axes = inputs, list(routine.axes)
-        assert x.numpy().flags.c_contiguous and not routine.power
+        assert is_contiguous(x) and not routine.power
         assert axes == list(range(x.ndim))[-len(axes) :] or (routine.name, axes) == ("c2c", list(range(len(axes))))
         return call(routine, inputs, *outputs)
 
