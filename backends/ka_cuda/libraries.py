@@ -43,7 +43,10 @@ class CudaLibraries:
 
     def __init__(self, device: CudaDevice) -> None:
         self.device = device
-        self.lock, self.solver_lock = threading.RLock(), threading.RLock()  # a handle or a plan has one stream at a time
+        self.lock, self.solver_lock = (
+            threading.RLock(),
+            threading.RLock(),
+        )  # a handle or a plan has one stream at a time
         self._scratch: dict[int, list[Allocation]] = {}
         self.retired_plans: list[int] = []  # a finaliser may run in the middle of a capture, which freeing would ruin
 

@@ -120,7 +120,12 @@ def _for_blas(x: Array, dtype: np.dtype[Any]) -> Array:
     (_, rows, columns), (between, down, across), size = x.shape, x.strides, x.itemsize
     down, across = columns * size if rows == 1 else down, size if columns == 1 else across  # neither is stepped along
     is_regular = (across == size and down >= columns * size) or (down == size and across >= rows * size)
-    if x.dtype == dtype and is_regular and between >= 0 and not any(stride % size for stride in (between, down, across)):
+    if (
+        x.dtype == dtype
+        and is_regular
+        and between >= 0
+        and not any(stride % size for stride in (between, down, across))
+    ):
         return view_of(x, 0, x.shape, (between, down, across))
     return stretched((x if between else x[:1]).astype(dtype), x.shape)
 

@@ -87,7 +87,9 @@ def test_matrices_that_are_large_enough_for_a_gpus_library(dtype, device):
 
 
 @pytest.mark.parametrize("is_complex", [False, True][: 1 + IS_LONG])
-@pytest.mark.parametrize("name, f, shape", CASES if IS_LONG else CASES[2:4], ids=lambda each: each if type(each) is str else "")
+@pytest.mark.parametrize(
+    "name, f, shape", CASES if IS_LONG else CASES[2:4], ids=lambda each: each if type(each) is str else ""
+)
 def test_derivatives_agree_with_finite_differences(name, f, shape, is_complex):
     a, v, step = sample(shape, is_complex), sample(shape, is_complex), 1e-4
     a += 2 * np.eye(*shape[1:])

@@ -178,7 +178,12 @@ def test_large_products_take_any_layout_and_type(with_library):
     ]:
         close(product(*map(with_library.asarray, (a, b, z))), product(a, b, z))
     m, v = sample((1200, 1000)), sample((1200, 2))
-    for product in lambda m, v: m @ v[:1000, 1], lambda m, v: m.T @ v[:, 0], lambda m, v: v[:, 0] @ m, lambda m, v: v[:1000, 0] @ m.T:
+    for product in (
+        lambda m, v: m @ v[:1000, 1],
+        lambda m, v: m.T @ v[:, 0],
+        lambda m, v: v[:, 0] @ m,
+        lambda m, v: v[:1000, 0] @ m.T,
+    ):
         close(product(*map(with_library.asarray, (m, v))), product(m, v))
     single = [each.astype(np.float32) for each in (a, b)]
     close(xp.matmul(*map(with_library.asarray, single)), np.matmul(*single), 2e-6)  # too close for TF32

@@ -40,7 +40,9 @@ def _multiply(table: int, sizes: int, a: int, b: int, product: int) -> None:
         call(function, b_turn, a_turn, sizes, sizes + 8, k, one, b, b_lead, a, a_lead, zero, product, lead, 1, 1)
 
 
-def _multiply_vector(table: int, is_turned: int, n: int, matrix: int, lead: int, vector: int, step: int, product: int) -> None:
+def _multiply_vector(
+    table: int, is_turned: int, n: int, matrix: int, lead: int, vector: int, step: int, product: int
+) -> None:
     gemv, one, zero, k = word(table, FUNCTION), word(table, ONE), word(table, ZERO), table + 8 * LENGTH
     turn, rows, columns = array(_TURNED if is_turned else _AS_IT_IS), k if is_turned else n, n if is_turned else k
     call(gemv, turn, rows, columns, one, matrix, lead, vector, step, zero, product, array(1), 1)

@@ -54,7 +54,12 @@ class TiledProduct(RoutineExecutable):
         self.blas, self._seconds, self._tiles = blas, count * seconds, count * -(-rows // height) * -(-columns // width)
         self._numbers = np.array([1, 0], dtype)
         function = blas.function(BLAS_PREFIXES[dtype.char] + ("gemv_" if 1 in (rows, columns) else "gemm_"))
-        words = [ctypes.cast(function, ctypes.c_void_p).value or 0, self._numbers.ctypes.data, self._numbers[1:].ctypes.data, dtype.itemsize]
+        words = [
+            ctypes.cast(function, ctypes.c_void_p).value or 0,
+            self._numbers.ctypes.data,
+            self._numbers[1:].ctypes.data,
+            dtype.itemsize,
+        ]
         words += rows, columns, a.shape[2], height, width
         for factor, axis in (a, 1), (b, 2):
             is_turned, lead, _ = as_columns(factor)

@@ -53,7 +53,9 @@ class _SlabTransform(RoutineExecutable):
 
     def run(self, addresses: Sequence[int], allocations: Sequence[Allocation], stream: Stream) -> None:
         source, target = views_at(self.call, addresses)
-        between = [np.empty(source.shape, source.dtype) if self.call.name == "c2r" else target for _ in self._passes[1:]]
+        between = [
+            np.empty(source.shape, source.dtype) if self.call.name == "c2r" else target for _ in self._passes[1:]
+        ]
         for (function, axis), x, out in zip(self._passes, [source, *between], [*between, target]):
             count = min(self._slabs, x.shape[axis])
             ends = [x.shape[axis] * n // count for n in range(count + 1)]
