@@ -40,7 +40,7 @@ def _identities(backend: Any, shape: Ints, dtype: Any) -> Array:
     if len(shape) < 3 or 0 in shape:
         zeros: Array = backend.zeros(shape, dtype)
         return zeros
-    return stretched(creation.eye(*shape[1:], dtype=dtype, device=backend), shape).copy()
+    return stretched(creation.eye(shape[1], shape[2], dtype=dtype, device=backend), shape).copy()
 
 
 def _real(x: Array) -> Any:

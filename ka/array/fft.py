@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -173,7 +173,9 @@ def irfft2(x: Any, /, s: Any = None, axes: Any = (-2, -1), norm: str | None = "b
     return irfftn(x, s, axes, norm)
 
 
-def _trigonometric(kind: Any, x: Any, type: int, n: Any, axis: int, norm: Any, is_forward: bool) -> Array:
+def _trigonometric(
+    kind: Callable[..., CosineTransform], x: Any, type: int, n: Any, axis: int, norm: Any, is_forward: bool
+) -> Array:
     if type not in (2, 3):
         raise ValueError(f"ka has the cosine and sine transforms of types 2 and 3, not {type}.")
     x, power = inexact(array_of(x)), _power(norm, is_forward)
@@ -226,17 +228,17 @@ def rfftfreq(n: int, /, d: Any = 1.0, *, dtype: Any = None, device: Any = None) 
     return _frequencies(True, n, d, dtype, device)
 
 
-def _shifted(x: Any, axes: Any, sign: int) -> Array:
+def _shifted(x: Any, axes: Any, sign: int) -> Any:
     x = array_of(x)
     axes = axes_of(axes, x.ndim)
     return manipulation.roll(x, tuple([sign * (x.shape[axis] // 2) for axis in axes]), axes) if axes else x.copy()
 
 
-def fftshift(x: Any, /, axes: Any = None) -> Array:
+def fftshift(x: Any, /, axes: Any = None) -> Any:
     """With the zero frequency moved to the middle."""
     return _shifted(x, axes, 1)
 
 
-def ifftshift(x: Any, /, axes: Any = None) -> Array:
+def ifftshift(x: Any, /, axes: Any = None) -> Any:
     """The inverse of `fftshift`."""
     return _shifted(x, axes, -1)

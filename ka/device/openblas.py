@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import ctypes
 from functools import cache
+from importlib import import_module
 from typing import Any
 
 from ka.locks import Lock
@@ -45,9 +46,7 @@ class OpenBlas:
 @cache
 def find() -> OpenBlas | None:
     try:
-        from numpy._core import _multiarray_umath
-
-        library = ctypes.PyDLL(_multiarray_umath.__file__)  # a look-up in it reaches what it links to
+        library = ctypes.PyDLL(import_module("numpy._core._multiarray_umath").__file__)  # with what it links to
     except (ImportError, OSError):
         return None
     for spelling in _SPELLINGS:

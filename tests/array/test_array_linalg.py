@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from array_cases import IS_LONG, is_thorough
-from test_array_transforms import close, device, sample  # noqa: F401
+from library_cases import close, sample, with_float64
 
 import ka
 from ka import ad
@@ -49,14 +49,17 @@ CASES = [(name, f, (2, 3, 3)) for name, f in (SQUARE | OBLONG).items()]
 CASES += [(name, f, shape) for name, f in OBLONG.items() for shape in ((2, 4, 3), (2, 3, 4))]
 
 
-def test_values_agree_with_numpy(device):
+def test_values_agree_with_numpy(ka_backend):
+    device = with_float64(ka_backend)
     for name, f, shape in CASES:
-        if IS_LONG or name in ("inv", "svdvals") or (is_thorough(device) and not device.device.runs_python):
+        if IS_LONG or name == "svdvals" or (is_thorough(device) and not device.device.runs_python):
             close(f(xp.linalg, device.asarray(a := sample(shape))), f(np.linalg, a), 1e-9)
 
 
 @pytest.mark.parametrize("dtype", "fdFD")
-def test_matrices_that_are_large_enough_for_a_gpus_library(dtype, device):
+def test_matrices_that_are_large_enough_for_a_gpus_library(dtype, ka_backend):
+    device = with_float64(ka_backend)
+
     def given(*shape):
         return sample((2, *shape), dtype in "FD").astype(dtype)
 
@@ -117,7 +120,8 @@ def test_derivatives_at_singular_matrices_and_repeated_values():
         ad.grad(lambda a: xp.linalg.qr(a, "complete").Q.sum())(CPU.asarray(sample((3, 2))))
 
 
-def test_a_singular_matrix_is_an_error_when_replayed_too(device):
+def test_a_singular_matrix_is_an_error_when_replayed_too(ka_backend):
+    device = with_float64(ka_backend)
     solve, b = ka.jit(xp.linalg.solve), device.asarray([2.0, 4.0])
     for _ in range(4):
         close(solve(device.asarray(2 * np.eye(2)), b), np.array([1.0, 2.0]))

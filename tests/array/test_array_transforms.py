@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 import scipy.fft
-from array_cases import IS_LONG
+from array_cases import IS_LONG, is_thorough
+from library_cases import close, rng, sample, with_float64
 
 import ka
 from ka import ad
@@ -14,24 +15,10 @@ from ka.device import host_routines
 from ka.launch.routines import _overload, call
 from ka.memory.views import is_contiguous
 
-rng = np.random.default_rng(0)
-
-
-def sample(shape, is_complex=False):
-    return rng.normal(size=shape) + 1j * rng.normal(size=shape) if is_complex else rng.normal(size=shape)
-
-
-def close(found, expected, tolerance=1e-11):
-    found = np.asarray(found.numpy() if isinstance(found, ka.Array) else found)
-    assert (found.shape, found.dtype) == (np.shape(expected), np.asarray(expected).dtype)
-    np.testing.assert_allclose(found, expected, rtol=0, atol=tolerance * np.abs(expected).max(initial=1))
-
 
 @pytest.fixture
 def device(ka_backend):
-    if not ka_backend.limits.has_float64:
-        pytest.skip("the references are in float64")
-    return ka_backend
+    return with_float64(ka_backend)
 
 
 CASES = [
@@ -146,16 +133,25 @@ def test_bad_transforms_are_refused(ka_backend):
 
 
 def test_derivatives_of_transforms_are_their_matrices(device):
+    if not is_thorough(device):
+        pytest.skip("its kernels' derivatives take seconds to compile")
     for name, shape, is_complex, options in cases_for(device):
         x, reference = sample(shape, is_complex), lambda x: getattr(scipy.fft, name)(x, **options)  # noqa: B023
         seed, units = sample(reference(x).shape, np.iscomplexobj(reference(x))), np.eye(x.size).reshape(-1, *shape)
-        slopes = [np.reshape([(reference(unit * part) * seed).sum().real for unit in units], shape) for part in (1, 1j)[: 1 + is_complex]]  # fmt: skip
+        slopes = [
+            np.reshape([(reference(unit * part) * seed).sum().real for unit in units], shape)
+            for part in (1, 1j)[: 1 + is_complex]
+        ]
         given, transform = device.asarray(x), lambda x: getattr(xp.fft, name)(x, **options)  # noqa: B023
         close(
             ad.vjp(transform, given)[1](device.asarray(seed))[0],
             slopes[0] - 1j * slopes[1] if is_complex else slopes[0],
         )
         close(ad.jvp(transform, [given], [given])[1], reference(x))
+
+
+def test_a_jacobian_takes_a_transform_in_several_directions():
+    close(ad.jacobian(xp.fft.dct)(ka.backend("cpu").asarray(sample(5))), scipy.fft.dct(np.eye(5), axis=0))
 
 
 @pytest.fixture

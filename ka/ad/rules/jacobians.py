@@ -15,7 +15,7 @@ from ka.ad.rules import layouts
 from ka.ad.rules.custom import MissingRuleError
 from ka.ad.rules.layouts import LeafForm
 from ka.ad.tracing.floats import settled
-from ka.ad.tracing.forward_tracer import ForwardTracer
+from ka.ad.tracing.forward_tracer import ForwardTracer, push_through_routine
 from ka.ad.tracing.regions import ShadowBuffers
 from ka.ad.tracing.tracer import Differentiated
 from ka.ad.tracing.transcripts import Transcriber, Transcript
@@ -42,6 +42,9 @@ class _BatchTracer(ForwardTracer):
         self.directions = [ShadowBuffers() for _ in range(width)]
 
     def differentiate(self, launch: Launch, part: Differentiated) -> None:
+        if launch.overload.routine:
+            push_through_routine(launch, part, self.directions)
+            return
         regions = part.by_position().items()
         shadows = {n: [each.of(region, launch.arrays[n]) for each in self.directions] for n, region in regions}
         run_tangent(launch, make_request(launch, shadows, (), (), len(self.directions), accumulates=False), shadows, ())

@@ -9,9 +9,22 @@ from ka.ad.modes import make_request, run_tangent
 from ka.ad.tracing.floats import Float, times
 from ka.ad.tracing.regions import ActiveRegion, ShadowBuffers
 from ka.ad.tracing.tracer import Differentiated, Tracer, numbers
-from ka.launch.record import Launch
+from ka.launch.record import Launch, submit
 from ka.memory.arrays import Array, HostArray
 from ka.memory.views import assign_to
+
+
+def push_through_routine(launch: Launch, part: Differentiated, directions: Sequence[ShadowBuffers]) -> None:
+    """Call it, and apply its rule in each direction. See Note [A routine is a launch]."""
+    overload, arrays, regions = launch.overload, launch.arrays, part.by_position()
+    assert overload.routine
+    submit(launch)
+    for direction in directions:
+        known = {n: direction.of(region, arrays[n]) for n, region in regions.items()}
+        given, is_varied = [known.get(n) for n in overload.reads], not known.keys().isdisjoint(overload.reads)
+        found = dict(zip(overload.writes, overload.routine.tangents(arrays, given))) if is_varied else {}
+        for n in part.activity.written:
+            assign_to(known[n], 0 if found.get(n) is None else found[n])
 
 
 class ForwardTracer(Tracer):
@@ -20,6 +33,9 @@ class ForwardTracer(Tracer):
         self.tangents = ShadowBuffers()
 
     def differentiate(self, launch: Launch, part: Differentiated) -> None:
+        if launch.overload.routine:
+            push_through_routine(launch, part, [self.tangents])
+            return
         shadows = {n: [self.tangents.of(region, launch.arrays[n])] for n, region in part.by_position().items()}
         request = make_request(launch, shadows, part.activity.floats, (), 1, accumulates=False)
         run_tangent(launch, request, shadows, [number.derivative for number in part.floats])

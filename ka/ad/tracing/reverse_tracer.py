@@ -52,6 +52,11 @@ class ReverseTracer(Tracer):
         if self.entries is None:
             submit(launch)
             return
+        if overload.routine:
+            from ka.ad.tracing.routines import record_routine
+
+            self.entries.append(record_routine(self, launch, part))
+            return
         if part.prepared is None or (part.prepared[0].shares and not part.prepared[0].suits_scalars(launch)):
             views = [(region or self.constants).view(array) for region, array in zip(part.regions, arrays)]
             part.prepared = *part.activity.reverse_plan(launch, part.may_overlap), views

@@ -1,4 +1,4 @@
-"""Applies the derivative rules of library routines. See Note [A routine is a launch]."""
+"""Reverse mode for library routines. See Note [A routine is a launch]."""
 
 from __future__ import annotations
 
@@ -9,11 +9,10 @@ from itertools import islice
 from typing import Any
 
 from ka.ad.tracing.entries import Reversible, run_backward
-from ka.ad.tracing.forward_tracer import ForwardTracer
 from ka.ad.tracing.regions import ActiveRegion
 from ka.ad.tracing.reverse_tracer import ReverseTracer
 from ka.ad.tracing.sweep import Sweep
-from ka.ad.tracing.tracer import Differentiated, Tracer
+from ka.ad.tracing.tracer import Differentiated
 from ka.launch.record import Launch, submit
 from ka.launch.routines import Routine, RoutineOverload
 from ka.memory.arrays import Array
@@ -21,25 +20,18 @@ from ka.memory.views import assign_to
 from ka.program.record import BufferView
 
 
-def differentiate(tracer: Tracer, launch: Launch, part: Differentiated) -> None:
-    """As `Tracer.differentiate`."""
+def record_routine(tracer: ReverseTracer, launch: Launch, part: Differentiated) -> Reversible:
+    """Call it, and keep the operands that its rule will read."""
     overload, arrays, regions = launch.overload, launch.arrays, part.by_position()
     assert isinstance(overload, RoutineOverload)
     submit(launch)
     routine, varied = overload.routine, [n for n in overload.reads if n in regions]
-    if isinstance(tracer, ForwardTracer):
-        known = {n: tracer.tangents.of(region, arrays[n]) for n, region in regions.items()}
-        given = [known.get(n) for n in overload.reads]
-        found = dict(zip(overload.writes, routine.tangents(arrays, given))) if varied else {}
-        for n in part.activity.written:
-            assign_to(known[n], 0 if found.get(n) is None else found[n])
-    elif isinstance(tracer, ReverseTracer) and tracer.entries is not None:
-        sources, targets = ({n: regions[n].view(arrays[n]) for n in each} for each in (varied, part.activity.written))
-        entry = _RoutineEntry(routine, len(overload.reads), list(overload.call.operands), sources, targets, part.born)
-        tracer.entries.append(entry)
-        for n in routine.needs(varied) if varied else ():
-            entry.operands[n] = arrays[n]
-            tracer.saver.keep(arrays[n], partial(entry.operands.__setitem__, n))
+    sources, targets = ({n: regions[n].view(arrays[n]) for n in each} for each in (varied, part.activity.written))
+    entry = _RoutineEntry(routine, len(overload.reads), list(overload.call.operands), sources, targets, part.born)
+    for n in routine.needs(varied) if varied else ():
+        entry.operands[n] = arrays[n]
+        tracer.saver.keep(arrays[n], partial(entry.operands.__setitem__, n))
+    return entry
 
 
 @dataclass(eq=False)

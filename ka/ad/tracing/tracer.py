@@ -328,12 +328,7 @@ class Tracer(Recorder, ABC):
             submit(launch)
             return
         try:
-            if overload.routine:
-                from ka.ad.tracing import routines
-
-                routines.differentiate(self, launch, part)
-            else:
-                self.differentiate(launch, part)
+            self.differentiate(launch, part)
         finally:
             for n in part.activity.written if part.is_shared else ():
                 self.shared.note(array_at(n))
