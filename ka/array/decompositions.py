@@ -24,7 +24,7 @@ from ka.tracebacks import calling_line
 
 
 @dataclass(frozen=True)
-class _Decomposition(Routine):
+class _MatrixRoutine(Routine):
     may_fail = True
 
     def __call__(self, inputs: Sequence[Array], *outputs: tuple[Ints, Any]) -> list[Array]:
@@ -95,7 +95,7 @@ def _over_gaps(x: Array, values: Array) -> Any:
 
 
 @dataclass(frozen=True)
-class _Distinct(_Decomposition):
+class _Distinct(_MatrixRoutine):
     """Raises at a repeated value."""
 
     name = "distinct"
@@ -111,7 +111,7 @@ def _refuse_full(name: str, remedy: str) -> DifferentiationError:
     return DifferentiationError(f"{message} Pass {remedy}.", calling_line())
 
 
-class _Solve(_Decomposition):
+class _Solve(_MatrixRoutine):
     name, needed = "solve", (0, 2)
 
     def tangents(self, operands: Sequence[Any], tangents: Sequence[Any]) -> list[Array]:
@@ -131,7 +131,7 @@ def inverse(a: Array) -> Array:
     return solve(a, stretched(creation.eye(a.shape[1], dtype=a.dtype, device=a.backend), a.shape))
 
 
-class _Determinant(_Decomposition):
+class _Determinant(_MatrixRoutine):
     name, needed = "det", (0,)
 
     def tangents(self, operands: Sequence[Any], tangents: Sequence[Any]) -> list[Array]:
@@ -146,7 +146,7 @@ def determinant(a: Array) -> Array:
     return _Determinant()([a], ((), a.dtype))[0] if a.size else a.backend.ones(len(a), a.dtype)
 
 
-class _Cofactors(_Decomposition):
+class _Cofactors(_MatrixRoutine):
     name, needed = "cofactors", (0, 1)
 
     def tangents(self, operands: Sequence[Any], tangents: Sequence[Any]) -> list[Array]:
@@ -158,7 +158,7 @@ def _cofactors(a: Array) -> Array:
     return _Cofactors()([a], (a.shape[1:], a.dtype))[0]
 
 
-class _LogDeterminant(_Decomposition):
+class _LogDeterminant(_MatrixRoutine):
     name, needed = "slogdet", (0, 2)
 
     def tangents(self, operands: Sequence[Any], tangents: Sequence[Any]) -> Iterator[Array | None]:
@@ -173,7 +173,7 @@ def log_determinant(a: Array) -> list[Array]:
     return [logarithm, sign if a.size else sign + 1]
 
 
-class _Cholesky(_Decomposition):
+class _Cholesky(_MatrixRoutine):
     name, needed = "cholesky", (1,)
 
     def tangents(self, operands: Sequence[Any], tangents: Sequence[Any]) -> list[Array]:
@@ -191,7 +191,7 @@ def _in_basis(vectors: Array, tangent: Array) -> Any:
     return _chain(conjugate_transpose(vectors), _plus_mirror(_lower_half(tangent)), vectors)
 
 
-class _Eigh(_Decomposition):
+class _Eigh(_MatrixRoutine):
     name, needed = "eigh", (1, 2)
 
     def tangents(self, operands: Sequence[Any], tangents: Sequence[Any]) -> Iterator[Array]:
@@ -207,7 +207,7 @@ def eigh(a: Array) -> list[Array]:
     return _Eigh()([a], (a.shape[1:2], _real(a)), (a.shape[1:], a.dtype))
 
 
-class _Eigenvalues(_Decomposition):
+class _Eigenvalues(_MatrixRoutine):
     name, needed = "eigvalsh", (0,)
 
     def tangents(self, operands: Sequence[Any], tangents: Sequence[Any]) -> list[Array]:
@@ -219,7 +219,7 @@ def eigenvalues(a: Array) -> Array:
 
 
 @dataclass(frozen=True)
-class _Qr(_Decomposition):
+class _Qr(_MatrixRoutine):
     name, needed = "qr", (1, 2)
     is_full: bool
 
@@ -242,7 +242,7 @@ def qr(a: Array, is_full: bool) -> list[Array]:
 
 
 @dataclass(frozen=True)
-class _Svd(_Decomposition):
+class _Svd(_MatrixRoutine):
     name, needed = "svd", (1, 2, 3)
     is_full: bool
 
@@ -276,7 +276,7 @@ def svd(a: Array, is_full: bool) -> list[Array]:
     return _Svd(is_full and rows != columns)([a], ((rank,), _real(a)), *[(shape, a.dtype) for shape in shapes])
 
 
-class _SingularValues(_Decomposition):
+class _SingularValues(_MatrixRoutine):
     name, needed = "svdvals", (0,)
 
     def tangents(self, operands: Sequence[Any], tangents: Sequence[Any]) -> list[Array]:
@@ -288,7 +288,7 @@ def singular_values(a: Array) -> Array:
     return _SingularValues()([a], ((min(a.shape[1:]),), _real(a)))[0]
 
 
-class _PseudoInverse(_Decomposition):
+class _PseudoInverse(_MatrixRoutine):
     name, needed = "pinv", (0, 2)
 
     def tangents(self, operands: Sequence[Any], tangents: Sequence[Any]) -> list[Array | None]:

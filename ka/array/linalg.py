@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from ka.array.manipulation import matrix_transpose
 from ka.array.norms import matrix_norm, norm, vector_norm
 from ka.array.operands import array_of, arrays_of, axis_of, inexact, moved_last, stack_of, stretched
 from ka.errors import LinAlgError
+from ka.matrices import EighResult, QRResult, SlogdetResult, SVDResult
 from ka.memory.arrays import Array
 from ka.memory.geometry import Ints
 
@@ -23,27 +24,6 @@ __all__ = [
     "matrix_power", "matrix_rank", "matrix_transpose", "norm", "outer", "pinv", "qr", "slogdet", "solve", "svd",
     "svdvals", "tensordot", "trace", "vecdot", "vector_norm",
 ]  # fmt: skip
-
-
-class EighResult(NamedTuple):
-    eigenvalues: Array
-    eigenvectors: Array
-
-
-class QRResult(NamedTuple):
-    Q: Array
-    R: Array
-
-
-class SlogdetResult(NamedTuple):
-    sign: Array
-    logabsdet: Array
-
-
-class SVDResult(NamedTuple):
-    U: Array
-    S: Array
-    Vh: Array
 
 
 def _squares(x: Any, name: str) -> tuple[Array, Ints]:

@@ -26,7 +26,7 @@ _SLICED_ROWS, _SLICES, _WARP = 4, 16, 32
 _MAX_PACKED = 1 << 16  # elements of a matrix that is transposed to multiply a vector
 _LEAST_TERMS = {True: 64**3, False: 96**3}  # for a library, by whether the device is a host
 _LEAST_MATRIX_TERMS = 16**3  # of each matrix in a stack
-_MAX_VECTOR = 1 << 15
+_LEAST_SIDE, _MAX_VECTOR = 8, 1 << 15
 _RUN = 256  # terms that are summed in their own type, if a long sum is split
 
 
@@ -104,13 +104,13 @@ def multiply(a: Array, b: Array, is_guarded: bool = False) -> Array:
 
 
 def _suits_library(a: Array, b: Array) -> bool:
-    """Smaller products are quicker in a kernel, which also keeps the very long sums with a vector more exact."""
+    """Small products are quicker in a kernel, which also keeps the long sums of thin ones more exact."""
     (batch, rows, length), columns = a.shape, b.shape[2]
+    is_wide = _RUN <= length <= _MAX_VECTOR and rows * columns >= _RUN
     return (
         rows * length * columns >= _LEAST_MATRIX_TERMS
         and batch * rows * length * columns >= _LEAST_TERMS[a.backend.device.is_host]
-        and length > 1
-        and (min(rows, columns) > 1 or (length <= _MAX_VECTOR and rows * columns >= _RUN))
+        and (min(rows, length, columns) >= _LEAST_SIDE or (1 in (rows, columns) and is_wide))
         and np.result_type(a.dtype, b.dtype).char in "fdFD"
         and has_library(a.backend, "gemm")
     )
