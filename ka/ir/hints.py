@@ -16,9 +16,12 @@ VERSIONED = "versioned"  # on an `if` whose quick test picks a loop without its 
 ROUNDED = "rounded"  # on a product that should not become part of a fused multiply-add
 SHARD = "shard"  # on an `and` of a group's number and a mask, for which any other group's number would do
 
+# Any backend's passes may set these.
+USUALLY = "usually"  # on an `if` whose second arm is right for any item, so a vector takes the first only if all can
+GUARD = "guard"  # on a `select` between a chain-rule product and a zero, whose sign does not matter
+
 # The CPU backend's.
 FAST = "fast"  # on arithmetic that may be reassociated
-USUALLY = "usually"  # on an `if` whose second arm is right for any item, so a vector takes the first only if all can
 FIRST_LANE = "first lane"  # on an `assume_uniform` that gives that lane's value to all
 LEAST = "least"  # a `group_reduce` of int64s that works for any number of items
 

@@ -98,7 +98,7 @@ OPS: dict[str, Declaration] = {
     "cast": Declaration("X -> T", ("pure",), (None, hints.SHARE)),
     # The same bits as another type.
     "bitcast": Declaration("X -> T", ("pure",), rule=_keeps_size),
-    "select": Declaration("bool T T -> T", ("pure",)),
+    "select": Declaration("bool T T -> T", ("pure",), (None, hints.GUARD)),
     # (i0, n0, i1, n1, ..): whether `0 <= i < n` for every pair. No `n` is negative.
     "bounds": Declaration("i64 ... -> bool", ("pure",), rule=_are_pairs),
     # On axis `attr`. `position` is `group_id * workgroup + local_id`.

@@ -74,7 +74,8 @@ def needs_item_order(kernel: Kernel) -> bool:
     return waits or "print" in kernel.body.op_names()
 
 
-def choose_widths(kernel: Kernel, lanes: Lanes, target: CpuTarget) -> Widths:
+def choose_widths(kernel: Kernel, lanes: Lanes, target: CpuTarget, is_joined: bool = False) -> Widths:
+    """`is_joined` says that `join_rows` has made the body large, though its loops are still worth unmasking."""
     cost = _Cost(kernel, lanes, target)
     cost.add_block(kernel.body, 1.0, 1.0)
     if needs_item_order(kernel) or cost.prefers_one_lane:
@@ -96,7 +97,7 @@ def choose_widths(kernel: Kernel, lanes: Lanes, target: CpuTarget) -> Widths:
     while copies > 1 and cost.size * copies > _BUDGET:
         copies //= 2
     has_interior = any(op.name == "versions" for op in kernel.body.ops)
-    if cost.size > _TWO_COPIES and not has_interior:
+    if cost.size > _TWO_COPIES and not has_interior and not is_joined:
         return Widths(0, native * copies, cost.vector, cost.is_bounded, cost.atomics)
     return Widths(min(native * copies, 64), native, cost.vector, cost.is_bounded, cost.atomics)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Callable, Sequence
+from itertools import zip_longest
 
 from ka.ir import BOOL, F32, F64, I32, I64, Type
 from ka.ir.hints import FAST, ROUNDED
@@ -177,7 +178,26 @@ def identity(name: str, type: Type, lanes: int) -> Reg:
 
 def reduce_lanes(w: Writer, name: str, vector: Reg) -> Reg:
     """Combine all lanes, pairwise."""
-    while vector.lanes > 1:
+    return fold_lanes(w, name, vector, 1)
+
+
+def reduce_each(w: Writer, name: str, vectors: Sequence[Reg]) -> Reg:
+    """Lane `n` combines all lanes of vector `n`, pairwise. They have a power of two of lanes, and are no more than that.
+
+    Each step makes one vector of two, whose lanes hold the partial results of the first and the second by turns.
+    """
+    lanes, distance = vectors[0].lanes, 1
+    while len(vectors) > 1:
+        sources = [n + lanes * bool(n & distance) for n in range(lanes)]
+        orders = [n & ~distance for n in sources], [n | distance for n in sources]
+        pairs = zip_longest(vectors[::2], vectors[1::2])
+        vectors, distance = [apply(w, name, [w.shuffle(a, each, b) for each in orders]) for a, b in pairs], 2 * distance
+    return fold_lanes(w, name, vectors[0], distance)
+
+
+def fold_lanes(w: Writer, name: str, vector: Reg, most: int) -> Reg:
+    """Combine the upper half with the lower until at most `most` lanes are left."""
+    while vector.lanes > most:
         lanes = vector.lanes
         half = 1 << (lanes - 1).bit_length() - 1
         upper = w.shuffle(vector, [min(half + n, lanes) for n in range(half)], identity(name, vector.type, lanes))

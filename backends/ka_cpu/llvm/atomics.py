@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
 from ka.compiler.analysis.accesses import REDUCTIONS
 from ka.ir import BOOL, F16, F32, I64, Const, Memory, Op, Param, Type
 from ka.ir.hints import unwidened
 from ka_cpu.analysis.interleaving import MAX_RUN, is_of_row
 from ka_cpu.llvm import memory
-from ka_cpu.llvm.arithmetic import apply, identity, reduce_lanes
+from ka_cpu.llvm.arithmetic import apply, fold_lanes, identity, reduce_each, reduce_lanes
 from ka_cpu.llvm.bundles import transposed
 from ka_cpu.llvm.conversions import cast
 from ka_cpu.llvm.frame import VectorFrame
@@ -31,7 +32,10 @@ def atomic(frame: VectorFrame, op: Op) -> Reg | None:
     value = frame.vector(op.args[-1])
     accumulates = array in context.uses.accumulated
     is_scattered = place.spread or place.stride.number not in (0, 1)
-    if accumulates and (is_scattered or place.stride.number == 1):
+    if place.spread and frame.lanes.is_mostly_unit(op):
+        run = partial(_update_run, frame, array, kind, value=value, mask=frame.mask)
+        memory.where_consecutive(frame, op, place, run, partial(_scatter, frame, array, kind, place, [value]))
+    elif accumulates and (is_scattered or place.stride.number == 1):
         row = (array, place.row.text, (place.spread or place.stride).text)
         shifts = frame.queued.setdefault((*row, bool(place.spread) and is_of_row(op)), (place, {}))[1]
         shifts[place.offset] = apply(w, kind, (shifts[place.offset], value)) if place.offset in shifts else value
@@ -50,11 +54,45 @@ def atomic(frame: VectorFrame, op: Op) -> Reg | None:
                 context.totals[key] = op, w.variable(identity(kind, value.type, value.lanes))
             total = context.totals[key][1]
             w.store(apply(w, kind, (w.load(total, value.type, value.lanes), value)), total)
+        elif accumulates and frame.width > 1 and not frame.width & (frame.width - 1):
+            folded = fold_lanes(w, kind, value, context.target.vector_bytes // value.type.size)
+            waiting = frame.shared.setdefault((array, value.type), [])
+            waiting.append((place, folded))
+            if len(waiting) == folded.lanes:
+                update_shared(frame, array, frame.shared.pop((array, value.type)))
         else:
             total = reduce_lanes(w, kind, value)
             total = total if total.type is array.type else cast(w, context.target, total, array.type)
             _update_one(frame, array, kind, place.start(w), [total])
     return None
+
+
+def update_shared(frame: VectorFrame, array: Memory, updates: list[tuple[LaneAddresses, Reg]]) -> None:
+    """Apply updates in each of which all lanes have one element. They share their shuffles, and neighbours a store."""
+    w, kind, rows = frame.w, frame.context.uses.accumulated[array], [place.row.text for place, _ in updates]
+    updates.sort(key=lambda update: (rows.index(update[0].row.text), update[0].offset))
+    totals = reduce_each(w, kind, [value for _, value in updates])
+    if totals.type is not array.type:
+        totals = cast(w, frame.context.target, totals, array.type)
+    runs: list[tuple[LaneAddresses, list[int]]] = []
+    for lane, (place, _) in enumerate(updates):
+        start, lanes = runs[-1] if runs else (place, [])
+        if lanes and (place.row.text, place.offset) == (start.row.text, start.offset + len(lanes)):
+            lanes.append(lane)
+        else:
+            runs.append((place, [lane]))
+
+    def locked() -> None:
+        for place, lanes in runs:
+            run = place._replace(stride=constant(1))
+            _lock_each(frame, kind, run, w.shuffle(totals, lanes), Mask.full(w, len(lanes)))
+
+    def unlocked() -> None:
+        for place, lanes in runs:
+            old = w.load(place.start(w), array.type, len(lanes))
+            w.store(apply(w, kind, (old, w.shuffle(totals, lanes))), place.start(w))
+
+    w.branch(frame.context.races(array), locked, unlocked, False)
 
 
 def add_totals(frame: VectorFrame) -> None:
@@ -94,6 +132,9 @@ def flush(frame: VectorFrame) -> None:
             else:
                 _scatter(frame, array, frame.context.uses.accumulated[array], moved, list(near.values()))
     frame.queued.clear()
+    for (array, _), updates in frame.shared.items():
+        update_shared(frame, array, updates)
+    frame.shared.clear()
 
 
 def _update_shifted(frame: VectorFrame, array: Memory, start: Reg, shifts: dict[int, Reg]) -> None:

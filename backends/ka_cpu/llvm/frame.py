@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from ka.compiler.analysis.affine import Form
-from ka.ir import BOOL, I32, I64, Const, Memory, Op, Param, Value, const
+from ka.ir import BOOL, I32, I64, Const, Memory, Op, Param, Type, Value, const
 from ka.ir.ops import IDS
 from ka_cpu.analysis.lanes import UNIT, is_small
 from ka_cpu.llvm import arithmetic
@@ -38,6 +38,7 @@ class VectorFrame:
         self.slot = slot or constant(0)  # of the first lane's private arrays
         self.values = context.values
         self.queued: dict[tuple[Memory, str, str, bool], tuple[LaneAddresses, dict[int, Reg]]] = {}  # for `atomics`
+        self.shared: dict[tuple[Memory, Type], list[tuple[LaneAddresses, Reg]]] = {}  # see `atomics.update_shared`
 
     def under(self, mask: Mask) -> VectorFrame:
         return VectorFrame(self.context, mask, self.local_ids, self.slot)

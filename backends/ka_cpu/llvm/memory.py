@@ -88,7 +88,7 @@ def load(frame: VectorFrame, op: Op) -> Reg:
     w, place, width, mask = frame.w, locate(frame, op), frame.width, frame.mask
     step = place.stride.number
     if place.spread:
-        value = _where_consecutive(
+        value = where_consecutive(
             frame, op, place, lambda start: [load_run(frame, start, place.type, mask)], lambda: [gather(frame, place)]
         )[0]
     elif step == 0:
@@ -127,7 +127,7 @@ def store(frame: VectorFrame, op: Op) -> None:
         return w.store(to_stored(w, one), place.start(w))
     value = to_stored(w, frame.vector(op.args[-1]))
     if place.spread:
-        _where_consecutive(
+        where_consecutive(
             frame, op, place, lambda start: store_run(frame, start, value, mask), lambda: _scatter(frame, place, value)
         )
     elif place.stride.number != 1:
@@ -157,7 +157,7 @@ def _stream(frame: VectorFrame, array: Memory, value: Reg, start: Reg) -> None:
     )
 
 
-def _where_consecutive(
+def where_consecutive(
     frame: VectorFrame,
     op: Op,
     place: LaneAddresses,

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 from ka.ir import I32, I64, Block, Const, Op, Param, Scope
 from ka.ir.ops import IDS, LOOPS
@@ -21,6 +22,8 @@ _STRIP_ITEMS, _STRIP_BYTES = 512, 32 << 10  # the second is of private arrays
 _LIGHT_CYCLES = 4  # for an item. In a slower kernel, streamed lines would be flushed while half written.
 _MAX_STREAMS = 4  # a core has few write-combining buffers
 _SHORT_ROW = 7  # items
+_FEW_AT_AN_END = 3  # items, which cost less one by one than a vector that wraps or is clamped
+_MAX_SPLIT_OPS = 150  # in a body that repays two more copies for the ends of its rows
 _LONG_ROW = 32  # vectors, over which aligning the stores repays a masked vector or two
 
 
@@ -54,6 +57,7 @@ class LoopNest:
         )
         names = [op.name for op in self.interior.walk()]
         is_light = widths.cycles < _LIGHT_CYCLES and names.count("store") <= _MAX_STREAMS
+        self.splits_ends = bool(self.limits) and len(names) <= _MAX_SPLIT_OPS and LOOPS.isdisjoint(names)
         context.may_stream = is_light and {*LOOPS, "items"}.isdisjoint(names)
 
     def _find_anchor(self) -> Op | None:
@@ -121,13 +125,19 @@ class LoopNest:
 
     def _one_by_one(self) -> None:
         """A few cheap items cost less than one masked vector."""
-        context = self.context
-        lanes, context.lanes = context.lanes, Lanes(context.kernel, None, self.sees_groups)
 
         def item(*ids: Reg) -> None:
-            control.run(VectorFrame(context, self.outside.mask, ids[:: self.order]), self.body)
+            control.run(VectorFrame(self.context, self.outside.mask, ids[:: self.order]), self.body)
 
-        self._nested([constant(0)] * len(self.extents), self.extents[:: self.order], item)
+        with self._one_lane():
+            self._nested([constant(0)] * len(self.extents), self.extents[:: self.order], item)
+
+    @contextmanager
+    def _one_lane(self) -> Iterator[None]:
+        context = self.context
+        lanes, context.lanes = context.lanes, Lanes(context.kernel, None, self.sees_groups)
+        context.values.clear()
+        yield
         context.lanes = lanes
         context.values.clear()
 
@@ -184,7 +194,7 @@ class LoopNest:
             )
             return end
 
-        def run_masked(begin: Reg, end: Reg) -> None:
+        def run_masked(begin: Reg, end: Reg, block: Block = block) -> None:
             def one(first: Reg) -> None:
                 if first.number is None or end.number is None:
                     count = w.intrinsic("smin", w.sub(end, first), constant(masked))
@@ -194,6 +204,10 @@ class LoopNest:
 
             if masked > 1:
                 w.count(begin, end, one, masked)
+
+        def run_singly(begin: Reg, end: Reg) -> None:
+            with self._one_lane():
+                w.count(begin, end, lambda x: control.run(frame(x, self.outside.mask), block))
 
         if not self.anchor and not self.limits:
             return run_masked(run_full(constant(0), length) if full else constant(0), length)
@@ -205,8 +219,16 @@ class LoopNest:
             low = w.select(w.compare("sge", length, _LONG_ROW * full), head, low)
 
         def segment(begin: Reg, end: Reg) -> list[Reg]:  # the head and the tail share one copy of the masked code
-            run_masked(begin, end)
-            done = run_full(end, w.intrinsic("smax", end, high))
+            if self.splits_ends:
+                is_few = w.compare("sle", w.sub(end, begin), _FEW_AT_AN_END)
+                w.branch(is_few, lambda: run_singly(begin, end), lambda: run_masked(begin, end), True)
+            else:
+                run_masked(begin, end)
+            stop = w.intrinsic("smax", end, high)
+            done = run_full(end, stop)
+            if self.splits_ends:
+                run_masked(done, stop, self.interior)
+                done = stop
             return [w.compare("slt", done, length), done, length]
 
         w.loop([constant(0), low], segment)

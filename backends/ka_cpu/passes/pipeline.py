@@ -7,6 +7,7 @@ from enum import Enum
 from typing import NamedTuple
 
 from ka.compiler.analysis.uniformity import Level, Uniformity
+from ka.compiler.passes.guarded_products import fuse_guarded_sums
 from ka.ir import Kernel, Value
 from ka.ir.ops import COLLECTIVES
 from ka.ir.pipeline import Pipeline
@@ -17,6 +18,7 @@ from ka_cpu.passes.fast_math import mark_fast_math
 from ka_cpu.passes.groups import split_at_collectives
 from ka_cpu.passes.interchange import interchange
 from ka_cpu.passes.interior import with_interior
+from ka_cpu.passes.join_rows import join_rows
 from ka_cpu.passes.transpose import transpose
 from ka_cpu.passes.unmasked_loops import unmask_loops
 from ka_cpu.passes.unravel import unravel
@@ -52,25 +54,30 @@ def vectorise(kernel: Kernel, target: CpuTarget) -> list[Vectorised]:
     names = kernel.body.op_names()
     sees_groups = bool(names & {*COLLECTIVES, "local_id", "group_id"} or group_arrays(kernel))
 
-    def along(axis: int, kernel: Kernel) -> Vectorised:
-        return _along_axis(Pipeline(kernel, "cpu"), axis, target, sees_groups, bool(names & COLLECTIVES))
+    def along(axis: int, kernel: Kernel, is_joined: bool = False) -> Vectorised:
+        return _along_axis(Pipeline(kernel, "cpu"), axis, target, sees_groups, bool(names & COLLECTIVES), is_joined)
 
     other = None if sees_groups or needs_item_order(kernel) else passes.run(transpose)
     if other and not other.unit_strides:
         return [along(0, other.kernel)]
-    forms = [along(lane_axis(kernel, sees_groups), kernel)]
+    joined = kernel if sees_groups else Pipeline(kernel, "cpu").run(join_rows)
+    forms = [along(lane_axis(kernel, sees_groups), joined, joined is not kernel)]
     if other and "atomic" not in names:  # whose tiles would have to suit both forms
         forms.append(along(0, other.kernel)._replace(unit_strides=other.unit_strides))
     return forms
 
 
-def _along_axis(passes: Pipeline, axis: int, target: CpuTarget, sees_groups: bool, has_collectives: bool) -> Vectorised:
+def _along_axis(
+    passes: Pipeline, axis: int, target: CpuTarget, sees_groups: bool, has_collectives: bool, is_joined: bool
+) -> Vectorised:
     def uniformity() -> Callable[[Value], bool]:
         if not has_collectives:
             return Lanes(passes.kernel, axis, sees_groups).is_uniform
         levels = Uniformity(passes.kernel)
         return lambda value: levels[value] < Level.ITEM
 
+    if target.has_mask_registers:
+        passes.run(fuse_guarded_sums)
     kernel = passes.kernel
     lanes, granularity = Lanes(kernel, axis, sees_groups), Granularity.GROUP if has_collectives else Granularity.VECTOR
     if "for" in kernel.body.op_names() and not needs_item_order(kernel):
@@ -84,7 +91,7 @@ def _along_axis(passes: Pipeline, axis: int, target: CpuTarget, sees_groups: boo
         passes.run(with_interior, lanes)
     if passes.kernel is not kernel:
         lanes = Lanes(passes.kernel, axis, sees_groups)
-    widths = choose_widths(passes.kernel, lanes, target).fitted(row)
+    widths = choose_widths(passes.kernel, lanes, target, is_joined).fitted(row)
     if widths.masked == 1:
         return Vectorised(general, axis, Lanes(general, None, sees_groups), widths, sees_groups, granularity)
     return Vectorised(passes.kernel, axis, lanes, widths, sees_groups, granularity)

@@ -9,14 +9,14 @@ from ka.compiler.gpu.passes.accumulate import accumulate, enclose
 from ka.compiler.gpu.passes.batch_loads import batch_loads
 from ka.compiler.gpu.passes.coarsen import can_coarsen, coarsen, interleaving
 from ka.compiler.gpu.passes.isolate_regions import isolate_regions
-from ka.compiler.gpu.passes.jam_rows import jam_rows
 from ka.compiler.gpu.passes.joint_adds import joint_adds, mark_joint_adds
 from ka.compiler.gpu.passes.launch_test import LaunchTest
 from ka.compiler.gpu.passes.narrow import Narrow, narrow_values
 from ka.compiler.gpu.passes.order_accesses import order_accesses
 from ka.compiler.gpu.passes.prove_checks import prove_checks
 from ka.compiler.gpu.passes.qualifiers import Qualifiers
-from ka.compiler.passes.guarded_sums import fuse_guarded_sums
+from ka.compiler.gpu.passes.row_threads import give_rows_to_threads
+from ka.compiler.passes.guarded_products import fuse_guarded_sums
 from ka.ir import Block, Kernel, Op, Value
 from ka.ir.ops import COLLECTIVES
 from ka.ir.pipeline import Pipeline
@@ -42,7 +42,7 @@ def make_plan(kernel: Kernel, test: LaunchTest | None, isolates_regions: bool) -
     passes = Pipeline(kernel, "gpu")
     if test:
         passes.run(prove_checks, test)
-    rows = passes.run(jam_rows).rows if test else 1
+    rows = passes.run(give_rows_to_threads).rows if test else 1
     passes.run(fuse_guarded_sums)
     names = passes.kernel.body.op_names()
     needs_flags = "check" in names and not names.isdisjoint(COLLECTIVES)  # no item may leave early

@@ -1,55 +1,51 @@
-"""Gives a thread the items of several adjacent rows, which go through their loops together.
+"""Runs the items of several adjacent rows through their loops together.
 
 A convolution or a product is bound by its loads, and its adjoint by its atomics. Adjacent rows make many of the same,
-which a thread then makes once. That leaves fewer threads, so only a launch of `MANY_ITEMS` is run in this way.
+which are then made once. Each backend says which rows a thread takes.
 """
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
-from functools import partial
-from typing import NamedTuple
+from collections.abc import Callable, Hashable, Sequence
+from typing import TypeAlias
 
 from ka.compiler.analysis.accesses import Accesses
-from ka.compiler.gpu.passes.coarsen import can_coarsen
-from ka.compiler.gpu.program import MANY_ITEMS, coarse_axis
 from ka.compiler.passes.dead_code import prune
+from ka.compiler.passes.guarded_products import assume_finite_factors
 from ka.compiler.passes.simplify import simplify
 from ka.ir import I64, Block, Builder, Kernel, Memory, Op, Rewriter, Scope, Value, const
-from ka.ir.hints import ROLLED, SHARD, SHARE, unwidened
-from ka.ir.ops import IDS, LOOPS, ORDERING, PURE
+from ka.ir.hints import SHARD, SHARE, unwidened
+from ka.ir.ops import COLLECTIVES, IDS, LOOPS, ORDERING, PURE
 
-_ROWS = 4
+ROWS = 4
 _MAX_OPS = 400
 _MAX_CARRIED = 8  # by a loop, for one item
-_MOST_LEFT = 0.55  # of the accesses in loops; if more are left, the registers are better spent on threads
+_MOST_LEFT = 0.55  # of the accesses in loops; if more are left, the registers are better spent otherwise
+_BARRED = ORDERING | COLLECTIVES | {"print"}
+
+_Items: TypeAlias = list[tuple[Value, dict[Value, Value]]]  # each one's row, and what the old values are for it
 
 
-class Jammed(NamedTuple):
-    kernel: Kernel
-    rows: int
-
-
-def jam_rows(kernel: Kernel) -> Jammed:
-    """In the result, `position` on the coarse axis counts threads."""
+def jammed(kernel: Kernel, first_row: Callable[[RowCopier], Value]) -> Block | None:
+    """A body for `ROWS` rows from the first, if they share enough. Rows lie along the range's last axis but one."""
     if not _may_jam(kernel):
-        return Jammed(kernel, 1)
-    together = simplify(_Jammer(kernel).run_together())
-    _merge_adds(together)
-    if _accesses_in_loops(together.body) > _MOST_LEFT * _ROWS * _accesses_in_loops(kernel.body):
-        return Jammed(kernel, 1)
+        return None
     jammer = _Jammer(kernel)
-    jammer.choose(together.body)
-    return Jammed(jammer.kernel, _ROWS)
+    first = first_row(jammer)
+    jammer.together(kernel.body, [(jammer.op("add", first, n), {}) for n in range(ROWS)])
+    together = simplify(jammer.kernel)
+    _merge_adds(together)
+    pays = _accesses_in_loops(together.body) <= _MOST_LEFT * ROWS * _accesses_in_loops(kernel.body)
+    return assume_finite_factors(together).body if pays else None
 
 
 def _may_jam(kernel: Kernel) -> bool:
-    if len(kernel.axes) < 2 or not can_coarsen(kernel) or kernel.memories(Scope.PRIVATE):
+    if len(kernel.axes) < 2 or not kernel.skips_padding or not _accesses_in_loops(kernel.body):
         return False
     ops = list(kernel.body.walk())
-    if len(ops) > _MAX_OPS or not _accesses_in_loops(kernel.body):
+    if len(ops) > _MAX_OPS or any(op.memory and op.memory.scope is not Scope.GLOBAL for op in ops):
         return False
-    if any(op.name in ORDERING or op.name == "print" or len(op.results) > _MAX_CARRIED for op in ops):
+    if any(op.name in _BARRED or len(op.results) > _MAX_CARRIED for op in ops):
         return False
     return not any("atomic" in kinds for kinds in Accesses(kernel).kinds.values())  # an item may wait for another
 
@@ -59,12 +55,21 @@ def _accesses_in_loops(block: Block) -> int:
     return sum(bool(op.memory) for loop in loops for op in loop.walk())
 
 
-class _Jammer(Rewriter):
+class RowCopier(Rewriter):
+    """Copies ops for the item at position `row`, which need not be the position that the backend gives."""
+
     def __init__(self, source: Kernel) -> None:
         super().__init__(source)
-        self.axis = coarse_axis(len(source.axes))
-        self.row: Value = const(0)  # the position of the item that is being copied
-        self.read_only = Accesses(source).read_only
+        self.axis = len(source.axes) - 2
+        self.row: Value = const(0)
+
+    def has_items(self, least: int) -> Value:
+        """Whether the launch has so many, with padding."""
+        items: Value = const(1)
+        for axis in self.kernel.axes:
+            padded = self.op("min", self.op("mul", axis.groups, axis.workgroup), least)
+            items = self.op("min", self.op("mul", items, padded), least)
+        return self.op("le", least, items)
 
     def rewrite(self, op: Op, args: list[Value]) -> Sequence[Value]:
         if op.attr == SHARD:
@@ -76,13 +81,14 @@ class _Jammer(Rewriter):
         width = self.kernel.axes[self.axis].workgroup
         return (self.op("mod" if op.name == "local_id" else "floordiv", self.row, width),)
 
-    def run_together(self) -> Kernel:
-        first = self.op("mul", self.id("position", self.axis), _ROWS)
-        self._together(self.source.body, [(self.op("add", first, n), {}) for n in range(_ROWS)])
-        return self.kernel
 
-    def _together(self, block: Block, items: list[tuple[Value, dict[Value, Value]]]) -> list[Value]:
-        """An item is its row, and what the old values are for it. Gives what they all yield, item by item."""
+class _Jammer(RowCopier):
+    def __init__(self, source: Kernel) -> None:
+        super().__init__(source)
+        self.read_only = Accesses(source).read_only
+
+    def together(self, block: Block, items: _Items) -> list[Value]:
+        """Gives what they all yield, item by item."""
         for op in block.ops:
             self.location = op.location
             operands = [[renamed.get(arg, arg) for arg in op.args] for _, renamed in items]
@@ -102,44 +108,24 @@ class _Jammer(Rewriter):
                 self.renamed.update(zip(op.results, made[key]))
         return [renamed.get(value, value) for _, renamed in items for value in block.yields]
 
-    def _joint_block(self, block: Block, items: list[tuple[Value, dict[Value, Value]]]) -> Block:
+    def _joint_block(self, block: Block, items: _Items) -> Block:
         counter, carried = block.params[:1], block.params[1:]
 
         def body(*params: Value) -> list[Value]:
             _share_out(counter, params[:1] * len(items), items)
             _share_out(carried, params[1:], items)
-            return self._together(block, items)
+            return self.together(block, items)
 
         return self.build([param.type for param in (*counter, *carried * len(items))], body)
 
-    def choose(self, together: Block) -> None:
-        """A small launch has one row a thread, and at the range's edge a thread takes its rows in turn."""
-        items: Value = const(1)
-        for axis in self.kernel.axes:
-            padded = self.op("min", self.op("mul", axis.groups, axis.workgroup), MANY_ITEMS)
-            items = self.op("min", self.op("mul", items, padded), MANY_ITEMS)
-        is_large, size = self.op("le", MANY_ITEMS, items), self.kernel.axes[self.axis].size
-        rows = self.select(is_large, const(_ROWS), const(1))
-        first = self.op("mul", self.id("position", self.axis), rows)
 
-        def alone(number: Value) -> None:
-            self.row = self.op("add", first, number)
-            self.when(self.op("lt", self.row, size), partial(self.inline, self.source.body))
-
-        def in_turn() -> None:
-            self.emit("for", (rows,), attr=ROLLED, blocks=[self.build([I64], alone)])
-
-        is_whole = self.op("and", is_large, self.op("le", self.op("add", first, _ROWS), size))
-        self.control("if", (is_whole,), together, self.build((), in_turn))
-
-
-def _share_out(olds: Sequence[Value], news: Sequence[Value], items: list[tuple[Value, dict[Value, Value]]]) -> None:
+def _share_out(olds: Sequence[Value], news: Sequence[Value], items: _Items) -> None:
     for n, (_, renamed) in enumerate(items):
         renamed.update(zip(olds, news[n * len(olds) :]))
 
 
 def _merge_adds(kernel: Kernel) -> None:
-    """In place: a block's adds to one cell become one. They are summed in pairs, as a share that is widened may be."""
+    """In place: a block's adds to one cell become one. Shares that are widened are summed first only in pairs."""
     accesses, builder = Accesses(kernel), Builder(kernel)
     for block in [kernel.body, *(block for op in kernel.body.walk() for block in op.blocks)]:
         cells: dict[tuple[Memory, tuple[Value, ...]], list[Op]] = {}
@@ -156,7 +142,8 @@ def _merge_adds(kernel: Kernel) -> None:
                 block.ops.append(op)
                 continue
             builder.location, partials, terms, share = op.location, sums[op], 1, unwidened(op.args[-1])
-            while partials and partials[-1][0] == terms and partials[-1][1].type is share.type:
+            is_whole = share.type is op.array.type
+            while partials and partials[-1][1].type is share.type and (partials[-1][0] == terms or is_whole):
                 terms, share = 2 * terms, builder.op("add", partials.pop()[1], share)
             partials.append((terms, share))
             if op in lasts:
