@@ -39,6 +39,7 @@ extern __shared__ __align__(16) u8 ka_shared[];"""
     fence = "__threadfence();"
     after_report = f"*(volatile u32 *)reports[{REPORT_WORDS}] = 1;"  # a flag in host memory: see `CudaStream`
     static_local_bytes = 48 << 10
+    room_for_copies = 44 << 10
 
     def __init__(self, target: CudaTarget) -> None:
         self.device = target.name

@@ -8,14 +8,23 @@ import struct
 import sys
 import threading
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from ka.abi.block import WORD_BYTES
 from ka.abi.contract import LAUNCHED, Allocation, Executable, Resources, Stream
-from ka.compiler.gpu.program import MAX_CHOSEN_ITEMS, MAX_GRID_YZ, PIECE, Piece, VariantChooser, pieces, shape_workgroup
+from ka.compiler.gpu.program import (
+    MAX_CHOSEN_ITEMS,
+    MAX_GRID_YZ,
+    PIECE,
+    Piece,
+    VariantChooser,
+    pieces,
+    shape_workgroup,
+    with_copies,
+)
 from ka.errors import LaunchError
 from ka_cuda.compiler import Cubins
 from ka_cuda.driver import OUT_OF_MEMORY, checked, cu, describe, guard
@@ -103,8 +112,8 @@ class CudaExecutable(Executable):
                 self._table = LaunchTable(driver_functions(), *where, program.words, program.tested_words)
         return self._table
 
-    def _prepare(self, is_fast: bool, groups: tuple[int, ...], workgroup: tuple[int, ...]) -> _CudaLaunch:
-        variant = self._program.variant(is_fast)
+    def _prepare(self, block: bytes, is_fast: bool, groups: tuple[int, ...], workgroup: tuple[int, ...]) -> _CudaLaunch:
+        variant = with_copies(self._program.variant(is_fast), block)
         parts = pieces(self._program, variant, groups, workgroup, self._device.limits.compute_units)
         return _CudaLaunch(self._function(is_fast), variant.dynamic_local_bytes, list(parts))
 
@@ -124,7 +133,7 @@ class CudaExecutable(Executable):
         # Allocating may wait for a capture, which takes these locks.
         spilled = self._device.allocate(len(block)) if self._program.spills_block else None
         with self._device.context, stream.lock, self._lock:  # in the order that a replay takes them
-            function, shared_bytes, parts = self._launches.find(block, groups, workgroup, self._prepare)
+            function, shared_bytes, parts = self._launches.find(block, groups, workgroup, partial(self._prepare, block))
             head = block
             if spilled is not None:
                 stream.upload(spilled, spilled.address, np.frombuffer(block, np.uint8))
@@ -151,7 +160,7 @@ class CudaExecutable(Executable):
         program, units = self._program, self._device.limits.compute_units
         return math.prod(command.groups) <= MAX_GRID_YZ or all(
             len(list(pieces(program, variant, command.groups, command.workgroup, units))) == 1
-            for variant in (program.fast, program.general)
+            for variant in (program.fast._replace(repeats=False), program.general)
         )
 
     def configure(self, command: PackedCommand, block: bytes) -> LaunchConfiguration:
@@ -159,13 +168,14 @@ class CudaExecutable(Executable):
         tested, patched = self._program.tested_words, {word for word, _ in command.patches}
         with self._lock:
             function, shared_bytes, (piece,) = self._launches.find(
-                block, command.groups, command.workgroup, self._prepare
+                block, command.groups, command.workgroup, partial(self._prepare, block)
             )
         ends = () if patched.isdisjoint(tested) else zip(*self._launches.neighbours(block))
         return LaunchConfiguration(int(function), piece, shared_bytes, dict(zip(tested, ends)))
 
     def resources(self, workgroup: tuple[int, ...]) -> Resources:
-        function, dynamic, items = self._function(True), self._program.fast.dynamic_local_bytes, math.prod(workgroup)
+        function, fast, items = self._function(True), self._program.fast, math.prod(workgroup)
+        dynamic = fast.dynamic_local_bytes - (fast.copies.room if fast.copies else 0)
         action = f"describe kernel {self._program.name}"
         with self._device.context:
             registers, shared, private = (

@@ -97,6 +97,7 @@ class Comparison:
             self.first_calls[name] = time.perf_counter() - began
             for _ in range(0 if name.startswith("peer") else WARMING_CALLS - 1):
                 self.call(name)
+        self.error = self._error()
 
     def call(self, name):
         result = getattr(self.case, name)()
@@ -105,15 +106,18 @@ class Comparison:
         self.backend.synchronize()
         return result
 
-    def measure(self):
-        found = {name: best_seconds(lambda name=name: self.call(name)) for name in self.first_calls}
-        for peer in ("", "peer_"):
-            found[f"{peer}compile"] = self.first_calls[f"{peer}gradient"] - found[f"{peer}gradient"]
+    def _error(self):
         errors = []
         for name in ("value", "gradient"):
             ours, theirs = (map(np.array, jax.tree.leaves(self.call(each))) for each in (name, f"peer_{name}"))
             errors += [np.abs(a - b).max() / np.abs(b).max() for a, b in zip(ours, theirs, strict=True)]
-        error = float(np.max(errors))
+        return float(np.max(errors))
+
+    def measure(self):
+        found = {name: best_seconds(lambda name=name: self.call(name)) for name in self.first_calls}
+        for peer in ("", "peer_"):
+            found[f"{peer}compile"] = self.first_calls[f"{peer}gradient"] - found[f"{peer}gradient"]
         with ka.profile() as profile:
             self.call("gradient")
-        return found | {"profile": str(profile), "error": error, "is_right": error < TOLERANCE[self.case.dtype.name]}
+        is_right = self.error < TOLERANCE[self.case.dtype.name]
+        return found | {"profile": str(profile), "error": self.error, "is_right": is_right}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 
 from ka.abi.block import layout
@@ -9,8 +10,8 @@ from ka.compiler.gpu.c.dialect import STORED_TYPES, Dialect, Header, Pointer
 from ka.compiler.gpu.c.printer import CPrinter
 from ka.compiler.gpu.passes.launch_test import LaunchTest
 from ka.compiler.gpu.passes.plan import VariantPlan, make_plan
-from ka.compiler.gpu.program import ArrayUse, GpuProgram, Variant
-from ka.ir import Kernel, Memory, Scope
+from ka.compiler.gpu.program import ArrayUse, GpuProgram, LocalCopies, Variant
+from ka.ir import Const, Kernel, Memory, Param, Scope
 
 
 def generate(kernel: Kernel, dialect: Dialect) -> GpuProgram:
@@ -22,7 +23,8 @@ def generate(kernel: Kernel, dialect: Dialect) -> GpuProgram:
     }
     spills_block, shares_buffer = dialect.passing(words.words, len(arrays))
     test = LaunchTest(kernel)
-    plans = [make_plan(kernel, assuming, dialect.isolates_regions) for assuming in (test, None)]
+    options = dialect.isolates_regions, dialect.room_for_copies
+    plans = [make_plan(kernel, assuming, *options) for assuming in (test, None)]
     fast, general = (_variant(plan, dialect, arrays, words.words, spills_block, shares_buffer) for plan in plans)
     return GpuProgram(
         kernel.name,
@@ -77,4 +79,18 @@ def _variant(
     )
     source = "\n".join([dialect.preamble, *printer.scalars.helpers.values(), *opening, *code, closing, ""])
     dynamic_bytes = local_bytes * is_dynamic
-    return Variant(source, entry, local_bytes, dynamic_bytes, plan.interleaved, plan.repeats, printer.reports, plan.rows)
+    copies = _local_copies(plan, dialect) if plan.copied else None
+    grid = plan.interleaved, plan.repeats
+    return Variant(source, entry, local_bytes, dynamic_bytes, *grid, printer.reports, plan.rows, copies)
+
+
+def _local_copies(plan: VariantPlan, dialect: Dialect) -> LocalCopies:
+    words = layout(plan.kernel).params
+    arrays = tuple(
+        (
+            array.type.size * math.prod(n.value for n in array.shape if isinstance(n, Const)),
+            tuple(words[n] for n in array.shape if isinstance(n, Param)),
+        )
+        for array in plan.copied
+    )
+    return LocalCopies(arrays, dialect.room_for_copies, plan.has_totals)

@@ -34,6 +34,14 @@ Triple = tuple[int, int, int]
 T = TypeVar("T")
 
 
+class LocalCopies(NamedTuple):
+    """Of the arrays that a group adds to in local memory, if they fit. They come last there."""
+
+    arrays: tuple[tuple[int, tuple[int, ...]], ...]  # each one's bytes are a number times the extents in some words
+    room: int
+    repeats_anyway: bool
+
+
 class Variant(NamedTuple):
     source: str
     entry: str
@@ -43,6 +51,7 @@ class Variant(NamedTuple):
     repeats: bool  # it can then go on to further groups, which share the cost of its final reductions
     reports: bool  # it may fault or print
     rows: int = 1  # along `coarse_axis` that a thread takes, in a launch of `MANY_ITEMS`
+    copies: LocalCopies | None = None
 
 
 class ArrayUse(NamedTuple):
@@ -76,6 +85,17 @@ class Piece(NamedTuple):
     grid: Triple
     threads: Triple
     arguments: bytes  # as `PIECE`
+
+
+def with_copies(variant: Variant, block: bytes) -> Variant:
+    """As one launch needs it: without the local memory that its copies leave unused."""
+    if variant.copies is None:
+        return variant
+    (arrays, room, repeats_anyway), words = variant.copies, memoryview(block).cast("q")
+    needed = sum(size * math.prod(words[word] for word in extents) for size, extents in arrays)
+    fits = needed <= room
+    nbytes = variant.dynamic_local_bytes - room + needed * fits
+    return variant._replace(dynamic_local_bytes=nbytes, repeats=fits or repeats_anyway)
 
 
 def coarse_axis(rank: int) -> int:

@@ -9,7 +9,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 import ka
 from ka import ad
-from ka.compiler.gpu.program import MANY_ITEMS
+from ka.compiler.gpu.program import MANY_ITEMS, with_copies
 
 
 @pytest.fixture
@@ -42,7 +42,7 @@ def to_every_cell(out, x, first):
 
 
 def test_adds_are_batched_by_how_neighbours_addresses_move(program):
-    assert batches(program(to_nodes, zeros(2), zeros(1, int), zeros()).fast) == [("scattered", "12")]
+    assert batches(program(to_nodes, zeros(2), zeros(1, int), zeros()).fast)[-1] == ("scattered", "12")
     assert batches(program(to_neighbours, zeros(2), zeros(2), rank=2).fast) == [("sliding", "5")]
     assert batches(program(to_every_cell, zeros(), zeros(), 1).fast) == [("colliding", "8"), ("colliding", "1")]
 
@@ -130,3 +130,41 @@ def test_rows_taken_together_keep_their_ids_and_their_faults(gpu):
     index[402] = 512
     with pytest.raises(IndexError, match=r"\(402, \d+\)"):
         label(out, table, index, ndrange=out.shape, workgroup=(3, 32), backend=gpu)
+
+
+def tally(counts, sums, keys, x):
+    i = ka.global_id()
+    row, column = keys[i, 0], keys[i, 1]
+    ka.atomic_add(counts, row, 1.0)
+    for shift in range(2):
+        ka.atomic_add(sums, (row, column + shift), x[i] + shift)
+
+
+def test_a_launch_asks_for_the_local_memory_that_small_arrays_take(program):
+    def launched(rows):
+        block = np.array([0, 9, 0, 1, 256, 1, 0, rows, 1, 0, rows, 5, 5, 1, 0, 9, 2, 2, 1, 0, 9, 1]).tobytes()
+        variant = with_copies(fast, block)
+        return variant.dynamic_local_bytes, variant.repeats
+
+    whole = program(tally, zeros(), zeros(2), zeros(2, int), zeros())
+    fast = whole.fast
+    assert {word for _, words in fast.copies.arrays for word in words} <= set(whole.tested_words)
+    assert "ka_update_add_local_f32" in fast.source
+    assert launched(10) == (4 * (10 + 50), True) and launched(10_000) == (0, False)
+    assert program(to_neighbours, zeros(2), zeros(2), rank=2).fast.copies is None
+
+
+def test_small_arrays_are_summed_in_each_groups_copy(gpu, monkeypatch, tmp_path):
+    if gpu.name.startswith("opencl"):  # which declares all the room, so it makes no copies of its own accord
+        monkeypatch.setattr("ka_opencl.dialect.OpenCL.room_for_copies", 4096)
+        monkeypatch.setenv("KA_CACHE_DIR", str(tmp_path))
+    rng, kernel = np.random.default_rng(0), ka.kernel(tally)
+    for rows, n in ((7, 100_001), (100, 3), (20_000, 5000)):
+        keys, x = rng.integers(0, [rows, 4], (n, 2)), rng.integers(0, 9, n).astype(float)
+        keys[: n // 2] = keys[0]
+        counts, sums, want = np.ones(rows), np.ones((rows, 6))[:, :5], np.ones((rows, 5))
+        kernel(counts, sums, keys, x, ndrange=n, backend=gpu)
+        for shift in range(2):
+            np.add.at(want, (keys[:, 0], keys[:, 1] + shift), x + shift)
+        np.testing.assert_array_equal(counts, 1 + np.bincount(keys[:, 0], minlength=rows))
+        np.testing.assert_array_equal(sums, want)

@@ -58,6 +58,7 @@ class Dialect(ABC):
     has_atomics64 = True
     local_bytes: int
     static_local_bytes: int  # more than this comes from one block whose size the launch gives
+    room_for_copies = 0  # bytes of that block, for a backend whose launches ask for what `with_copies` says
 
     @abstractmethod
     def passing(self, words: int, arrays: int) -> tuple[bool, bool]:

@@ -45,7 +45,7 @@ class MemoryPrinter(ValuePrinter):
                 "scratch array.",
                 kernel.location,
             )
-        is_dynamic = total > dialect.static_local_bytes
+        is_dynamic = total > dialect.static_local_bytes or bool(self.plan.copied)
         for name, (type, _) in local.items():
             place = offset if is_dynamic else None
             lines.append(f"  {dialect.local_array(name, STORED_TYPES[type], sizes[name] // type.size, place)}")

@@ -81,7 +81,8 @@ def joint_adds(body: Block, accesses: Accesses) -> dict[Op, list[Op]]:
         is_marked = op.name == "atomic" and op.attr in JOINT_ADDS
         if is_marked:
             batches[op] = [op]
-        if is_marked and accesses.reduction(op.array) == "add":  # so nothing can see that it is late
+        # Nothing can see that an add is late, unless the kernel does something else to its array.
+        if is_marked and op.array in accesses.kinds and accesses.reduction(op.array) == "add":
             last = waiting.pop(key := _movement(op), None)
             if last and _fits(longer := [*batches[last], op]):
                 batches[op], batches[last] = longer, []

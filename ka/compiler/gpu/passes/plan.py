@@ -11,13 +11,14 @@ from ka.compiler.gpu.passes.coarsen import can_coarsen, coarsen, interleaving
 from ka.compiler.gpu.passes.isolate_regions import isolate_regions
 from ka.compiler.gpu.passes.joint_adds import joint_adds, mark_joint_adds
 from ka.compiler.gpu.passes.launch_test import LaunchTest
+from ka.compiler.gpu.passes.local_copies import copy_small_arrays
 from ka.compiler.gpu.passes.narrow import Narrow, narrow_values
 from ka.compiler.gpu.passes.order_accesses import order_accesses
 from ka.compiler.gpu.passes.prove_checks import prove_checks
 from ka.compiler.gpu.passes.qualifiers import Qualifiers
 from ka.compiler.gpu.passes.row_threads import give_rows_to_threads
 from ka.compiler.passes.guarded_products import fuse_guarded_sums
-from ka.ir import Block, Kernel, Op, Value
+from ka.ir import Block, Kernel, Memory, Op, Value
 from ka.ir.ops import COLLECTIVES
 from ka.ir.pipeline import Pipeline
 
@@ -35,9 +36,11 @@ class VariantPlan(NamedTuple):
     repeats: bool
     rows: int
     joint_adds: dict[Op, list[Op]]
+    copied: list[Memory]  # into the one local array, if they are small
+    has_totals: bool  # in registers
 
 
-def make_plan(kernel: Kernel, test: LaunchTest | None, isolates_regions: bool) -> VariantPlan:
+def make_plan(kernel: Kernel, test: LaunchTest | None, isolates_regions: bool, room_for_copies: int = 0) -> VariantPlan:
     """For the fast variant, whose assumptions go into `test`; without one, for the general variant."""
     passes = Pipeline(kernel, "gpu")
     if test:
@@ -58,8 +61,12 @@ def make_plan(kernel: Kernel, test: LaunchTest | None, isolates_regions: bool) -
     qualifiers = Qualifiers(accesses)
     _, before, after, per_group = passes.run(accumulate, accesses)
     interleaved = interleaving(accesses, passes.kernel) if test and not per_group else 1
-    repeats = bool(after.ops) and not per_group and can_coarsen(passes.kernel)
+    has_totals, may_repeat = bool(after.ops), not per_group and can_coarsen(passes.kernel)
     passes.run(mark_joint_adds, only_colliding=not test)  # the others would lengthen a compile for little
+    _, clearing, adding, copied = passes.run(copy_small_arrays, accesses, room_for_copies if test and may_repeat else 0)
+    before.ops += clearing.ops
+    after.ops += adding.ops
+    repeats = bool(after.ops) and may_repeat
     if test and not needs_flags:
         passes.run(batch_loads, qualifiers.read_only, vectors=True)
     if test:
@@ -68,5 +75,5 @@ def make_plan(kernel: Kernel, test: LaunchTest | None, isolates_regions: bool) -
     kernel = passes.run(enclose, before, after)
     narrow = narrow_values(kernel, test, interleaved) if test else Narrow(set(), {})
     used, joint = kernel.body.used_values(), joint_adds(body, accesses)
-    grid = interleaved, repeats, rows
-    return VariantPlan(kernel, before, body, after, bool(test), narrow, qualifiers, used, *grid, joint)
+    decisions = interleaved, repeats, rows, joint, copied, has_totals
+    return VariantPlan(kernel, before, body, after, bool(test), narrow, qualifiers, used, *decisions)
