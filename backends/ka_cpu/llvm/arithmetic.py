@@ -182,7 +182,7 @@ def reduce_lanes(w: Writer, name: str, vector: Reg) -> Reg:
 
 
 def reduce_each(w: Writer, name: str, vectors: Sequence[Reg]) -> Reg:
-    """Lane `n` combines all lanes of vector `n`, pairwise. They have a power of two of lanes, and are no more than that.
+    """Lane `n` combines all lanes of vector `n`, pairwise. There are no more vectors than lanes, a power of two.
 
     Each step makes one vector of two, whose lanes hold the partial results of the first and the second by turns.
     """

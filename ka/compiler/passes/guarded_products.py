@@ -37,7 +37,8 @@ class _Versioner(Rewriter):
 
     def rewrite(self, op: Op, args: list[Value]) -> Sequence[Value]:
         if op.name == "mul_zero" and (tests := [self.nonzero[arg] for arg in args if arg in self.nonzero]):
-            return (self.pure("select", (tests[0], self.op("mul", *args), const(0, args[0].type)), args[0].type, GUARD),)
+            product = self.op("mul", *args)
+            return (self.pure("select", (tests[0], product, const(0, product.type)), product.type, GUARD),)
         if op not in self.loops:
             return self.copy(op, args)
         factors = self.all_new(self.loops[op])

@@ -147,8 +147,8 @@ def _merge_adds(kernel: Kernel) -> None:
                 terms, share = 2 * terms, builder.op("add", partials.pop()[1], share)
             partials.append((terms, share))
             if op in lasts:
-                total, *others = (builder.pure("cast", (value,), op.array.type, SHARE) for _, value in partials)
-                for other in others:
+                total, *rest = (builder.pure("cast", (value,), op.array.type, SHARE) for _, value in partials)
+                for other in rest:
                     total = builder.op("add", total, other)
                 builder.atomic("add", op.array, op.indices, total)
     prune(kernel)

@@ -22,17 +22,17 @@ class AddBatch(NamedTuple):
     share: Type  # of the values, which may be narrower
     scope: Scope
     offset: Type  # of `at`
-    count: int
+    adds: int
     shifts: tuple[int, ...] | None  # of each pointer from the first, ascending, if those are constants
 
 
 def warp_adds(scalars: Scalars, batch: AddBatch) -> str:
-    """The name of a function of `at`, then of `count` pointers and values, which adds each value at `pointer + at`.
+    """The name of a function of `at`, then of a pointer and a value for each add, which adds each value at `pointer + at`.
 
     Nothing promises that a warp is together here, or in the same trip of a loop, so it looks.
     """
     spelling = _WarpSpelling(scalars, batch)
-    lines = [f"{spelling.add}(p{n} + at, a{n});" for n in range(batch.count)]
+    lines = [f"{spelling.add}(p{n} + at, a{n});" for n in range(batch.adds)]
     if scalars.dialect.ptx_version:
         ways = {COLLIDING_ADD: spelling.deal, SLIDING_ADD: spelling.slide, SCATTERED_ADD: spelling.transpose}
         lines = [
@@ -44,9 +44,9 @@ def warp_adds(scalars: Scalars, batch: AddBatch) -> str:
             *lines,
         ]
     pointer, share = f"{scalars.dialect.spaces[batch.scope]}{spelling.cell} *", spelling.share
-    parameters = f"{batch.offset} at" + "".join(f", {pointer}p{n}, {share} a{n}" for n in range(batch.count))
+    parameters = f"{batch.offset} at" + "".join(f", {pointer}p{n}, {share} a{n}" for n in range(batch.adds))
     layout = "_".join(map(str, batch.shifts or ())) if batch.kind == SLIDING_ADD else "run" * spelling.is_run
-    name = f"{batch.kind}s{batch.count}_{batch.offset}_{batch.scope.value}_{batch.type}_{batch.share}_{layout}"
+    name = f"{batch.kind}s{batch.adds}_{batch.offset}_{batch.scope.value}_{batch.type}_{batch.share}_{layout}"
     return scalars.helper(name.rstrip("_"), "void", parameters, "\n".join(lines))
 
 
@@ -55,7 +55,7 @@ class _WarpSpelling:
         self.scalars, self.batch = scalars, batch
         self.cell, self.share = STORED_TYPES[batch.type], STORED_TYPES[batch.share]
         self.add = atomic(scalars, "add", batch.type, batch.scope, used=False)
-        self.is_run = batch.shifts == tuple(range(batch.count))
+        self.is_run = batch.shifts == tuple(range(batch.adds))
 
     def _move(self, mode: str, type: Type, value: str, lane: str | int) -> str:
         return f"{shuffle(self.scalars, mode, type)}(~0U, {value}, {lane})"
@@ -76,15 +76,15 @@ class _WarpSpelling:
         if self.is_run:
             yield "p0 += slot;"
             return
-        for bit in range((self.batch.count - 1).bit_length()):
-            for n in range(0, self.batch.count - (1 << bit), 2 << bit):
+        for bit in range((self.batch.adds - 1).bit_length()):
+            for n in range(0, self.batch.adds - (1 << bit), 2 << bit):
                 yield f"p{n} = slot & {1 << bit} ? p{n + (1 << bit)} : p{n};"
 
     def deal(self) -> Iterator[str]:
         """All lanes have the same cells. At each step two lanes share out their values, and each goes on with the sums
         of its half, until a lane holds at most one cell's total.
         """
-        type, count = self.batch.share, self.batch.count
+        type, count = self.batch.share, self.batch.adds
         yield f"int slot = 0, held = {count}; bool up; {self.share} kept, taken;"
         for distance in (16, 8, 4, 2, 1):
             half = (count + 1) // 2
@@ -119,7 +119,7 @@ class _WarpSpelling:
         """Each lane has a few neighbouring cells of its own. A run of lanes swaps values until each has one slot of all
         their batches, so that one atomic covers an item's cells. Successive items with the same cells are summed.
         """
-        type, share, offset, count = self.batch.type, self.batch.share, self.batch.offset, self.batch.count
+        type, share, offset, count = self.batch.type, self.batch.share, self.batch.offset, self.batch.adds
         width = 1 << (count - 1).bit_length()
         yield f"const int slot = lane & {width - 1}; bool up;"
         yield f"{self.share} taken{''.join(f', a{n} = 0' for n in range(count, width))};"

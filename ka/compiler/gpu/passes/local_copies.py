@@ -18,6 +18,7 @@ from ka.ir.folding import neutral
 from ka.ir.hints import COLLIDING_ADD, SCATTERED_ADD
 
 _MAX_OPS = 400  # that are written twice
+_MAX_WATCHED = 4  # adds at which a warp looks whether its lanes have one cell, as they do in sorted data
 _CELLS_AN_ITEM = 8  # past this, clearing and scanning the copies costs more than they save
 
 
@@ -60,6 +61,8 @@ class _LocalCopier(Rewriter):
         self.arrays, type = arrays, arrays[0].type
         self.pool = Memory.scratch("copies", Scope.LOCAL, type, (room // type.size,))
         self.nothing = neutral("add", type)
+        adds = sum(op.memory in arrays for op in source.body.walk())
+        self.kind = COLLIDING_ADD if adds <= _MAX_WATCHED else "add"
         self.starts: dict[Memory, Value] = {}  # while adds go to the copies
 
     def _places(self) -> tuple[list[Value], Value]:
@@ -97,7 +100,7 @@ class _LocalCopier(Rewriter):
         for index, extent in zip(args, op.memory.shape):
             rank = self.op("add", self.op("mul", rank, self.cast(extent, U32)), self.cast(index, U32))
         cell = self.op("add", self.cast(rank, I64), self.starts[op.memory])
-        return (self.atomic(COLLIDING_ADD, self.pool, [cell], args[-1]),)
+        return (self.atomic(self.kind, self.pool, [cell], args[-1]),)
 
     def _share_out(self, cells: Value, body: Callable[[Value], object]) -> None:
         """Among the group's threads. `body` takes a uint32."""
