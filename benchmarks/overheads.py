@@ -126,16 +126,27 @@ def agrees(found: Any, expected: Any) -> bool:
     return bool(np.allclose(found.tolist(), expected, rtol=1e-10, atol=0))
 
 
-def torch_operation(backend: ka.Backend, calls: int) -> bool:
-    """Prints the time of a `ka.torch` operation and its gradient, and says whether that is right."""
-    leaf = torch.tensor(START, device=backend.name, requires_grad=True)
-    operation = ka.torch.function(once)
-    ours = microseconds(lambda: operation(leaf).sum().backward(), backend.synchronize, calls)
-    is_right = agrees(leaf.grad, SAMPLES * calls * SLOPES)
-    theirs = microseconds(lambda: (FACTOR * leaf.sin()).sum().backward(), backend.synchronize, calls)
-    verdict = "WRONG" if not is_right else "" if ours <= TORCH_TARGET * theirs else "missed, not counted"
-    print(f"{'ka.torch op and its gradient':30}{ours:8.1f}{TORCH_TARGET * theirs:8.1f}  {verdict}".rstrip())
-    return is_right
+def torch_operation(backend: ka.Backend, calls: int, rounds: int) -> bool:
+    """Prints the time of a `ka.torch` operation and its gradient, and says whether all is right and in time."""
+    leaf, passed = torch.tensor(START, device=backend.name, requires_grad=True), True
+    operations = {
+        "torch's own op and gradient": lambda x: FACTOR * x.sin(),
+        "ka.torch, plain": ka.torch.function(once),
+        "ka.torch, jitted": ka.torch.function(ka.jit(once)),
+    }
+    times = dict.fromkeys(operations, math.inf)
+    for name, f in [*operations.items()] * rounds:
+        times[name] = min(times[name], microseconds(lambda f=f: f(leaf).sum().backward(), backend.synchronize, calls))
+    limit = TORCH_TARGET * times["torch's own op and gradient"]
+    for name, f in operations.items():
+        is_right = agrees(y := f(leaf).detach(), VALUES) and agrees(
+            torch.autograd.grad(f(leaf), leaf, y * 0 + 1)[0], SLOPES
+        )
+        has_limit = name.endswith("jitted")
+        verdict = "WRONG" if not is_right else "missed" if has_limit and times[name] > limit else ""
+        print(f"{name:30}{times[name]:8.1f}{f'{limit:.1f}' * has_limit:>8}  {verdict}".rstrip())
+        passed &= not verdict
+    return passed
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -163,8 +174,8 @@ def main(argv: list[str] | None = None) -> int:
     for name in table:
         verdict = "WRONG" if name in wrong else "missed" if name in missed else ""
         print(f"{name:30}{times[name]:8.1f}{limits[name]:8.1f}  {verdict}".rstrip())
-    is_right = torch_operation(backend, max(options.calls // 4, 1))
-    return bool(wrong or missed or not is_right)
+    passed = torch_operation(backend, max(options.calls // 4, 1), min(options.rounds, 3))
+    return bool(wrong or missed or not passed)
 
 
 if __name__ == "__main__":

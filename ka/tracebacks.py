@@ -10,7 +10,7 @@ from ka.location import Location
 
 _OWN_PACKAGES = frozenset({"ka", "ndrange", "ka_cpu", "ka_cuda", "ka_debug", "ka_opencl"})
 # What lies between a user's line and the derivative of a ka.torch.function.
-_AUTOGRAD = ("torch.autograd", "torch._functorch", "torch._ops", "torch._tensor")
+_AUTOGRAD = ("torch.autograd", "torch._functorch", "torch._library", "torch._ops", "torch._tensor")
 
 
 def line_of(file: str, line: int, function: str) -> Location:

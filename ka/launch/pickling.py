@@ -45,7 +45,7 @@ class FunctionWrapper:
             # Older protocols reach a dotted name through its parent, which would be `self` again.
             return (_unpack, (self._carrier,)) if int(protocol) >= 4 else str(self.__qualname__)
         make, function, options = self._recipe()
-        return _rebuild, (make, _picklable(function), options, *_belongings(function))
+        return _rebuild, (make, picklable(function), options, *_belongings(function))
 
     def __copy__(self) -> Self:
         return self
@@ -61,7 +61,7 @@ def _is_found_by_name(named: Any) -> bool:
     return holder is named
 
 
-def _picklable(function: Any) -> Any:
+def picklable(function: Any) -> Any:
     return _ByValue(function) if isinstance(function, FunctionType) and not _is_found_by_name(function) else function
 
 
@@ -91,7 +91,7 @@ def _belongings(function: Any) -> tuple[Any, ...]:
     others = source.functions_reached(list(scope.values())) if scope.get("__name__") == "__main__" else []
     own = [each for each in (*reached, *others) if each.__globals__ is scope or each.__module__ == "__main__"]
     rules = [
-        (each, _picklable(rule))
+        (each, picklable(rule))
         for each in reached
         if getattr(rule := vars(each).get(RULE_ATTRIBUTE), "__module__", None) == "__main__" != each.__module__
         and _is_found_by_name(each)

@@ -274,7 +274,7 @@ class Program:
         self.branches = branches or {}  # the stages with numbers whose values Python needed, and where it did
         self.written = written  # positions among the arguments' arrays
         self.is_replayable = is_replayable  # else the function itself must run
-        self._has_streams = has_streams
+        self.has_streams = has_streams
         self._carried: dict[int, set[ProgramBuffer]] = {}
         memory = work.memory
         self._fixed: Places = {buffer: (kept, kept.address) for buffer, kept in memory.fixed.items()}
@@ -287,7 +287,7 @@ class Program:
 
     def segment(self, record: Record) -> Any:
         """What runs a record. A program that is being differentiated has its own."""
-        return _Segment(record, self._has_streams)
+        return _Segment(record, self.has_streams)
 
     def stages(self, wanted: list[list[Any]]) -> list[Stage]:
         return self.work.trace.compile(*wanted)

@@ -174,3 +174,68 @@ def test_shard_map_sums_the_gradient_of_a_shared_argument():
     """In a process of its own, as the number of devices is fixed when JAX starts."""
     env = {**os.environ, "JAX_PLATFORMS": "cpu", "PYTHONPATH": os.pathsep.join(sys.path)}
     subprocess.run([sys.executable, "-c", SHARDED], env=env, check=True, timeout=300)
+
+
+def test_forward_mode_in_any_nesting(random):
+    x, w, batch = random(2, 3), random(2, 3), random(4, 2, 3)
+    for transform in (
+        lambda f: jax.jvp(f, (x, w, 2.0), (w, x, 1.0)),
+        lambda f: jax.jit(jax.jacfwd(f))(x, w, 2.0),
+        lambda f: jax.linearize(lambda x: f(x, w, 2.0), x)[1](w),
+        lambda f: jax.jit(jax.vmap(jax.hessian(lambda x: f(x, w, 2.0).sum())))(batch),
+        lambda f: jax.grad(lambda x: jax.jvp(lambda x: f(x, w, 2.0), (x,), (x,))[1].sum())(x),
+        lambda f: jax.linear_transpose(jax.vjp(lambda x: f(x, w, 2.0), x)[1], x)((w,)),
+    ):
+        close(transform(ka.jax.function(models.bent, like_first)), transform(partial(models.bent_in, jnp)))
+    with pytest.raises(TypeError, match="jax.vjp"):
+        jax.linear_transpose(ka.jax.function(ka.array.exp, x), x)(x)
+
+
+def test_a_batched_function_is_called_once(random):
+    shapes, x, w = [], random(3, 4, 2), random(3)
+
+    def f(x, w):
+        shapes.append((x.shape, w.shape))
+        return x * x * w
+
+    def twice(f):
+        return jax.vmap(jax.vmap(f, (1, None)), (1, None))
+
+    operation = ka.jax.function(f, like_first, batched=True)
+    close(twice(operation)(x, w), x.transpose(1, 2, 0) ** 2 * w)
+    assert shapes == [((4, 2, 3), (4, 2, 3))]
+    for transform in (
+        lambda f: twice(jax.grad(lambda x, w: f(x, w).sum(), (0, 1)))(x, w),
+        lambda f: jax.jit(jax.grad(lambda w: twice(f)(x, w).sum()))(w),
+        lambda f: jax.vmap(jax.hessian(lambda x: f(x, w).sum()), 1)(x[..., 0]),
+    ):
+        shapes.clear()
+        close(transform(operation), transform(lambda x, w: x * x * w))
+        assert all(shape[0] == 4 for shape, _ in shapes)
+
+
+def test_a_jitted_function_neither_waits_nor_reads_on_the_host(random, monkeypatch):
+    state, x, reads = SimpleNamespace(factor=2.0), random(2, 3), []
+    operation = ka.jax.function(ka.jit(lambda x, w: models.bent(x, w, state.factor)), like_first)
+    both = [
+        jax.jit(jax.value_and_grad(lambda x, f=f: (f(x, x) ** 2).sum()))
+        for f in (operation, partial(models.bent_in, jnp, a=2.0))
+    ]
+    for _ in range(3):
+        close(both[0](x), both[1](x))
+    with monkeypatch.context() as patch:
+        patch.setattr(ka.ad.tracing.variants, "peek", reads.append)
+        patch.setattr(ka.ad.tracing.variants.StatelessFunction, "run", lambda *_: reads.append("general path"))
+        if x.device.platform != "cpu":
+            patch.setattr(ka.Backend, "synchronize", reads.append)
+        close(both[0](x + 1), both[1](x + 1))
+    assert not reads
+
+    def pullback():
+        return jax.block_until_ready(jax.vjp(lambda x: operation(x, x), x))[1]
+
+    earlier, state.factor = pullback(), 3.0
+    for _ in range(3):
+        close(pullback()(x), jax.vjp(lambda x: models.bent_in(jnp, x, x, 3.0), x)[1](x))
+    with pytest.raises(Exception, match="has changed since the forward pass"):
+        jax.block_until_ready(earlier(x))

@@ -38,10 +38,18 @@ def test_every_way_in_gives_the_right_result(capsys, monkeypatch):
 
     overheads.main(["--calls", "2", "--rounds", "1"])  # too few for its verdicts on time to mean anything
     printed = capsys.readouterr().out
-    assert len(printed.splitlines()) == 11 and "WRONG" not in printed
+    assert len(printed.splitlines()) == 13 and "WRONG" not in printed
     monkeypatch.setattr(overheads, "FACTOR", 0.8)
     assert overheads.main(["--calls", "2", "--rounds", "1"])
-    assert capsys.readouterr().out.count("WRONG") == 7  # not x + y or the chain
+    assert capsys.readouterr().out.count("WRONG") == 9  # not x + y or the chain
+
+
+def test_the_layer_norm_agrees_with_torchs(capsys):
+    pytest.importorskip("torch")
+    from benchmarks import layer_norm
+
+    assert not layer_norm.main(["--shape", "5", "300", "--calls", "1"])
+    assert capsys.readouterr().out.count("ka.torch") == 2
 
 
 def test_a_misspelt_task_lists_the_real_ones():

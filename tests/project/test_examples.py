@@ -12,7 +12,7 @@ from benchmarks.references import weno5
 from ka import ad
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
-LARGE = "tracer", "invert", "convection", "elastic", "molecular"
+LARGE = "tracer", "invert", "convection", "elastic", "molecular", "gaussian"
 SMALL = sorted(path.name for path in EXAMPLES.glob("*.py") if not path.name.startswith(LARGE))
 TABLE = {  # piston: cost, d/dkappa, d/damplitude
     0.0: (11.368031584606, -0.142500201373, 22.736063163823),
@@ -136,3 +136,13 @@ def test_the_atoms_keep_their_energy(monkeypatch, capsys, tmp_path):
     squares = np.sum(((x[:, None] - x + side / 2) % side - side / 2) ** 2, -1)[np.triu_indices(len(x), 1)]
     near = squares[squares < 2.5**2]  # of all pairs, with no cell list
     assert found == pytest.approx(np.sum(4 * (near**-6 - near**-3) * (1 - (near / 2.5**2) ** 4) ** 2) / len(x), 1e-12)
+
+
+def test_the_splats_fit_the_image(monkeypatch, capsys, tmp_path):
+    torch, *_ = map(pytest.importorskip, ("torch", "matplotlib", "tqdm"))
+    small = "--size", 20, "--splats", 24, "--steps", 80, "--device", "cuda" if torch.cuda.is_available() else "cpu"
+    run_script("gaussian_splats.py", monkeypatch, *small, "--picture", tmp_path / "splats.png")
+    printed = capsys.readouterr()
+    before, after = map(float, re.findall(r"(\d+\.\d) dB", printed.out))
+    assert before < 15 and after > 22 and "100%" in printed.err
+    assert (tmp_path / "splats.png").read_bytes().startswith(b"\x89PNG")

@@ -12,7 +12,7 @@ list of launches. A function that has any of those runs its Python at each diffe
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -171,6 +171,17 @@ def call(tracer: Tracer, jitted: Jitted, args: tuple[Any, ...], kwargs: dict[str
             return recorded.update.apply(known, values)
         case.must_run = True  # it needs the plain value of a differentiated float
     return function(*args, **kwargs)
+
+
+def recordings_for(jitted: Jitted, args: Any, kwargs: Any) -> Iterator[tuple[CallRecording, Any]]:
+    """As `Jitted.recordings_for`, for a call that is differentiated."""
+    cases, now = vars(jitted).get("differentiated"), current_setting()
+    if cases is None:
+        return
+    for case in cases.latest:
+        if case.setting == now and not case.must_run and (matched := case.match(cases.followed, args, kwargs)):
+            for recorded, _ in case.recordings:
+                yield recorded, matched
 
 
 def _record(

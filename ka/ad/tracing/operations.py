@@ -93,3 +93,16 @@ def pushed_forward(operation: Operation, count: int, varied: Sequence[int]) -> O
         return [tangent for tangent in tangents if tangent is not None]
 
     return push
+
+
+def as_declared(result: Any, shape: tuple[int, ...], dtype: Any, inputs: Sequence[Array], lead: int = 0) -> Array:
+    """`as_result`, for one that `out_shapes` describes. It has `lead` axes from `vmap` in front."""
+    array = as_result(result, inputs)
+    if not hasattr(result, "dtype") and np.can_cast(array.dtype, dtype, "same_kind"):
+        array = array.astype(dtype)  # a Python number
+    if (array.shape[lead:], array.dtype) != (shape, dtype):
+        raise LaunchError(
+            f"the function returned {array.dtype} of shape {array.shape} where out_shapes has {np.dtype(dtype)} of "
+            f"shape {(*inputs[0].shape[:lead], *shape) if lead else shape}. Make them alike."
+        )
+    return array

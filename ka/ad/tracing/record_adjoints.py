@@ -62,7 +62,7 @@ class RecordAdjoint(NamedTuple):
     is_use: bool
 
 
-class _Underivable(Exception):
+class Underivable(Exception):
     """A pass needs the host between its launches."""
 
 
@@ -87,7 +87,7 @@ def submit_record(record: Record, places: Places, numbers: Sequence[Any]) -> Non
                 places.pop(view.buffer, None)
 
 
-class _DeferringRecorder(Recorder):
+class DeferringRecorder(Recorder):
     """Keeps work instead of running it, and holds none of its memory."""
 
     def __init__(self, backend: Backend, trace: NumberTrace) -> None:
@@ -117,7 +117,7 @@ class _DeferringRecorder(Recorder):
         if type(value) is int and not value and is_contiguous(target):
             queue.clear(allocation_of(target), address_of(target), target.nbytes)
         elif type(value) is not Array:
-            raise _Underivable
+            raise Underivable
         else:
             transfers.copy_on_device(target, value)
         return True
@@ -130,7 +130,7 @@ class _DeferringRecorder(Recorder):
         elif isinstance(command, Clear):
             self.entries.append(FillEntry(buffers[0].bytes_at(command.address, command.nbytes)))
         else:
-            raise _Underivable
+            raise Underivable
         return True
 
 
@@ -142,7 +142,7 @@ def derive(
         return None  # its adjoints have another layout
     trace = NumberTrace()
     try:
-        with suppress(_Underivable, Error):
+        with suppress(Underivable, Error):
             return _derive(record, active, floats, [*map(trace.add, numbers)], trace)
         return None
     finally:
@@ -155,7 +155,7 @@ def _derive(
     from ka.program.passes.pipeline import optimise
 
     backend, count, seen = record.backend, len(record.inputs), [*record.inputs, *record.outputs]
-    tracer, work, sweep = ReverseTracer(), _DeferringRecorder(backend, trace), Sweep()
+    tracer, work, sweep = ReverseTracer(), DeferringRecorder(backend, trace), Sweep()
     arrays = [backend.empty(buffer.nbytes, BYTE) for buffer in seen]
     places = {buffer: (allocation_of(array), address_of(array)) for buffer, array in zip(seen, arrays)}
     for array, is_active in zip(arrays, active):
@@ -186,10 +186,10 @@ def _derive(
     backward = optimise(Record(backend, backward, [*buffers, *shadows.values(), *totals, *tapes], [])).entries
     views = [view for entry in backward for view in views_of(entry)]
     used, needed = {view.buffer for view in views}, {view.buffer for entry in backward for view in entry.reads}
-    kept = _stretches(buffers, [view for view in views if view.buffer in needed])
+    kept = stretches(buffers, [view for view in views if view.buffer in needed])
     tapes, shadowed = [each for each in tapes if each in needed], [n for n in shadows if shadows[n] in used]
-    read = [n for n, _, _ in _stretches(buffers[:count], [view for entry in forward for view in entry.reads])]
-    written = _stretches(buffers[:count], [view for entry in forward for view in entry.writes])
+    read = [n for n, _, _ in stretches(buffers[:count], [view for entry in forward for view in entry.reads])]
+    written = stretches(buffers[:count], [view for entry in forward for view in entry.writes])
     homes = {}
     for n, offset, nbytes in [each for each in kept if sum(each[1:]) <= _SMALL_BYTES]:
         original, tape = buffers[n], work.buffer_of(backend.empty(offset + nbytes, BYTE))
@@ -199,7 +199,7 @@ def _derive(
         kept.remove((n, offset, nbytes))
     backward = [with_homes(entry, homes) for entry in backward]
     fast = optimise(Record(backend, forward, buffers[:count], [*buffers[count:], *tapes])).entries
-    tapes, (fast, backward) = _joined(tapes, fast, backward)
+    tapes, (fast, backward) = joined(tapes, fast, backward)
     inputs = [*[buffers[n] for n, _, _ in kept], *[shadows[n] for n in shadowed], *totals, *tapes]
     return RecordAdjoint(
         trace.compile(work.wanted)[0],
@@ -215,7 +215,7 @@ def _derive(
     )
 
 
-def _stretches(buffers: Sequence[ProgramBuffer], views: Iterable[BufferView]) -> list[Stretch]:
+def stretches(buffers: Sequence[ProgramBuffer], views: Iterable[BufferView]) -> list[Stretch]:
     """What the views span of each buffer."""
     bounds: dict[ProgramBuffer, tuple[int, int]] = {}
     for buffer, offset, shape, strides, dtype in views:
@@ -226,7 +226,7 @@ def _stretches(buffers: Sequence[ProgramBuffer], views: Iterable[BufferView]) ->
     return [(n, bounds[each][0], bounds[each][1] - bounds[each][0]) for n, each in enumerate(buffers) if each in bounds]
 
 
-def _joined(tapes: list[ProgramBuffer], *passes: list[Entry]) -> tuple[list[ProgramBuffer], Sequence[list[Entry]]]:
+def joined(tapes: list[ProgramBuffer], *passes: list[Entry]) -> tuple[list[ProgramBuffer], Sequence[list[Entry]]]:
     """One buffer for them all, so that a call allocates once however many launches it has."""
     offsets, size = {}, 0
     for buffer in tapes:

@@ -17,13 +17,12 @@ from ka.device.recording import untraced
 from ka.errors import DifferentiationError
 from ka.location import Location
 from ka.memory.arrays import Array
-from ka.memory.backends import backend
-from ka.memory.views import peek
 from ka.tracebacks import calling_line
 
 _T = TypeVar("_T")
 
-SIGNATURE_WORDS = 12  # of uint32: a digest, and a sketch of the results
+SIGNATURE_WORDS = 12  # of int32: a digest, and a sketch of the results
+_DIGEST_BYTES = 32
 _AGREEMENT = 0.6  # the share of their digits in which results must agree where no digest can tell
 
 
@@ -61,34 +60,28 @@ def as_found(prepare: Callable[[], _T]) -> _T:
     return prepared
 
 
-def signing(operation: Operation) -> Operation:
-    """With one more output, the signature, by which `verifying` knows what was computed."""
-
-    def sign(inputs: Sequence[Array]) -> list[Array]:
-        outputs, provenance = _with_provenance(operation, inputs)
-        if provenance.has_left_behind(outputs):
-            outputs, provenance = _with_provenance(operation, inputs)  # later runs are like this, not the first
-        origin = provenance.of_results(outputs)
-        signature = origin.digest + np.array(sketch(outputs) if origin.is_doubtful else (0.0, 0.0)).tobytes()
-        home = inputs[0].backend if inputs else backend("cpu")
-        return [*outputs, home.asarray(np.frombuffer(signature, np.uint32), copy=True)]
-
-    return sign
+def signed(operation: Operation, inputs: Sequence[Array]) -> tuple[list[Array], bytes]:
+    """The outputs, and a signature by which `verified` knows what was computed."""
+    outputs, provenance = _with_provenance(operation, inputs)
+    if provenance.has_left_behind(outputs):
+        outputs, provenance = _with_provenance(operation, inputs)  # later runs are like this, not the first
+    origin = provenance.of_results(outputs)
+    return outputs, origin.digest + np.array(sketch(outputs) if origin.is_doubtful else (0.0, 0.0)).tobytes()
 
 
-def verifying(operation: Operation, place: Location | None) -> Operation:
-    """With one more input, a signature. It refuses to compute anything but what was signed."""
+def verified(operation: Operation, inputs: Sequence[Array], signature: bytes, place: Location | None) -> list[Array]:
+    """The outputs. It refuses to compute anything but what was signed."""
+    outputs, provenance = _with_provenance(operation, inputs)
+    origin = provenance.of_results(outputs)
+    if origin.digest != signature[:_DIGEST_BYTES]:
+        raise _changed(place)
+    if origin.is_doubtful and differs(outputs, np.frombuffer(signature[_DIGEST_BYTES:]).tolist(), _AGREEMENT):
+        raise _changed(place)
+    return outputs
 
-    def verify(inputs: Sequence[Array]) -> list[Array]:
-        outputs, provenance = _with_provenance(operation, inputs[:-1])
-        origin, signature = provenance.of_results(outputs), peek(inputs[-1]).tobytes()
-        if origin.digest != signature[:32]:
-            raise _changed(place)
-        if origin.is_doubtful and differs(outputs, np.frombuffer(signature[32:]).tolist(), _AGREEMENT):
-            raise _changed(place)
-        return outputs
 
-    return verify
+def depends_on_values(signature: bytes) -> bool:
+    return any(signature[_DIGEST_BYTES:])
 
 
 def pulled_back_as_taped(operation: Operation, count: int, varied: Sequence[int], tape: Operation) -> Operation:

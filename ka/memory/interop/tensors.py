@@ -52,8 +52,8 @@ def refuse_tracing(value: Any) -> None:
         uncompiled(_refuse_compiling)()  # an error that torch.compile traced would only make it try the next frame
     if tracer := _tracer(torch, value):
         raise LaunchError(
-            f"{tracer} cannot see the work that ka does, and would record a wrong program. Run this eagerly or under "
-            "torch.compile, or register the function that uses ka with torch.library.custom_op.",
+            f"{tracer} cannot see the work that ka does, and would record a wrong program. Run this eagerly, or "
+            "wrap the function that uses ka as ka.torch.function(f, out_shapes), which registers it as a custom_op.",
             calling_line(),
         )
     if type(value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
@@ -61,6 +61,10 @@ def refuse_tracing(value: Any) -> None:
             f"a {type(value).__name__} has arithmetic of its own, which would be lost. Pass a plain tensor.",
             calling_line(),
         )
+
+
+def is_traced(tensor: Any) -> bool:
+    return _tracer(sys.modules["torch"], tensor) is not None
 
 
 def _is_tensor_or_proxy(value: Any) -> bool:

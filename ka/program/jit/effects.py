@@ -64,6 +64,7 @@ class Update:
         self.data: list[Any] = []  # the constants that came from the user, as opposed to helpers
         self.numbers: list[tuple[bool, Hashable]] = []  # whether each is traced, and how it is computed
         self.arrays: list[int] = []  # the positions in `known` of those that it adds
+        self.is_pure = True  # it changes nothing that was there before
 
     @cached_property
     def apply(self) -> Callable[[list[Any], Any], Any]:
@@ -164,17 +165,21 @@ class EffectTracker:
 
     def update(self, value: Any) -> tuple[Update, list[Any]]:
         """The changes since the last update, then `value`. Also the numbers and arrays that it must be given."""
-        writer = _UpdateWriter(self)
+        writer, count = _UpdateWriter(self), len(self.known)
+        lines = writer.update.source.lines
         result = writer.expression(value)
         for position, length in self._lengths.items():
             for item in self.known[position][length:]:
                 if not is_message(item):
                     self.unreplayed.discard(position)
                 writer.append(position, item)
+                writer.update.is_pure &= position in self.unreplayed
         done = 0
         while done < len(self.states):  # which grows on the way
             for position in list(self.states)[done:]:
+                length = len(lines)
                 writer.changes(position, self.states[position], self.current(position))
+                writer.update.is_pure &= position >= count or len(lines) == length
                 done += 1
         writer.add(f"return {result}")
         return writer.update, writer.leaves

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NoReturn, cast
 
 from ka.device import devices, queues, recording
@@ -98,6 +98,14 @@ class Jitted(Wrapper):
                 if not runs_python(snapshot):
                     return self._record(snapshot, setting)
         return function(*args, **kwargs) if ready is self._ready else self._call(args, kwargs)
+
+    def recordings_for(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[tuple[CallRecording, Any]]:
+        """Those that a call would try, each with what the matcher makes of that call."""
+        setting = current_setting()
+        for case in self._ready:
+            if case.setting == setting and (matched := case.match(self.function, args, kwargs)):
+                for recorded in case.recordings:
+                    yield recorded, matched
 
     def _branch(self, case: _CallPattern, recorded: CallRecording, matched: Any, args: Any, kwargs: Any) -> list[Any]:
         """A replay that may diverge. The result in a list, or none if it could not start. See Note [Catching up]."""
