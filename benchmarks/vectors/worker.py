@@ -26,9 +26,11 @@ def best(model, run):
 
 
 def main(peer, width, device):
+    began = perf_counter()  # with the imports, as the libraries leave different shares of them to the first launch
     make, gpu = importlib.import_module(f"benchmarks.vectors.with_{peer}").Model, device == "gpu"
     small = make(*block(CHECKED_WIDTH), CHECKED_WIDTH, gpu)
-    compiling = seconds(small, small.step) + seconds(small, small.gradient)
+    seconds(small, lambda: (small.step(), small.gradient()))
+    compiling = perf_counter() - began
     model = make(*block(int(width)), int(width), gpu)
     found = {"compile": compiling, "step": best(model, model.step), "gradient": best(model, model.gradient)}
     checked, own = (small, CHECKED_WIDTH) if gpu else (model, int(width))

@@ -130,7 +130,8 @@ def flush(frame: VectorFrame) -> None:
             if is_run:
                 _update_shifted(frame, array, moved.start(frame.w), near)
             else:
-                _scatter(frame, array, frame.context.uses.accumulated[array], moved, list(near.values()))
+                scatter = _scatter_rows if len(near) > 2 else _scatter
+                scatter(frame, array, frame.context.uses.accumulated[array], moved, list(near.values()))
     frame.queued.clear()
     for (array, _), updates in frame.shared.items():
         update_shared(frame, array, updates)
@@ -186,25 +187,14 @@ def _update_run(frame: VectorFrame, array: Memory, kind: str, start: Reg, value:
 
 
 def _scatter(frame: VectorFrame, array: Memory, kind: str, place: LaneAddresses, values: Sequence[Reg]) -> None:
-    """Each lane updates one element or a few neighbours, with its part of each of `values`."""
+    """Each lane updates one element or two neighbours, with its part of each of `values`."""
     w, count = frame.w, len(values)
 
     def locked() -> None:
         for shift, value in enumerate(values):
             _lock_each(frame, kind, place._replace(offset=place.offset + shift), value, frame.mask)
 
-    def by_rows() -> None:
-        """An idle lane gives the identity to an active lane's row."""
-        width, size = frame.width, min(frame.width, frame.context.target.vector_bytes // array.type.size)
-        given = [w.select(frame.mask.flags, value, identity(kind, value.type, width)) for value in values]
-        pieces = [[w.shuffle(value, range(first, first + size)) for value in given] for first in range(0, width, size)]
-        rows = [row for piece in pieces for row in transposed(w, piece)]
-        for row, pointer in zip(rows, memory.active_pointers(frame, place)):
-            w.store(apply(w, kind, (w.load(pointer, place.type, count), row)), pointer)
-
     def unlocked() -> None:
-        if count > 2:
-            return by_rows()
         if not frame.mask.is_full:
             w.store(constant(0, I64, 2), w.buffer(3))
         for lane, pointer in enumerate(memory.safe_pointers(frame, place)):
@@ -212,6 +202,37 @@ def _scatter(frame: VectorFrame, array: Memory, kind: str, place: LaneAddresses,
             w.store(apply(w, kind, (w.load(pointer, place.type, count), own)), pointer)
 
     w.branch(frame.context.races(array), locked, unlocked, False)
+
+
+def _scatter_rows(frame: VectorFrame, array: Memory, kind: str, place: LaneAddresses, values: Sequence[Reg]) -> None:
+    """Likewise for a longer row. It is out of line, as a stencil has dozens. Idle lanes give the identity."""
+    w, width, type, count, spread = frame.w, frame.width, place.type, len(values), place.spread
+    size = min(width, frame.context.target.vector_bytes // type.size)
+    assert spread
+
+    def body(inner: Writer, start: Reg, offsets: Reg, races: Reg, bits: Reg, *columns: Reg) -> None:
+        def locked(lane: Reg) -> None:
+            row = inner.offset(start, inner.load(inner.offset(offsets, lane, spread.type), spread.type), type)
+            for n, column in enumerate(columns):
+                operand = inner.load(inner.offset(column, lane, type), type)
+                _locked(inner, frame.context.target, kind, inner.offset(row, n, type), [operand])
+
+        def unlocked() -> None:
+            pointers = memory.spilled_pointers(inner, start, type, offsets, spread)
+            for first in range(0, width, size):
+                piece = [inner.load(inner.offset(column, first, type), type, size) for column in columns]
+                for row, pointer in zip(transposed(inner, piece), pointers[first:]):
+                    inner.store(apply(inner, kind, (inner.load(pointer, type, count), row)), pointer)
+
+        inner.branch(races, lambda: inner.each_bit(bits, locked), unlocked, False)
+
+    neutral, types = identity(kind, type, width), [POINTER, POINTER, BOOL, I64, *[POINTER] * count]
+    given = [w.spill(w.select(frame.mask.flags, value, neutral), 4 + n) for n, value in enumerate(values)]
+    helper = w.module.helper(f"rows.{kind}.{type}.{count}.{spread.type}.{width}", types, body)
+    w.call(
+        helper,
+        [place.start(w), memory.spill_offsets(frame, spread), frame.context.races(array), frame.mask.bits, *given],
+    )
 
 
 def _lock_each(frame: VectorFrame, kind: str, place: LaneAddresses, value: Reg, mask: Mask) -> None:

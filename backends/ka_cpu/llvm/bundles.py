@@ -8,10 +8,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ka.ir import BOOL, Op
-from ka_cpu.analysis.interleaving import Bundle
+from ka_cpu.analysis.interleaving import MAX_RUN, Bundle
 from ka_cpu.llvm import memory
 from ka_cpu.llvm.frame import VectorFrame
-from ka_cpu.llvm.writer import Reg, Writer, table
+from ka_cpu.llvm.writer import POINTER, Reg, Writer, table
+
+_MAX_IN_LINE = 48  # accesses. With more, rows that data chose are loaded by a call, which compiles far faster.
 
 
 def _bundle_of(frame: VectorFrame, op: Op) -> Bundle | None:
@@ -132,18 +134,37 @@ class _BundleWriter:
 
     def _run(self, ops: Sequence[Op]) -> list[Reg]:
         """One short move for each lane, and a transposition."""
-        w, size, count, place = self.w, self.size, len(ops), memory.locate(self.frame, ops[0])
-        padded = 2 if count == 2 else 4
-        share = size // padded  # the lanes whose rows fill a vector
-        loaded, each = [], memory.active_pointers(self.frame, place)
+        w, place = self.w, memory.locate(self.frame, ops[0])
+        if place.spread and len(self.frame.context.bundles) > _MAX_IN_LINE:
+            if len(ops) < MAX_RUN and self.frame.context.target.has_mask_registers:  # whose gathers beat the call
+                return self._one_by_one(ops)
+            return self._loaded_out_of_line(place, place.spread, len(ops))
+        pointers = memory.active_pointers(self.frame, place)
+        if self.is_load:
+            return self._columns(w, pointers, len(ops))
         for piece in self.pieces:
-            pointers = each[piece : piece + size]
-            if self.is_load:
-                rows = [w.shuffle(w.load(at, self.type, count), range(padded)) for at in pointers]
-                blocks = [_joined(w, rows[first : first + share]) for first in range(0, size, share)]
-                picks = [[divmod(lane * padded + column, size) for lane in range(size)] for column in range(count)]
-                loaded.append([_picked(w, blocks, each) for each in picks])
-                continue
-            for row, pointer in zip(transposed(w, self._stored(ops, piece)), pointers):
+            for row, pointer in zip(transposed(w, self._stored(ops, piece)), pointers[piece:]):
                 w.store(row, pointer)
+        return []
+
+    def _columns(self, w: Writer, pointers: Sequence[Reg], count: int) -> list[Reg]:
+        size, padded, loaded = self.size, 2 if count == 2 else 4, []
+        share = size // padded  # the lanes whose rows fill a vector
+        for piece in self.pieces:
+            rows = [w.shuffle(w.load(at, self.type, count), range(padded)) for at in pointers[piece : piece + size]]
+            blocks = [_joined(w, rows[first : first + share]) for first in range(0, size, share)]
+            picks = [[divmod(lane * padded + column, size) for lane in range(size)] for column in range(count)]
+            loaded.append([_picked(w, blocks, each) for each in picks])
         return [_joined(w, parts) for parts in zip(*loaded)]
+
+    def _loaded_out_of_line(self, place: memory.LaneAddresses, spread: Reg, count: int) -> list[Reg]:
+        w, type, buffers = self.w, self.type, [self.w.buffer(4 + n) for n in range(count)]
+
+        def body(inner: Writer, start: Reg, offsets: Reg, *targets: Reg) -> None:
+            pointers = memory.spilled_pointers(inner, start, type, offsets, spread)
+            for column, target in zip(self._columns(inner, pointers, count), targets):
+                inner.store(column, target)
+
+        helper = w.module.helper(f"columns.{type}.{count}.{spread.type}.{spread.lanes}", [POINTER] * (2 + count), body)
+        w.call(helper, [place.start(w), memory.spill_offsets(self.frame, spread), *buffers])
+        return [w.load(buffer, type, spread.lanes) for buffer in buffers]

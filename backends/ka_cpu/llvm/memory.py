@@ -241,17 +241,25 @@ def pointers(frame: VectorFrame, place: LaneAddresses) -> Reg:
     return frame.w.offset(place.start(frame.w), place.spread or frame.ramp(place.stride), place.unit)
 
 
-def active_pointers(frame: VectorFrame, place: LaneAddresses) -> list[Reg]:
-    """One for each lane. With a `spread`, idle lanes repeat an active one; without, none may be idle."""
-    w, mask, spread = frame.w, frame.mask, place.spread
-    if not spread:
-        return [place.of_lane(w, constant(lane)) for lane in range(frame.width)]
+def spill_offsets(frame: VectorFrame, spread: Reg) -> Reg:
+    """Loading a lane's offset takes fewer micro-ops than extracting it. Idle lanes repeat an active one's."""
+    w, mask = frame.w, frame.mask
     if not mask.is_full:
         spread = w.select(mask.flags, spread, w.splat(w.extract(spread, mask.first), frame.width))
-    # Loading a lane takes fewer micro-ops than extracting it.
     w.line(f"store volatile {spread}, {w.buffer(2)}, align 64")
-    offsets = [w.load(w.offset(w.buffer(2), n, spread.type), spread.type) for n in range(frame.width)]
-    return [w.offset(place.start(w), offset, place.unit) for offset in offsets]
+    return w.buffer(2)
+
+
+def spilled_pointers(w: Writer, start: Reg, unit: Type, offsets: Reg, like: Reg) -> list[Reg]:
+    loaded = [w.load(w.offset(offsets, n, like.type), like.type) for n in range(like.lanes)]
+    return [w.offset(start, offset, unit) for offset in loaded]
+
+
+def active_pointers(frame: VectorFrame, place: LaneAddresses) -> list[Reg]:
+    """One for each lane. Without a `spread`, none may be idle."""
+    if not place.spread:
+        return [place.of_lane(frame.w, constant(lane)) for lane in range(frame.width)]
+    return spilled_pointers(frame.w, place.start(frame.w), place.unit, spill_offsets(frame, place.spread), place.spread)
 
 
 def safe_pointers(frame: VectorFrame, place: LaneAddresses) -> list[Reg]:

@@ -120,7 +120,21 @@ def test_rows_that_data_chooses(level):
     assert_array_equal(peaks, largest)
 
 
+def test_many_chosen_rows():
+    @ka.kernel
+    def kernel(out, rows, where):
+        i = ka.global_id()
+        if where[i] < 60:
+            out[i] = sum([rows[where[i] + k] * rows[where[i] + k, 0] for k in ka.unroll(range(20))])
+
+    out, rows, where = np.zeros((N, 4), "f4"), numbers(80, 4), numbers(N, dtype=int)
+    kernel(out, rows, where, ndrange=N, backend=backend_for("wide"))
+    sums = [(rows[j : j + 20] * rows[j : j + 20, :1]).sum(0) * (j < 60) for j in where]
+    assert_array_equal(out, sums)
+    assert "@columns" in kernel.inspect(out, rows, where, stage="source", ndrange=N, backend=backend_for("wide"))
+
+
 def test_a_chosen_row_is_one_move_for_each_lane():
     args = np.zeros(N, "f4"), np.zeros((7, 5), "f4"), np.zeros((7, 5), "f4"), numbers(7, 5), np.zeros(N, int)
     text = as_kernel(exchange).inspect(*args, stage="source", ndrange=N, backend=backend_for("avx2"))
-    assert text.count("load <4 x float>") >= 16 and "load <3 x float>" in text
+    assert text.count("load <4 x float>") >= 8 and "@rows.add" in text and "@rows.max" in text

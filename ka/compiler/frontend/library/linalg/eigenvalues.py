@@ -48,7 +48,7 @@ def diagonalise(a: Any) -> Any:
                 a[p, q] = a[q, p] = a[p, p] = a[q, q] = 0
                 for k in span(a, n):
                     a[p, k], a[q, k] = conjugated(a[k, p]), conjugated(a[k, q])
-        sweeps, goes_on = sweeps + 1, False
+        sweeps, goes_on = sweeps + 1, np.False_
         if n > 2:
             for p in span(a, n):
                 for q in span(a, p + 1, n):

@@ -55,7 +55,7 @@ def _orthogonalise(a: Any, v: Any) -> None:
                 cosine, sine, _ = jacobi.rotation(*_gram(a, p, q))
                 jacobi.rotate_columns(a, p, q, cosine, sine)
                 jacobi.rotate_columns(v, p, q, cosine, sine)
-        sweeps, goes_on = sweeps + 1, False
+        sweeps, goes_on = sweeps + 1, np.False_
         for p in span(a, n):
             for q in span(a, p + 1, n):
                 goes_on |= _gram(a, p, q)[3]
