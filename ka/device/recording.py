@@ -91,6 +91,11 @@ class Recorder:
         if self.below:
             self.below.before_host_step()
 
+    def between_steps(self) -> None:
+        """A loop's step has ended, or is about to start. No result may depend on this hint."""
+        if self.below:
+            self.below.between_steps()
+
     def on_host(self, function: Callable[..., Any], args: Sequence[Any]) -> Any:
         """This and the next three are asked only of one that `compiles`."""
         raise NotImplementedError
@@ -241,6 +246,11 @@ def on_host(function: Callable[..., Any], *args: Any) -> Any:
     """
     recorder = compiler()
     return function(*args) if recorder is None else recorder.on_host(function, args)
+
+
+def between_steps() -> None:
+    if thread.recorder:
+        thread.recorder.between_steps()
 
 
 def refuse_in_jit(what: str) -> None:

@@ -88,6 +88,8 @@ class Buffers:
 class Entry:
     """One step of a program. A write may leave any part of its view as it was."""
 
+    starts_step = False  # a hint that a loop's step starts here, or that the last has ended
+
     @property
     def reads(self) -> Sequence[BufferView]:
         return ()
@@ -179,4 +181,6 @@ class Record:
 
 def has_unaligned(record: Record) -> bool:
     """Whether a launch takes a field of packed records. No pass or packing allows for one, but `submit` does."""
-    return any(view.is_unaligned for entry in record.entries if isinstance(entry, LaunchEntry) for view in entry.views)
+    launches = [entry for entry in record.entries if isinstance(entry, LaunchEntry)]
+    places = {(view[0].address % 16, view[1:]): view for entry in launches for view in entry.views}
+    return any(view.is_unaligned for view in places.values())

@@ -77,6 +77,7 @@ class ProgramRecorder(Recorder):
         self._entries: list[Entry | HostStep] = []
         self._lines: list[Instruction | None] = []
         self._segment_start = 0
+        self._is_between_steps = False
         self.scratch = NumPyScratch(lambda: current() is not None)
         self._memory = MemoryMap(self._add, self.scratch.follow)
         self.began = self._memory.began
@@ -152,8 +153,13 @@ class ProgramRecorder(Recorder):
 
     def _add(self, entry: Entry | HostStep) -> None:
         frame = _users_frame()
+        if self._is_between_steps and isinstance(entry, Entry):
+            entry.starts_step, self._is_between_steps = True, False
         self._entries.append(entry)
         self._lines.append(frame and (frame.f_code, frame.f_lasti))
+
+    def between_steps(self) -> None:
+        self._is_between_steps = True
 
     def _add_step(self, step: HostStep) -> None:
         self._add(step)

@@ -48,6 +48,11 @@ def meets(a: Region, b: Region) -> bool:
     """Whether they may share a byte. A halo's sides are found to miss its interior."""
     if a.stop <= b.start or b.stop <= a.start or not (a.run and b.run):
         return False
+    return not (a.axes or b.axes) or _interleaved_meet(a, b)
+
+
+@functools.lru_cache(4096)
+def _interleaved_meet(a: Region, b: Region) -> bool:
     for period, _ in a.axes + b.axes:
         gap = (b.start - a.start) % period
         if _folded(a, period, 0).stop <= gap and _folded(b, period, gap).stop <= period:
@@ -59,8 +64,11 @@ def contains(a: Region, b: Region) -> bool:
     """Whether every byte of `b` is certainly in `a`."""
     if b.start < a.start or a.stop < b.stop:
         return False
-    if not a.axes or a == b:
-        return True
+    return not a.axes or a == b or _strided_contains(a, b)
+
+
+@functools.lru_cache(4096)
+def _strided_contains(a: Region, b: Region) -> bool:
     (period, count), *inner = a.axes
     first, start = divmod(b.start - a.start, period)
     last = first + sum(stride // period * (n - 1) for stride, n in b.axes if stride % period == 0)

@@ -224,9 +224,7 @@ class _Numbers:
 
 class _Segment:
     def __init__(self, record: Record, has_streams: bool) -> None:
-        from ka.program.passes.pipeline import optimise
-
-        self.record = optimise(record)
+        self.record = record
         self._replay = Replay(self.record)
         self._queue_of = default_queue if has_streams else current_queue  # the default one is ordered with all others
 
@@ -287,7 +285,13 @@ class Program:
 
     def segment(self, record: Record) -> Any:
         """What runs a record. A program that is being differentiated has its own."""
-        return _Segment(record, self.has_streams)
+        return _Segment(self._optimise(record), self.has_streams)
+
+    @cached_property
+    def _optimise(self) -> Callable[[Record], Record]:
+        from ka.program.passes.pipeline import optimiser
+
+        return optimiser()
 
     def stages(self, wanted: list[list[Any]]) -> list[Stage]:
         return self.work.trace.compile(*wanted)
@@ -305,7 +309,9 @@ class Program:
                 continue
             if isinstance(entry, LaunchEntry):
                 scalars = list(map(stages[-1].replaced, entry.scalars))
+                starts_step = entry.starts_step
                 entry = LaunchEntry(entry.overload, entry.ranges, entry.views, scalars, entry.workgroup)
+                entry.starts_step = starts_step
             if not runs or isinstance(runs[-1][0], HostStep) or _backend_of(runs[-1][0]) is not _backend_of(entry):
                 runs.append([])
             runs[-1].append(entry)
@@ -340,6 +346,7 @@ class Program:
                 segments, dead = [], []
                 new = new + (step.bound if step else [])
             bound.update(dict.fromkeys(new))
+        vars(self).pop("_optimise", None)  # with its templates
         return _Plan(parts, self.stages([stage.wanted for stage in stages]), seen)
 
     def holds(self, numbers: Sequence[Any]) -> bool:

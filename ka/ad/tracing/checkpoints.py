@@ -12,7 +12,7 @@ from ka.ad.tracing.loops.steps import InnerLoop
 from ka.ad.tracing.reverse_tracer import ReverseTracer
 from ka.ad.tracing.tracer import chain, innermost
 from ka.device import queues
-from ka.device.recording import deferred_on
+from ka.device.recording import between_steps, deferred_on
 from ka.errors import DifferentiationError
 from ka.tracebacks import calling_line
 
@@ -53,9 +53,11 @@ def checkpointed(
     outer = tracer.loop if isinstance(tracer, ReverseTracer) else None
     bounds = [len(outer.operations)] if outer else []
     inner = len(outer.loops) if outer else 0
+    between_steps()
     for n in range(steps):
         if not advance(n):
             break
+        between_steps()
         if outer:
             bounds.append(len(outer.operations))
     if outer:

@@ -47,6 +47,10 @@ class ReverseTracer(Tracer):
     def before_exposure(self, array: Array) -> None:
         self.saver.save_allocation(allocation_of(array))
 
+    def between_steps(self) -> None:
+        if self.entries is None:  # taped steps are best optimised together with their adjoints
+            super().between_steps()
+
     def differentiate(self, launch: Launch, part: Differentiated) -> None:
         overload, queue, ranges, arrays, scalars, workgroup = launch
         if self.entries is None:

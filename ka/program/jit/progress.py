@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from itertools import chain
+from itertools import chain, repeat
+from operator import call as operator_call
 from operator import is_
 from types import CellType, FunctionType
 from typing import Any, NamedTuple
@@ -109,7 +110,9 @@ class ProgressRecorder(ProgramRecorder):
             and (node.name in stored if type(node.value) in (Variable, CellType) else _may_change(node.value))
         ]
         self._dicts = [holder for _, holder in self._followed if type(holder) is dict]
-        self._others = [holder for _, holder in self._followed if type(holder) is not dict]
+        variables = [holder for _, holder in self._followed if type(holder) is Variable]
+        self._getters, self._names = [each.scope.get for each in variables], [each.name for each in variables]
+        self._others = [holder for _, holder in self._followed if type(holder) not in (dict, Variable)]
         self._logs = [effects.known[position] for position in effects.log_lengths()]
         self.rebase()
 
@@ -122,7 +125,8 @@ class ProgressRecorder(ProgramRecorder):
 
     def _values(self) -> tuple[list[Any], int]:
         others = [each if type(each) is list else holders.members(each).values() for each in self._others]
-        return [*chain(*map(dict.values, self._dicts), *others)], sum(map(len, self._logs))
+        variables = map(operator_call, self._getters, self._names, repeat(MISSING))  # at every launch, so all in C
+        return [*chain(*map(dict.values, self._dicts), variables, *others)], sum(map(len, self._logs))
 
     def _due(self) -> range:
         (values, length), (last, last_length) = self._values(), self._last

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from ka import collector
 from ka.program.effects import forget_effects
 from ka.program.fusion.pipeline import fuse
@@ -10,6 +12,7 @@ from ka.program.passes.destinations import write_to_destinations
 from ka.program.passes.forwarding import forward_contents
 from ka.program.passes.gathering import gather_adds
 from ka.program.passes.repeats import drop_repeats
+from ka.program.passes.templates import Templates
 from ka.program.passes.wrapping import unwrap_indices
 from ka.program.record import Record, has_unaligned
 
@@ -22,6 +25,17 @@ def optimise(record: Record) -> Record:
         result = fuse(simplify_record(record))
     forget_effects([*record.entries, *result.entries])
     return result
+
+
+def optimiser() -> Callable[[Record], Record]:
+    """`optimise` for the records of one program. Work that recurs in them is optimised once."""
+    templates = Templates(optimise)
+
+    def optimised(record: Record) -> Record:
+        with collector.paused():
+            return record if has_unaligned(record) else templates.optimised(record)
+
+    return optimised
 
 
 def simplify_record(record: Record) -> Record:

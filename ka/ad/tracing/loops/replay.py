@@ -39,7 +39,9 @@ def run_loop(tracer: ReverseTracer, step: Callable[[int], bool], steps: int, roo
     def all_steps() -> None:
         for n in range(steps):
             snapshots.before_step(n)
+            recording.between_steps()
             goes_on = step(n)
+            recording.between_steps()
             recorder.end_step()
             if not goes_on:
                 break
@@ -134,7 +136,10 @@ class _LoopEntry(Reversible):
         for number in reversed(range(len(self._steps))):
             step = self._steps[number]
             buffers, slots = step.buffers, step.body.slots
-            entries, regions = self._tape(step, self._memory_before(number, snapshots).bind(step))
+            bound = self._memory_before(number, snapshots).bind(step)
+            recording.between_steps()
+            entries, regions = self._tape(step, bound)
+            del bound
             for slot, region in regions.items():
                 if buffers[slot] in adjoints:
                     shadows[region] = adjoints.pop(buffers[slot])
@@ -142,6 +147,7 @@ class _LoopEntry(Reversible):
             for slot, region in regions.items():
                 if (adjoint := shadows.pop(region, None)) and slots[slot].is_active:
                     adjoints[buffers[slot]] = adjoint
+            recording.between_steps()
         shadows.update({region: adjoints[number] for number, region in self._regions.items() if number in adjoints})
 
     def _memory_before(self, last: int, snapshots: list[Snapshot]) -> _LoopMemory:
@@ -159,7 +165,9 @@ class _LoopEntry(Reversible):
             if replay := self._replay_of(step.body):
                 _run_lowered(replay, step, bound)
             else:
+                recording.between_steps()
                 _Player(step, bound, self._level, None, self._has_faults).play()
+                recording.between_steps()
             memory.keep(number, step, bound)
         return memory
 
