@@ -65,22 +65,19 @@ def final_temperature(heat_flux, shape, steps, dt, unroll):
 
     def step(state, _):
         carry = state, tuple(map(jnp.zeros_like, state))
-        if not unroll:
-            return jax.lax.scan(stage, carry, np.array(STAGES))[0][0], None
-        for weights in STAGES:
-            carry, _ = stage(carry, weights)
-        return carry[0], None
+        return jax.lax.scan(stage, carry, np.array(STAGES), unroll=unroll)[0][0], None
 
     rest = jnp.zeros(shape)
     start = rest, rest, rest[1:], rest + LAPSE * dz * (m + 0.5 - nz)
     return jax.lax.scan(jax.checkpoint(step), start, length=steps)[0][-1]
 
 
-def convection(device, rng, shape, steps, solver="fft", unroll=True):
-    """The example's misfit, differentiated in the heat flux. Without `unroll`, JAX compiles sooner and runs slower."""
+def convection(device, rng, shape, steps, solver="fft"):
+    """The example's misfit, differentiated in the surface heat flux."""
     example = runpy.run_path(str(ROOT / "examples" / "convection.py"))
     experiment = example["Experiment"](device, tuple(shape), steps, solver)
     observed, scale = experiment.observed.numpy().copy(), RHO_CP * 64 / shape[0] / (steps * experiment.dt)
+    unroll = device.device.is_gpu  # on a CPU, JAX is faster with the stages as a loop
 
     def peer(heat_flux):
         temperature = final_temperature(heat_flux, shape, steps, experiment.dt, unroll)

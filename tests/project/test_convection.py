@@ -10,7 +10,7 @@ import ka
 from ka import ad
 
 SCRIPT = str(Path(__file__).parents[2] / "examples" / "convection.py")
-SHAPE, STEPS = (4, 6, 5), 3
+SHAPE, STEPS = (4, 6, 6), 2
 
 
 @pytest.fixture(scope="module")
@@ -21,10 +21,8 @@ def example():
 
 
 @pytest.fixture
-def device(ka_backend, request):
-    if ka_backend.name == "debug" or (ka_backend.name == "opencl" and not request.config.getoption("ka_backend")):
-        pytest.skip("too slow here; --ka-backend=opencl runs it on OpenCL")
-    return ka_backend
+def device(quick_backend):
+    return pytest.skip("the debug backend is too slow") if quick_backend.name == "debug" else quick_backend
 
 
 @pytest.fixture(scope="module")
@@ -33,7 +31,7 @@ def by_jax(example):
     jax = pytest.importorskip("jax")
     from benchmarks.jit.convection import convection
 
-    case = convection(ka.backend("cpu"), np.random.default_rng(0), SHAPE, STEPS, unroll=False)
+    case = convection(ka.backend("cpu"), np.random.default_rng(0), SHAPE, STEPS)
     with jax.enable_x64(True), jax.default_device(jax.devices("cpu")[0]):
         lowered = jax.jit(jax.value_and_grad(case.peer)).lower(*case.inputs)
         return *case.inputs, *map(np.array, lowered.compile({"xla_backend_optimization_level": 0})(*case.inputs))
@@ -51,7 +49,7 @@ def test_the_gradient_is_that_of_the_jax_version(example, device, by_jax, solver
 
 @pytest.mark.parametrize("solver", ["fft", "cg"])
 def test_the_flow_has_no_divergence_and_heat_is_conserved(example, device, solver):
-    experiment = example["Experiment"](device, SHAPE, STEPS, solver)
+    experiment = example["Experiment"](device, (5, 7, 9), STEPS, solver)
     (dz, dy, dx), (w, v, u) = experiment.grid.spacing, (each.interior.numpy() for each in experiment.truth.velocity)
     divergence = np.diff(w, axis=0, append=0) / dz + (np.roll(v, -1, 1) - v) / dy + (np.roll(u, -1, 2) - u) / dx
     assert not w[0].any() and np.abs(divergence).max() < 1e-10 * np.abs(w).max() / dz

@@ -18,6 +18,7 @@ from ka.program.record import BufferView, Entry, LaunchEntry, Record
 from ka.program.regions import meets
 
 _REACH = 32  # launches that are sorted together
+_MAX_PASSED = 8  # large launches that a small one waits for, keeping its buffers
 _MAX_VIEWS = 32
 
 
@@ -50,17 +51,25 @@ def _alone(member: Member) -> tuple[Joint, list[BufferView]]:
 
 
 def _groups(record: Record, members: Fusibles) -> Iterator[Entry | list[Member]]:
-    """Each small launch goes back to the first batch with room after all that it depends on."""
+    """Each small launch goes back to the first batch with room after all that it depends on.
+
+    A large one goes before the batches if it can, so that the halo fills of several fields come together.
+    """
     batches: list[list[Member]] = []
+    passed = 0
 
     def flush() -> Iterator[Entry | list[Member]]:
+        nonlocal passed
         yield from (each if len(each) > 1 else each[0].entry for each in batches)
         batches.clear()
+        passed = 0
 
     for entry in record.entries:
         _, member = members.describe(entry)
         if member is None or math.prod(member.body.shape) > SMALL:
-            yield from flush()
+            if not member or passed == _MAX_PASSED or any(_depends(member, b) for each in batches for b in each):
+                yield from flush()
+            passed += bool(batches)
             yield entry
             continue
         if sum(map(len, batches)) >= _REACH:

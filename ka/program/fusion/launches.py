@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import Counter
 from collections.abc import Container
 from dataclasses import replace
@@ -9,6 +10,7 @@ from dataclasses import replace
 from ka.compiler.fusion.bodies import Ints, inner_sizes
 from ka.compiler.fusion.joining import Joint, JointSlot, join
 from ka.launch.overloads import Overload
+from ka.memory.backends import Backend
 from ka.program.fusion.clusters import Cluster
 from ka.program.fusion.derived import overload_of
 from ka.program.fusion.members import Fusibles, OperandView, element_strides, replaces_all
@@ -33,10 +35,8 @@ def launch_clusters(record: Record, clusters: list[Cluster], members: Fusibles) 
             live -= {use.view.buffer for use in uses if use.covers and replaces_all(use)} - seen
             live |= {use.view.buffer for use in uses if use.reads}
     counts = Counter(found[0] for found in joints if found)
-    made: dict[Joint, tuple[Overload, list[int]]] = {}
-    for joint in sorted(counts, key=lambda joint: -counts[joint] * len(joint.bodies))[:MAX_KERNELS]:
-        kernel, extents = join(joint)
-        made[joint] = overload_of(kernel, record.backend), extents
+    chosen = sorted(counts, key=lambda joint: -counts[joint] * len(joint.bodies))[:MAX_KERNELS]
+    made = {joint: _joined(joint, record.backend) for joint in chosen}
     entries: list[Entry] = []
     for cluster, found in zip(clusters, reversed(joints)):
         if not found or found[0] not in made:
@@ -47,6 +47,12 @@ def launch_clusters(record: Record, clusters: list[Cluster], members: Fusibles) 
             scalars = [scalar for member in cluster.members for scalar in member.launch.scalars]
             entries.append(LaunchEntry(overload, ranges, found[1], scalars + extents, ()))
     return replace(record, entries=entries)
+
+
+@functools.lru_cache(256)
+def _joined(joint: Joint, backend: Backend) -> tuple[Overload, list[int]]:
+    kernel, extents = join(joint)
+    return overload_of(kernel, backend), extents
 
 
 def _entries(cluster: Cluster) -> list[Entry]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -80,14 +81,11 @@ class Fusibles:
         bodies = self._bodies[overload]
         if bodies is None or launch.workgroup or not all(launch.ranges):
             return None
-        key = launch.ranges, *[view[2:4] for view in views]
+        key = tuple(launch.ranges), tuple([view[2:4] for view in views])
         if key not in bodies:
             if len(bodies) >= _MAX_LAYOUTS:
                 return None
-            layouts = [(view.shape, element_strides(view)) for view in views]
-            # The CPU's compiler finds the interior of a row by the extents that its tests name.
-            body = body_of(overload.prepared(), launch.ranges, layouts, not self._backend.device.is_host)
-            bodies[key] = body, [_cell(body, *pair) for pair in zip(body.operands, body.kernel.arrays)]
+            bodies[key] = _body(overload, key[0], tuple([(view.shape, element_strides(view)) for view in views]))
         (body, cells), accesses = bodies[key], list[OperandView]()
         for operand, cell in zip(body.operands, cells):
             view = views[operand.position]
@@ -116,6 +114,15 @@ class Fusibles:
             self._movers[dtype, len(rows)] = overload_of(_mover(dtype, len(rows) > 1), self._backend)
         views = [BufferView(row.buffer, row.offset, (nbytes // size,), (size,), dtype) for row in rows]
         return LaunchEntry(self._movers[dtype, len(rows)], (range(nbytes // size),), views, (), ())
+
+
+@functools.lru_cache(256)  # the steps of a loop are optimised apart, and have most of their kernels in common
+def _body(
+    overload: Overload, ranges: tuple[range, ...], layouts: tuple[tuple[Ints, Ints], ...]
+) -> tuple[FixedBody, list[tuple[Any, ...] | None]]:
+    # The CPU's compiler finds the interior of a row by the extents that its tests name.
+    body = body_of(overload.prepared(), ranges, layouts, not overload.backend.device.is_host)
+    return body, [_cell(body, *pair) for pair in zip(body.operands, body.kernel.arrays)]
 
 
 def _cell(body: FixedBody, operand: Operand, memory: Memory) -> tuple[Any, ...] | None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import chain, repeat
-from operator import call as operator_call
 from operator import is_
 from types import CellType, FunctionType
 from typing import Any, NamedTuple
@@ -109,9 +108,12 @@ class ProgressRecorder(ProgramRecorder):
             if position in effects.states
             and (node.name in stored if type(node.value) in (Variable, CellType) else _may_change(node.value))
         ]
-        self._dicts = [holder for _, holder in self._followed if type(holder) is dict]
         variables = [holder for _, holder in self._followed if type(holder) is Variable]
-        self._getters, self._names = [each.scope.get for each in variables], [each.name for each in variables]
+        classes = {id(each.owner): each.scope for each in variables if each.scope is not each.owner}
+        dicts = [holder for _, holder in self._followed if type(holder) is dict]
+        self._views = [each.values() for each in (*dicts, *classes.values())]  # these follow their dicts
+        variables = [each for each in variables if each.scope is each.owner]
+        self._modules, self._names = [each.owner for each in variables], [each.name for each in variables]
         self._others = [holder for _, holder in self._followed if type(holder) not in (dict, Variable)]
         self._logs = [effects.known[position] for position in effects.log_lengths()]
         self.rebase()
@@ -125,8 +127,8 @@ class ProgressRecorder(ProgramRecorder):
 
     def _values(self) -> tuple[list[Any], int]:
         others = [each if type(each) is list else holders.members(each).values() for each in self._others]
-        variables = map(operator_call, self._getters, self._names, repeat(MISSING))  # at every launch, so all in C
-        return [*chain(*map(dict.values, self._dicts), variables, *others)], sum(map(len, self._logs))
+        variables = map(dict.get, self._modules, self._names, repeat(MISSING))  # at every launch, so all in C
+        return [*chain(*self._views, variables, *others)], sum(map(len, self._logs))
 
     def _due(self) -> range:
         (values, length), (last, last_length) = self._values(), self._last

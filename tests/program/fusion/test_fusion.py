@@ -276,6 +276,24 @@ def test_small_independent_launches_of_different_shapes_are_one(ka_backend):
     assert len(launches(jitted, *arrays)) == 2
 
 
+def test_halo_fills_wait_for_the_large_launches_of_other_fields(device):
+    def advance(u, v, w):
+        for f in (u, v):
+            f[1:-1, 1:-1] *= 0.5
+            f[0] = f[-2]
+            f[:, 0] = f[:, -2]
+        w += v[:280, :280]
+
+    jitted, expected = ka.jit(advance), random((270, 290), (300, 310), (280, 280))
+    arrays = [device.asarray(each, copy=True) for each in expected]
+    for _ in range(3):
+        jitted(*arrays)
+        advance(*expected)
+    for found, right in zip(arrays, expected):
+        np.testing.assert_array_equal(found.numpy(), right)
+    assert len(launches(jitted, *arrays)) == 5
+
+
 def test_rolls_and_their_adjoints_fuse_with_a_step():
     def step(lib, u):
         return u * lib.roll(u, 1, 0) - lib.roll(u, (-1, 2), (0, 1))
