@@ -81,8 +81,8 @@ class Field:
 
     face = None  # the axis along which the values are on each cell's lower face instead
 
-    def __init__(self, grid, bottom=NoFlux(), top=NoFlux()):
-        self.grid, self.bottom, self.top = grid, bottom, top
+    def __init__(self, grid, bottom=None, top=None):
+        self.grid, self.bottom, self.top = grid, bottom or NoFlux(), top or NoFlux()
         self.data = grid.backend.zeros([n + 2 for n in grid.shape])
 
     @property
@@ -199,7 +199,7 @@ class Ocean:
     def __init__(self, grid, solver, heat_flux):
         self.grid, self.solver = grid, solver
         self.velocity = ZFaceField(grid, Impenetrable(), Impenetrable()), YFaceField(grid), XFaceField(grid)
-        self.temperature = Field(grid, top=OutwardFlux(heat_flux / HEAT_CAPACITY))  # above that of the surface at first
+        self.temperature = Field(grid, top=OutwardFlux(heat_flux / HEAT_CAPACITY))  # an anomaly, in K
         self.temperature.interior[...] = STRATIFICATION * grid.centres()[Z]
         self.temperature.fill_halos()
 
