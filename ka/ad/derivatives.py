@@ -105,7 +105,10 @@ def adjoint_ir(overload: Overload, request: Request, fuse: bool) -> Halves:
 
     device, source = overload.backend.device, _source(overload, request.overlaps)
     sum_type = Type(sum_dtype(device.limits))
-    return reverse(source, request, fuse=fuse, gather=not device.is_host, shards=shards(device), sum_type=sum_type)
+    gather, room = not device.is_host, device.limits.private_bytes
+    return reverse(
+        source, request, fuse=fuse, gather=gather, shards=shards(device), sum_type=sum_type, private_bytes=room
+    )
 
 
 def tangent(overload: Overload, request: Request) -> DerivedOverload:

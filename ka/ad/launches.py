@@ -213,4 +213,4 @@ def inspect_in_mode(kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any
         if value not in allowed:
             raise LaunchError(f"{option} must be one of {', '.join(map(repr, allowed))}, not {value!r}.")
     prepared = _Prepared(kernel, args, kwargs, mode)
-    return describe(prepared.overload, prepared.request, mode, stage)
+    return describe(prepared.launch, prepared.request, mode, stage)

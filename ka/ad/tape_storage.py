@@ -29,11 +29,17 @@ def trimmed(workgroup: tuple[int, ...], shape: tuple[int, ...]) -> tuple[int, ..
     return tuple(-(-extent // count) for extent, count in zip(shape, groups))
 
 
+def static_trips(slot: Slot, launch: Launch) -> list[int]:
+    """The extents of a slot's axes for the static loops around it."""
+    trips = [max(_evaluate(formula, launch), 0) for formula in slot.counts]
+    return [*trips[:-1], -(-trips[-1] // slot.spacing)] if trips else []
+
+
 def allocate_slots(launch: Launch, slots: Mapping[int, Slot], records: Mapping[int, int]) -> dict[Extra, Array]:
     """`records` gives the capacity of each dynamic loop."""
     shapes = {}
     for number, slot in slots.items():
-        trips = [max(_evaluate(formula, launch), 0) for formula in slot.counts]
+        trips = static_trips(slot, launch)
         if slot.loop is None:
             shapes[number] = (math.prod(launch.groups), *trips, math.prod(launch.workgroup))
         else:

@@ -153,7 +153,7 @@ def test_faults_are_raised_and_reverse_stays_in_bounds(ka_backend):
 def test_inspect():
     args = duplicated(np.zeros(2)), duplicated(np.ones((2, 3))), None
     kept = ad.inspect(product, *args, ndrange=2, mode="augmented_forward", stage="tape").splitlines()
-    assert len(kept) == 2 and "a float64 for each item and trip" in kept[0] and "a copy of x" in kept[1]
+    assert len(kept) == 3 and "48 bytes, 24 an item: 1 float64 carried" in kept[1] and "a copy of x, 48" in kept[2]
     assert "the shadow of x" in ad.inspect(product, *args, ndrange=2, mode="forward")
     assert "atomic" not in ad.inspect(product, *args, ndrange=2)  # each item owns its row
 
@@ -170,7 +170,7 @@ def test_a_trip_count_that_the_host_would_round_otherwise(ka_backend):
     arguments = ad.Duplicated(y, np.ones(8)), ad.Duplicated(np.full(8, 2.0), dx), 0.1, 10.0
     tape = ad.augmented_forward(power, *arguments, ndrange=8, backend=ka_backend)
     tape.reverse()
-    assert tape.nbytes >= np.log2(y).sum() * 8
+    assert tape.nbytes >= 8 * len(y)  # the count itself
     np.testing.assert_allclose(dx, np.log2(y) * y / 2)
 
 

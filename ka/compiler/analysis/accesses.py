@@ -98,7 +98,11 @@ class Accesses:
         Note: ownership. The proof uses the branches, loops, returns and checks that lead to each access. So it covers
         an access that a pass adds or moves only if that runs in no item, and at no index, that the first did not.
         """
-        return self.is_alone(memory) and is_owned(self._indices, self.by_array[memory])
+        return self.are_owned(self.by_array[memory])
+
+    def are_owned(self, ops: Sequence[Op]) -> bool:
+        """As `is_owned`, for only these accesses of one array, in program order."""
+        return self.is_alone(ops[0].array) and is_owned(self._indices, ops)
 
     def stencil(self, memory: Memory) -> Stencil | None:
         ops = self.by_array[memory]

@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 from ka.compiler.autodiff.activity import Carrier, derivative_edges
 from ka.compiler.autodiff.cells import LoadedCell, find_cells
+from ka.compiler.autodiff.checkpoint_loops import CheckpointedLoop, CheckpointPlan
 from ka.compiler.autodiff.extras import Extras
-from ka.compiler.autodiff.flow import carried
+from ka.compiler.autodiff.flow import Carried, carried
 from ka.compiler.autodiff.group_adjoints import group_adjoint
 from ka.compiler.autodiff.interface import FEW, Extra
-from ka.compiler.autodiff.loops import induction_steps, is_order_free
+from ka.compiler.autodiff.loops import counters, is_order_free
 from ka.compiler.autodiff.replay import Replayer
 from ka.compiler.autodiff.shadow_memory import ShadowMemory
 from ka.compiler.autodiff.slopes import adjoint_type, linearize
 from ka.compiler.autodiff.sums import LoopSums, add_in_memory, summed
-from ka.compiler.autodiff.tape_layout import TapePlace
-from ka.ir import BOOL, F32, I64, Block, Const, Kernel, Op, Type, Value, const
+from ka.ir import BOOL, F32, Block, Const, Kernel, Op, Type, Value, const
 from ka.ir.hints import SHARD
 from ka.ir.ops import GROUP_OPS, ORDERING
 
@@ -34,12 +34,19 @@ Adjoints: TypeAlias = dict[AdjointKey, Sequence[Value]]  # one value a direction
 
 class AdjointWriter(Replayer):
     def __init__(
-        self, source: Kernel, active: set[Carrier], extras: Extras, pinned: Container[Op], sum_type: Type
+        self,
+        source: Kernel,
+        active: set[Carrier],
+        extras: Extras,
+        pinned: Container[Op],
+        sum_type: Type,
+        checkpoints: Mapping[Op, CheckpointPlan],
     ) -> None:
         """Long sums are made in `sum_type`, and compensated if that is float32."""
         super().__init__(source, extras, pinned)
         self.sum_type = sum_type
         self.active = active
+        self.checkpoints = checkpoints
         self.width = extras.request.width
         self.shadows = ShadowMemory(self, self.accesses, active, extras)
         loads = [op for op in self.nesting.order if op.memory in self.stable and op.result in active]
@@ -142,7 +149,7 @@ class AdjointWriter(Replayer):
             self._add(value, seed)
         self.replay(block)
         self._reverse(block)
-        self.restored -= self.restorable.get(block, set())
+        self.restored -= self.completed_in(block)
         inner, self.adjoints = self.adjoints, outer
         return inner
 
@@ -184,26 +191,16 @@ class AdjointWriter(Replayer):
         forwards = is_order_free(self.source, op, self.active)
         lost = self.lost_in(op) if forwards else set()
         recomputed = [value for value in values if forwards and value.param not in lost]
-        inside = {*body.params, *(result for inner in body.walk() for result in inner.results)}
         zeros = [zero for target in targets for zero in self._zeros(target)]
         sums = LoopSums(self, zeros, self._sum_type_for(count))
-        if op in self.layout.dynamic:
-            start = self.from_tape(("start", op), I64, self.nesting.block_of[op])
-            stride = self.layout.stride(self, op)
+        place_of, stepping = self.places(op), counters(op)
 
-        def trip(done: Value, *params: Value) -> list[Value]:
-            number = done if forwards else self.op("sub", self.op("sub", count, 1), done)
-            if op in self.layout.dynamic:
-                self.place = TapePlace(self.op("add", start, self.op("mul", number, stride)))
-            else:
-                self.place = TapePlace(outer_place.record, (*outer_place.trips, number))
-            if op.name == "for":
-                self.renamed[body.params[0]] = number
-            given = dict(zip(recomputed, params))
+        def trip(number: Value, known: Mapping[Carried, Value], params: Sequence[Value]) -> list[Value]:
+            self.place = place_of(number)
+            given = {**known, **dict(zip(recomputed, params))}
+            self.enter_trip(op, number, stepping)
             for value in values:
-                if (steps := induction_steps(op, value, inside)) is not None:
-                    self.renamed[value.param] = self._induced(self.new(value.initial), steps, number)
-                else:
+                if value not in stepping:
                     self.renamed[value.param] = given.get(value) or self.taped_value(value.param, op)
             groups = self._split(params[len(recomputed) :])
             shares = self._within(body, zip([value.next for value in moving], groups))
@@ -217,7 +214,15 @@ class AdjointWriter(Replayer):
         initial = [self.new(value.initial) for value in recomputed]
         for value in moving:
             initial += self.adjoints.pop(value.result, self._zeros(value.result))
-        results = self.for_(count, [*initial, *sums.initial], trip)
+
+        def plain_trip(done: Value, *params: Value) -> list[Value]:
+            return trip(done if forwards else self.op("sub", self.op("sub", count, 1), done), {}, params)
+
+        if op in self.checkpoints:
+            loop = CheckpointedLoop(self, op, self.checkpoints[op], stepping)
+            results = loop.backwards(count, [*initial, *sums.initial], trip)
+        else:
+            results = self.for_(count, [*initial, *sums.initial], plain_trip)
         self.place, self.location = outer_place, op.location
         self._add_all([value.initial for value in moving], results[len(recomputed) : len(initial)])
         self._add_all(targets, sums.finish(results[len(initial) :]))
@@ -225,7 +230,7 @@ class AdjointWriter(Replayer):
     def _sum_type_for(self, trips: Value) -> Type | None:
         return None if isinstance(trips, Const) and trips.value <= FEW else self.sum_type
 
-    def _induced(self, value: Value, steps: list[tuple[str, Value]], trips: Value) -> Value:
-        for name, step in steps:
-            value = self.op(name, value, self.op("mul", self.cast(trips, value.type), self.new(step)))
-        return value
+    def taped_results(self, loop: Op) -> Container[Value]:
+        """A loop that has a tape anyway need not run again for its results."""
+        plan = self.checkpoints.get(loop)
+        return set(loop.results) if plan and plan.is_taped else super().taped_results(loop)

@@ -68,6 +68,8 @@ class Slot(NamedTuple):
     loop: int | None
     counts: tuple[tuple[FormulaStep, ...], ...]  # the trips of the static loops around it, from the arguments
     location: Location | None
+    reason: str = ""  # what it is, and why it is not recomputed
+    spacing: int = 1  # it is kept once in so many trips of the innermost loop
 
 
 class Interface(NamedTuple):

@@ -3,11 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Container
+from typing import TypeAlias
 
 from ka.compiler.analysis.conditions import implied
 from ka.compiler.autodiff.activity import Carrier, derivative_edges
 from ka.compiler.autodiff.flow import Carried, carried, reachable
-from ka.ir import Kernel, Op, Value
+from ka.ir import Block, Kernel, Op, Value
+
+Counters: TypeAlias = dict[Carried, list[tuple[str, Value]]]
+
+
+def defined_in(block: Block) -> set[Value]:
+    """Its parameters, and the results of all the ops inside it."""
+    return {*block.params, *(result for op in block.walk() for result in op.results)}
 
 
 def induction_steps(loop: Op, value: Carried, inside: Container[Value]) -> list[tuple[str, Value]] | None:
@@ -32,6 +40,12 @@ def induction_steps(loop: Op, value: Carried, inside: Container[Value]) -> list[
         else:
             return None
     return steps
+
+
+def counters(loop: Op) -> Counters:
+    """The carried values that follow from a trip's number, with their steps."""
+    inside = defined_in(loop.blocks[0])
+    return {value: steps for value in carried(loop) if (steps := induction_steps(loop, value, inside)) is not None}
 
 
 def is_order_free(kernel: Kernel, loop: Op, active: Container[Carrier]) -> bool:

@@ -34,6 +34,12 @@ class Nesting:
         """For each depth, the op at that depth which is or holds `op`."""
         return (*self.around[self.block_of[op]], op)
 
+    def loops_around(self, op: Op) -> list[Op]:
+        return [outer for outer in self.around[self.block_of[op]] if outer.name != "if"]
+
+    def is_within(self, op: Op, control: Op) -> bool:
+        return control in self.around[self.block_of[op]]
+
     def common_depth(self, ops: Iterable[Op]) -> int:
         """The depth of the innermost block that holds them all."""
         shared = 0

@@ -4,29 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Container, Sequence
 
-from ka.compiler.analysis import intervals
-from ka.compiler.analysis.affine import split
-from ka.compiler.analysis.conditions import implied
-from ka.compiler.analysis.intervals import LIMITS, Interval
 from ka.compiler.autodiff.activity import Carrier
 from ka.compiler.autodiff.adjoint import AdjointWriter
 from ka.compiler.autodiff.extras import Extras
-from ka.compiler.autodiff.flow import carried, decider
 from ka.compiler.autodiff.interface import Extra
-from ka.compiler.autodiff.loops import induction_steps
 from ka.compiler.autodiff.outlining import Outline, OutlineSplicer
 from ka.compiler.autodiff.record import record
 from ka.compiler.autodiff.reverse import needed_tape, normalised
 from ka.compiler.autodiff.rules import apply_rules, drop_used_rules
 from ka.compiler.autodiff.slopes import adjoint_type
 from ka.compiler.autodiff.tape_layout import Key, TapeFrame, TapeLayout, TapePlace
+from ka.compiler.autodiff.trip_bounds import most_trips
 from ka.compiler.passes.simplify import simplify
-from ka.ir import F64, I64, Block, Builder, Const, Kernel, Memory, Op, Param, Scope, Type, Value, const
-from ka.ir.ops import ELEMENTWISE
+from ka.ir import F64, Block, Builder, Const, Kernel, Memory, Op, Param, Scope, Type, Value, const
 from ka.location import Location
 
 MAX_TAPE_BYTES = 32 * 1024  # for each item
-_MAX_DEPTH = 12  # of the arithmetic that is followed to bound a trip count
 
 
 def pull_back(into: Builder, outline: Outline, seeds: Sequence[Sequence[Value]]) -> list[list[Value]] | None:
@@ -64,7 +57,7 @@ class _PrivateAdjoint(AdjointWriter):
         pinned: Container[Op],
         seeds: dict[Memory, list[Param]],
     ) -> None:
-        super().__init__(source, active, extras, pinned, F64)
+        super().__init__(source, active, extras, pinned, F64, {})
         self.layout = self.tape = _PrivateLayout(source, self.uniformity, extras)
         self._seeds = seeds
 
@@ -90,7 +83,7 @@ class _PrivateLayout(TapeLayout):
     """A slot has an axis for each loop around it, as long as the most trips that the loop can make."""
 
     def _visit(self, block: Block, frame: TapeFrame, conditions: tuple[tuple[Value, bool], ...], spare: int) -> None:
-        self._bounds: dict[Value, Interval] = {}
+        self._most_trips = most_trips(self._kernel)
         self._bound_loops(block, frame)
 
     def _bound_loops(self, block: Block, frame: TapeFrame) -> None:
@@ -98,39 +91,12 @@ class _PrivateLayout(TapeLayout):
         for op in block.ops:
             inner = frame
             if op.blocks and op.name != "if":
-                if (trips := self._most_trips(op)) > MAX_TAPE_BYTES:
+                if (trips := self._most_trips[op]) > MAX_TAPE_BYTES:
                     self.dynamic[op], inner = len(self.dynamic), TapeFrame(op, ())
                 else:
                     inner = TapeFrame(frame.loop, (*frame.counts, (const(max(trips, 1)), ())))
             for each in op.blocks:
                 self._bound_loops(each, inner)
-
-    def _most_trips(self, loop: Op) -> int:
-        (body,) = loop.blocks
-        if loop.name == "for":
-            most = self._interval(loop.args[0])[1]
-            self._bounds[body.params[0]] = 0, most - 1
-            return most
-        # A `for` that may break, or a `while` that counts its trips.
-        inside = {*body.params, *(result for op in body.walk() for result in op.results)}
-        tests = [test.op for test, truth in implied(decider(loop), True) if truth and test.op]
-        for value in carried(loop):
-            for test in tests:
-                if test.name in ("lt", "le") and value.param.type is I64 and test.args[1] not in inside:
-                    steps = induction_steps(loop, value, inside)
-                    if steps == [("add", const(1))] and split(test.args[0]) == (value.param, 1):
-                        first, last = self._interval(value.initial)[0], self._interval(test.args[1])[1]
-                        return last - first + (test.name == "le")
-        return LIMITS[I64][1]
-
-    def _interval(self, value: Value, depth: int = 0) -> Interval:
-        if isinstance(value, Const):
-            return value.value, value.value
-        op, found = value.op, self._bounds.get(value)
-        if not found and op and depth < _MAX_DEPTH and (op.name in ELEMENTWISE or op.name in ("select", "cast")):
-            if all(arg.type in LIMITS for arg in op.args):
-                found = intervals.of_result(op.name, [self._interval(arg, depth + 1) for arg in op.args], value.type)
-        return self._bounds.setdefault(value, found or LIMITS[value.type])
 
     def is_bounded(self, key: Key) -> bool:
         return self._frames[self.slots[key][1]].loop is None

@@ -6,7 +6,7 @@ from collections.abc import Container, Sequence
 
 from ka.compiler.autodiff.extras import Extras
 from ka.compiler.autodiff.interface import Extra
-from ka.compiler.autodiff.tape_layout import Key, TapeLayout, TapePlace
+from ka.compiler.autodiff.tape_layout import SEGMENT, SEGMENT_BITS, Key, SegmentStart, TapeLayout, TapePlace
 from ka.ir import BOOL, I64, Block, Kernel, Memory, Op, Rewriter, Scope, Value, const
 from ka.ir.ops import LOOPS
 from ka.ir.sites import TextSite
@@ -109,6 +109,15 @@ class _TapeWriter(Rewriter):
             self.place = TapePlace(self.place.record, (*self.place.trips, number))
         for old, new in zip(block.params, params):
             self._write(old, new)
+        if starts := [(key, new) for old, new in zip(block.params, params) if (key := SegmentStart(old)) in self.taped]:
+            self.when(self.op("eq", self.op("and", number, SEGMENT - 1), 0), lambda: self._start_segment(starts))
         yields = self.inline(block, *params)
         self.place, self.fits = outer
         return yields
+
+    def _start_segment(self, values: Sequence[tuple[Key, Value]]) -> None:
+        place = self.place
+        self.place = TapePlace(place.record, (*place.trips[:-1], self.op("shr", place.trips[-1], SEGMENT_BITS)))
+        for key, value in values:
+            self._write(key, value)
+        self.place = place

@@ -6,14 +6,17 @@ cannot be recomputed. Dead-code removal then drops what no adjoint uses, and onl
 
 from __future__ import annotations
 
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Collection, Container, Iterator, Sequence
+from contextlib import contextmanager
 
 from ka.compiler.analysis.accesses import Accesses
 from ka.compiler.analysis.uniformity import Level, Uniformity
 from ka.compiler.autodiff.extras import Extras
 from ka.compiler.autodiff.flow import carried, decider, dependences, reachable
+from ka.compiler.autodiff.loops import Counters
 from ka.compiler.autodiff.nesting import Nesting
-from ka.compiler.autodiff.restoring import find_restorable
+from ka.compiler.autodiff.ragged import catch_up
+from ka.compiler.autodiff.restoring import Refills, Rerun
 from ka.compiler.autodiff.tape_layout import Key, TapeLayout, TapePlace
 from ka.ir import I64, Block, Kernel, Memory, Op, Rewriter, Scope, Type, Value, const
 from ka.ir.ops import COLLECTIVES, EFFECTS
@@ -31,12 +34,14 @@ class Replayer(Rewriter):
         self.has_collectives = any(op.name in COLLECTIVES for op in self.nesting.order)
         self.accesses = Accesses(source)
         self.stable = self.accesses.read_only
-        self.restorable = find_restorable(self.accesses, self.nesting, self.uniformity)
+        self.refills = Refills(self.accesses, self.nesting, self.uniformity)
         self.restored: set[Memory] = set()  # hold what the block being reversed saw in them
         self.inboxes: dict[Type, Memory] = {}  # the adjoints of all broadcasts take turns with these
         self.place = TapePlace()
-        self._restoring: Container[Memory] = ()
-        self._within_recomputed_loop = False
+        self._repeated: Collection[Op] = ()  # the stores that are being made again
+        self._rerun: Rerun | None = None  # of the loop that is being run again
+        self._reads_tape = True
+        self._waits = False  # whether that loop keeps its barriers
         self._running = False
 
     def run_for_real(self) -> None:
@@ -44,29 +49,71 @@ class Replayer(Rewriter):
         self._running = True
         self.inline(self.source.body)
         self._running = False
-        self.restored |= self.restorable.get(self.source.body, set())
+        self.restored |= self.completed_in(self.source.body)
         if self.has_collectives:
             self.emit("barrier")
 
     def replay(self, block: Block) -> None:
         """Define the values of a block that is about to be reversed, whose parameters are already renamed."""
-        self._restoring = refilled = self.restorable.get(block, set())
-        self.restored |= refilled
-        shared = {memory for memory in refilled if memory.scope is Scope.LOCAL}
+        self._repeated = stores = set(self.refills.stores.get(block, ()))
+        self.restored |= self.completed_in(block)
+        shared = {store.array for store in stores if store.array.scope is Scope.LOCAL}
         first_loads = {op.memory: op for op in reversed(list(block.walk())) if op.name == "load"} if shared else {}
         waits_until = max((self.nesting.order[first_loads[memory]] for memory in shared), default=-1)
-        if shared:
-            self.emit("barrier")  # other items may still be reading what a later trip held
+        self._begin_refill(block)
         for op in block.ops:
             self.location = op.location
             if self.nesting.order[op] <= waits_until and any(inner.name == "barrier" for inner in op.walk()):
                 self.emit("barrier")
             self.renamed.update(zip(op.results, self.rewrite(op, self.all_new(op.args))))
-        self._restoring = ()
+        self._repeated = ()
+
+    def completed_in(self, block: Block) -> set[Memory]:
+        return {op.array for op in self.refills.stores.get(block, ()) if self.refills.home[op.array] is block}
+
+    def _begin_refill(self, block: Block) -> None:
+        if any(op.array.scope is Scope.LOCAL and op in self._repeated for op in self.refills.stores.get(block, ())):
+            self.emit("barrier")  # other items may still be reading what a later trip held
+        if ragged := {op: stops for op, stops in self.refills.ragged.get(block, {}).items() if op in self._repeated}:
+            catch_up(self, block, ragged, self.refills.rerun(self.nesting.around[block][-1], ragged).values)
+
+    def inline(self, block: Block, *params: Value) -> list[Value]:
+        if self._rerun:
+            self.renamed.update(zip(block.params, params))
+            self._begin_refill(block)
+        return super().inline(block, *params)
+
+    @contextmanager
+    def rerunning(self, rerun: Rerun) -> Iterator[None]:
+        """Code is then copied with no effects but the stores of `rerun`, and the barriers that those need."""
+        outer = self._repeated
+        self._rerun, self._repeated, self._reads_tape = rerun, rerun.stores, bool(rerun.lost)
+        self._waits = any(store.array.scope is Scope.LOCAL for store in rerun.stores)
+        yield
+        self._rerun, self._repeated, self._reads_tape, self._waits = None, outer, True, False
+
+    def places(self, loop: Op) -> Callable[[Value], TapePlace]:
+        """Where each trip of a loop is on the tape, by its number."""
+        outer = self.place
+        if loop not in self.layout.dynamic:
+            return lambda number: TapePlace(outer.record, (*outer.trips, number))
+        start = self.from_tape(("start", loop), I64, self.nesting.block_of[loop])
+        stride = self.layout.stride(self, loop)
+        return lambda number: TapePlace(self.op("add", start, self.op("mul", number, stride)))
+
+    def enter_trip(self, loop: Op, number: Value, stepping: Counters) -> None:
+        """Define the loop's counters for the trip of this number."""
+        if loop.name == "for":
+            self.renamed[loop.blocks[0].params[0]] = number
+        for counter, steps in stepping.items():
+            value = self.new(counter.initial)
+            for name, step in steps:
+                value = self.op(name, value, self.op("mul", self.cast(number, value.type), self.new(step)))
+            self.renamed[counter.param] = value
 
     def from_tape(self, key: Key, type: Type, block: Block, uniform: bool = False) -> Value:
         """`uniform` says that the whole group taped one value together, which barriers may then depend on."""
-        if self._within_recomputed_loop:
+        if not self._reads_tape:
             return const(0, type)  # nothing that is kept depends on it: see `lost_in`
         value = self.load(self.layout.memory(key, type, block, self.location), self.layout.indices(self, self.place))
         return self.emit("assume_uniform", (value,), (type,))[0] if uniform and self.has_collectives else value
@@ -96,10 +143,8 @@ class Replayer(Rewriter):
             again, *values = self.inline(op.blocks[0], *params)
             return [again, self.op("add", trips, 1), *values]
 
-        self._within_recomputed_loop = True
-        trips = self.loop([const(0), *self.all_new(op.args)], counting)[0]
-        self._within_recomputed_loop = False
-        return trips
+        with self.rerunning(Rerun(set(), set(), [])):
+            return self.loop([const(0), *self.all_new(op.args)], counting)[0]
 
     def _can_reload(self, op: Op) -> bool:
         return op.name == "load" and (op.memory in self.stable or op.memory in self.restored)
@@ -111,19 +156,37 @@ class Replayer(Rewriter):
         lost += [result for op in ops if op in self.pinned for result in op.results]
         return reachable(dependences(ops), lost) if lost else set()
 
+    def taped_results(self, loop: Op) -> Container[Value]:
+        return self.lost_in(loop)
+
     def rewrite(self, op: Op, args: list[Value]) -> Sequence[Value]:
-        if self._running or (op.name == "store" and op.memory in self._restoring):
+        rerun = self._rerun
+        if self._running or op in self._repeated or (op.name == "barrier" and self._waits):
             return self.copy(op, args)
         if op.memory and op.results and not self._can_reload(op):
-            return (self.taped_value(op.result, op),)
+            is_refilled = rerun and op.memory in self.refills.home and op.result in rerun.values
+            return self.copy(op, args) if is_refilled else (self.taped_value(op.result, op),)
         if op.name in EFFECTS:
             return ()
-        if self._within_recomputed_loop or not op.blocks:
+        if not (op.blocks and self._reads_tape):
             return self.copy(op, args)
         if op.name == "if":
             return self.copy(op, [self.decision(op)])
-        self._within_recomputed_loop = True
-        results = self.copy(op, args)
-        self._within_recomputed_loop = False
-        lost = self.lost_in(op)
+        if rerun:
+            return self._follow_tape(op, args)
+        with self.rerunning(self.refills.fill(op, self._repeated)):
+            results = self._follow_tape(op, args) if self._reads_tape else self.copy(op, args)
+        lost = self.taped_results(op)
         return [self.taped_value(v.result, op) if v.result in lost else new for v, new in zip(carried(op), results)]
+
+    def _follow_tape(self, loop: Op, args: list[Value]) -> Sequence[Value]:
+        """Run a counted loop again, with its lost loads from the tape."""
+        outer, count, place_of = self.place, self.decision(loop), self.places(loop)
+
+        def trip(number: Value, *params: Value) -> list[Value]:
+            self.place = place_of(number)
+            return self.inline(loop.blocks[0], number, *params)
+
+        results = self.for_(count, args[1:], trip)
+        self.place = outer
+        return results

@@ -6,12 +6,15 @@ from collections.abc import Container, Sequence
 from typing import NamedTuple
 
 from ka.compiler.autodiff.adjoint import AdjointWriter
+from ka.compiler.autodiff.checkpoint_plans import CheckpointPlanner
 from ka.compiler.autodiff.extras import Derivative, Extras
 from ka.compiler.autodiff.flow import decider
 from ka.compiler.autodiff.gather import gather_stencils
 from ka.compiler.autodiff.hoist_indices import hoist_indices
 from ka.compiler.autodiff.interface import Extra, Request, Slot
+from ka.compiler.autodiff.reasons import reason
 from ka.compiler.autodiff.record import record
+from ka.compiler.autodiff.row_copies import copy_rows
 from ka.compiler.autodiff.rules import apply_rules, drop_used_rules
 from ka.compiler.autodiff.schedule import compute_late
 from ka.compiler.autodiff.tape_layout import Key
@@ -34,29 +37,38 @@ class Halves(NamedTuple):
 def normalised(kernel: Kernel) -> Kernel:
     passes = Pipeline(kernel, "prepared")
     passes.run(hoist_indices)
-    return passes.run(simplify)
+    passes.run(simplify)
+    return passes.run(copy_rows)
 
 
-def reverse(kernel: Kernel, request: Request, *, fuse: bool, gather: bool, shards: int, sum_type: Type) -> Halves:
+def reverse(
+    kernel: Kernel, request: Request, *, fuse: bool, gather: bool, shards: int, sum_type: Type, private_bytes: int
+) -> Halves:
     """With `fuse`, one kernel makes both passes if it can do without a tape.
 
-    `gather` is for devices on which atomics cost more than a second launch.
+    `gather` is for devices on which atomics cost more than a second launch. `private_bytes` is an item's limit.
     """
     counted = normalised(kernel)
     passes = Pipeline(counted, "prepared")
     kernel, active = passes.run(apply_rules, request)
     pinned: set[Op] = set()
+    checkpoints = CheckpointPlanner(private_bytes)
     while True:
         extras = Extras(kernel, request, counted)
-        adjoint = AdjointWriter(kernel, active, extras, pinned, sum_type)
+        adjoint = AdjointWriter(kernel, active, extras, pinned, sum_type, checkpoints.plans)
         fuse = fuse and not (adjoint.shadows.exclusive or adjoint.shadows.levelled)
         passes.log("adjoint", extras.attach(adjoint.differentiate(fuse, shards)).kernel)
         passes.run(drop_used_rules)
         taped, unsure = needed_tape(adjoint, passes.run(simplify))
-        if not unsure and not (fuse and taped):
+        if checkpoints.replace(adjoint, active, taped):
+            fuse = fuse and not checkpoints.unsure and checkpoints.spare(taped)
+        elif unsure or (fuse and taped):
+            pinned |= unsure
+            checkpoints.plan(adjoint, active)
+            fuse = False
+        else:
             break
-        pinned |= unsure
-        fuse = False
+        pinned |= checkpoints.unsure
 
     afterwards = None
     if gather and not taped and not request.widening.compensated:
@@ -74,7 +86,7 @@ def reverse(kernel: Kernel, request: Request, *, fuse: bool, gather: bool, shard
         passes.log("record", extras.attach(recording).kernel)
         passes.run(drop_used_rules)
         forward = extras.attach(passes.run(simplify))
-    described = {number: adjoint.layout.describe(key) for key, number in taped.items()}
+    described = {n: adjoint.layout.describe(key, reason(key, adjoint, checkpoints)) for key, n in taped.items()}
     return Halves(forward, finished(backward), finished(afterwards) if afterwards else None, fuse, described)
 
 

@@ -17,7 +17,17 @@ from ka.compiler.autodiff.interface import Extra, FormulaStep, Slot
 from ka.ir import I64, Block, Builder, Const, Kernel, Memory, Op, Type, Value
 from ka.location import Location
 
-Key: TypeAlias = Value | tuple[str, Op]  # or a control op's "decision" (condition or trip count), or "start" record
+
+class SegmentStart(NamedTuple):
+    """A carried value, at every `SEGMENT`th trip of its static loop."""
+
+    param: Value
+
+
+# A pair is a control op's "decision" (its condition or trip count), or a dynamic loop's "start" record.
+Key: TypeAlias = Value | SegmentStart | tuple[str, Op]
+SEGMENT_BITS = 5
+SEGMENT = 1 << SEGMENT_BITS
 _ALWAYS_STATIC = 64  # trips; room for so few costs little, even in a branch that is seldom taken
 
 
@@ -86,12 +96,13 @@ class TapeLayout:
         strides = self._extras.table(Extra("stride", self.dynamic[loop]), I64, 1)
         return builder.load(strides, [builder.linear_id("group_id")])
 
-    def describe(self, key: Key) -> Slot:
+    def describe(self, key: Key, reason: str) -> Slot:
         number, block, location = self.slots[key]
         frame = self._frames[block]
         dtype = self._extras.arrays[Extra("slot", number)].type.value
         counts = tuple(self._formula(count, conditions) for count, conditions in frame.counts)
-        return Slot(dtype, self.dynamic[frame.loop] if frame.loop else None, counts, location)
+        loop = self.dynamic[frame.loop] if frame.loop else None
+        return Slot(dtype, loop, counts, location, reason, SEGMENT if isinstance(key, SegmentStart) else 1)
 
     def _formula(self, count: Value, conditions: tuple[tuple[Value, bool], ...]) -> tuple[FormulaStep, ...]:
         """`count`, or 0 unless all the conditions hold, as steps that the host can follow."""
