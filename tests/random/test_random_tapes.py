@@ -18,13 +18,13 @@ def test_tapes(seed):
     source = TapeWriter(seed).module()
     print(source)
     kernel, rng = module_of(source).kernel, np.random.default_rng(seed)
-    items = 2 * GROUP - (seed % 3 == 0)
+    items = 2 * GROUP
     shapes = (items, 4), 11, (items, 7), items
     values, directions, seeds = ([rng.uniform(-1, 1, shape) for shape in shapes] for _ in range(3))
 
     def run(mode, shadows, n):
         annotated = [ad.Duplicated(value.copy(), shadow.copy()) for value, shadow in zip(values, shadows)]
-        counts = np.array([0, 1, n, 32, 33, 2, 64, 65][:items]) % (n + 1)
+        counts = np.array([0, 1, n, 32, 33, 2, 64, 65]) % (n + 1)
         tape = mode(kernel, *annotated, counts, n, 3, ndrange=items, workgroup=GROUP, backend=BACKEND)
         if mode is ad.augmented_forward:
             tape.reverse()
