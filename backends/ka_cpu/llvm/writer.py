@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 from ka.ir import BOOL, F32, F64, I32, I64, Type
+from ka_cpu.llvm.long_blocks import cut_long_blocks
 
 POINTER: Any = None  # in place of a `Type`
 MAX_LANES = 64
@@ -111,7 +112,7 @@ class Writer:
         self.label = "entry"
         self._allocas = ["entry:"]
         self._lines: list[str] = []
-        self._chunks = [self._allocas, self._lines]
+        self._chunks = [self._lines]
         self._count = 0
         self._known: dict[str, Reg] = {}
         self._scope: list[str] = []  # the keys of `_known` that go when the current arm or loop ends
@@ -123,7 +124,8 @@ class Writer:
         self.line(f"ret {result or 'void'}")
         returns = spell(result.type, result.lanes) if result else "void"
         head = f"define {linkage} {returns} @{name}({', '.join(map(str, self.parameters))}) #0 {{\n"
-        self.module.functions[name] = head + "\n".join([line for chunk in self._chunks for line in chunk]) + "\n}"
+        body = cut_long_blocks([line for chunk in self._chunks for line in chunk])
+        self.module.functions[name] = head + "\n".join([*self._allocas, *body]) + "\n}"
 
     # Instructions
 

@@ -17,7 +17,7 @@ from ka.compiler.autodiff.replay import Replayer
 from ka.compiler.autodiff.shadow_memory import ShadowMemory
 from ka.compiler.autodiff.slopes import adjoint_type, linearize
 from ka.compiler.autodiff.sums import LoopSums, add_in_memory, summed
-from ka.ir import BOOL, F32, Block, Const, Kernel, Op, Type, Value, const
+from ka.ir import BOOL, F32, I64, Block, Const, Kernel, Op, Type, Value, const
 from ka.ir.hints import SHARD
 from ka.ir.ops import GROUP_OPS, ORDERING
 
