@@ -70,7 +70,7 @@ def _size(slots: Sequence[Slot], launch: Launch) -> str:
     fixed = f"{by_item * math.prod(launch.shape):,} bytes, {by_item:,} an item"
     if not by_trip:
         return fixed
-    return f"{by_trip:,} bytes an item for each trip that the arguments do not decide" + f", and {fixed}" * bool(by_item)
+    return f"{by_trip:,} bytes an item on each trip" + f", and {fixed}" * bool(by_item)
 
 
 def _values(slots: Sequence[Slot]) -> str:

@@ -126,7 +126,8 @@ class TapeWriter:
         if self.readable and rng.random() < 0.3:
             value = f"{self.readable[0][0]}[(e + 1) % {CELLS}] ** 2"
         guard = rng.choice(
-            ["True"] * 3 + [f"{start} + e < 9", f"{start} + e < n", f"not {start} + e >= 2 * n", f"e < 9 - {k} and e != 2"]
+            ["True"] * 3 + [f"{start} + e < 9", f"{start} + e < n", f"not {start} + e >= 2 * n"]
+            + [f"e < 9 - {k} and e != 2"]
             + [f"{start} + e > 6", f"({k} + e) % 3 > 0", f"{k} < 2 or e > 5", f"x[{k} % len(x)] > 0", f"{k} == e"]
         )  # fmt: skip
         cells = rng.choice(

@@ -34,4 +34,5 @@ def test_tapes(seed):
         expected, tangents = run(ad.forward, directions, n)
         found, adjoints = run(ad.reverse if seed % 2 else ad.augmented_forward, seeds, n)
         np.testing.assert_allclose(found, expected, 1e-10, 1e-12)
-        np.testing.assert_allclose(sum(map(np.vdot, adjoints, directions)), sum(map(np.vdot, tangents, seeds)), 0, 1e-10)
+        forwards, backwards = sum(map(np.vdot, tangents, seeds)), sum(map(np.vdot, adjoints, directions))
+        assert backwards == pytest.approx(forwards, abs=1e-10)

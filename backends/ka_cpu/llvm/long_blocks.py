@@ -9,7 +9,7 @@ _SOURCE = re.compile(r", %(\w+)\]")  # of a phi's value
 
 
 def cut_long_blocks(lines: list[str]) -> list[str]:
-    """Of a function, after its allocas. A jump that is empty assembly costs nothing, and LLVM does not merge across it."""
+    """Of a function, after its allocas. A jump of empty assembly is free, and LLVM does not merge across it."""
     if len(lines) <= MAX_BLOCK:
         return lines
     cut: list[str] = []

@@ -7,8 +7,8 @@ state at its start, keeping each trip's state in private memory, and then takes 
 The segments' starts come from the tape, or else from a *ladder* in private memory. Write a segment's number in base
 2**bits: its start is kept on the rung of its lowest digit that is not zero, at that digit. On passing back over a
 segment whose number ends in zeros, the rungs below are filled again from the start before it on its rung. So each rung
-costs one more run of the loop, and `bits` is the largest for which the rungs fit in `LADDER` places. Every index follows
-from trip numbers alone, which keeps it uniform.
+costs one more run of the loop, and `bits` is the largest for which the rungs fit in `LADDER` places. Every index
+follows from trip numbers alone, which keeps it uniform.
 """
 
 from __future__ import annotations
