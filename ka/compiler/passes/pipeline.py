@@ -15,6 +15,7 @@ from ka.compiler.passes.merge_checks import merge_checks
 from ka.compiler.passes.number_sites import number_sites
 from ka.compiler.passes.periodic_indices import flatten_periodic_indices
 from ka.compiler.passes.promote_private import promote_private
+from ka.compiler.passes.roll_stores import roll_stores
 from ka.compiler.passes.share_values import share_values
 from ka.compiler.passes.simplify import simplify
 from ka.compiler.passes.sink_adds import sink_adds
@@ -59,6 +60,7 @@ def lower(kernel: Kernel) -> tuple[Kernel, SiteTable]:
     passes.run(expand_runs)
     passes.stage = "lowered"
     passes.run(lower_ops)  # a copy, which the rest change in place
+    passes.run(roll_stores)
     passes.run(merge_checks)
     passes.run(hoist_invariants)
     if passes.run(hoist_checks):

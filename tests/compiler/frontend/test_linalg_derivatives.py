@@ -169,3 +169,9 @@ def test_the_hencky_strain_on_the_host():
         return ka.matrix_function(np.log, ka.polar(f)[1])[0, 1]
 
     np.testing.assert_allclose(np.asarray(ad.grad(shear)(np.eye(2))), [[0, 0.5], [0.5, 0]], atol=1e-15)
+
+
+@in_full_runs
+@pytest.mark.parametrize("f", [lambda a: la.solve(a, a[0]), lambda a: la.eigvalsh(a), lambda a: ka.polar(a)[0]])
+def test_large_matrices(f):
+    check_both_modes("cpu", f, spread((18, 18), "f8"))
