@@ -119,6 +119,7 @@ class _Walk:
         self._wraps: dict[Value, Wrap] = {}
         self._sizes = list(map(len, ranges))
         self._remainders: dict[Form, tuple[Form, int]] = {}
+        self._loops: dict[Block, tuple[Form, Form] | None] = {}  # by body: the counter and the count of a `for`
         for number, ids in enumerate(ranges):
             self._add_axis(number, len(ids))
         self._counters = set(self._positions)  # atoms that take every value of their intervals
@@ -272,6 +273,7 @@ class _Walk:
             elif op.name == "for":
                 self._count(op, blocks, is_certain)
             elif op.blocks:
+                self._loops[op.blocks[0]] = None
                 self._visit(op.blocks[0], blocks, is_certain=False, is_repeated=True)
 
     def _count(self, op: Op, blocks: tuple[Block, ...], is_certain: bool) -> None:
@@ -280,6 +282,7 @@ class _Walk:
         if most > 0:
             counter = self._forms[op.blocks[0].params[0]] = self._atom((0, most - 1))
             self._counters.update(counter.terms)
+            self._loops[op.blocks[0]] = counter, count
             with self._scope():
                 self._learn(count - counter - 1)
                 self._visit(op.blocks[0], blocks, is_certain and fewest == most, is_repeated=True)
@@ -306,6 +309,8 @@ class _Walk:
         rereads = bool(writes and seen)
         if cells and not any(each.is_repeated for each in accesses):
             rereads = any(a.op.name in WRITES and b.op in seen for c in cells for a, b in itertools.combinations(c, 2))
+        elif rereads and self._come_once(accesses):
+            rereads = any(a.op.name in WRITES and b.op in seen for a, b in itertools.combinations(accesses, 2))
         rereads |= any(each.op in seen for each in writes)
         box = _hull([each.box for each in accesses])
         covered = _tiled([each.box for each in writes if each.op.name == "store" and self._fills(each)])
@@ -324,6 +329,35 @@ class _Walk:
             adds=self._adds(accesses, cells),
             wraps=tuple({self._wraps[i]: None for each in accesses for i in each.op.indices if i in self._wraps}),
         )
+
+    def _come_once(self, accesses: list[_Touch]) -> bool:
+        """Whether they are in one block and at one cell, to which no other item or trip comes, as in a strided loop."""
+        first = accesses[0]
+        if any((each.indices, each.blocks) != (first.indices, first.blocks) for each in accesses):
+            return False
+        indices, needed = list(first.indices), set[Value]()
+        for loop in [self._loops[block] for block in reversed(first.blocks) if block in self._loops]:
+            if loop is None:
+                return False
+            counter, count = loop
+            for atom in counter.terms:
+                needed.add(atom)
+                for n, index in enumerate(indices):
+                    if (step := index.terms.get(atom, 0)) < 0:  # a reverse pass takes the same trips, from the last
+                        indices[n] = index + (count - counter * 2 - 1) * step
+        atoms = [atom for index in indices for atom in index.terms]
+        for axis in range(len(self._sizes)):
+            position, group, local = (set(self._ids[name, axis].terms) for name in ("position", "group_id", "local_id"))
+            needed |= position if position.issubset(atoms) else group | local
+        return Counter(atoms) == Counter(needed) and all(map(self._is_one_to_one, indices))
+
+    def _is_one_to_one(self, index: Form) -> bool:
+        reach = 0
+        for step, (low, high) in sorted((abs(n), self._limits[atom]) for atom, n in index.terms.items()):
+            if step <= reach:
+                return False
+            reach += step * (high - low)
+        return True
 
     def _adds(self, accesses: list[_Touch], cells: list[list[_Touch]]) -> tuple[ShiftedAdd, ...]:
         if self._is_padded or any(len(each.blocks) > 1 or len(each.indices) != len(self._sizes) for each in accesses):

@@ -315,3 +315,26 @@ def test_random_programs(seed):
         return [copy(new(), arrays[-1]), arrays[-2]]
 
     optimised(program)
+
+
+@pytest.mark.parametrize(
+    ("by_group", "by_item", "by_trip", "is_once"),
+    [(6, 1, 2, True), (6, 3, -1, True), (6, 1, 0, False), (0, 1, 2, False), (6, 1, 1, False), (4, 1, -2, False)],
+)
+def test_a_seed_that_a_strided_loop_takes_once_is_neither_copied_nor_cleared(by_group, by_item, by_trip, is_once):
+    last = 2 * max(-by_trip, 0)
+
+    @ka.kernel
+    def take(y, seeds):
+        total = 0.0
+        for trip in range(len(seeds) // 4):
+            j = by_group * ka.group_id() + by_item * ka.local_id() + by_trip * trip + last
+            total += seeds[j]
+            seeds[j] = 0
+        y[ka.global_id()] = total
+
+    def program(y, x):
+        take(y, copy(new(), x), ndrange=4, workgroup=2)
+
+    record = optimised(program) if is_once else simplify_record(record_of(program, 2))  # else its items may race
+    assert kinds(record) == ["copy"] * (not is_once) + ["take"]
