@@ -72,6 +72,7 @@ class _TorchOperation(FunctionWrapper):
         if out_shapes is not None:
             from ka.torch import registered  # which imports torch's compiler
 
+            self._out_shapes = structures.described(out_shapes)
             self._definition = registered.Definition(f, batched, copy, calling_line())
             self._name, self._traced = registered.register(self._name, self._definition), registered.call
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -97,11 +97,30 @@ def arranged(outline: Outline, parts: dict[str, Iterator[Any]], objects: Sequenc
 
 
 def _is_shape(node: Any) -> bool:
-    return type(node) in (tuple, torch.Size) and all(isinstance(n, (int, np.integer, torch.SymInt)) for n in node)
+    if type(node) is not tuple:
+        return type(node) is torch.Size
+    return all(isinstance(n, (int, np.integer, torch.SymInt)) for n in node)
 
 
 def _dtype_name(dtype: Any) -> str:
-    return str(dtype)[len("torch.") :] if isinstance(dtype, torch.dtype) else str(dtype.name)
+    if isinstance(dtype, torch.dtype):
+        return str(dtype)[len("torch.") :]
+    return dtype.__name__ if isinstance(dtype, type) else str(dtype.name)
+
+
+class _ShapeAndDtype(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+
+def described(out_shapes: Any) -> Any:
+    """Without arrays of other libraries, which torch.compile cannot look at."""
+    if hasattr(out_shapes, "shape") and hasattr(out_shapes, "dtype"):
+        return _ShapeAndDtype(tuple(out_shapes.shape), getattr(torch, _dtype_name(out_shapes.dtype)))
+    if _is_shape(out_shapes):
+        return tuple(map(int, out_shapes))
+    members = None if callable(out_shapes) else _members(out_shapes)
+    return rebuilt(type(out_shapes), members[0], [*map(described, members[1])]) if members else out_shapes
 
 
 class DeclaredResults:
@@ -119,7 +138,7 @@ class DeclaredResults:
             return ("none",)
         if _is_shape(node) or (hasattr(node, "shape") and hasattr(node, "dtype")):
             shape, dtype = (node, self._default) if _is_shape(node) else (node.shape, node.dtype)
-            self.extents += [int(n) if isinstance(n, np.integer) else n for n in shape]
+            self.extents += [int(n) if isinstance(n, (np.integer, torch.Tensor)) else n for n in shape]
             return "array", len(shape), _dtype_name(dtype)
         members = _members(node)
         if members is None:

@@ -8,6 +8,7 @@ from functools import partial
 from types import SimpleNamespace
 
 import bridge_models as models
+import numpy as np
 import pytest
 
 import ka
@@ -64,6 +65,7 @@ def exported(layer, inputs, **options):
 TRACERS = {
     "export": exported,
     "strict export": partial(exported, strict=True),
+    "jit.trace": lambda layer, inputs: torch.jit.trace(layer, inputs, check_trace=False),
     "make_fx": lambda layer, inputs: make_fx(layer)(*inputs),
     "make_fx of symbols": lambda layer, inputs: make_fx(layer, tracing_mode="symbolic")(*inputs),
 }
@@ -76,7 +78,7 @@ def test_a_trace_serves_other_values_and_their_gradients(random, tracer):
     inputs = random(2, 3), random(2, 3)
     close(with_gradients(graph, *inputs), with_gradients(Layer(reference), *inputs))
     dual = torch.autograd.forward_ad
-    with dual.dual_level(), pytest.raises(ka.LaunchError, match="tangent"):
+    with dual.dual_level(), pytest.raises(Exception, match="cannot take a tangent"):
         graph(dual.make_dual(inputs[0].detach(), inputs[1].detach()), inputs[1].detach())
 
 
@@ -141,6 +143,12 @@ def test_a_compiled_backward_pass_refuses_a_changed_value(random, wrap):
     state.factor = 3.0
     with pytest.raises(ka.DifferentiationError, match="has changed since the forward pass"):
         y.sum().backward()
+
+
+def test_out_shapes_may_hold_numpy_arrays(random):
+    x = random(3)
+    operation = ka.torch.function(lambda x: (x * x, ka.array.sum(x)), (np.zeros(3), ()))
+    close(torch.compile(operation, fullgraph=True, backend="eager")(x), (x * x, x.sum()))
 
 
 def test_autocast_gives_it_float32(random):

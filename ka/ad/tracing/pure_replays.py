@@ -190,7 +190,11 @@ class PureReplay:
         with under(work):
             sweep = Sweep()
             for y, seed in zip(filter(is_inexact, results), seeds):
-                if region := tracer.regions.find(y):
+                if not (region := tracer.regions.find(y)):
+                    continue
+                if is_whole(y) and region not in sweep.shadows.buffers:  # the optimiser sees through a copy best
+                    assign_to(sweep.shadows.view(region.view(y)), seed)
+                else:
                     sweep.seed(region.view(y), seed)
             run_backward(tracer.entries or [], sweep)
             gradients = _apart([sweep.gradient(tracer.view(taken[n])) for n in varied], [])
