@@ -7,7 +7,7 @@ BENCHMARK_ARGS ?=
 
 RUN = $(VENV)/bin/python
 
-.PHONY: demo test lint benchmarks clean
+.PHONY: demo docs test lint benchmarks clean
 .PRECIOUS: $(VENV)/has-%
 
 demo: $(VENV)/has-examples
@@ -20,6 +20,9 @@ lint: $(VENV)/has-test $(VENV)/has-dev
 	$(RUN) -m ruff check .
 	$(RUN) -m mypy
 	PYTHONPATH=.:backends $(VENV)/bin/lint-imports --no-cache
+
+docs: $(VENV)/has-dev
+	$(RUN) -m mkdocs build
 
 benchmarks: $(VENV)/has-benchmarks
 	$(RUN) -m benchmarks $(BENCHMARK_ARGS)

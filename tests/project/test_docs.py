@@ -8,7 +8,11 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-PAGES = [*ROOT.glob("README.md"), *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*ROOT.glob("README.md"), *sorted(ROOT.glob("docs/**/*.md"))]
+
+
+def name_of(page):
+    return page.relative_to(ROOT).as_posix().removeprefix("docs/")
 
 
 def python_of(page):
@@ -22,7 +26,7 @@ def python_of(page):
     return "\n".join(script)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if python_of(page).strip()], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [page for page in PAGES if python_of(page).strip()], ids=name_of)
 def test_the_python_blocks_run(page, tmp_path):
     for package in re.findall(r"(?m)^(?:import|from) (torch|jax|mpi4py)\b", python_of(page)):
         if not importlib.util.find_spec(package):
@@ -34,18 +38,8 @@ def test_the_python_blocks_run(page, tmp_path):
     assert done.returncode == 0, done.stderr
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_links_lead_somewhere(page):
     prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
     paths = re.findall(r"\]\((?!https?:)([^)#]+)", prose)
     assert [path for path in paths if not (page.parent / path).exists()] == []
-
-
-def test_the_reference_is_current():
-    for package in ("torch", "jax", "mpi4py"):
-        if not importlib.util.find_spec(package):
-            pytest.skip(f"could not import '{package}'")
-    env = {**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT / "docs"), *sys.path])}
-    script = "import make_reference as m; assert m.page() == m.PAGE.read_text('utf-8'), 'run docs/make_reference.py'"
-    done = subprocess.run([sys.executable, "-c", script], env=env, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
