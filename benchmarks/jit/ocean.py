@@ -1,6 +1,6 @@
 """A 2-D nonhydrostatic ocean on a staggered grid, periodic in x and closed in z, with RK3 and a pressure projection.
 
-`peer` defines the problem. ka's pressure solve multiplies by transform matrices, for want of an FFT.
+`peer` defines the problem. ka's pressure solve multiplies by transform matrices; the convection row has FFTs.
 """
 
 from dataclasses import dataclass
@@ -13,6 +13,7 @@ import scipy.fft
 
 import ka
 from benchmarks.jit.cases import Case
+from ka import ad
 from ka import array as xp
 
 VISCOSITY, SURFACE_GRADIENT = 1e-3, 0.1
@@ -106,7 +107,8 @@ def ocean(device, rng, n, steps):
     def program(u0, b0):
         u, w, b = fields = tuple(Field(device.zeros((n + 2, n + 2))) for _ in range(3))
         u.data[1:-1, 1:-1], b.data[1:-1, 1:-1] = u0, b0
-        for _ in range(steps):
+
+        def step(fields, _):
             g, g_before, d = device.zeros((3, n, n)), device.zeros((3, n, n)), device.zeros((n, n))
             for now, before in STAGES:
                 fill_halos(fields, n)
@@ -115,6 +117,8 @@ def ocean(device, rng, n, steps):
                 fill_halos(fields, n)
                 divergence(d, u, w, n, ndrange=(n, n))
                 project(u, w, cosine.T @ ((cosine @ d @ hartley) * inverse) @ hartley, n, ndrange=(n, n))
+
+        ad.checkpointed(step, fields, steps)
         return sum(xp.mean(f.data[1:-1, 1:-1] ** 2) for f in fields)
 
     def peer(u0, b0):

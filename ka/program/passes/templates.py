@@ -22,6 +22,7 @@ from ka.program.passes.coalescing import coalesce
 from ka.program.record import BufferView, CopyEntry, Entry, FillEntry, LaunchEntry, Parameter, ProgramBuffer, Record
 
 _LEAST_STEP = 64  # entries. Shorter steps gain too much from being optimised with their neighbours
+_LONG_RECORD = 10_000  # entries. Optimising takes seconds, so even short steps are cut out, several at a time
 _LEAST_SAVING = 1000  # entries that need not be optimised
 
 
@@ -108,6 +109,8 @@ class Templates:
 
     def _cut(self, entries: list[Entry]) -> list[_Excerpt]:
         starts = [0, *[n for n, entry in enumerate(entries) if n and entry.starts_step], len(entries)]
+        if len(entries) >= _LONG_RECORD:
+            starts = _grouped(starts)
         steps = {a: _Excerpt(entries[a:b], self._forms) for a, b in zip(starts, starts[1:]) if b - a >= _LEAST_STEP}
         counts = Counter(step.form for step in steps.values())
         steps = {start: step for start, step in steps.items() if counts[step.form] > 1}
@@ -180,6 +183,15 @@ class Templates:
         used = dict.fromkeys(view.buffer for entry in entries for view in views_of(entry))
         temporaries = [buffer for buffer in used if buffer not in before and buffer not in after]
         return _Template(entries, {buffer: n for buffer, n in before.items() if buffer in used}, after, temporaries)
+
+
+def _grouped(starts: Sequence[int]) -> list[int]:
+    """Without those that lie between short steps, until these make up a long one."""
+    kept = [starts[0]]
+    for start, following in zip(starts[1:], [*starts[2:], math.inf]):
+        if start - kept[-1] >= _LEAST_STEP or following - start >= _LEAST_STEP:
+            kept.append(start)
+    return kept
 
 
 def _all_of(buffer: ProgramBuffer) -> BufferView:

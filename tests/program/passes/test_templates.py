@@ -49,7 +49,11 @@ def numpy_cost(u, steps):
     return np.sum(old * total) + np.sum(history)
 
 
-def test_steps_are_optimised_once_and_keep_their_own_numbers(optimised):
+@pytest.mark.parametrize("is_grouped", [False, True])
+def test_steps_are_optimised_once_and_keep_their_own_numbers(optimised, monkeypatch, is_grouped):
+    if is_grouped:
+        monkeypatch.setattr(templates, "_LEAST_STEP", 8)
+        monkeypatch.setattr(templates, "_LONG_RECORD", 0)
     work = []
     for steps in 12, 36:
         differentiated = ka.jit(ad.value_and_grad(lambda u, steps=steps: cost(u, steps)))
@@ -60,7 +64,7 @@ def test_steps_are_optimised_once_and_keep_their_own_numbers(optimised):
         np.testing.assert_allclose(gradient.numpy(), exact, rtol=1e-11)
         work.append(sum(optimised))
         optimised.clear()
-    assert work[1] < 1.5 * work[0]
+    assert work[1] < (2 if is_grouped else 1.5) * work[0]
 
 
 def test_a_fault_in_a_later_step_leaves_what_the_steps_before_it_did(optimised):
