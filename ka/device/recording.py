@@ -81,10 +81,10 @@ class Recorder:
         if self.below:
             self.below.waited(queue)
 
-    def before_eager(self, arrays: Sequence[Any]) -> None:
-        """A function marked with `ka.eager` is about to get these, and no recorder will see what it does."""
+    def before_eager(self, given: Sequence[Any]) -> None:
+        """A function marked with `ka.eager` is about to get these arrays and numbers. No recorder sees what it does."""
         if self.below:
-            self.below.before_eager(arrays)
+            self.below.before_eager(given)
 
     def before_host_step(self) -> None:
         """A jitted function that is being recorded is about to call `on_host`."""

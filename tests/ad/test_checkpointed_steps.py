@@ -267,8 +267,8 @@ def test_an_eager_function_runs_once_a_step_at_every_call(ka_backend):
     calls = []
 
     @ka.eager
-    def factor(seen, scale):
-        calls.append(None)
+    def factor(seen, scale, n):
+        calls.append(n)
         scale[...] = scale.numpy() + 1
         return float(np.abs(seen.numpy()).max())
 
@@ -276,7 +276,7 @@ def test_an_eager_function_runs_once_a_step_at_every_call(ka_backend):
         scale = xp.ones_like(x)
 
         def step(u, n):
-            u *= scale / factor(ad.stop_gradient(u), scale)
+            u *= scale / factor(ad.stop_gradient(u), scale, n)
             u *= scale
 
         return xp.sum(ad.checkpointed(step, x, 3, 1))
@@ -288,7 +288,7 @@ def test_an_eager_function_runs_once_a_step_at_every_call(ka_backend):
             u = u * (n + 2) ** 2 / np.abs(u).max()
         calls.clear()
         np.testing.assert_allclose(jitted(ka_backend.asarray(x, copy=True)).numpy(), u / x, rtol=1e-12)
-        assert len(calls) == 3
+        assert calls == [0, 1, 2]
 
 
 def test_a_step_may_write_its_state_by_a_graph(ka_backend):

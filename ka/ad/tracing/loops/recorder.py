@@ -409,9 +409,9 @@ class StepRecorder(Recorder):
             with under(self.tracer.below):
                 self.unheard(buffer.save)
 
-    def before_eager(self, arrays: Sequence[Array]) -> None:
-        """What that function leaves in them counts as another buffer."""
-        for array in arrays:
+    def before_eager(self, given: Sequence[Any]) -> None:
+        """What that function leaves in an array counts as another buffer."""
+        for array in [each for each in given if isinstance(each, Array)]:
             allocation = allocation_of(array)
             self._mirrors.mark_stale(array)
             if not self.tracer.regions.find(array):
@@ -420,7 +420,7 @@ class StepRecorder(Recorder):
                 self._allocated.discard(allocation.stamp)
                 if (number := self._by_stamp.pop(allocation.stamp, None)) is not None:
                     self._slots[number].allocation = None
-        super().before_eager(arrays)
+        super().before_eager(given)
 
     def used_elsewhere(self, arrays: Sequence[Any], scalars: Sequence[Any], written: Sequence[Array]) -> None:
         if self._thread != threading.get_ident() and any(
