@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable
 from copy import deepcopy
 from types import MethodType
-from typing import Any, NamedTuple
+from typing import Any
 
 try:
     import torch
@@ -41,17 +41,11 @@ def function(
     """
     if not callable(f):
         raise TypeError(f"ka.torch.function takes a function, not a {type(f).__name__}.")
-    operation: Callable[..., Any] = uncompiled(_define)(f, _BridgeOptions(copy, out_shapes, batched))
+    operation: Callable[..., Any] = uncompiled(_define)(f, (copy, out_shapes, batched))
     return operation
 
 
-class _BridgeOptions(NamedTuple):
-    copy: bool
-    out_shapes: Any
-    batched: bool
-
-
-def _define(f: Callable[..., Any], options: _BridgeOptions) -> _TorchOperation:
+def _define(f: Callable[..., Any], options: tuple[bool, Any, bool]) -> _TorchOperation:
     return _TorchOperation(f, *options)
 
 
@@ -88,7 +82,7 @@ class _TorchOperation(FunctionWrapper):
         operations.refuse_in_jit("ka.torch.function")
         call, tensors = TensorCall.of(self._function, self._copy, args, kwargs)
         out_shapes = self._out_shapes
-        if out_shapes is not None and any(map(_needs_registered, tensors)):
+        if out_shapes is not None and tensors and _needs_registered(tensors):
             return self._traced(self._name, out_shapes, args, kwargs)
         if self._replays is not None:
             outputs = replayed.apply(_named(replayed.KaReplay, self._name), self._replays, call, tensors)
@@ -122,8 +116,8 @@ class _TorchOperation(FunctionWrapper):
             return self
         return (functools.partial if torch.compiler.is_dynamo_compiling() else MethodType)(self, instance)
 
-    def _recipe(self) -> tuple[Callable[[Any, Any], _TorchOperation], Callable[..., Any], _BridgeOptions]:
-        return _define, self._function, _BridgeOptions(self._copy, picklable(self._out_shapes), self._batched)
+    def _recipe(self) -> tuple[Callable[[Any, Any], _TorchOperation], Callable[..., Any], tuple[bool, Any, bool]]:
+        return _define, self._function, (self._copy, picklable(self._out_shapes), self._batched)
 
     def __deepcopy__(self, memo: Any) -> _TorchOperation:
         """The copy of a module gets ops of its own methods."""
@@ -137,8 +131,9 @@ class _TorchOperation(FunctionWrapper):
         return f"<ka.torch.function {self.__name__}>"
 
 
-def _needs_registered(tensor: torch.Tensor) -> bool:
-    return bool(type(tensor) not in PLAIN_TENSORS or tensor.is_meta or is_intercepting() or is_traced(tensor))
+def _needs_registered(tensors: list[torch.Tensor]) -> bool:
+    is_special = any(type(tensor) not in PLAIN_TENSORS or tensor.is_meta for tensor in tensors)
+    return is_special or is_intercepting() or is_traced(tensors[0])
 
 
 def _autocast(args: Any, kwargs: Any) -> Any:

@@ -14,6 +14,7 @@ from ka.ad.tracing.pure_replays import MatchedCall, PureReplay, PureReplays, Rep
 from ka.device import recording
 from ka.errors import DifferentiationError
 from ka.memory.arrays import Array
+from ka.memory.views import allocation_of
 from ka.torch import taped
 from ka.torch.calls import TensorCall, flatten
 from ka.torch.stateless import Tensors
@@ -60,7 +61,7 @@ def apply(function: Any, replays: PureReplays, call: TensorCall, tensors: Tensor
 
 def _forward(views: ReplayViews, call: MatchedCall, replay: PureReplay, parameters: Any) -> tuple[Tensors, ReplayTape]:
     outputs = [torch.empty(shape, dtype=TORCH_DTYPES[dtype], device=views.device) for shape, dtype in replay.shapes]
-    return outputs, replay.forward(call, parameters, [*map(views.of, outputs)])
+    return outputs, replay.forward(call, parameters, [*map(views.memory, outputs)])
 
 
 class _KeptPass:
@@ -83,15 +84,17 @@ class _KeptPass:
         for n in varied:
             shape, dtype = self._replay.input_shapes[n]
             found[n] = torch.empty(shape, dtype=TORCH_DTYPES[dtype], device=self.device)
-        lent, given = [*map(views.of, self._lent(tensors))], [views.of(dense(seed)) for seed in seeds]
-        self._replay.backward(self._tape, lent, given, [views.of(found[n]) for n in varied])
+        lent = self._lent(tensors) if self._replay.lent else ()
+        given = (*lent, *map(dense, seeds), *map(found.__getitem__, varied))
+        self._replay.backward(self._tape, [*map(views.memory, given)])
         return found
 
     def pull(self, tensors: Tensors, varied: Sequence[int], seeds: Sequence[Array]) -> list[Array]:
-        """As an operation, which tracers may follow."""
+        """As an operation. No tracer could follow it, as a replay copies bytes."""
         backend, shapes = self._replay.backend, self._replay.input_shapes
         found = [backend.empty(*shapes[n]) for n in varied]
-        self._replay.backward(self._tape, [*map(to_ka, self._lent(tensors))], [seed.copy() for seed in seeds], found)
+        given = (*map(to_ka, self._lent(tensors)), *map(Array.copy, seeds), *found)
+        self._replay.backward(self._tape, [*map(allocation_of, given)])
         return found
 
 
@@ -121,4 +124,5 @@ class KaReplay(torch.autograd.Function):  # type: ignore[misc]
             if all(map(views.takes, seeds)):
                 found = tape.gradients(views, tensors, run.varied, seeds)
                 return None, *(found if ctx.is_plain else [x if x is None else x.conj_physical() for x in found])
-        return None, *taped.gradients(ctx, partial(tape.pull, tensors, run.varied) if tape else None, tensors, grads)
+        pull = partial(tape.pull, tensors, run.varied) if tape else None
+        return None, *taped.gradients(ctx, pull, tensors, grads, is_opaque=True)

@@ -82,7 +82,10 @@ def apply(operation: Operation, tensors: Tensors, checks_itself: bool = False, f
     return outputs
 
 
-def gradients(ctx: Any, tape: Operation | None, tensors: Tensors, grads: Tensors) -> list[torch.Tensor | None]:
+def gradients(
+    ctx: Any, tape: Operation | None, tensors: Tensors, grads: Tensors, is_opaque: bool = False
+) -> list[torch.Tensor | None]:
+    """A tape that `is_opaque` has no derivative in its seeds."""
     run, needs = ctx.run, ctx.needs_input_grad[1:]
     seeds = [grad for grad, takes in zip(grads, ctx.inexact) if takes]
     if run.signed:
@@ -93,7 +96,8 @@ def gradients(ctx: Any, tape: Operation | None, tensors: Tensors, grads: Tensors
         (_, count, varied), checks_itself = variant.steps[-1], run.checks_itself
         is_taped = tape is not None and varied == tuple(run.varied)
         # A tape holds the inputs as constants, so it cannot serve a backward pass that is itself differentiated.
-        if tape and is_taped and not (torch.is_grad_enabled() or any(map(may_have_tangent, tensors))):
+        constants = given if is_opaque else tensors
+        if tape and is_taped and not (torch.is_grad_enabled() or any(map(may_have_tangent, constants))):
             pull, given, checks_itself = tape, given[count:], True
         elif checks_itself:
             pull = operations.pulled_back(run.operation, count, varied)

@@ -83,9 +83,11 @@ def _backend_of(device: torch.device) -> Backend | None:
 
 def dense(tensor: torch.Tensor) -> torch.Tensor:
     """Its values, contiguous in memory."""
-    if tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg()):
+    if tensor.is_conj() or tensor.is_neg():
+        tensor = tensor.detach().resolve_conj().resolve_neg()
+    if tensor.is_contiguous():
         return tensor
-    return tensor.detach().resolve_conj().resolve_neg().contiguous()
+    return (tensor.detach() if tensor.requires_grad else tensor).contiguous()
 
 
 class ReplayViews:
@@ -107,15 +109,17 @@ class ReplayViews:
             return False
         return tensor.layout is torch.strided and _has_aligned_memory(tensor, dtype)
 
-    def of(self, tensor: torch.Tensor, writable: bool = True) -> Array:
-        """For a `dense` tensor that it `takes`."""
+    def memory(self, tensor: torch.Tensor) -> Allocation:
+        """Of a `dense` tensor that it `takes`."""
         backend: Any = self._backend
-        address, shape, dtype = tensor.data_ptr(), tuple(tensor.shape), NUMPY_DTYPES[tensor.dtype]
         if self._is_tied:
-            allocation: Allocation = Loan(default_queue(backend), address, tensor.nbytes, None, tensor, None)
-        else:
-            allocation = Allocation(address, tensor.nbytes, tensor, backend.device.is_host)
-        return array_at(backend, allocation, address, shape, _c_strides(shape, dtype.itemsize), dtype, writable)
+            return Loan(default_queue(backend), tensor.data_ptr(), tensor.nbytes, None, tensor, None)
+        return Allocation(tensor.data_ptr(), tensor.nbytes, tensor, backend.device.is_host)
+
+    def of(self, tensor: torch.Tensor, writable: bool) -> Array:
+        backend: Any = self._backend
+        memory, shape, dtype = self.memory(tensor), tuple(tensor.shape), NUMPY_DTYPES[tensor.dtype]
+        return array_at(backend, memory, memory.address, shape, _c_strides(shape, dtype.itemsize), dtype, writable)
 
 
 def is_inexact(tensor: torch.Tensor) -> bool:

@@ -111,6 +111,21 @@ def test_second_derivatives_and_checkpointing(random, replays):
     assert replays
 
 
+def test_a_seed_may_have_a_tangent_or_a_batch(random, replays):
+    operation, dual = ka.torch.function(ka.jit(lambda x: x[::-1] * 1)), torch.autograd.forward_ad
+    for _ in CALLS:
+        x, seeds = random(3), random(2, 3).detach()
+        y = operation(x)
+
+        def pull(seed, x=x, y=y):
+            return torch.autograd.grad(y, x, seed, retain_graph=True)[0]
+
+        with dual.dual_level():
+            close(tuple(dual.unpack_dual(pull(dual.make_dual(*seeds)))), tuple(seeds.flip(1)))
+        close(torch.func.vmap(pull)(seeds), seeds.flip(1))
+    assert len(replays) == 2
+
+
 def test_a_function_that_keeps_its_argument_or_writes_what_it_captures_is_not_replayed(random, replays):
     x = random(3)
     state = SimpleNamespace(last=None, total=ka.get_backend(x.detach()).zeros(3))

@@ -39,6 +39,7 @@ from ka.program.segments import ArrayRecipe, HostStep, Places, Program, views_of
 from ka.tracked import Tracked
 
 Flatten: TypeAlias = Callable[[Any], tuple[list[Any], Any]]  # from a result to its leaves and its structure
+Allocations: TypeAlias = Sequence[Allocation]  # each is the whole of a contiguous array
 _MAX_REMEMBERED, _MAX_VARIANTS = 256, 8
 _ALIGNMENT = 256
 
@@ -258,30 +259,29 @@ class PureReplay:
         """Those of the two passes."""
         return [replay.record for replay in self._passes]
 
-    def _run(self, replay: Replay, call: MatchedCall, parameters: Any, others: Sequence[Array]) -> list[Allocation]:
-        arrays = call.arrays
-        allocations = [allocation_of(arrays[n]) for n in call.positions]
-        addresses = [address_of(arrays[n]) for n in call.positions]
+    def _run(self, replay: Replay, call: MatchedCall, parameters: Any, others: Allocations) -> list[Allocation]:
+        arrays, allocations, addresses = call.arrays, [], []
+        for position in call.positions:
+            allocations.append(allocation_of(arrays[position]))
+            addresses.append(address_of(arrays[position]))
         for _, position, lead in self._sources:
             allocations.append(allocation_of(arrays[position]))
             addresses.append(address_of(arrays[position]) - lead)
-        allocations += [*self._fixed, *map(allocation_of, others)]
-        addresses += [*[each.address for each in self._fixed], *map(address_of, others)]
+        for allocation in (*self._fixed, *others):
+            allocations.append(allocation)
+            addresses.append(allocation.address)
         return replay.run(allocations, parameters, current_queue(self.backend), addresses)
 
-    def forward(self, call: MatchedCall, parameters: Sequence[Any], outputs: Sequence[Array]) -> ReplayTape:
+    def forward(self, call: MatchedCall, parameters: Sequence[Any], outputs: Allocations) -> ReplayTape:
         return ReplayTape(parameters, self._run(self._passes[0], call, parameters, outputs))
 
-    def backward(
-        self, tape: ReplayTape, lent: Sequence[Array], seeds: Sequence[Array], gradients: Sequence[Array]
-    ) -> None:
-        arrays, (parameters, tapes) = [*lent, *seeds, *gradients], tape
-        addresses = [*map(address_of, arrays), *[each.address for each in tapes]]
-        self._passes[1].run([*map(allocation_of, arrays), *tapes], parameters, current_queue(self.backend), addresses)
+    def backward(self, tape: ReplayTape, memory: Allocations) -> None:
+        """On the lent inputs, the seeds and the gradients."""
+        self._passes[1].run([*memory, *tape.allocations], tape.parameters, current_queue(self.backend))
 
-    def pull(self, call: MatchedCall, parameters: Any, seeds: Sequence[Array], gradients: Sequence[Array]) -> None:
-        """Both passes as one, without the forward work that the gradients do not need."""
-        self._run(self._both, call, parameters, [*seeds, *gradients])
+    def pull(self, call: MatchedCall, parameters: Sequence[Any], memory: Allocations) -> None:
+        """Both passes as one, on the seeds and the gradients, without the forward work that those do not need."""
+        self._run(self._both, call, parameters, memory)
 
 
 def _apart(arrays: Sequence[Array], others: Sequence[Array]) -> list[Array]:

@@ -17,13 +17,14 @@ import numpy as np
 
 from ka.ad.tracing import operations, pure_replays, reruns
 from ka.ad.tracing.operations import Operation
+from ka.ad.tracing.provenance import is_whole
 from ka.ad.tracing.pure_replays import Flatten, MatchedCall, PureReplays
 from ka.device.recording import untraced
 from ka.errors import LaunchError
 from ka.location import Location
 from ka.memory.arrays import Array
 from ka.memory.backends import backend
-from ka.memory.views import address_of, allocation_of, array_at, assign_to, is_contiguous, is_writable, peek
+from ka.memory.views import address_of, allocation_of, array_at, assign_to, is_writable, peek
 
 _T = TypeVar("_T")
 _MAX_REMEMBERED = 256
@@ -185,7 +186,7 @@ class StatelessFunction:
     ) -> bool:
         """False, with nothing done, if no pure replay serves."""
         memo, (signs, steps, axes) = self._memo, variant
-        if not all(map(is_contiguous, (*arrays, *outputs))) or not all(axes):
+        if not all(map(is_whole, (*arrays, *outputs))) or not all(axes):
             return False
         if not steps:
             call = self._match(arrays, (), signs)
@@ -194,7 +195,7 @@ class StatelessFunction:
             results = outputs[:-1] if signs else outputs
             if not (call and found and found[0].shapes == [(y.shape, y.dtype) for y in results]):
                 return False
-            found[0].forward(call, found[1], results)
+            found[0].forward(call, found[1], [*map(allocation_of, results)])
             if known:
                 memo.issue(arrays, known[0])
                 assign_to(outputs[-1], known[1])
@@ -209,7 +210,7 @@ class StatelessFunction:
             found and [each for each in found[0].shapes if each[1].kind in "fc"] == [(y.shape, y.dtype) for y in seeds]
         ):
             return False
-        found[0].pull(call, found[1], seeds, outputs)
+        found[0].pull(call, found[1], [*map(allocation_of, (*seeds, *outputs))])
         return True
 
 
