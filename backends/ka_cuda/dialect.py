@@ -30,6 +30,7 @@ class Cuda(Dialect):
 typedef unsigned char u8; typedef unsigned short u16; typedef unsigned u32; typedef unsigned long long u64;
 extern __shared__ __align__(16) u8 ka_shared[];"""
     function = "static __device__ __forceinline__"
+    called_function = "static __device__ __noinline__"
     table = "static __device__ const"  # constant memory would serve a warp one address at a time
     long_suffix = "LL"
     spaces = {Scope.GLOBAL: "", Scope.LOCAL: ""}

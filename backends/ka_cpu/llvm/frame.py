@@ -117,6 +117,8 @@ class VectorFrame:
             condition, a, b = op.args
             flags = self.get(condition)
             return w.select(flags, self.held_like(a, result), self.held_like(b, result))
+        if name == "and" and is_varying and result.type is BOOL:
+            return w.binary("and", *map(self._flags, op.args))
         args = [self.vector(arg) if is_varying else self.get(arg) for arg in op.args]
         if name == "cast" or (name == "bitcast" and BOOL in (result.type, args[0].type)):
             return cast(w, self.context.target, args[0], result.type)
@@ -130,6 +132,13 @@ class VectorFrame:
         if name == "add" and self.width == 1 and result.type.is_float and any(map(_is_carried, op.args)):
             return w.binary("fadd", *args)  # a lone running sum waits on each add, and a fused one takes longer
         return arithmetic.apply(w, name, args, self.mask if is_varying else None, op.attr)
+
+    def _flags(self, value: Value) -> Reg:
+        """Comparing a vector of like floats takes one instruction, and spreading a scalar's flag takes five."""
+        op = value.op
+        if op and op.name == "ne" and op.args[0].type.is_float and self.lanes.is_uniform(value):
+            return arithmetic.apply(self.w, "ne", [self.vector(arg) for arg in op.args])
+        return self.vector(value)
 
     def inside(self, index: Value, extent: Value) -> Reg:
         """`0 <= index < extent`"""

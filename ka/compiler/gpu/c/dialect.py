@@ -44,6 +44,7 @@ class Dialect(ABC):
     device: str  # its name, for people
     preamble: str
     function: str  # goes before a helper's return type
+    called_function = ""  # the same for one that is not to be inlined
     table: str  # goes before the element type of a constant array
     long_suffix: str  # of a 64-bit literal
     spaces: dict[Scope, str]  # goes before a pointer's element type

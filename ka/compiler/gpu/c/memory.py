@@ -18,6 +18,8 @@ from ka.errors import CompileError, LaunchError
 from ka.ir import BOOL, I32, I64, U32, Const, Memory, Op, Scope, Type, Value
 from ka.ir.hints import JOINT_ADDS, unwidened
 
+_MAX_INLINED_ADDS = {False: 32, True: 1000}  # by whether the variant is the fast one. Their shuffles compile slowly.
+
 
 class MemoryPrinter(ValuePrinter):
     def __init__(self, plan: VariantPlan, dialect: Dialect, spills_block: bool) -> None:
@@ -154,8 +156,9 @@ class MemoryPrinter(ValuePrinter):
         for add, value in zip(adds, values):
             operands.append(" + ".join([self._array(add.array), *parts[add][1], str(parts[add][2])]))
             operands.append(self._as(value, share))
+        is_called = len(self.plan.joint_adds) > _MAX_INLINED_ADDS[self.plan.is_fast]
         batch = AddBatch(kind, memory.type, share, memory.scope, self._offset_type(memory), len(adds), shifts)
-        self._line(f"{warp_adds(self.scalars, batch)}({', '.join(operands)});")
+        self._line(f"{warp_adds(self.scalars, batch, is_called)}({', '.join(operands)});")
 
     def _fence(self, op: Op) -> None:
         self._line(self.dialect.fence)

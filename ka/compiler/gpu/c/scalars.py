@@ -24,11 +24,13 @@ class Scalars:
         self.dialect = dialect
         self.helpers: dict[str, str] = {}  # a helper's body is written before it is added, so callees come first
 
-    def helper(self, name: str, result: str, parameters: str, body: str) -> str:
+    def helper(self, name: str, result: str, parameters: str, body: str, is_called: bool = False) -> str:
+        """One that `is_called` is not inlined, if the dialect can say so."""
         name = f"ka_{name}"
         if name not in self.helpers:
             indented = body.replace("\n", "\n  ")
-            self.helpers[name] = f"{self.dialect.function} {result} {name}({parameters}) {{\n  {indented}\n}}"
+            qualifiers = is_called and self.dialect.called_function or self.dialect.function
+            self.helpers[name] = f"{qualifiers} {result} {name}({parameters}) {{\n  {indented}\n}}"
         return name
 
     def _call(self, name: str, type: Type, result: Type, body: str, *operands: str) -> str:

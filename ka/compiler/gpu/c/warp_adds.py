@@ -26,13 +26,13 @@ class AddBatch(NamedTuple):
     shifts: tuple[int, ...] | None  # of each pointer from the first, ascending, if those are constants
 
 
-def warp_adds(scalars: Scalars, batch: AddBatch) -> str:
+def warp_adds(scalars: Scalars, batch: AddBatch, is_called: bool = False) -> str:
     """The name of a function of `at`, then of a pointer and a value for each add, which adds each value at `pointer + at`.
 
     Nothing promises that a warp is together here, or in the same trip of a loop, so it looks.
     """
     spelling = _WarpSpelling(scalars, batch)
-    lines = [f"{spelling.add}(p{n} + at, a{n});" for n in range(batch.adds)]
+    lines = [f"{spelling.add}({f'p0 + {n}' if spelling.is_run else f'p{n}'} + at, a{n});" for n in range(batch.adds)]
     if scalars.dialect.ptx_version:
         ways = {COLLIDING_ADD: spelling.deal, SLIDING_ADD: spelling.slide, SCATTERED_ADD: spelling.transpose}
         lines = [
@@ -47,7 +47,7 @@ def warp_adds(scalars: Scalars, batch: AddBatch) -> str:
     parameters = f"{batch.offset} at" + "".join(f", {pointer}p{n}, {share} a{n}" for n in range(batch.adds))
     layout = "_".join(map(str, batch.shifts or ())) if batch.kind == SLIDING_ADD else "run" * spelling.is_run
     name = f"{batch.kind}s{batch.adds}_{batch.offset}_{batch.scope.value}_{batch.type}_{batch.share}_{layout}"
-    return scalars.helper(name.rstrip("_"), "void", parameters, "\n".join(lines))
+    return scalars.helper(name.rstrip("_"), "void", parameters, "\n".join(lines), is_called)
 
 
 class _WarpSpelling:
