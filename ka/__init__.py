@@ -47,6 +47,8 @@ from ka.language import (
 )
 
 if TYPE_CHECKING:
+    from ml_dtypes import bfloat16 as bfloat16
+
     from ka.array.matrix_functions import matrix_function, polar
     from ka.cache import stats
     from ka.device.events import Event
@@ -118,6 +120,8 @@ def _load(name: str) -> Any:
         except ModuleNotFoundError as error:
             if error.name != f"ka.{name}":
                 raise
+    elif name == "bfloat16":  # not in `__all__`, as `from ka import *` must not need its package
+        return globals().setdefault(name, import_module("ka.dtypes").bfloat16())
     elif name in _LAZY_NAMES:
         from ka.collector import paused
 

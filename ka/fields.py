@@ -7,6 +7,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from ka.dtypes import category
+
 DType: TypeAlias = np.dtype[Any]
 
 
@@ -29,7 +31,7 @@ def is_structured(dtype: DType) -> bool:
 
 def is_numeric(dtype: DType) -> bool:
     """Whether kernels have numbers of this type."""
-    return dtype.kind in "biufc" and dtype.itemsize <= (16 if dtype.kind == "c" else 8)
+    return category(dtype) in "biufc" and dtype.itemsize <= (16 if dtype.kind == "c" else 8)
 
 
 def member(dtype: DType, name: str) -> RecordField:
@@ -68,7 +70,7 @@ def numeric_fields(dtype: DType) -> tuple[RecordField, ...]:
 
 def has_floats(dtype: DType) -> bool:
     """Whether an array of this dtype can have a derivative."""
-    return dtype.kind in "fc" or (dtype.kind == "V" and any(f.dtype.kind in "fc" for f in numeric_fields(dtype)))
+    return category(dtype) in "fc" or (dtype.kind == "V" and any(has_floats(f.dtype) for f in numeric_fields(dtype)))
 
 
 def alignment(dtype: DType) -> int:

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from ka.dtypes import BFloat16, NumPyFloat
 from ka.language import unroll
 
 _LOW = 0xFFFFFFFF
@@ -53,8 +54,8 @@ def _joined(low: Any, high: Any) -> Any:
 def _fraction(low: Any, high: Any, dtype: Any) -> Any:
     """As many of the top bits as `dtype` holds exactly, in [0, 1)."""
     real = np.dtype(dtype).type
-    if not issubclass(real, np.floating):
-        raise TypeError("the dtype of a random number must be float16, float32 or float64")
+    if not issubclass(real, NumPyFloat):
+        raise TypeError("the dtype of a random number must be float16, bfloat16, float32 or float64")
     digits = np.finfo(real).nmant + 1
     top = _joined(low, high) >> (64 - digits) if digits > 32 else high >> (32 - digits)
     return real(top) * 2.0**-digits
@@ -74,6 +75,6 @@ def random_uniform(seed: Any, counter: Any, dtype: Any = np.float32) -> Any:
 def random_normal(seed: Any, counter: Any, dtype: Any = np.float32) -> Any:
     """A standard normal float, by the Box-Muller transform. Backends may differ in its last digits."""
     a, b, c, d = _words(seed, counter)
-    working = np.float32 if np.dtype(dtype) == np.float16 else dtype
+    working = np.float32 if issubclass(np.dtype(dtype).type, np.float16 | BFloat16) else dtype
     radius = np.sqrt(-2 * np.log(1 - _fraction(a, b, working)))
     return np.dtype(dtype).type(radius * np.cos(2 * math.pi * _fraction(c, d, working)))

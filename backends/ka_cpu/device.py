@@ -66,7 +66,7 @@ class CpuStream(Stream):
 
 
 class CpuDevice(Device):
-    is_host = takes_unaligned = True
+    is_host = takes_unaligned = takes_bfloat16 = True
 
     def __init__(self) -> None:
         self._level = target.requested_level()

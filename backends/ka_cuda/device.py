@@ -30,6 +30,7 @@ _MAX_PRIVATE_BYTES = 480 << 10  # CUDA allows a thread 512 KiB, spills included
 class CudaDevice(Device):
     default_stream: CudaStream
     is_gpu = True
+    takes_bfloat16 = True
     orders_streams = True
 
     def __init__(self, index: int) -> None:

@@ -77,6 +77,7 @@ class InterpreterDevice(Device):
     """Interprets lowered IR."""
 
     is_host = True
+    takes_bfloat16 = True
 
     def __init__(self) -> None:
         memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else 1 << 36

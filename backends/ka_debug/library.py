@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from ka_debug.hooks import Hooks
 
 Function = Callable[..., Any]
-_TRUSTED = frozenset({"numpy", "ka_debug"}) | sys.stdlib_module_names
+_TRUSTED = frozenset({"numpy", "ml_dtypes", "ka_debug"}) | sys.stdlib_module_names
 _INT = np.dtype(np.int64)
 _UFUNC_OPERATORS: dict[Any, str] = {
     np.matmul: "MatMult", np.floor_divide: "FloorDiv", np.remainder: "Mod", np.power: "Pow"

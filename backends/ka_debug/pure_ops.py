@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from ka.dtypes import category
 from ka.ir import Type
 from ka.ir.ops import ELEMENTWISE, MARKERS
 
@@ -47,7 +48,7 @@ def function_of(name: str, result: Type) -> Callable[..., Any]:
 
 def converted(x: Any, dtype: np.dtype[Any]) -> Any:
     """A NumPy scalar as another type: integers wrap, and a float truncates and saturates, NaN giving 0."""
-    if dtype.kind in "iu" and x.dtype.kind == "f":
+    if dtype.kind in "iu" and category(x.dtype) == "f":
         limits, number = np.iinfo(dtype), float(x)
         return dtype.type(0 if math.isnan(number) else int(min(max(number, limits.min), limits.max)))
     return x.astype(dtype)

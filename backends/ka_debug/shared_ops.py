@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from ka.dtypes import is_half
+
 _COMBINE: dict[str, Callable[[Any, Any], Any]] = {
     "add": np.add,
     "sub": np.subtract,
@@ -39,7 +41,7 @@ def scanned(values: Sequence[Any]) -> list[Any]:
 
 def over_runs(kind: str, is_scan: bool, ranks: Sequence[int], values: Sequence[Any], width: int) -> list[Any]:
     """A reduction or a scan of each run of `width` items, half by half. Only the items at `ranks` are active."""
-    held = {rank: np.float32(value) if value.dtype == np.float16 else value for rank, value in zip(ranks, values)}
+    held = {rank: np.float32(value) if is_half(value.dtype) else value for rank, value in zip(ranks, values)}
     for level in range(min(int(width), 2 * max(ranks) + 1).bit_length() - 1):
         totals = {rank >> level: held[rank] for rank in sorted(held)}
         for rank, value in held.items():

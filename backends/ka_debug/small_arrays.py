@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ka.dtypes import category
 from ka.errors import KernelAssertionError
 from ka_debug import arithmetic
 from ka_debug.arithmetic import OPERATORS, Fault, convert, is_number
@@ -61,7 +62,7 @@ def astype(array: Any, dtype: Any, order: Any = "K", *, copy: bool = True) -> An
         return array
     values = np.asarray(array)
     made = values.astype(dtype, order)
-    if values.dtype.kind == "f" and dtype.kind in "iu":
+    if category(values.dtype) == "f" and dtype.kind in "iu":
         made[...] = np.array([convert(x, dtype) for x in values.flat], dtype).reshape(values.shape)
     return made if made.ndim else made[()]
 

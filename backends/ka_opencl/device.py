@@ -30,6 +30,8 @@ _CPU_STACK_BYTES = 6 << 20  # a CPU driver keeps a whole group's private arrays 
 class OpenCLDevice(Device):
     default_stream: OpenCLStream
 
+    takes_bfloat16 = True
+
     def __init__(self, index: int) -> None:
         found = devices()
         if not 0 <= index < len(found):

@@ -101,23 +101,25 @@ class OpenCLStream(OpenCLTimeline, Stream):
         self.wait()
         with driver_call("copy to the device"):
             if source.nbytes:
-                cl.enqueue_copy(self.queue, target.handle, source, dst_offset=address - target.address)
+                cl.enqueue_copy(self.queue, target.handle, _buffer(source), dst_offset=address - target.address)
 
     def download(self, target: np.ndarray[Any, Any], source: Allocation, address: int) -> None:
         with driver_call("copy from the device"):
             if target.nbytes:
-                cl.enqueue_copy(self.queue, target, source.handle, src_offset=address - source.address)
+                cl.enqueue_copy(self.queue, _buffer(target), source.handle, src_offset=address - source.address)
 
     def start_upload(self, target: Allocation, address: int, source: np.ndarray[Any, Any]) -> Any:
         """pyopencl waits for a copy when its event is dropped, so the runtime is given that to keep."""
         with driver_call("copy to the device"):
             offset = address - target.address
+            source = _buffer(source)
             self.last = cl.enqueue_copy(self.queue, target.handle, source, dst_offset=offset, is_blocking=False)
             return self.last
 
     def start_download(self, target: np.ndarray[Any, Any], source: Allocation, address: int) -> Any:
         with driver_call("copy from the device"):
             offset = address - source.address
+            target = _buffer(target)
             self.last = cl.enqueue_copy(self.queue, target, source.handle, src_offset=offset, is_blocking=False)
             return self.last
 
@@ -135,3 +137,8 @@ class OpenCLStream(OpenCLTimeline, Stream):
     def _zero(self, buffer: Any, offset: int, nbytes: int) -> None:
         width = next(width for width in (16, 8, 4, 2, 1) if not (offset | nbytes) % width)
         self.last = cl.enqueue_fill_buffer(self.queue, buffer, bytes(width), offset, nbytes)
+
+
+def _buffer(array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
+    """Python's buffer protocol has no bfloat16, alone or in records."""
+    return array.reshape(-1).view(np.uint8) if array.dtype.kind == "V" else array

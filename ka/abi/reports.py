@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from ka import errors
+from ka.dtypes import named
 from ka.locks import Lock
 from ka.matrices import KernelLinAlgError
 
@@ -141,7 +142,7 @@ def _text(site: TextSite, payload: list[int]) -> str:
 
 
 def _field(field: Field, payload: list[int]) -> str:
-    dtype = np.dtype(field.dtype)
+    dtype = named(field.dtype)
     parts = 2 if dtype.kind == "c" else 1
     words = payload[field.slot : field.slot + parts * math.prod(field.shape)]
     number: Any = np.array(words, np.int64).astype(f"u{dtype.itemsize // parts}").view(dtype).reshape(field.shape)[()]

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ka import trees
+from ka.dtypes import NumPyInexact
 from ka.errors import DifferentiationError
 from ka.launch.arguments import AnnotationBase
 from ka.memory import overlap
@@ -91,7 +92,7 @@ def leaves_of(tree: Any) -> list[Any]:
 
 
 def is_inexact(value: Any) -> bool:
-    return isinstance(example(value), float | complex | np.inexact)
+    return isinstance(example(value), float | complex | NumPyInexact)
 
 
 def make_zero(tree: Any) -> Any:
@@ -105,7 +106,7 @@ def make_zero(tree: Any) -> Any:
         if not is_inexact(leaf):
             return leaf
         number = example(leaf)
-        return number.dtype.type(0) if isinstance(number, np.inexact) else 0j if isinstance(number, complex) else 0.0
+        return number.dtype.type(0) if isinstance(number, NumPyInexact) else 0j if isinstance(number, complex) else 0.0
 
     shadows = dict(zip(found, zeros_like_all([array for _, array in found.values()])))
     return trees.map_leaves(zero, tree)

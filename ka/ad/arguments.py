@@ -13,6 +13,7 @@ import numpy as np
 from ka import reads, references, trees
 from ka.ad.annotations import Active, Annotation, BatchDuplicated, Const, Duplicated, is_inexact
 from ka.ad.members import Members, mismatch
+from ka.dtypes import category
 from ka.errors import DifferentiationError, LaunchError
 from ka.fields import has_floats
 from ka.launch.arguments import leaf_names
@@ -156,7 +157,7 @@ class Annotated:
         whole = arrays[self._arrays] if isinstance(spec, ArraySpec) else as_argument(bare)
         assert whole is not None
         parts = zip(*[numeric_parts(_checked_shadow(name, value, whole, shadow)) for shadow in shadows])
-        self.shadows.update({n: list(part) for n, part in zip(positions, parts) if arrays[n].dtype.kind in "fc"})
+        self.shadows.update({n: list(part) for n, part in zip(positions, parts) if category(arrays[n].dtype) in "fc"})
         for direction, shadow in enumerate(map(without_origin, shadows)):
             if is_tensor(shadow):
                 self.shadow_tensors[self._arrays, direction] = shadow

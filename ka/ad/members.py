@@ -11,6 +11,7 @@ import numpy as np
 
 from ka import references, trees
 from ka.ad.annotations import is_inexact
+from ka.dtypes import NumPyInexact
 from ka.errors import DifferentiationError
 from ka.tracked import at_run_time, example, primal
 from ka.wrappers import Offset, without_origin
@@ -50,7 +51,7 @@ class Members:
         """A copy in which no two members are the same float object, so that identity tells them apart."""
 
         def fresh(leaf: Any) -> Any:
-            return leaf * 1 if type(leaf) in (float, complex) or isinstance(leaf, np.inexact) else leaf
+            return leaf * 1 if type(leaf) in (float, complex) or isinstance(leaf, NumPyInexact) else leaf
 
         with np.errstate(all="ignore"):
             return trees.map_leaves(fresh, self.value)
@@ -98,7 +99,7 @@ class Members:
             total, number = found.get(next(positions), 0.0), example(leaf)
             if not is_inexact(number) or total is not primal(total):
                 return total if is_inexact(number) else None
-            if isinstance(number, np.inexact):
+            if isinstance(number, NumPyInexact):
                 return at_run_time(number.dtype.type, total)
             return at_run_time(complex, total) if isinstance(number, complex) else total
 

@@ -19,6 +19,7 @@ from ka.ad.derivatives import DerivedOverload, tangent
 from ka.ad.modes import Recording, ReversePlan, Shadows, make_request, run_tangent
 from ka.ad.results import read_totals, refuse_captured_scalars, run_backward
 from ka.compiler.autodiff.interface import Extra, Request
+from ka.dtypes import BFloat16
 from ka.launch.dispatch import Kernel, fixed_options
 from ka.launch.native import tables as at
 from ka.launch.native.handover import Key
@@ -101,7 +102,7 @@ class AnnotatedPlanner(CallPlanner):
 
 
 def _is_real(value: Any) -> bool:
-    return type(value) in (float, np.float16, np.float32, np.float64)
+    return type(value) in (float, np.float16, np.float32, np.float64) or isinstance(value, BFloat16)
 
 
 def _runner(

@@ -20,6 +20,7 @@ from ka.abi.contract import Limits
 from ka.ad.tape_storage import SOURCES
 from ka.compiler.autodiff.interface import FEW, FormulaStep, LoadPattern, LoadSummary, Widening
 from ka.device.recording import deferred_on, is_compiling
+from ka.dtypes import HALVES, is_half, named
 from ka.launch.record import Launch
 from ka.memory import overlap
 from ka.memory.arrays import Array
@@ -88,14 +89,14 @@ class ShareCounter:
         limits = launch.backend.device.limits
         sizes = {}  # of a widened cell, in bytes
         for n in sorted({*shadows, *written, *overlapping}):
-            code, count = launch.arrays[n].dtype.char, counts.get(n, 0)
+            code, count = _code(launch.arrays[n]), counts.get(n, 0)
             if code in "efF" and count > FEW and (count > TOLERABLE or distinct(launch.arrays[n]).size < _LARGE):
                 sizes[n] = 8
             elif code == "e" and (in_program or count > 1):
                 sizes[n] = 4
         for members in overlaps:  # their shadows share bytes
             if any(sizes.get(n) == 8 for n in members):
-                sizes.update({n: 8 for n in members if launch.arrays[n].dtype.char in "efF"})
+                sizes.update({n: 8 for n in members if _code(launch.arrays[n]) in "efF"})
         if self._reads.scratch:
             sizes |= self._scratch_sizes(counts, limits, width)
         widest = sum_dtype(limits)
@@ -108,13 +109,13 @@ class ShareCounter:
 
     def _scratch_sizes(self, counts: Mapping[int, int], limits: Limits, width: int) -> dict[int, int]:
         """As wide as there is room for: float16 to float32 first, and then eight bytes for the most crowded."""
-        sizes = {each: np.dtype(each.dtype).itemsize for each in self._reads.scratch}
+        sizes = {each: named(each.dtype).itemsize for each in self._reads.scratch}
         room = {True: limits.local_bytes * _ROOM, False: limits.private_bytes * _ROOM}
         for each, size in sizes.items():
-            room[each.is_local] -= each.size * size * (1 + width * each.dtype.startswith("float"))
-        narrow = [each for each in sizes if each.dtype in ("float16", "float32")]
+            room[each.is_local] -= each.size * size * (1 + width * ("float" in each.dtype))
+        narrow = [each for each in sizes if each.dtype in (*HALVES, "float32")]
         narrow.sort(key=lambda each: -counts.get(each.number, 0))
-        wishes = [(each, 4) for each in narrow if each.dtype == "float16"]
+        wishes = [(each, 4) for each in narrow if each.dtype in HALVES]
         wishes += [(each, 8) for each in narrow if counts.get(each.number, 0) > FEW]
         granted = {}
         for each, size in wishes:
@@ -122,6 +123,10 @@ class ShareCounter:
                 room[each.is_local] -= more
                 granted[each.number] = sizes[each] = size
         return granted
+
+
+def _code(array: Array) -> str:
+    return "e" if is_half(array.dtype) else array.dtype.char
 
 
 def repeats(arrays: Iterable[Array]) -> int:

@@ -44,7 +44,7 @@ def round_sparse_gradient(shadow: Any, keys: Any, sums: Any) -> None:
 
 
 def real_type(array: Array) -> np.dtype[Any]:
-    return np.dtype(array.dtype.char.lower())
+    return np.dtype(array.dtype.char.lower()) if array.dtype.kind == "c" else array.dtype
 
 
 def _halves(array: Array) -> Array:

@@ -3,7 +3,7 @@
 # ruff: noqa: I001
 from numpy import (
     bool, broadcast_shapes, complex64, complex128, e, float16, float32, float64, inf, int8, int16, int32, int64,
-    isdtype, nan, newaxis, pi, uint8, uint16, uint32, uint64,
+    nan, newaxis, pi, uint8, uint16, uint32, uint64,
 )  # fmt: skip
 
 from ka.array import fft, linalg, random
@@ -16,7 +16,7 @@ from ka.array.creation import (
     ones_like, tril, triu, zeros, zeros_like,
 )  # fmt: skip
 from ka.array.cumulative import cumprod, cumsum, cumulative_prod, cumulative_sum
-from ka.array.dtypes import can_cast, finfo, iinfo, result_type
+from ka.array.dtypes import can_cast, finfo, iinfo, isdtype, result_type
 from ka.array.elementwise import (
     abs, acos, acosh, add, angle, asin, asinh, atan, atan2, atanh, bitwise_and, bitwise_invert, bitwise_left_shift,
     bitwise_or, bitwise_right_shift, bitwise_xor, cbrt, ceil, clip, conj, copysign, cos, cosh, divide, equal, exp, exp2,
@@ -41,6 +41,7 @@ from ka.array.sets import unique_all, unique_counts, unique_inverse, unique_valu
 from ka.array.sorting import argsort, sort
 from ka.array.summaries import array_equal, average, nanmax, nanmean, nanmin, nansum, ptp
 from ka.array.tensor_products import cross, einsum, inner, kron, outer, trace, vdot
+from ka import dtypes as _dtypes
 
 __array_api_version__ = "2024.12"
 
@@ -75,3 +76,10 @@ __all__ = [
     "trapezoid", "tril", "triu", "trunc", "uint16", "uint32", "uint64", "uint8", "unique_all", "unique_counts",
     "unique_inverse", "unique_values", "unstack", "var", "vdot", "vecdot", "vstack", "where", "zeros", "zeros_like",
 ]  # fmt: skip
+
+
+def __getattr__(name: str) -> type:
+    if name == "bfloat16":  # whose package is imported only when it is asked for
+        scalar: type = _dtypes.bfloat16()
+        return scalar
+    raise AttributeError(f"module 'ka.array' has no attribute {name!r}")

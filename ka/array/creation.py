@@ -11,6 +11,7 @@ import numpy as np
 from ka.array import elementwise, manipulation, mapping
 from ka.array.operands import array_of, arrays_of, holds_arrays, is_scalar, kernel_of, promotable
 from ka.containers import contents
+from ka.dtypes import is_half
 from ka.language import global_id
 from ka.memory import backends
 from ka.memory.arrays import Array
@@ -110,7 +111,7 @@ def arange(
     result = empty(size, (np.int64 if is_whole else None) if dtype is None else dtype, device=device, backend=backend)
     if size:  # as in NumPy, the step is the difference of the first two elements
         first = np.array([start, start + step][:size], result.dtype)
-        first = first.astype(np.float32) if result.dtype == np.float16 else first
+        first = first.astype(np.float32) if is_half(result.dtype) else first
         kernel_of(_count_up)(result, first[0], (first[-1:] - first[:1])[0], ndrange=size)
     return result
 

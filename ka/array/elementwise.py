@@ -13,6 +13,7 @@ from ka.array import formulas, mapping
 from ka.array.mapping import Formula, TypedLoop, apply
 from ka.array.operands import BOOL, array_of, home, is_scalar, placed, promotable
 from ka.device.recording import on_host
+from ka.dtypes import category
 from ka.memory.arrays import Array
 from ka.tracked import example
 
@@ -176,7 +177,7 @@ _SHORT_POWERS = {2: square, 0.5: sqrt, -1: reciprocal}
 @_in_kernels(np.power)
 def pow(x1: Any, x2: Any, /, *, out: Any = None) -> Any:
     """`np.power` of each element."""
-    if type(x1) is Array and type(x2) in (int, float) and x1.dtype.kind in "fc" and x2 in _SHORT_POWERS:
+    if type(x1) is Array and type(x2) in (int, float) and category(x1.dtype) in "fc" and x2 in _SHORT_POWERS:
         return _SHORT_POWERS[x2](x1, out=out)
     x1, x2 = mapping.normalized((x1, x2), out)
     if np.result_type(promotable(x1), promotable(x2)).kind == "i":
@@ -221,7 +222,7 @@ def imag(x: Any, /, *, out: Any = None) -> Any:
 
 
 def _rounding(types: tuple[Any, ...]) -> TypedLoop:
-    working = types[0] if types[0].kind in "fc" else np.dtype(np.float64)
+    working = types[0] if category(types[0]) in "fc" else np.dtype(np.float64)
     return TypedLoop(formulas.rounded, (working, np.finfo(working).dtype), types[0])
 
 
@@ -296,7 +297,7 @@ _FINITE = Formula(formulas.finite)
 def nan_to_num(x: Any, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Any:
     """A copy with these numbers for NaN and the infinities, which are the largest finite ones unless given."""
     x = array_of(x)
-    if x.dtype.kind not in "fc":
+    if category(x.dtype) not in "fc":
         return mapping.copy(x)
     limits = np.finfo(x.dtype)
     return apply(_FINITE, (x, nan, limits.max if posinf is None else posinf, limits.min if neginf is None else neginf))

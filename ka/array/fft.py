@@ -11,6 +11,7 @@ import numpy as np
 from ka.array import creation, fourier, manipulation
 from ka.array.cosine import CosineTransform, SineTransform
 from ka.array.operands import array_of, axes_of, inexact
+from ka.dtypes import category
 from ka.memory.arrays import Array
 from ka.memory.geometry import Ints
 from ka.memory.views import view_of
@@ -208,7 +209,7 @@ def idst(x: Any, /, type: int = 2, n: int | None = None, axis: int = -1, norm: s
 
 
 def _frequencies(is_half: bool, n: int, d: Any, dtype: Any, device: Any) -> Array:
-    if dtype is not None and np.dtype(dtype).kind != "f":
+    if dtype is not None and category(np.dtype(dtype)) != "f":
         raise ValueError(f"frequencies are real floating-point numbers, not {np.dtype(dtype)}.")
     (n,) = _one(operator.index(n))
     modes = creation.arange(n // 2 + 1 if is_half else n, device=device)

@@ -10,6 +10,7 @@ import numpy as np
 
 from ka.array.operands import DType
 from ka.compiler.frontend import Guards, static_key, trace
+from ka.dtypes import category
 from ka.errors import CompileError, Error
 from ka.launch.arguments import Leaves
 from ka.location import Location
@@ -78,7 +79,7 @@ def _trace(function: Any, examples: tuple[Any, ...], backend: Backend) -> tuple[
     if kind is None:
         raise _not_one_number(function)
     dtype = kind.dtype
-    if kind.weak and dtype.kind in "fc" and not backend.limits.has_float64:
+    if kind.weak and category(dtype) in "fc" and not backend.limits.has_float64:
         dtype = np.dtype(f"{dtype.kind}{dtype.itemsize // 2}")
     return guards, Inferred(dtype, _commuting_op(*seen))
 

@@ -12,6 +12,7 @@ import numpy as np
 from ka.array import operands as given
 from ka.array.operands import DType, planned
 from ka.device.recording import is_differentiating
+from ka.dtypes import NumPyFloat
 from ka.language import global_id, group_id, group_size, local_id
 from ka.launch.dispatch import Kernel, kernel
 from ka.memory import geometry, overlap
@@ -201,7 +202,7 @@ def apply(rule: Rule, operands: Sequence[Any], out: Any = None, function: Any = 
         elif cls in _PYTHON_NUMBERS or issubclass(cls, np.generic):
             described.append(cls)
         elif isinstance(operand, Tracked):
-            may_gain = isinstance(operand, float | np.floating) and is_differentiating()  # a derivative, in a replay
+            may_gain = isinstance(operand, float | NumPyFloat) and is_differentiating()  # a derivative, in a replay
             described.append((type(operand.example), isinstance(operand, RuntimeNumber) and not may_gain))
         else:
             first = None

@@ -7,12 +7,13 @@ from typing import Any
 
 from ka.array import decompositions, elementwise, reductions
 from ka.array.operands import array_of, axes_of, inexact, stack_of
+from ka.dtypes import category
 from ka.memory.arrays import Array
 
 
 def _sizes(x: Any) -> Any:
     x = array_of(x)
-    return abs(x if x.dtype.kind == "f" else inexact(x))
+    return abs(x if category(x.dtype) == "f" else inexact(x))
 
 
 def _largest(x: Array, axis: Any, keepdims: bool = False) -> Any:
@@ -25,8 +26,8 @@ def vector_norm(x: Any, /, *, axis: Any = None, keepdims: bool = False, ord: Any
     if isinstance(ord, str):
         raise ValueError(f"the order of a vector's norm is a number, not {ord!r}.")
     x = array_of(x)
-    if ord == 2 and x.dtype.kind in "fc":  # the square of a size has no second derivative at zero
-        squares = x * x if x.dtype.kind == "f" else (x * x.conj()).real
+    if ord == 2 and category(x.dtype) in "fc":  # the square of a size has no second derivative at zero
+        squares = x * x if category(x.dtype) == "f" else (x * x.conj()).real
         return elementwise.sqrt(reductions.sum(squares, axis=axis, keepdims=keepdims))
     sizes = _sizes(x)
     if abs(ord) == math.inf:

@@ -12,6 +12,7 @@ import numpy as np
 
 from ka.device import host_routines
 from ka.device.recording import is_differentiating
+from ka.dtypes import NumPyNumber, category
 from ka.errors import LaunchError, LinAlgError
 from ka.launch.dispatch import Kernel, kernel
 from ka.memory import backends, geometry
@@ -46,7 +47,7 @@ def host_threads(backend: Backend) -> int:
 
 
 def is_scalar(value: Any) -> bool:
-    return isinstance(value, (int, float, complex, np.number, np.bool_, Tracked))
+    return isinstance(value, (int, float, complex, NumPyNumber, np.bool_, Tracked))
 
 
 def home(values: Sequence[Any]) -> Backend:
@@ -91,9 +92,9 @@ def inexact(x: Array) -> Array:
     """In a type that libraries compute in."""
     if x.dtype.char in "fdFD":
         return x
-    if x.dtype.kind not in "biuf":
+    if category(x.dtype) not in "biuf":
         raise TypeError(f"this needs an array of numbers, not of {x.dtype}.")
-    return x.astype(np.float64 if x.dtype.kind != "f" and x.backend.limits.has_float64 else np.float32)
+    return x.astype(np.float64 if category(x.dtype) != "f" and x.backend.limits.has_float64 else np.float32)
 
 
 def stack_of(x: Any, name: str) -> tuple[Array, Ints]:

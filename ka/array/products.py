@@ -14,6 +14,7 @@ from ka.array.fold_kernels import start_from_zero
 from ka.array.folding import Fold, accumulator, fold
 from ka.array.operands import kernel_of, pieces, stretched
 from ka.device.recording import is_compiling, thread
+from ka.dtypes import category
 from ka.language import barrier, global_id, group_id, local_array, local_id, unroll
 from ka.launch.dispatch import Kernel
 from ka.launch.routines import Routine, call, has_library
@@ -189,7 +190,7 @@ def _launch(a: Array, b: Array, is_guarded: bool) -> Array:
     product = backend.empty((batch, rows, columns), np.result_type(a.dtype, b.dtype))
     to, limits = accumulator(product.dtype, backend, False).type, backend.limits
     is_idle = backend.device.is_gpu and product.size < _ROWS * _BUSY_ITEMS * limits.compute_units
-    is_long = a.shape[2] >= 2 * _SLICES and 2 * columns >= _WARP and product.dtype.kind in "fc"
+    is_long = a.shape[2] >= 2 * _SLICES and 2 * columns >= _WARP and category(product.dtype) in "fc"
     if is_idle and is_long and _SLICES * _WARP <= limits.workgroup_items:
         ndrange = batch, pieces(rows, _SLICED_ROWS) * _SLICES, columns
         _sliced_multiplier(is_guarded)(to, a, b, product, ndrange=ndrange, workgroup=(1, _SLICES, _WARP))

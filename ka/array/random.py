@@ -13,6 +13,7 @@ from ka.array import creation, mapping
 from ka.array.operands import DType, is_direct, kernel_of, output, pieces, planned, stretched
 from ka.device import recording
 from ka.device.queues import refuse_in_capture
+from ka.dtypes import category
 from ka.language import global_id, unroll
 from ka.launch.dispatch import Kernel
 from ka.locks import Lock
@@ -57,7 +58,7 @@ def _uniform(key: Any, real: Any) -> Any:
 
 def _normal(key: Any, real: Any) -> Any:
     """The Box-Muller transform."""
-    working = np.float32 if real is np.float16 else real
+    working = np.float32 if np.dtype(real).itemsize == 2 else real
     fractions = _fractions(_block(key, 16 + np.dtype(working).itemsize), working)
     pairs = [(np.sqrt(-2 * np.log(1 - u)), 2 * math.pi * v) for u, v in zip(fractions[::2], fractions[1::2])]
     return [radius * turn(angle) for radius, angle in pairs for turn in (np.cos, np.sin)]
@@ -171,8 +172,8 @@ class Generator:
         if dtype is None:
             dtype = np.float64 if out is None else output(out).dtype
         dtype = as_dtype(dtype)
-        if dtype.kind != "f":
-            raise TypeError(f"the dtype of these random numbers must be float16, float32 or float64, not {dtype}.")
+        if category(dtype) != "f":
+            raise TypeError(f"the dtype of these random numbers must be a real float type, not {dtype}.")
         return self._draw(function, dtype.itemsize == 8, size, dtype, out)
 
     def random(self, size: Any = None, dtype: Any = None, out: Any = None) -> Any:

@@ -28,6 +28,7 @@ from ka.array.operands import (
 )
 from ka.custom_rules import custom_rule
 from ka.device.recording import is_differentiating, thread
+from ka.dtypes import category
 from ka.memory.arrays import Array, as_dtype
 from ka.memory.backends import Backend
 from ka.memory.geometry import Ints
@@ -55,11 +56,11 @@ _ARGMAX = _ARGMIN._replace(name="argmax", op=formulas.is_new_maximum)
 
 def widened(dtype: DType) -> DType:
     """The type of a sum or product."""
-    return dtype if dtype.kind in "fc" else np.dtype(np.uint64 if dtype.kind == "u" else np.int64)
+    return dtype if category(dtype) in "fc" else np.dtype(np.uint64 if dtype.kind == "u" else np.int64)
 
 
 def inexact(dtype: DType, backend: Backend) -> DType:
-    return dtype if dtype.kind in "fc" else np.dtype(np.float64 if backend.limits.has_float64 else np.float32)
+    return dtype if category(dtype) in "fc" else np.dtype(np.float64 if backend.limits.has_float64 else np.float32)
 
 
 @planned
@@ -224,7 +225,7 @@ _MOVING_WITH = mapping.Formula(_moving_with)
 
 
 def _extreme(kind: _Reduction, x: Any, axis: Any, keepdims: bool, out: Any) -> Any:
-    if not is_differentiating() or (x := array_of(x)).dtype.kind != "f":
+    if not is_differentiating() or category((x := array_of(x)).dtype) != "f":
         return _reduce(kind, x, axis, None, keepdims, out)
     # A chain of pairwise choices would need a tape, and would favour the later of tied elements.
     value = _reduce(kind, elementwise.stop_gradient(x), axis, None, True, None)

@@ -13,6 +13,7 @@ from ka.array.inference import infer
 from ka.array.operands import BOOL, INDEX, array_of, axis_of, deliver, host_threads, kernel_of, moved_last
 from ka.array.selection import flat
 from ka.device.recording import is_differentiating, on_host
+from ka.dtypes import NumPyFloat, category, is_half
 from ka.language import global_id
 from ka.memory.arrays import Array, HostArray
 from ka.memory.views import peek, view_of
@@ -28,7 +29,7 @@ def _is_negative_zero(x: Any) -> Any:
 
 def _rank_bits(key: Any, descending: Any) -> Any:
     """A uint32 in the key's order, equal for equal keys."""
-    if not isinstance(key, np.floating):
+    if not isinstance(key, NumPyFloat):
         bits = np.uint32(np.int64(key) - np.iinfo(np.int32).min if isinstance(key, np.signedinteger) else key)
         return ~bits if descending else bits
     bits = np.float32(0 if key == 0 else -key if descending else key).view(np.uint32)
@@ -73,7 +74,7 @@ def _sort_in_place(rows: HostArray, threads: int) -> None:
 
 def _reversed_keys(keys: Array) -> Array:
     """Keys whose ascending order is the descending order of these."""
-    return elementwise.negative(keys) if keys.dtype.kind in "fc" else elementwise.bitwise_invert(keys)
+    return elementwise.negative(keys) if category(keys.dtype) in "fc" else elementwise.bitwise_invert(keys)
 
 
 def _order_on_host(keys: Array, descending: bool) -> Array:
@@ -91,9 +92,9 @@ def _order_on_host(keys: Array, descending: bool) -> Array:
 
 def _values_on_host(keys: Array, descending: bool) -> Array | None:
     """None where equal keys can differ, as zeros do in sign, so that an unstable sort would show."""
-    if keys.dtype.kind == "c" or keys.dtype == np.float16:
+    if keys.dtype.kind == "c" or is_half(keys.dtype):
         return None
-    if keys.dtype.kind == "f":
+    if category(keys.dtype) == "f":
         if fold(Fold(BOOL, BOOL, tag=_is_negative_zero), _is_negative_zero, np.logical_or, (keys,), None, False):
             return None
     values = _reversed_keys(keys) if descending else mapping.copy(keys)
@@ -128,7 +129,7 @@ def _keys(rows: Array, key: Any) -> list[Array]:
     if key is not None and (members := infer(key, (rows.dtype,), rows.backend, may_be_tuple=True).members):
         return [keys for k in reversed(range(members)) for keys in _keys(rows, _member(key, k))]
     keys = rows if key is None else functional.map(key, rows)
-    is_tracked = is_differentiating() and keys.dtype.kind in "fc"  # derivatives follow the gather alone
+    is_tracked = is_differentiating() and category(keys.dtype) in "fc"  # derivatives follow the gather alone
     return [elementwise.stop_gradient(keys) if is_tracked else keys]
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from ka.array import elementwise, manipulation, reductions
 from ka.array.operands import array_of, arrays_of, axes_of, deliver, stretched
+from ka.dtypes import category
 from ka.memory.arrays import Array
 
 
@@ -53,7 +54,7 @@ def nanmean(a: Any, axis: Any = None, dtype: Any = None, out: Any = None, keepdi
 
 
 def _extreme_number(extreme: Any, worst: float, x: Array, axis: Any, out: Any, keepdims: bool) -> Any:
-    if x.dtype.kind not in "fc":
+    if category(x.dtype) not in "fc":
         return extreme(x, axis, out, keepdims)
     is_number = _is_number(x)
     found = extreme(elementwise.where(is_number, x, worst), axis, None, keepdims)

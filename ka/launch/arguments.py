@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ka import trees
+from ka.dtypes import NumPyNumber
 from ka.errors import LaunchError
-from ka.fields import numeric_fields
+from ka.fields import is_numeric, numeric_fields
 from ka.launch.parameters import Keywords
 from ka.memory.arrays import DTYPES, SUPPORTED, Array
 from ka.memory.interop.foreign import as_argument, borrow
@@ -203,7 +204,7 @@ class Leaves:
         cls = type(value)
         if issubclass(cls, tuple | list | dict):
             self._add_container(value, depth)
-        elif issubclass(cls, np.number | np.bool_ | int | float | complex):
+        elif issubclass(cls, NumPyNumber | np.bool_ | int | float | complex):
             self._add_number(value)
         elif isinstance(value, RuntimeNumber):
             self._add_runtime_number(value)
@@ -259,7 +260,7 @@ class Leaves:
     def _add_number(self, value: Any) -> None:
         cls = type(value)
         is_strong = isinstance(value, np.generic)
-        if is_strong and value.dtype not in DTYPES:
+        if is_strong and not is_numeric(value.dtype):
             raise _Refusal(f"is a {value.dtype}, but kernels take {SUPPORTED}. Convert it.")
         if isinstance(value, int) and not -_INT64_END <= value < 2 * _INT64_END:
             raise _Refusal(f"is an int of {value.bit_length()} bits, which no 64-bit type holds. Pass it as a float.")

@@ -59,10 +59,13 @@ def check_workgroup(workgroup: tuple[int, ...], device: Device) -> None:
 
 
 def check_limits(kernel: Kernel, device: Device) -> None:
-    from ka.ir import Scope
+    from ka.ir import BF16, Scope
 
     limits = device.limits
     check_workgroup(kernel.workgroup or (), device)
+    for op in () if device.takes_bfloat16 else kernel.body.walk():
+        if any(value.type is BF16 for value in (*op.args, *op.results)):
+            raise LaunchError(f"{limits.device} has no bfloat16. Use float32 or float16 on it.", op.location)
     for scope, allowed in ((Scope.LOCAL, limits.local_bytes), (Scope.PRIVATE, limits.private_bytes)):
         sizes = {memory: memory.size * memory.type.size for memory in kernel.memories(scope)}
         if sum(sizes.values()) > allowed:

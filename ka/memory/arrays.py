@@ -20,6 +20,7 @@ from ka.bases import ArrayBase
 from ka.containers import contents
 from ka.device import recording
 from ka.device.commands import HostArray as HostArray
+from ka.dtypes import is_bfloat16, named
 from ka.errors import BackendError, LaunchError
 from ka.fields import all_fields
 from ka.memory import copies, geometry, structured, transfers
@@ -39,21 +40,23 @@ class _NativeTypes(dict[np.dtype[Any], np.dtype[Any]]):
         """Structured dtypes are not listed, but a subscript takes them too."""
         if not can_hold(dtype):
             raise LaunchError(f"a ka.Array cannot hold {dtype}. Pass the fields that are numbers.")
+        if is_bfloat16(dtype):
+            return self.setdefault(dtype, np.dtype(dtype.type))
         return dtype if is_native(dtype) else dtype.newbyteorder("=")
 
 
-# Each supported dtype, in either byte order, to the one object that stands for it.
+# Each supported dtype, in either byte order, to the one object that stands for it. Bfloat16 joins at first use.
 DTYPES = _NativeTypes(
     (either, np.dtype(code))
     for code in "? i1 i2 i4 i8 u1 u2 u4 u8 f2 f4 f8 c8 c16".split()
     for either in (np.dtype(code), np.dtype(code).newbyteorder())
 )
-SUPPORTED = "bool, integers of 8 to 64 bits, float16, float32, float64, complex64 and complex128"
+SUPPORTED = "bool, integers of 8 to 64 bits, float16, bfloat16, float32, float64, complex64 and complex128"
 _DLPACK_CPU, _DLPACK_OPENCL = (1, 0), 4
 
 
 def can_hold(dtype: np.dtype[Any]) -> bool:
-    return dtype in DTYPES or (bool(dtype.names) and dtype.itemsize > 0 and not dtype.hasobject)
+    return dtype in DTYPES or is_bfloat16(dtype) or (bool(dtype.names) and dtype.itemsize > 0 and not dtype.hasobject)
 
 
 def is_native(dtype: np.dtype[Any]) -> bool:
@@ -62,7 +65,7 @@ def is_native(dtype: np.dtype[Any]) -> bool:
 
 
 def as_dtype(dtype: Any) -> np.dtype[Any]:
-    native = DTYPES.get(dtype := np.dtype(dtype))
+    native = DTYPES.get(dtype := named(dtype) if type(dtype) is str else np.dtype(dtype))
     if native is None and not can_hold(dtype):
         raise TypeError(f"a ka.Array cannot hold {dtype}. It holds {SUPPORTED}, and records without objects.")
     return DTYPES[dtype] if native is None else native
@@ -161,7 +164,7 @@ class Array(Operators, ArrayBase):
             "typestr": self._dtype.str,
         }
         array = np.asarray(SimpleNamespace(__array_interface__=interface, owner=self._allocation))
-        return array.view(self._dtype) if self._dtype.names and not self._dtype.hasobject else array
+        return array.view(self._dtype) if self._dtype.kind == "V" and not self._dtype.hasobject else array
 
     def _view(self, offset: int, shape: Ints, strides: Ints, dtype: np.dtype[Any] | None = None) -> Array:
         view = object.__new__(type(self))  # not through `_at`: array operations make several for each launch
@@ -399,13 +402,17 @@ class Array(Operators, ArrayBase):
         request = {"max_version": max_version, "dl_device": dl_device, "copy": copy}
         request = {name: value for name, value in request.items() if value is not None}
         if self._backend.device.is_host or (dl_device == _DLPACK_CPU and request.get("copy", True)):
-            return self.numpy().__dlpack__(**request)
+            from ka.memory.interop import dlpack
+
+            return dlpack.export(self.numpy(), request)
         from ka.memory.interop import sharing
 
         return sharing.to_dlpack(self, stream, request)
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
+        if is_bfloat16(self._dtype):
+            raise AttributeError("__cuda_array_interface__ has no name for bfloat16. Use DLPack.")
         if self._backend.device.dlpack_device is None:
             raise AttributeError(f"an array on {self._backend.name} has no __cuda_array_interface__.")
         from ka.memory.interop import sharing

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ka.containers import is_container
+from ka.dtypes import NumPyNumber
 from ka.errors import LaunchError
 from ka.memory import numpy_protocols
 from ka.memory.interop.conversion import require_plain
@@ -133,5 +134,5 @@ class Operators:
         return numpy_protocols.array_function(function, types, args, options)
 
 
-_OPERANDS = (Operators, int, float, complex, np.number, np.bool_, np.ndarray, list, tuple, Tracked)
+_OPERANDS = (Operators, int, float, complex, NumPyNumber, np.bool_, np.ndarray, list, tuple, Tracked)
 _ADVANCED = (Operators, np.ndarray, list, tuple, range, bool, np.bool_)

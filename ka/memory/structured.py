@@ -8,6 +8,7 @@ import numpy as np
 
 from ka import fields
 from ka.device import recording
+from ka.dtypes import category
 from ka.fields import RecordField
 from ka.memory import overlap
 from ka.tracked import Tracked
@@ -34,7 +35,7 @@ def numeric_parts(array: Array) -> list[Array]:
 
 def float_parts(array: Array) -> list[Array]:
     """Those that can have a derivative."""
-    return [part for part in numeric_parts(array) if part._dtype.kind in "fc"]
+    return [part for part in numeric_parts(array) if category(part._dtype) in "fc"]
 
 
 def as_bytes(array: Array) -> Array:

@@ -147,7 +147,7 @@ def _upload(target: Array, values: HostArray) -> None:
     if values.size == 1 and high - low == target.nbytes and not any(values.tobytes()):
         stream.clear(target._allocation, low, high - low)
     elif target._is_contiguous() and (values.size == target.size or target.nbytes <= _SMALL_BYTES):
-        repeated = np.ndarray(target.shape, values.dtype, values.data, 0, strides)
+        repeated = np.ndarray(target.shape, values.dtype, values, 0, strides)
         stream.upload(target._allocation, target._address, np.ascontiguousarray(repeated))
     elif values.size == 1 and target.dtype.kind != "c":
         bits = _as_bits(target)

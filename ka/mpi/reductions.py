@@ -11,6 +11,7 @@ from ka.ad.launches import raising_for_user
 from ka.ad.tracing import external
 from ka.ad.tracing.tracer import is_differentiated, numbers
 from ka.device.recording import is_compiling, on_host
+from ka.dtypes import NumPyNumber, is_half
 from ka.errors import LaunchError
 from ka.memory.arrays import Array
 from ka.memory.backends import backend
@@ -30,7 +31,7 @@ class _Sum(NamedTuple):
 
     def start(self, source: Array, modes: str, activity: int) -> external.Finish:
         comm = self.peers.comm
-        values = np.array(peek(source), np.float32 if source.dtype == np.float16 else None, order="C")
+        values = np.array(peek(source), np.float32 if is_half(source.dtype) else None, order="C")
         self.peers.post(f"summing {source.dtype} of shape {source.shape}", modes, 0, {}, {})()
         union = np.array(activity)
         requests = [comm.Iallreduce(MPI.IN_PLACE, values, MPI.SUM)]
@@ -40,7 +41,7 @@ class _Sum(NamedTuple):
 
 
 def _as_array(value: Any) -> Array:
-    if isinstance(example(value), int | float | complex | np.number | np.bool_):
+    if isinstance(example(value), int | float | complex | NumPyNumber | np.bool_):
         return backend("cpu").asarray(value)
     array = as_array(value)
     if array is None:

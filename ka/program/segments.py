@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ka.abi.contract import Allocation
+from ka.dtypes import NumPyFloat
 from ka.errors import Error, LaunchError
 from ka.location import Location
 from ka.memory.arrays import DTYPES, Array
@@ -164,7 +165,7 @@ class HostStep:
 def _holds(cls: type, number: Any) -> bool:
     """As a float holds the 0 that `max(0, x)` may give."""
     try:
-        return isinstance(number, int | float | np.integer | np.floating) and bool(cls(number) == number)
+        return isinstance(number, int | float | np.integer | NumPyFloat) and bool(cls(number) == number)
     except (ValueError, OverflowError):
         return False
 

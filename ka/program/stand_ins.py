@@ -14,8 +14,9 @@ import numpy as np
 
 from ka.abi.contract import Allocation
 from ka.device import recording
+from ka.fields import is_numeric
 from ka.memory import backends
-from ka.memory.arrays import DTYPES, Array
+from ka.memory.arrays import Array
 from ka.memory.interop.foreign import Borrowed, Irregular, borrow
 from ka.memory.numpy_protocols import ASK_LAYOUT, follow_function, mapped, not_followed, operands_in
 from ka.memory.operators import Operators
@@ -100,7 +101,7 @@ def converted_like_numpy(name: str, array: NumPyStandIn, dtype: Any = None, **op
     """What `np.asarray` or its relative of this name gives. None for the options that only NumPy has."""
     copy, order = options.pop("copy", name == "array" or None), options.pop("order", None)
     is_scalar, dtype = type(array) is _ScalarStandIn, array.dtype if dtype is None else np.dtype(dtype)
-    if options or order not in (None, "C", "K") or dtype not in DTYPES or (name[:3] == "asc" and not array.ndim):
+    if options or order not in (None, "C", "K") or not is_numeric(dtype) or (name[:3] == "asc" and not array.ndim):
         return None
     needs_rows = (order == "C" or name == "ascontiguousarray") and not is_contiguous(array)
     if not (copy or needs_rows or is_scalar or dtype != array.dtype):

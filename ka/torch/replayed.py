@@ -12,6 +12,7 @@ from ka.ad.launches import raising_for_user
 from ka.ad.tracing import pure_replays
 from ka.ad.tracing.pure_replays import MatchedCall, PureReplay, PureReplays, ReplayTape
 from ka.device import recording
+from ka.dtypes import category
 from ka.errors import DifferentiationError
 from ka.memory.arrays import Array
 from ka.memory.views import allocation_of
@@ -106,7 +107,7 @@ class KaReplay(torch.autograd.Function):  # type: ignore[misc]
         run, views, call, replay, parameters = job
         outputs, tape = _forward(views, call, replay, parameters)
         run.keep(_KeptPass(replay, tape, views.device))
-        ctx.run, ctx.inexact = run, [dtype.kind in "fc" for _, dtype in replay.shapes]
+        ctx.run, ctx.inexact = run, [category(dtype) in "fc" for _, dtype in replay.shapes]
         ctx.is_plain = not replay.has_complex and all(ctx.inexact)
         if not ctx.is_plain:
             ctx.mark_non_differentiable(*[output for output, takes in zip(outputs, ctx.inexact) if not takes])

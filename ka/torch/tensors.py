@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from contextlib import suppress
 from functools import cache, lru_cache
 from typing import Any
 
@@ -13,6 +14,7 @@ from torch.autograd import forward_ad
 from ka.abi.contract import Allocation
 from ka.ad.tracing import operations
 from ka.device.queues import Loan
+from ka.dtypes import is_bfloat16, named
 from ka.errors import LaunchError
 from ka.memory import backends, geometry
 from ka.memory.arrays import DTYPES, Array
@@ -22,6 +24,8 @@ from ka.memory.interop.tensors import is_transformed
 from ka.memory.views import allocation_of, array_at, current_queue, default_queue, is_contiguous, is_writable, view_of
 
 TORCH_DTYPES = {dtype: getattr(torch, dtype.name) for dtype in DTYPES.values() if hasattr(torch, dtype.name)}
+with suppress(ImportError):  # of ml_dtypes, without which a bfloat16 tensor is refused
+    TORCH_DTYPES[named("bfloat16")] = torch.bfloat16
 NUMPY_DTYPES = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
 PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 _c_strides = lru_cache(1024)(geometry.c_strides)
@@ -61,7 +65,7 @@ def to_torch(array: Array) -> torch.Tensor:
     cuda = array.backend.device.dlpack_device
     if not array.size:
         return torch.empty(array.shape, dtype=TORCH_DTYPES[array.dtype], device=f"cuda:{cuda[1]}" if cuda else "cpu")
-    return torch.from_dlpack(array) if cuda else torch.from_numpy(array.numpy())
+    return torch.from_dlpack(array) if cuda or is_bfloat16(array.dtype) else torch.from_numpy(array.numpy())
 
 
 def unshared(arrays: list[Array]) -> list[Array]:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from ka.compiler.analysis.accesses import REDUCTIONS
-from ka.ir import BOOL, F16, F32, I64, Const, Memory, Op, Param, Type
+from ka.ir import BOOL, F32, I64, Const, Memory, Op, Param, Type
 from ka.ir.hints import unwidened
 from ka_cpu.analysis.interleaving import MAX_RUN, is_of_row
 from ka_cpu.llvm import memory
@@ -27,7 +27,7 @@ def atomic(frame: VectorFrame, op: Op) -> Reg | None:
     """Gives the old value, if anything uses it."""
     w, kind, array, context = frame.w, op.attr, op.array, frame.context
     place = memory.locate(frame, op)
-    if op.result in context.used or kind not in REDUCTIONS or array.type in (F16, BOOL):
+    if op.result in context.used or kind not in REDUCTIONS or array.type.is_half or array.type is BOOL:
         return memory.from_stored(w, array, _in_turn(frame, op, place))
     value = frame.vector(op.args[-1])
     accumulates = array in context.uses.accumulated
@@ -310,8 +310,8 @@ def _combined(w: Writer, target: CpuTarget, kind: str, old: Reg, operands: Seque
         return operands[0]
     if kind == "cas":
         return w.select(w.compare("eq", _as_bits(w, old), _as_bits(w, operands[0])), operands[1], old)
-    if old.type is F16:
-        return cast(w, target, apply(w, kind, [cast(w, target, x, F32) for x in (old, operands[0])]), F16)
+    if old.type.is_half:
+        return cast(w, target, apply(w, kind, [cast(w, target, x, F32) for x in (old, operands[0])]), old.type)
     return apply(w, kind, (old, operands[0]))
 
 

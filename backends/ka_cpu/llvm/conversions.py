@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ka.ir import BOOL, F16, F32, F64, I16, I32, I64, U32, Type
+from ka.ir import BF16, BOOL, F16, F32, F64, I16, I32, I64, U32, Type
 from ka_cpu.llvm.writer import Reg, Writer, constant
 from ka_cpu.target import CpuTarget
 
@@ -11,6 +11,10 @@ def cast(w: Writer, target: CpuTarget, x: Reg, to: Type) -> Reg:
     source = x.type
     if source is to:
         return x
+    if source is BF16:
+        return cast(w, target, w.convert("bitcast", w.binary("shl", w.convert("zext", x, I32), 16), F32), to)
+    if to is BF16:
+        return _to_bfloat16(w, cast(w, target, x, F32))
     if source is F16:
         return cast(w, target, _from_half(w, target, x), to)
     if to is F16:
@@ -62,6 +66,14 @@ def _saturate(w: Writer, target: CpuTarget, x: Reg, to: Type) -> Reg:
         limit, via = 2.0**31, I32
     large = w.any(w.compare("uge", w.intrinsic("fabs", x), limit))
     return w.branch(large, exact, lambda: [w.convert("sext", w.convert("fptosi", x, via), to)], False)[0]
+
+
+def _to_bfloat16(w: Writer, x: Reg) -> Reg:
+    """Not by the processor's own instruction, which takes subnormal numbers for zero."""
+    bits = w.convert("bitcast", x, I32)
+    rounded = w.add(w.add(bits, 0x7FFF), w.binary("and", w.binary("lshr", bits, 16), 1))
+    kept = w.select(w.compare("uno", x, x), w.binary("or", bits, 1 << 22), rounded)
+    return w.convert("bitcast", w.convert("trunc", w.binary("lshr", kept, 16), I16), BF16)
 
 
 def _half_type(lanes: int) -> str:

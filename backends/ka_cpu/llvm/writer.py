@@ -10,14 +10,14 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeAlias
 
-from ka.ir import BOOL, F32, F64, I32, I64, Type
+from ka.ir import BOOL, F32, F64, I32, I64, TYPES, Type
 from ka_cpu.llvm.long_blocks import cut_long_blocks
 
 POINTER: Any = None  # in place of a `Type`
 MAX_LANES = 64
 
-# A float16 is held as its bits: LLVM would call run-time routines that the process may not have.
-_SPELLING = {type: f"i{type.bits}" for type in Type} | {BOOL: "i1", F32: "float", F64: "double", POINTER: "ptr"}
+# A half is held as its bits: LLVM would call run-time routines that the process may not have.
+_SPELLING = {type: f"i{type.bits}" for type in TYPES} | {BOOL: "i1", F32: "float", F64: "double", POINTER: "ptr"}
 _MANGLING = _SPELLING | {F32: "f32", F64: "f64", POINTER: "p0"}
 _LIKELY = {None: "", True: ", !prof !0", False: ", !prof !1"}
 _METADATA = """

@@ -11,6 +11,7 @@ import numpy as np
 
 from ka.abi.contract import Device
 from ka.abi.packed import PackedCommand
+from ka.dtypes import category
 from ka_cpu.binary import ArrayArgument, AtomicArray
 from ka_cpu.runtime import bulk
 from ka_cpu.runtime.allocator import HostBuffer
@@ -44,7 +45,7 @@ def overlaps_itself(array: ArrayArgument, words: Sequence[int]) -> bool:
 
 
 def _identity(kind: str, dtype: np.dtype[Any]) -> Any:
-    if dtype.kind == "f":
+    if category(dtype) == "f":
         return {"add": -0.0, "min": np.inf, "max": -np.inf}[kind]
     if dtype.kind == "b":
         return kind in ("min", "and")

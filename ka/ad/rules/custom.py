@@ -21,6 +21,7 @@ from ka.ad.tracing.sketches import differs, sketch
 from ka.ad.tracing.tracer import innermost
 from ka.bases import HostRuleBase
 from ka.device import recording
+from ka.dtypes import category
 from ka.errors import DifferentiationError
 from ka.fields import has_floats
 from ka.location import Location
@@ -128,7 +129,7 @@ class _CustomCall(_CustomFields, Primitive):
         return [
             like.backend.zeros(like.shape, like.dtype)
             if each is None
-            else (each.real if each.dtype.kind == "c" and like.dtype.kind == "f" else each).astype(like.dtype)
+            else (each.real if each.dtype.kind == "c" and category(like.dtype) == "f" else each).astype(like.dtype)
             for like, each in zip(likes, found)
         ]
 

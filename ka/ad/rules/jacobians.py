@@ -22,6 +22,7 @@ from ka.ad.tracing.transcripts import Transcriber, Transcript
 from ka.ad.tracing.transformations import DifferentiatedArguments, check_outputs, jvp, positions_of, varies, vjp
 from ka.custom_rules import derivative_of
 from ka.device import recording
+from ka.dtypes import category
 from ka.errors import DifferentiationError
 from ka.launch.dispatch import kernel
 from ka.launch.record import Launch
@@ -127,7 +128,7 @@ class _Jacobian:
         self._varied = [n for n, leaf in enumerate(arguments.inputs) if varies(leaf)]
         self.inputs = [arguments.inputs[n] for n in self._varied]
         self._likes = [*map(layouts.as_operand, self.inputs)]
-        if not self.inputs or any(x.dtype.kind != "f" for x in self._likes):
+        if not self.inputs or any(category(x.dtype) != "f" for x in self._likes):
             raise DifferentiationError(
                 "a Jacobian needs arguments that are, or hold, real floats or float arrays. Write 2.0 for 2, convert "
                 "an array with astype, or pass the real and imaginary parts apart."
@@ -197,7 +198,7 @@ class _Jacobian:
         if not (rows and columns):
             return [[y.backend.zeros((y.size, x.size), y.dtype) for x in self._likes] for y in self._results]
         modes = [partial(self._forward, columns), partial(self._reverse, rows)]
-        if any(y.dtype.kind != "f" for y in self._results):
+        if any(category(y.dtype) != "f" for y in self._results):
             return modes[0]()
         # Forward mode goes several directions at once through a transcript, but without one runs Python for each.
         first, second = modes if (columns <= 2 * rows if self._transcript else 2 * columns < rows) else modes[::-1]

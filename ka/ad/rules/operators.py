@@ -15,6 +15,7 @@ from ka.ad.tracing.floats import Float
 from ka.ad.tracing.tracer import chain, innermost, numbers
 from ka.ad.tracing.transcripts import Transcriber, Transcript, TranscriptInputs
 from ka.device.recording import under
+from ka.dtypes import NumPyFloat
 from ka.errors import DifferentiationError
 from ka.language import global_id
 from ka.launch.dispatch import kernel
@@ -136,7 +137,7 @@ def convert(
     with under(tracer.below):
         transcript, (constants, scalars, primitives) = tracer.finish(results)
     may_vary = Float | RuntimeNumber if any(each.is_provisional for each in chain()) else Float
-    varies = [isinstance(each, may_vary) and isinstance(example(each), float | np.floating) for each in scalars]
+    varies = [isinstance(each, may_vary) and isinstance(example(each), float | NumPyFloat) for each in scalars]
     floats = [backend("cpu").full(1, each, np.float64) for each, is_varied in zip(scalars, varies) if is_varied]
     rest = tuple([None if is_varied else each for each, is_varied in zip(scalars, varies)])
     operator = UsersOperator(result, layout, transcript, rest, tuple(primitives), tracer.peers)

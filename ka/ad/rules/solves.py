@@ -16,6 +16,7 @@ from ka.ad.rules.layouts import LeafForm
 from ka.ad.rules.opaque import held, pull_back, push_forward, run_opaque
 from ka.ad.rules.operators import UsersOperator, Vector, convert, probe, transposed, zeros_like
 from ka.ad.rules.systems import LinearSystem, solved
+from ka.dtypes import category
 from ka.errors import DifferentiationError
 from ka.memory.arrays import Array
 from ka.memory.backends import backend
@@ -79,7 +80,7 @@ def _unknowns(b: Any) -> tuple[Any, list[LeafForm], list[Array]]:
         if form is None or (id(leaf) not in loose and form not in (LeafForm.ARRAY, LeafForm.NUMPY)):
             return leaf
         array = layouts.as_operand(leaf, home)
-        if array.dtype.kind not in "fc" and id(leaf) not in loose:
+        if category(array.dtype) not in "fc" and id(leaf) not in loose:
             return leaf
         forms.append(form)
         vector.append(array.astype(np.promote_types(array.dtype, np.float32), copy=False))

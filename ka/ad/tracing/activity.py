@@ -9,6 +9,7 @@ import numpy as np
 
 from ka.ad.modes import ReversePlan, make_request
 from ka.device.recording import under
+from ka.dtypes import category
 from ka.launch.overloads import Overload
 from ka.launch.record import Launch
 from ka.launch.routines import RoutineOverload
@@ -23,7 +24,7 @@ _MAX_PLANS = 256  # of one activity
 
 def inexact_positions(overload: Overload, arrays: Sequence[Array]) -> list[int]:
     """Those of the arrays that could carry a derivative into or out of a launch."""
-    return [n for n in sorted({*overload.reads, *overload.writes}) if arrays[n].dtype.kind in "fc"]
+    return [n for n in sorted({*overload.reads, *overload.writes}) if category(arrays[n].dtype) in "fc"]
 
 
 class LaunchActivity:
@@ -54,7 +55,7 @@ class LaunchActivity:
 
 def _varied_outputs(overload: Overload, arrays: tuple[int, ...], floats: tuple[int, ...]) -> dict[int, Location | None]:
     if isinstance(overload, RoutineOverload):
-        outputs = [n for n in overload.writes if overload.call.operands[n].dtype.kind in "fc"]
+        outputs = [n for n in overload.writes if category(overload.call.operands[n].dtype) in "fc"]
         return {} if set(arrays).isdisjoint(overload.reads) else dict.fromkeys(outputs)
     from ka.compiler.autodiff.activity import find_varied
 

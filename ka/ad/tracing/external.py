@@ -22,6 +22,7 @@ from ka.ad.tracing.sweep import Sweep, add_into
 from ka.ad.tracing.tracer import innermost
 from ka.device import queues
 from ka.device.recording import deferred_on, is_compiling, on_host, under
+from ka.dtypes import category
 from ka.errors import DifferentiationError
 from ka.location import Location
 from ka.memory.arrays import Array
@@ -94,7 +95,7 @@ def start(operation: LinearMap, source: Array, modes: str = "", activity: int = 
     with under(tracer.below):
         tracer.before_access([source], [])
         finish_primal = start(operation, source, modes + mode[0], activity << 1 | (region is not None))
-        if source.dtype.kind not in "fc":
+        if category(source.dtype) not in "fc":
             finish_derivative = None
         elif isinstance(tracer, ForwardTracer):
             finish_derivative = _start_tangent(tracer, operation, source, region)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ka.dtypes import NumPyFloat, NumPyNumber
 from ka.errors import DifferentiationError
 from ka.memory.arrays import Array
 from ka.memory.backends import backend
@@ -101,7 +102,7 @@ _PIECEWISE_CONSTANT = frozenset(
 
 
 def _is_real(value: Any) -> bool:
-    return isinstance(value, Float | int | float | np.integer | np.floating | np.bool_)
+    return isinstance(value, Float | int | float | np.integer | NumPyFloat | np.bool_)
 
 
 def _apply(name: str, compute: Callable[..., Any], *given: Any) -> Any:
@@ -259,7 +260,7 @@ class Float(Tracked):
         if any(isinstance(x, Array) for x in (*operands, *options.get("out", ()))):
             return NotImplemented
         require_plain(operands)
-        if not all(_is_real(x) or isinstance(x, np.ndarray | complex | list | tuple | np.number) for x in operands):
+        if not all(_is_real(x) or isinstance(x, np.ndarray | complex | list | tuple | NumPyNumber) for x in operands):
             return NotImplemented
         return _by_arrays(lambda given: follow_ufunc(ufunc, method, given, options), operands)
 

@@ -17,6 +17,7 @@ from ka.ad.tracing.floats import Float, settled
 from ka.ad.tracing.tracer import Tracer, chain
 from ka.custom_rules import Detour, custom_rule, warn
 from ka.device.recording import under
+from ka.dtypes import NumPyFloat, NumPyNumber
 from ka.errors import DifferentiationError, Error
 from ka.fields import has_floats
 from ka.memory.arrays import Array
@@ -61,7 +62,7 @@ def call(detour: Detour, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         raise _refusal(detour, "it takes or returns an array of records. Pass and return their fields")
     if isinstance(value, bool | np.bool_) or getattr(getattr(value, "dtype", None), "kind", "f") not in "fc":
         return value
-    if not isinstance(value, Float | Array | np.ndarray | np.number | int | float | complex):
+    if not isinstance(value, Float | Array | np.ndarray | NumPyNumber | int | float | complex):
         raise _refusal(detour, f"it returned a {type(value).__name__}. Return one number or one array")
     if any(slope is None and not _stretches(_shape(x), _shape(value)) for x, slope in terms):
         raise _refusal(detour, "that gives None for a differentiated array. Return its gradient there")
@@ -98,7 +99,7 @@ def _peeked(value: Any) -> Any:
 
 
 def _is_real(value: Any) -> bool:
-    return isinstance(value, Float | int | float | np.integer | np.floating)
+    return isinstance(value, Float | int | float | np.integer | NumPyFloat)
 
 
 def _partials(rule: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
@@ -132,7 +133,7 @@ def _compiled_partials(rule: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
             partials = rule(*numbers)
             return 0.0 if n >= len(partials) or partials[n] is None else partials[n]
 
-        return xp.map(element, *args) if isinstance(args[n], Array | Float | float | np.floating) else None
+        return xp.map(element, *args) if isinstance(args[n], Array | Float | float | NumPyFloat) else None
 
     return tuple(map(partial, range(len(args))))
 

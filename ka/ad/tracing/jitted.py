@@ -26,6 +26,7 @@ from ka.ad.tracing.tracer import Differentiated, Tracer, thread
 from ka.custom_rules import Detour
 from ka.device import recording
 from ka.device.recording import under
+from ka.dtypes import category
 from ka.errors import LaunchError
 from ka.launch.record import Launch, submit
 from ka.location import Location
@@ -64,7 +65,7 @@ class _ProvisionalTracer(Tracer):
         self.ruled_calls = 0
 
     def follows(self, array: Array) -> bool:
-        return array.dtype.kind in "fc"
+        return category(array.dtype) in "fc"
 
     def launch(self, launch: Launch) -> bool:
         if any(op.name == "print" for op in launch.overload.kernel.body.walk()):

@@ -12,6 +12,7 @@ import numpy as np
 
 from ka.ad.tracing.transformations import jvp, vjp
 from ka.device.recording import is_compiling
+from ka.dtypes import NumPyNumber, category
 from ka.errors import DifferentiationError, LaunchError
 from ka.memory.arrays import Array
 from ka.memory.backends import Backend, backend
@@ -47,7 +48,7 @@ def own(array: Array) -> Array:
 def as_result(leaf: Any, inputs: Sequence[Array]) -> Array:
     """One leaf of what the function returned. A number becomes a 0-d array."""
     home: Backend = inputs[0].backend if inputs else backend("cpu")
-    is_number = isinstance(example(leaf), int | float | complex | np.number | np.bool_)
+    is_number = isinstance(example(leaf), int | float | complex | NumPyNumber | np.bool_)
     if not is_number and as_array(leaf) is None:
         raise DifferentiationError(
             f"the function returned a {type(leaf).__name__}. Return arrays, in tuples, lists or dicts."
@@ -56,7 +57,7 @@ def as_result(leaf: Any, inputs: Sequence[Array]) -> Array:
 
 
 def is_inexact(array: Array) -> bool:
-    return array.dtype.kind in "fc"
+    return category(array.dtype) in "fc"
 
 
 def _partly(operation: Operation, inputs: Sequence[Array], varied: Sequence[int]) -> Callable[..., list[Array]]:

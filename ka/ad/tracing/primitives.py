@@ -16,6 +16,7 @@ from ka.ad.tracing.sketches import differs, sketch
 from ka.ad.tracing.sweep import Sweep
 from ka.ad.tracing.tracer import Tracer, call_whole, innermost, thread
 from ka.device.recording import on_host, under, untraced
+from ka.dtypes import category
 from ka.errors import DifferentiationError
 from ka.fields import has_floats
 from ka.location import Location
@@ -66,7 +67,7 @@ def _owned(results: list[Any], began: int) -> list[Any]:
 
 
 def _in_dtype_of(like: Any, derivative: Array) -> Array:
-    return derivative.real if derivative.dtype.kind == "c" and like.dtype.kind == "f" else derivative
+    return derivative.real if derivative.dtype.kind == "c" and category(like.dtype) == "f" else derivative
 
 
 def _push(tracer: ForwardTracer, primitive: Primitive, operands: Sequence[Array], began: int) -> list[Any]:

@@ -44,12 +44,12 @@ def _combined(facts: Any, origins: Sequence[Origin]) -> Origin:
 
 def _of_values(values: HostArray) -> Origin:
     digest = hashlib.sha256(np.ascontiguousarray(values).reshape(-1).view(np.uint8).data).digest()
-    return _combined((values.shape, values.dtype.str), [Origin(digest)])
+    return _combined((values.shape, values.dtype.name), [Origin(digest)])
 
 
 def _place(array: Array) -> Hashable:
     strides = [stride for stride, extent in zip(array.strides, array.shape) if extent > 1]
-    return address_of(array) - allocation_of(array).address, array.shape, *strides, array.dtype.str
+    return address_of(array) - allocation_of(array).address, array.shape, *strides, array.dtype.name
 
 
 def is_whole(array: Array) -> bool:

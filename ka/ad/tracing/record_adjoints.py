@@ -14,6 +14,7 @@ from ka.ad.tracing.sweep import Sweep
 from ka.device.commands import Clear, Command, Copy
 from ka.device.queues import Queue
 from ka.device.recording import Recorder, under
+from ka.dtypes import is_half
 from ka.errors import Error
 from ka.launch.record import Launch, submit
 from ka.memory import geometry, transfers
@@ -138,7 +139,7 @@ def derive(
     record: Record, active: Sequence[bool], floats: Sequence[int], numbers: Sequence[Any]
 ) -> RecordAdjoint | None:
     """For these inputs and numbers with derivatives. None where tracers must see each launch, or refuse one."""
-    if any(view.dtype.char == "e" for entry in record.entries for view in views_of(entry)):
+    if any(is_half(view.dtype) for entry in record.entries for view in views_of(entry)):
         return None  # its adjoints have another layout
     trace = NumberTrace()
     try:

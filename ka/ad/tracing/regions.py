@@ -15,6 +15,7 @@ from ka.ad.shares import TOLERABLE
 from ka.ad.tracing.floats import serials
 from ka.ad.wide_shadows import WideShadows, layout_of
 from ka.device.recording import Watchlist
+from ka.dtypes import is_half
 from ka.errors import DifferentiationError
 from ka.memory.arrays import Array
 from ka.memory.views import allocation_of, current_queue, reaches, span_of, view_of
@@ -149,7 +150,7 @@ class AdjointBuffers:
     def _new_view(adjoint: _RegionAdjoint, view: BufferView) -> Array:
         region, offset, shape, strides, dtype = view
         scale = 1
-        if dtype.char == "e":
+        if is_half(dtype):
             scale, dtype, strides = 2, np.dtype(np.float32), tuple([2 * stride for stride in strides])
         if scale not in adjoint.mirrors:
             adjoint.mirrors[scale] = _zeros(region, scale)

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 from ka.ad.annotations import is_inexact
 from ka.ad.tracing.argument_copies import array_or_none
 from ka.device.recording import on_host
+from ka.dtypes import category
 from ka.errors import DifferentiationError
 from ka.memory.arrays import Array
 from ka.memory.views import peek
@@ -29,7 +30,7 @@ def _scalars(leaves: Sequence[Any]) -> list[Any]:
     for leaf in leaves:
         if is_inexact(leaf):
             found.append(leaf)
-        elif (array := array_or_none(leaf)) is not None and not array.ndim and array.dtype.kind in "fc":
+        elif (array := array_or_none(leaf)) is not None and not array.ndim and category(array.dtype) in "fc":
             found.append(array)
     return found
 

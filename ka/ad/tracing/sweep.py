@@ -15,6 +15,7 @@ from ka.ad.tracing.regions import AdjointBuffers
 from ka.ad.tracing.tracer import summed
 from ka.ad.wide_shadows import WideShadows, layout_of
 from ka.device.queues import Queue
+from ka.dtypes import category
 from ka.fields import numeric_fields
 from ka.language import global_id
 from ka.launch.dispatch import kernel
@@ -51,7 +52,7 @@ def _float_views(view: BufferView) -> list[BufferView]:
     return [
         BufferView(view.buffer, view.offset + offset, view.shape + shape, view.strides + strides, dtype)
         for _, dtype, offset, shape, strides in numeric_fields(view.dtype)
-        if dtype.kind in "fc"
+        if category(dtype) in "fc"
     ]
 
 

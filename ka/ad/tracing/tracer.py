@@ -29,6 +29,7 @@ from ka.custom_rules import Detour, warn_if_ruled
 from ka.device import recording
 from ka.device.queues import Queue
 from ka.device.recording import Recorder, Watchlist, beneath_tracers, under, untraced
+from ka.dtypes import category
 from ka.errors import DifferentiationError, Error
 from ka.fields import has_floats
 from ka.launch.overloads import Overload
@@ -248,7 +249,7 @@ class Tracer(Recorder, ABC):
             source = move(source, backend)
         elif overlap.shares(target, source):
             source = source.copy()
-        if source.dtype.kind == "c" and target.dtype.kind == "f":
+        if source.dtype.kind == "c" and category(target.dtype) == "f":
             source = view_of(source, 0, source.shape, source.strides, np.dtype(f"f{source.itemsize // 2}"))
         source = view_of(
             source, 0, target.shape, geometry.broadcast_strides(source.shape, source.strides, target.shape)

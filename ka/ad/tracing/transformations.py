@@ -23,6 +23,7 @@ from ka.ad.tracing.tracer import Tracer, is_differentiated
 from ka.ad.tracing.tracer import stop_gradient as stop_gradient
 from ka.custom_rules import derivative_of
 from ka.device.recording import is_compiling, on_host, under
+from ka.dtypes import category
 from ka.errors import DifferentiationError, LaunchError
 from ka.fields import has_floats
 from ka.memory.arrays import Array
@@ -310,7 +311,7 @@ def _check_scalar(output: Any) -> None:
         if array is None and np.isscalar(example(output))
         else (getattr(array, "dtype", None), getattr(array, "shape", None))
     )
-    if dtype is None or dtype.kind != "f" or shape != ():
+    if dtype is None or category(dtype) != "f" or shape != ():
         found = f"{dtype} of shape {shape}" if dtype else f"a {type(output).__name__}"
         raise DifferentiationError(
             f"a gradient needs a function that returns one real float or 0-d array, not {found}. Reduce the result "

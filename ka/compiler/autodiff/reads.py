@@ -16,7 +16,7 @@ from ka.compiler.autodiff.extras import numbered
 from ka.compiler.autodiff.interface import Clue, FormulaStep, LoadPattern, LoadSummary, Part, ScratchArray
 from ka.compiler.autodiff.nesting import Nesting
 from ka.compiler.autodiff.restoring import find_restorable
-from ka.ir import F16, F32, I64, Const, Kernel, Memory, Op, Scope, Value
+from ka.ir import F32, I64, Const, Kernel, Memory, Op, Scope, Value
 
 _FOLLOWED = ("add", "sub", "neg", "mul", "floordiv", "mod", "min", "max", "and", "shl", "shr", "cast")
 _MAX_DEPTH = 24
@@ -27,7 +27,7 @@ Guard: TypeAlias = tuple[Value, bool]
 
 
 def narrow_loads(kernel: Kernel) -> list[Op]:
-    return [op for op in kernel.body.walk() if op.name == "load" and op.array.type in (F16, F32)]
+    return [op for op in kernel.body.walk() if op.name == "load" and op.array.type.computed is F32]
 
 
 def find_reads(kernel: Kernel) -> LoadSummary:

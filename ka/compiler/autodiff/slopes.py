@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from typing import Any, TypeAlias
 
-from ka.ir import BOOL, F16, F32, Builder, Const, Op, Type, Value, const
+from ka.ir import BOOL, Builder, Const, Op, Type, Value, const
 from ka.ir.ops import ELEMENTWISE
 
 
@@ -94,7 +94,7 @@ def chain(builder: Builder, a: Value, b: Value) -> Value:
 
 def adjoint_type(type: Type) -> Type:
     """Adjoints of float16 are float32, so that their sums are rounded only when they are stored."""
-    return F32 if type is F16 else type
+    return type.computed
 
 
 Linear: TypeAlias = Callable[[Value], Value]

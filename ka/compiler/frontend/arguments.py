@@ -17,7 +17,7 @@ from ka.compiler.frontend.context import Trace
 from ka.compiler.frontend.conversions import dtype_kind, parts_as
 from ka.compiler.frontend.values import LazyObject, List, Number, Partial, Record, Refused, is_constant, number
 from ka.errors import CompileError, LaunchError
-from ka.ir import I64, Memory, Param
+from ka.ir import BF16, F32, I64, Memory, Param
 from ka.reads import MISSING, Read, Reader
 from ka.signature import ArraySpec, ObjectSpec, RefusedSpec, ScalarSpec, Spec, StaticSpec, StructuredSpec
 
@@ -87,6 +87,9 @@ def declare(t: Trace, name: str, spec: Spec) -> Any:
         return Refused(f"argument {name} {spec.reason}")
     if isinstance(spec, ScalarSpec):
         kind = dtype_kind(t, spec.dtype)._replace(weak=spec.weak)
+        if kind.type is BF16:  # `struct` cannot pack one
+            kernel.scalars.append(Param(F32, name))
+            return number(kind, t.cast(kernel.scalars[-1], BF16))
         parts = [Param(t.storage(kind), name + part) for part in ((".real", ".imag") if kind.is_complex else ("",))]
         kernel.scalars += parts
         return number(kind, *[extents.from_the_start(t, part) for part in parts])

@@ -14,7 +14,7 @@ from ka.compiler.frontend.conversions import convert, numeric, parts_as
 from ka.compiler.frontend.kinds import WEAK_BOOL, WEAK_FLOAT, WEAK_INT, Kind
 from ka.compiler.frontend.registry import from_complex_library, from_library
 from ka.compiler.frontend.values import Number, kind_of, number
-from ka.ir import BOOL, F16, F64, I8, I64, U8, U64, Type, Value, const
+from ka.ir import BOOL, F64, I8, I64, U8, U64, Type, Value, const
 
 MAX_MULTIPLIED_POWER = 16
 _MAX_CONSTANT_BITS = 100_000
@@ -134,7 +134,7 @@ def _multiplied(t: Trace, common: Kind, base: Any, exponent: int) -> Any:
 def _float_power(t: Trace, common: Kind, base: Any, exponent: Any) -> Any:
     base = convert(t, base, common)
     if type(exponent) is not Number and not kind(exponent).is_complex and (type(base) is Number or common.is_complex):
-        limit = 2 if common.type is F16 else MAX_MULTIPLIED_POWER
+        limit = 2 if common.type.is_half else MAX_MULTIPLIED_POWER
         if float(exponent).is_integer() and abs(exponent) <= limit:
             product = _multiplied(t, common, base, abs(int(exponent)))
             return binary(t, "truediv", 1, product) if exponent < 0 else product

@@ -30,6 +30,7 @@ from ka.compiler.frontend.source import is_library
 from ka.compiler.frontend.special_methods import call_special, class_attribute, is_users, special_method
 from ka.compiler.frontend.structured import StructuredView
 from ka.compiler.frontend.values import Abstract, Builtin, Choice, LazyObject, List, Number, Partial, Record, class_of
+from ka.dtypes import BFloat16
 from ka.errors import CompileError
 from ka.reads import MISSING
 from ka.tracked import Tracked
@@ -223,7 +224,7 @@ def _of_other(t: Trace, holder: Any, name: str) -> Any:
 
 def _is_overridden(t: Trace, cls: type, name: str) -> bool:
     found = class_attribute(t, cls, name)
-    if found is MISSING:
+    if found is MISSING or issubclass(cls, BFloat16):  # whose `dtype` is a plain member of the class
         return False
     return is_users(found.fget if isinstance(found, property) else found) or not hasattr(type(found), "__get__")
 

@@ -19,7 +19,7 @@ from ka.compiler.frontend.mappings import is_mapping
 from ka.compiler.frontend.source import without_warnings
 from ka.compiler.frontend.values import IndexedIterator, List, Record, is_constant
 
-_PURE_MODULES = ("numpy", "math", "cmath", "operator", "itertools", "fractions", "statistics")
+_PURE_MODULES = ("numpy", "ml_dtypes", "math", "cmath", "operator", "itertools", "fractions", "statistics")
 _PURE_BUILTINS = ("bin", "chr", "frozenset", "hex", "issubclass", "oct", "ord", "set", "slice")
 _IMPURE_NUMPY = ("load", "save", "from", "set", "gen", "memmap", "empty", "copyto", "put", "place", "fill")
 _IMMUTABLE = (str, bytes, int, float, complex, tuple, range, frozenset, np.generic, np.dtype)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ka.dtypes import category
 from ka.ir import BOOL, F64, I64, Type
 
 
@@ -48,7 +49,7 @@ _WEAK_ORDER = list(WEAK.values())
 @cache
 def of_dtype(dtype: np.dtype[Any]) -> Kind | None:
     """None for a dtype that kernels lack."""
-    if dtype.kind not in "biufc" or dtype.itemsize > (16 if dtype.kind == "c" else 8):
+    if category(dtype) not in "biufc" or dtype.itemsize > (16 if dtype.kind == "c" else 8):
         return None
     return Kind(Type.of(dtype), False, dtype.kind == "c")
 

@@ -43,6 +43,7 @@ def define(scope: dict[str, Any], prefix: str = "") -> None:
 def package_of(function: Any) -> str | None:
     """None for the user's own."""
     module = getattr(function, "__module__", None)
+    module = "numpy" if module == "ml_dtypes" else module  # whose types are scalar types like NumPy's own
     is_known = is_library(module) and is_library(type(function).__module__)
     return str(module).lstrip("_").partition(".")[0] if is_known else None
 

@@ -165,7 +165,7 @@ def is_library(module: Any) -> bool:
         return (getattr(sys.modules.get(package), "__file__", None) or _STANDARD).startswith(_STANDARD)
     if package == "ka":
         return module == "ka" or bool(module.startswith(_OWN_LIBRARY))
-    return package in ("numpy", "numba")
+    return package in ("numpy", "ml_dtypes", "numba")
 
 
 def is_single_dispatch(function: Any) -> bool:

@@ -128,7 +128,7 @@ def subclasses_of(value: Any) -> frozenset[type]:
     cls = type(value)
     if cls is Number:
         return value.classes  # type: ignore[no-any-return]
-    return frozenset() if cls in kinds.WEAK or cls.__module__ == "numpy" else frozenset({cls})
+    return frozenset() if cls in kinds.WEAK or cls.__module__ in ("numpy", "ml_dtypes") else frozenset({cls})
 
 
 ages = count()  # tells whether a value was made before a branch or loop began

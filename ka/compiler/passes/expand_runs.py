@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from ka.ir import F16, F32, Builder, Const, Kernel, Op, Rewriter, Value
+from ka.ir import Builder, Const, Kernel, Op, Rewriter, Value
 from ka.ir.hints import Within
 
 
@@ -31,7 +31,7 @@ class _RunExpander(Rewriter):
     def rewrite(self, op: Op, args: list[Value]) -> Sequence[Value]:
         if op.name not in ("run_reduce", "run_scan"):
             return self.copy(op, args)
-        value = self.cast(args[0], F32) if args[0].type is F16 else args[0]
+        value = self.cast(args[0], args[0].type.computed)
         step = self._reduce_halves if op.name == "run_reduce" else self._scan_halves
         for level in range(run_width(op).bit_length() - 1):
             value = step(op.attr, value, self.linear_id("local_id"), 1 << level)

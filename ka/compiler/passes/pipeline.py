@@ -53,8 +53,8 @@ def tidy(kernel: Kernel) -> Kernel:
 def lower(kernel: Kernel) -> tuple[Kernel, SiteTable]:
     """From a prepared kernel, or a derivative of one, to what backends take.
 
-    No derivative markers remain. Float16 is only loaded, stored, updated atomically, converted, selected
-    and carried. Checks and prints are numbered, and their payloads are int64.
+    No derivative markers remain. Halves are only loaded, stored, updated atomically, converted, selected and
+    carried, and only a float32 is converted to bfloat16. Checks and prints are numbered, and their payloads are int64.
     """
     passes = Pipeline(kernel, "prepared")
     passes.run(expand_runs)

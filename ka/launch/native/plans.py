@@ -17,6 +17,7 @@ from ka.abi.contract import Device
 from ka.compiler.frontend import static_key
 from ka.compiler.frontend.pins import LaunchNumber, Pin
 from ka.device import queues, recording
+from ka.dtypes import category, is_bfloat16
 from ka.fields import RecordField, numeric_fields
 from ka.ir import I64
 from ka.launch.calls import Call
@@ -383,13 +384,15 @@ class CallPlanner(PlanWriter):
         word, bits = self.first_scalar + first, 8 * dtype.itemsize // count
         if base in (int, bool):
             node = self.node(at.INTEGER, cls, word)
+        elif is_bfloat16(dtype):  # it travels as a float32
+            node = self.bits(cls, [(word, offsets.of_contents(base), 48, 32, 0xFFFF0000)])
         else:
             mask, contents = -1 if dtype.kind == "i" or bits == 64 else (1 << bits) - 1, offsets.of_contents(base)
             parts = [(n, *divmod(n * bits, 64)) for n in range(count)]
             node = self.bits(
                 cls, [(word + n, contents + 8 * w, 64 - bits - low, 64 - bits, mask) for n, w, low in parts]
             )
-        if dtype.kind not in "fc":
+        if category(dtype) not in "fc":
             self.integer_words.append(word)
         if is_tracked:
             node = self.attributes(type(value), {"example": node})

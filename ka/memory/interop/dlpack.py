@@ -13,11 +13,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ka.dtypes import is_bfloat16, named
 from ka.memory import geometry
 from ka.memory.arrays import DTYPES, SUPPORTED
 
 CPU, CUDA, CUDA_HOST, CUDA_MANAGED = 1, 2, 3, 13
 _READ_ONLY, _IS_COPIED = 1, 2
+_BFLOAT = 4
 _KINDS = {0: "i", 1: "u", 2: "f", 5: "c", 6: "b"}
 _DTYPES: dict[tuple[str, int], np.dtype[Any]] = {(dtype.kind, 8 * dtype.itemsize): dtype for dtype in DTYPES.values()}
 _IMMUTABLE_LIBRARIES = ("jax", "jaxlib", "pyarrow", "tensorflow")
@@ -94,7 +96,8 @@ def _open(capsule: Any) -> tuple[_Tensor, int]:
 def read(capsule: Any) -> ForeignLayout:
     """A copy that the producer made is not writable, as it would never see the results."""
     tensor, flags = _open(capsule)
-    dtype = _DTYPES.get((_KINDS.get(tensor.code, ""), tensor.bits))
+    is_bfloat = (tensor.code, tensor.bits) == (_BFLOAT, 16)
+    dtype = named("bfloat16") if is_bfloat else _DTYPES.get((_KINDS.get(tensor.code, ""), tensor.bits))
     if dtype is None or tensor.queues != 1:
         raise BufferError(f"kernels take {SUPPORTED}, and its dtype is none of them. Convert it")
     ndim, size = tensor.ndim, dtype.itemsize
@@ -105,6 +108,15 @@ def read(capsule: Any) -> ForeignLayout:
         raise BufferError("it has no memory. Pass a copy of it")
     address = (tensor.data or 0) + tensor.byte_offset
     return ForeignLayout(address, shape, strides, dtype, not flags & (_READ_ONLY | _IS_COPIED))
+
+
+def export(array: np.ndarray[Any, Any], options: dict[str, Any]) -> Any:
+    """NumPy's capsule, also for bfloat16."""
+    if not is_bfloat16(array.dtype):
+        return array.__dlpack__(**options)
+    capsule = array.view(np.uint16).__dlpack__(**options)
+    _open(capsule)[0].code = _BFLOAT
+    return capsule
 
 
 def relabel(capsule: Any, device: tuple[int, int]) -> Any:

@@ -10,6 +10,7 @@ import numpy as np
 
 from ka.abi.contract import Allocation
 from ka.containers import contents
+from ka.dtypes import is_bfloat16
 from ka.errors import LaunchError
 from ka.memory import geometry
 from ka.memory.arrays import DTYPES, SUPPORTED, Array, HostArray, can_hold, is_native
@@ -59,6 +60,8 @@ def borrow(array: HostArray, may_hold_objects: bool = False) -> Borrowed:
     """Records that hold objects serve only for views of their other fields."""
     dtype, flags, shape, strides = array.dtype, array.flags, array.shape, array.strides
     native = DTYPES.get(dtype)
+    if native is None and is_bfloat16(dtype):
+        native = DTYPES[dtype]
     if native is not None:
         is_regular = flags.aligned and dtype.isnative
     elif can_hold(dtype) or (may_hold_objects and dtype.names):

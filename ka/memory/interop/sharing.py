@@ -14,7 +14,9 @@ from ka.abi.contract import Allocation
 from ka.device import recording, registry
 from ka.device.commands import Order
 from ka.device.queues import Loan, refuse_in_capture
+from ka.dtypes import named
 from ka.errors import LaunchError
+from ka.fields import is_numeric
 from ka.memory import backends, geometry
 from ka.memory.arrays import DTYPES, SUPPORTED, Array
 from ka.memory.backends import Backend
@@ -42,7 +44,8 @@ def from_dlpack(value: Any, index: int) -> Array:
 
 def from_torch(tensor: Any) -> Array:
     """Much quicker than torch's DLPack, which also refuses a tensor that is not on its current device."""
-    dtype = _TORCH_DTYPES.get(str(tensor.dtype))
+    name = str(tensor.dtype)
+    dtype = named("bfloat16") if name == "torch.bfloat16" else _TORCH_DTYPES.get(name)
     if dtype is None:
         raise LaunchError(f"a tensor of dtype {tensor.dtype} is not supported; kernels take {SUPPORTED}. Convert it.")
     strides = tuple([dtype.itemsize * step for step in tensor.stride()])
@@ -89,7 +92,7 @@ def from_platform(value: Any) -> Array:
 
 
 def _supported(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    if dtype not in DTYPES or not dtype.isnative:
+    if not is_numeric(dtype) or not dtype.isnative:
         raise LaunchError(f"an array of dtype {dtype} is not supported; kernels take {SUPPORTED}. Convert it.")
     return DTYPES[dtype]
 
@@ -131,7 +134,7 @@ def to_dlpack(array: Array, stream: Any, request: dict[str, Any]) -> Any:
         raise ValueError(f"stream must be None, -1 or a CUDA stream's handle, not {stream!r}.")
     if request.pop("copy", False):
         array = array.copy()
-    capsule = dlpack.relabel(array._as_numpy().__dlpack__(**request), device)
+    capsule = dlpack.relabel(dlpack.export(array._as_numpy(), request), device)
     if array._backend.device.dlpack_device is None:  # OpenCL, for which DLPack has buffers and no streams
         exported = to_platform(array)
         array._backend.synchronize()

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ka.compiler.fusion.bodies import FixedBody, Ints, Operand, axes_of_rank, body_of, is_joinable
+from ka.dtypes import category
 from ka.ir import Builder, Kernel, Memory, Type, const
 from ka.launch.overloads import Overload
 from ka.memory import geometry
@@ -108,7 +109,7 @@ class Fusibles:
             return None
         (dtype,), (nbytes,) = dtypes, entry.target.shape
         size = dtype.itemsize
-        if dtype.kind not in "iufc" or nbytes % size or any(row.offset % size for row in rows):
+        if category(dtype) not in "iufc" or nbytes % size or any(row.offset % size for row in rows):
             return None
         if (dtype, len(rows)) not in self._movers:
             self._movers[dtype, len(rows)] = overload_of(_mover(dtype, len(rows) > 1), self._backend)

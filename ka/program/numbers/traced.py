@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from ka.dtypes import category
 from ka.memory.numpy_protocols import ASK_LAYOUT
 from ka.memory.operators import Operators
 from ka.program.numbers.expressions import RESULT_TYPES, Computation, Expression
@@ -81,7 +82,7 @@ def _is_number(value: Any) -> bool:
 
 def _is_constant(value: Any) -> bool:
     if type(value) is np.ndarray:
-        return value.size <= _MAX_TABLE and value.dtype.kind in "biufc"
+        return value.size <= _MAX_TABLE and category(value.dtype) in "biufc"
     if type(value) in (list, tuple):
         return all(type(each) in RESULT_TYPES for each in value)
     return value is None or isinstance(value, str | type | np.dtype)

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from ka.dtypes import category
 from ka.ir import Axis, Builder, Kernel, Memory
 from ka.launch.overloads import Overload
 from ka.memory.backends import Backend
@@ -54,7 +55,7 @@ def _is_interior(view: BufferView, region: Region) -> bool:
         buffer.nbytes >= (_LEAST_HOST_BYTES if buffer.backend.device.is_host else _LEAST_DEVICE_BYTES)
         and region.run * math.prod(count for _, count in region.axes) >= _LEAST_SHARE * buffer.nbytes
         and len(region.axes) <= 2
-        and view.dtype.kind in "iuf"
+        and category(view.dtype) in "iuf"
         and not any(number % size for number in (region.start, *[stride for stride, _ in region.axes]))
     )
 

@@ -28,6 +28,7 @@ from ka.device import recording
 from ka.device.commands import Clear, Command, Copy, Download, Order, Upload
 from ka.device.queues import Queue
 from ka.device.recording import Recorder, under
+from ka.dtypes import category
 from ka.errors import DifferentiationError, Error, LaunchError
 from ka.launch.overloads import Overload
 from ka.launch.record import Launch, submit
@@ -214,11 +215,11 @@ class StepRecorder(Recorder):
                 is_filled = n in read and not any(allocation_of(places[k]) is allocation for k in written)
                 number = self._add_slot(place, arrays[n], is_filled or isinstance(place, Borrowed))
             slot = self._slots[number]
-            if slot.dtype is BYTE and dtype.kind in "fc":
+            if slot.dtype is BYTE and category(dtype) in "fc":
                 slot.dtype = copy_type(dtype)
                 if slot.buffer:
                     slot.buffer.dtype = slot.dtype
-            if dtype.kind in "fc" and self._tracers[1:] and not is_empty:
+            if category(dtype) in "fc" and self._tracers[1:] and not is_empty:
                 _require_one_type(place, slot.dtype)
             operands.append(SlotView(number, shape, strides, dtype, backend))
             offsets.append(0 if is_empty else address_of(place) - allocation.address)

@@ -18,6 +18,7 @@ import numpy as np
 from ka.abi.contract import Allocation
 from ka.ad.tracing.regions import ActiveRegion
 from ka.ad.tracing.saving import compact_copy
+from ka.dtypes import category
 from ka.memory.arrays import Array
 from ka.memory.backends import Backend
 from ka.memory.views import allocation_of, array_at
@@ -49,7 +50,7 @@ def default_room(steps: int) -> int:
 
 def copy_type(dtype: np.dtype[Any]) -> np.dtype[Any]:
     """As which memory of this type is copied. Only floats need to be known as such."""
-    return dtype if dtype.kind == "f" else np.dtype(f"f{dtype.itemsize // 2}") if dtype.kind == "c" else BYTE
+    return dtype if category(dtype) == "f" else np.dtype(f"f{dtype.itemsize // 2}") if dtype.kind == "c" else BYTE
 
 
 def whole(backend: Backend, allocation: Allocation, dtype: np.dtype[Any]) -> Array:

@@ -19,6 +19,7 @@ from ka.compiler.frontend.library import structures
 from ka.compiler.frontend.registry import Handler
 from ka.compiler.frontend.structured import StructuredView
 from ka.compiler.frontend.values import Choice, IndexedIterator, List, Number, Record, boolean, integer, kind_of, number
+from ka.dtypes import category
 from ka.ir import BOOL, Const, Memory, Scope, Value
 
 MAX_PRIVATE_BYTES = 256 * 1024
@@ -119,7 +120,7 @@ def _atomic(t: Trace, name: str, a: Any, index: Any, *operands: Any) -> Any:
     if memory.scope is Scope.PRIVATE:
         t.refuse("no other item sees a private array, so it needs no atomics. Update it with an assignment.")
     allowed = {"add": "iufc", "sub": "iufc", "min": "biuf", "max": "biuf", "exchange": "biuf", "cas": "biuf"}
-    if kind.dtype.kind not in allowed.get(name, "biu"):
+    if category(kind.dtype) not in allowed.get(name, "biu"):
         t.refuse(f"ka.atomic_{name} does not work on an array of {kind}. Use an array of another dtype.")
     if any(isinstance(operand, Choice) for operand in operands):
         operands = tuple([small_arrays.as_array(t, x).as_number(t) if isinstance(x, Choice) else x for x in operands])

@@ -17,7 +17,7 @@ from ka.compiler.frontend.kinds import WEAK_BOOL, WEAK_COMPLEX, WEAK_FLOAT, WEAK
 from ka.compiler.frontend.library import lookups, methods
 from ka.compiler.frontend.registry import Handler, from_complex_library, from_library, library_handler, run_handler
 from ka.compiler.frontend.values import IndexedIterator, Number, is_constant, kind_of, number
-from ka.ir import BOOL, F16, F32
+from ka.ir import BOOL, F32
 from ka.ir.ops import ELEMENTWISE
 
 _OPS = frozenset(
@@ -57,7 +57,7 @@ def _compute(t: Trace, name: str, args: list[Any]) -> Any:
             return arithmetic.apply(t, name, own, *args)
         return from_library(t, "integer_fmod", *args) if name == "fmod" else args[0]  # rounding an integer
     if name in _ON_BITS:
-        working = Kind(F32 if own.type is F16 and name in ("ldexp", "frexp") else t.storage(own))
+        working = Kind(F32 if own.type.is_half and name in ("ldexp", "frexp") else t.storage(own))
         args = [convert(t, arg, WEAK_INT if name == "ldexp" and n else working) for n, arg in enumerate(args)]
         result = from_library(t, name, *args)
         return (convert(t, result[0], own), result[1]) if name == "frexp" else convert(t, result, own)

@@ -20,6 +20,7 @@ from ka.compiler.frontend.kinds import Kind
 from ka.compiler.frontend.storage import MAX_ELEMENTS
 from ka.compiler.frontend.structured import StructuredView
 from ka.compiler.frontend.values import Abstract, List, Record, as_number, class_of, kind_of, number
+from ka.dtypes import category
 from ka.ir import Const, Value, const
 
 _MAX_DEPTH = 32
@@ -160,7 +161,7 @@ def has_numbers(value: Any) -> bool:
 def has_floats(value: Any) -> bool:
     """Whether it is a number or an array, of floats or complex numbers."""
     if isinstance(value, np.ndarray):
-        return value.dtype.kind in "fc"
+        return category(value.dtype) in "fc"
     kind = value.kind if isinstance(value, View) else kind_of(value)
     return kind is not None and kind.type.is_float
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
-from ka.ir import BOOL, F16, F32, F64, Scope, Type
+from ka.ir import BF16, BOOL, F16, F32, F64, Scope, Type
 from ka.location import Location
 
-# Integer types are typedefs that each dialect's preamble makes. A float16 is held as its bits.
-C_TYPES = {type: str(type) for type in Type} | {BOOL: "bool", F16: "u16", F32: "float", F64: "double"}
+# Integer types are typedefs that each dialect's preamble makes. A half is held as its bits.
+C_TYPES = {type: str(type) for type in Type} | {BOOL: "bool", F16: "u16", BF16: "u16", F32: "float", F64: "double"}
 STORED_TYPES = C_TYPES | {BOOL: "u8"}
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from ka.compiler.gpu.c import ptx
 from ka.compiler.gpu.c.dialect import C_TYPES, Dialect, unsigned
-from ka.ir import BOOL, F16, F32, F64, I32, I64, U32, U64, Const, Type, const
+from ka.ir import BF16, BOOL, F16, F32, F64, I32, I64, U32, U64, Const, Type, const
 
 OPERATORS = {
     "add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^",
@@ -41,7 +41,7 @@ class Scalars:
         type, value = constant.type, constant.value
         if type is BOOL:
             return "true" if value else "false"
-        if type.is_float and (type is F16 or not math.isfinite(value)):
+        if type.is_float and (type.is_half or not math.isfinite(value)):
             bits = const(type.dtype.type(value).view(unsigned(type).dtype), unsigned(type))
             return self.bitcast(self.literal(bits), bits.type, type)
         if type.is_float:
@@ -62,6 +62,14 @@ class Scalars:
     def cast(self, a: str, source: Type, result: Type) -> str:
         if source is result:
             return a
+        if source is BF16:
+            return self.cast(self.bitcast(f"((u32){a} << 16)", U32, F32), F32, result)
+        if result is BF16:
+            body = (
+                f"const u32 bits = {self.bitcast('a', F32, U32)};\n"
+                "return (u16)(a != a ? bits >> 16 | 0x40U : (bits + 0x7FFFU + (bits >> 16 & 1U)) >> 16);"
+            )
+            return self._call("bfloat16", F32, BF16, body, self.cast(a, source, F32))
         if source is F16:
             return self.cast(self._call("widen", F16, F32, self.dialect.widen_half(), a), F32, result)
         if result is F16:
@@ -87,8 +95,9 @@ class Scalars:
         return f"return a != a ? 0 : a <= {below} ? {low} : a >= {above} ? {high} : ({result})a;"
 
     def elementwise(self, name: str, type: Type, *operands: str) -> str:
-        if type is F16:  # only atomics ask for this
-            return self.cast(f"({self.elementwise(name, F32, *[self.cast(a, F16, F32) for a in operands])})", F32, F16)
+        if type.is_half:  # only atomics ask for this
+            wide = self.elementwise(name, F32, *[self.cast(a, type, F32) for a in operands])
+            return self.cast(f"({wide})", F32, type)
         if type.is_integer and name in ("add", "sub", "mul", "neg"):
             ring = U64 if type.size == 8 else U32  # where C wraps
             terms = [f"({ring}){a}" for a in operands]

@@ -26,7 +26,7 @@ from ka.compiler.frontend.library.linalg import (
 )
 from ka.compiler.frontend.library.numpy_arrays.offering import flag_of, offer, taking_choices
 from ka.compiler.frontend.storage import Made
-from ka.ir import F16, F64, const
+from ka.ir import F64, const
 from ka.reads import MISSING
 
 
@@ -36,8 +36,8 @@ def _operand(t: Trace, name: str, value: Any, is_square: bool = False, least_ran
     if len(shape) < least_rank or 0 in shape or (is_square and shape[-1] != shape[-2]):
         wanted = "a square matrix" if is_square else "a matrix" if least_rank == 2 else "a vector or a matrix"
         t.refuse(f"{name} takes {wanted} with elements, or a stack of them, and this has the shape {shape}.")
-    if view.kind.type is F16:
-        t.refuse(f"{name} does not take float16, as in NumPy. Convert it with .astype(np.float32).")
+    if view.kind.type.is_half:
+        t.refuse(f"{name} does not take {view.kind}, as in NumPy. Convert it with .astype(np.float32).")
     # A rule reads its operands one by one, which compiles far faster from private memory if they are many.
     is_ready = view.kind.type.is_float and (isinstance(view.root, Made) or array_elements.is_unrolled(shape))
     return view if is_ready else array_elements.copy(t, view, view.kind if view.kind.type.is_float else Kind(F64))

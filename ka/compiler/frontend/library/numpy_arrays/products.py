@@ -32,14 +32,14 @@ from ka.compiler.frontend.registry import from_library
 from ka.compiler.frontend.small_arrays import as_array, broadcast, elementwise, is_array_like
 from ka.compiler.frontend.source import without_warnings
 from ka.compiler.frontend.storage import Made
-from ka.ir import F16, F32
+from ka.ir import F32
 
 _Labels = Sequence[Hashable]  # one for each axis. Those that are ints broadcast.
 
 
 def accumulating(kind: Kind) -> Kind:
     """NumPy sums float16 in float32."""
-    return Kind(F32) if kind.type is F16 else kind
+    return Kind(F32) if kind.type.is_half else kind
 
 
 def _contract(

@@ -28,6 +28,7 @@ from ka.compiler.frontend.library.numpy_arrays.offering import (
 from ka.compiler.frontend.registry import Handler, run_handler
 from ka.compiler.frontend.small_arrays import as_array, elementwise, is_array_like
 from ka.compiler.frontend.values import Choice
+from ka.dtypes import NumPyNumber
 
 
 def _broadcasting(function: Any, t: Trace, /, *args: Any, out: Any = None, **keywords: Any) -> Any:
@@ -90,7 +91,7 @@ def _family(function: Any) -> Handler | None:
         return None if function.signature else _with_arrays(function, partial(_ufunc, function))
     if isinstance(owner := getattr(function, "__self__", None), np.ufunc) and function.__name__ in _METHODS:
         return taking_choices(function, partial(_METHODS[function.__name__], owner), False)
-    if isinstance(function, type) and issubclass(function, np.number | np.bool_):
+    if isinstance(function, type) and issubclass(function, NumPyNumber | np.bool_):
         return _with_arrays(function, lambda t, x: t.call(np.asarray, [x, function]), folds=False)
     return None
 

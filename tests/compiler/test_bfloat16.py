@@ -1,0 +1,139 @@
+import pickle
+from fractions import Fraction
+
+import numpy as np
+import pytest
+
+import ka
+import ka.array as xp
+from ka import ad
+from ka.testing import check_gradients
+
+bf16 = pytest.importorskip("ml_dtypes").bfloat16
+
+
+def host(x):
+    return np.asarray(x.numpy(), np.float64)
+
+
+def nearest(number):
+    """In exact arithmetic, with ties to even."""
+    exact = Fraction(number)
+    exponent = abs(exact.numerator).bit_length() - exact.denominator.bit_length()
+    exponent -= abs(exact) < Fraction(2) ** exponent
+    step = Fraction(2) ** max(exponent - 7, -133)
+    rounded = round(exact / step) * step
+    return float(rounded) if abs(rounded) < 2**128 else np.inf * np.sign(float(number))
+
+
+def test_conversions_round_once(ka_backend):
+    @ka.kernel
+    def convert(out, reals, wide, narrow, unsigned):
+        i = ka.global_id()
+        out[0, i] = reals[i]
+        out[1, i] = ka.bfloat16(wide[i])
+        out[2, i] = narrow[i]
+        out[3, i] = unsigned[i]
+        out[4, i] = np.float32(reals[i])
+
+    ties = [m * 2.0**e for m in (1 + 2**-8, -1 - 3 * 2**-8, 2 - 2**-8) for e in (0, 127, -126)] + [3 * 2.0**-134]
+    reals = np.array([tie * (1 + nudge) for tie in ties for nudge in (0, 2**-40, -(2**-40))] + [1e300, 1e-300])
+    reals = reals if ka_backend.limits.has_float64 else reals[:-2].astype(np.float32)
+    near = [(m << e) + nudge for e in (16, 22, 28, 40, 54) for m in (257, -259) for nudge in (0, 1, -1)]
+    wide = np.resize(near, reals.size)
+    narrow = np.resize(near[:12], reals.size).astype(np.int32)
+    out = ka_backend.empty((5, reals.size), ka.bfloat16)
+    convert(out, reals, wide, narrow, wide.astype(np.uint64), ndrange=reals.size, backend=ka_backend)
+    with np.errstate(over="ignore"):
+        singles = np.clip(reals.astype(np.float32), -np.finfo("f").max, np.finfo("f").max)
+    rows = reals, wide, narrow, wide.astype(np.uint64), singles
+    np.testing.assert_array_equal(host(out), [[nearest(x) for x in row.tolist()] for row in rows])
+
+
+def test_the_kernel_language(ka_backend, capfd):
+    @ka.kernel
+    def mixed(out, totals, x, records, scale):
+        i, tile, own = ka.global_id(), ka.local_array(8, ka.bfloat16), ka.private_array(2, x.dtype)
+        tile[i] = own[1] = x[i] * scale + 0.1
+        ka.barrier()
+        out[0, i] = tile[7 - i] - own[1]
+        out[1, i] = np.sqrt(abs(x[i])) / 3
+        out[2, i] = x[i] * np.float16(0.1)
+        out[3, i] = ka.group_sum(x[i])
+        out[4, i] = (np.array([x[i], scale]) * records[i]["v"]).sum()
+        out[5, i] = ka.bfloat16(np.float32(np.inf) * np.float32(i))
+        out[6, i] = 0 <= ka.random_uniform(1, i, ka.bfloat16) < 1
+        ka.atomic_add(totals, 0, scale)
+        ka.atomic_max(totals, 1, x[i])
+        if i == 0:
+            print(x[1], scale)
+
+    x, scale = np.arange(-2, 6).astype(bf16) / 4, bf16(1.5)
+    records = np.zeros(8, [("tag", "u1"), ("v", bf16, 2)])
+    records["v"] = 2
+    out, totals = ka_backend.empty((7, 8), np.float32), ka_backend.zeros(2, bf16)
+    mixed(out, totals, x, records, scale, ndrange=8, workgroup=8, backend=ka_backend)
+    y = x * scale + 0.1
+    rows = [y[::-1] - y, np.sqrt(abs(x)) / 3, x * np.float16(0.1), [3] * 8, 2 * (x + scale), [np.nan] + [np.inf] * 7]
+    np.testing.assert_array_equal(host(out), [np.array(row, float) for row in [*rows, [1] * 8]])
+    assert host(totals).tolist() == [12, 1.25]
+    assert capfd.readouterr().out == "-0.25 1.5\n"
+
+
+@ka.kernel
+def scaled(y, x, w, a):
+    i = ka.global_id()
+    y[i] = x[i] * w[0] * a
+
+
+def test_warm_and_jitted_launches_take_scalars(ka_backend):
+    x, y, w = ka_backend.asarray(np.arange(4).astype(bf16)), ka_backend.empty(4, bf16), ka_backend.asarray(np.ones(1, bf16))
+    jitted = ka.jit(lambda a: scaled(y, x, w, a, ndrange=4))
+    for n in range(-8, 8):
+        scaled(y, x, w, bf16(n / 4), ndrange=4)
+        assert host(y).tolist() == [i * n / 4 for i in range(4)]
+        jitted(bf16(n))
+        assert host(y).tolist() == [i * n for i in range(4)]
+
+
+def test_gradients_are_summed_widely(ka_backend):
+    def total(w, a):
+        y = ka_backend.empty(1000, bf16)
+        scaled(y, x, w, a, ndrange=1000)
+        return xp.sum(y)
+
+    x, w = ka_backend.asarray(np.ones(1000, bf16)), ka_backend.asarray(np.ones(1, bf16))
+    dw, da = ad.grad(total, argnums=(0, 1))(w, bf16(1))
+    assert (dw.dtype, host(dw)[0], float(da)) == (bf16, 1000, 1000)  # a sum in bfloat16 would stop at 256
+    _, slope = ad.jvp(lambda w: total(w, bf16(1)), (w,), (w,))
+    assert float(slope) == 1000
+
+
+def test_arrays():
+    values = np.array([[3, -1, 0.5], [2, 8, -4]], bf16)
+    x, exact = xp.asarray(values), values.astype(float)
+    results = [x @ x.T, xp.sort(x), xp.mean(x, axis=0), xp.cumsum(x, axis=1), x * 2.0, pickle.loads(pickle.dumps(x))]
+    wanted = [exact @ exact.T, np.sort(exact), exact.mean(0), exact.cumsum(1), exact * 2, exact]
+    for found, expected in zip(results, wanted):
+        assert found.dtype == bf16
+        np.testing.assert_array_equal(host(found), expected.astype(bf16).astype(float))
+    assert xp.finfo(x).eps == 2**-7
+    assert xp.isdtype(xp.bfloat16, "real floating") and not xp.isdtype(bf16, ("integral", np.float16))
+    check_gradients(lambda x: xp.sum(x * x), x)
+
+
+def test_tensors_share_memory():
+    torch = pytest.importorskip("torch")
+    x, y = torch.arange(4, dtype=torch.bfloat16), torch.empty(4, dtype=torch.bfloat16)
+    scaled(y, x, x[2:], bf16(1), ndrange=4)
+    assert y.tolist() == [0, 2, 4, 6]
+    back = torch.from_dlpack(ka.backend("cpu").asarray(np.array([1.5, -3], bf16)))
+    assert (back.dtype, back.tolist()) == (torch.bfloat16, [1.5, -3])
+
+
+def test_a_backend_without_it_refuses(interpreter):
+    device = type(interpreter.device)()
+    device.takes_bfloat16 = False
+    other = type(interpreter)("other", device)
+    with pytest.raises(ka.LaunchError, match="has no bfloat16"):
+        scaled(*[other.empty(4, bf16) for _ in range(3)], 1.0, ndrange=4)
