@@ -87,7 +87,7 @@ def scaled(y, x, w, a):
 
 
 def test_warm_and_jitted_launches_take_scalars(ka_backend):
-    x, y, w = ka_backend.asarray(np.arange(4).astype(bf16)), ka_backend.empty(4, bf16), ka_backend.asarray(np.ones(1, bf16))
+    x, y, w = map(ka_backend.asarray, (np.arange(4).astype(bf16), np.empty(4, bf16), np.ones(1, bf16)))
     jitted = ka.jit(lambda a: scaled(y, x, w, a, ndrange=4))
     for n in range(-8, 8):
         scaled(y, x, w, bf16(n / 4), ndrange=4)
