@@ -34,9 +34,21 @@ def _is_importing_for_ka(frame: FrameType | None) -> bool:
     return False
 
 
+def _imports_of_others() -> list[str]:
+    locks, own = vars(_bootstrap)["_module_locks"].copy(), threading.get_ident()
+    return [name for name, reference in locks.items() if getattr(reference(), "owner", None) not in (None, own)]
+
+
+def _others_are_importing() -> bool:
+    if not getattr(sys, "_is_gil_enabled", lambda: True)():  # the frames of running threads are not safe to read
+        return bool(_imports_of_others())
+    own = threading.get_ident()
+    return any(_is_importing_for_ka(frame) for thread, frame in sys._current_frames().items() if thread != own)
+
+
 def _before() -> None:
     held = _thread.held = ExitStack()
-    deadline, own = time.monotonic() + PATIENCE_SECONDS, threading.get_ident()
+    deadline = time.monotonic() + PATIENCE_SECONDS
     while True:
         for lock in held_across_forks:  # first, as their holders may import
             held.enter_context(lock)
@@ -45,8 +57,7 @@ def _before() -> None:
         if llvm := getattr(sys.modules.get("llvmlite.binding.ffi"), "lib", None):
             held.enter_context(llvm._lock)
         _thread.gave_up = time.monotonic() > deadline
-        others = [frame for thread, frame in sys._current_frames().items() if thread != own]
-        if _thread.gave_up or not any(map(_is_importing_for_ka, others)):
+        if _thread.gave_up or not _others_are_importing():
             return
         held.close()
         time.sleep(0.002)
@@ -59,11 +70,9 @@ def _in_parent() -> None:
 def _in_child() -> None:
     _in_parent()
     if getattr(_thread, "gave_up", False):  # treat the unfinished imports as failed, so that they start afresh
-        locks = vars(_bootstrap)["_module_locks"]
-        for name, reference in list(locks.items()):
-            if getattr(reference(), "owner", None) not in (None, threading.get_ident()):
-                del locks[name]
-                sys.modules.pop(name, None)
+        for name in _imports_of_others():
+            del vars(_bootstrap)["_module_locks"][name]
+            sys.modules.pop(name, None)
 
 
 if hasattr(os, "register_at_fork"):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import os
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +11,7 @@ import numpy as np
 from ka.abi.contract import Allocation, Device, Limits, Stream
 from ka.abi.reports import Reports
 from ka.errors import BackendError
+from ka.machine import system
 from ka_cpu import target
 from ka_cpu.binary import CpuBinary
 from ka_cpu.runtime import numba_pool
@@ -70,7 +70,7 @@ class CpuDevice(Device):
 
     def __init__(self) -> None:
         self._level = target.requested_level()
-        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else 1 << 40
+        memory = system.memory_bytes()
         self.limits = Limits(
             device=target.processor().get("model name", "the CPU"),
             memory_bytes=memory,
@@ -98,7 +98,7 @@ class CpuDevice(Device):
     def make_replay(self, commands: Sequence[PackedCommand], stream: Stream) -> Callable[[bytes, int], int] | None:
         from ka_cpu.runtime.replay import CpuReplay
 
-        return CpuReplay(self, commands).run if os.name == "posix" else None
+        return CpuReplay(self, commands).run
 
     def load_routine(self, call: RoutineCall) -> RoutineExecutable | None:
         from ka.device import host_routines, openblas
@@ -106,7 +106,7 @@ class CpuDevice(Device):
         from ka_cpu.runtime.products import TiledProduct
 
         is_indexable = all(abs(n) < 1 << 31 for each in call.operands for n in (*each.shape, *each.strides[1:]))
-        blas = openblas.find() if call.name == "gemm" and is_indexable and os.name == "posix" else None
+        blas = openblas.find() if call.name == "gemm" and is_indexable else None
         threads = host_routines.host_threads(self)
         return TiledProduct(call, blas, threads) if blas else transforms.load(call, threads)
 

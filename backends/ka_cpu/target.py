@@ -8,6 +8,7 @@ from functools import cache
 from typing import NamedTuple
 
 from ka.errors import BackendError
+from ka.machine import system
 
 # What KA_CPU_FEATURES may name: an x86-64 level, and a flag that the host must have to run it.
 _LEVELS = {"sse2": ("x86-64", "sse2"), "sse": ("x86-64-v2", "sse4_2"), "avx2": ("x86-64-v3", "avx2")}
@@ -30,6 +31,8 @@ class CpuTarget(NamedTuple):
 @cache
 def processor() -> dict[str, str]:
     """The first processor's entry in /proc/cpuinfo; empty where there is none."""
+    if sys.platform != "linux":
+        return {}
     try:
         with open("/proc/cpuinfo", "rb", buffering=0) as file:
             text = file.read(16384).decode(errors="replace").partition("\n\n")[0]
@@ -38,12 +41,21 @@ def processor() -> dict[str, str]:
     return {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in text.splitlines())}
 
 
+def _flags() -> list[str]:
+    """Of an x86-64 processor, as Linux spells them."""
+    if system.ARCHITECTURE != "x86_64":
+        return []
+    if "flags" in processor():
+        return processor()["flags"].split()
+    return [name[1:].replace(".", "_") for name in find("").features.split(",") if name.startswith("+")]
+
+
 def requested_level() -> str:
     """The value of KA_CPU_FEATURES, or "" for the host's own."""
     level = os.environ.get("KA_CPU_FEATURES", "").lower()
     if level and level not in _LEVELS:
         raise BackendError(f"KA_CPU_FEATURES is {level!r}. Unset it, or use one of: {', '.join(_LEVELS)}.")
-    if level and processor() and _LEVELS[level][1] not in processor().get("flags", "").split():
+    if level and _LEVELS[level][1] not in _flags():
         raise BackendError(f"KA_CPU_FEATURES is {level!r}, which this processor cannot run. Unset it.")
     return level
 
@@ -53,8 +65,7 @@ def describe(level: str) -> str:
     import llvmlite
 
     found = [processor().get(key, "") for key in _IDENTIFYING]
-    system = f"{sys.platform} {os.uname().machine if hasattr(os, 'uname') else ''} llvmlite {llvmlite.__version__}"
-    return " ".join([system, level, *(found if any(found) else find(level)[:2])])
+    return " ".join([system.DESCRIPTION, llvmlite.__version__, level, *(found if any(found) else find(level)[:2])])
 
 
 @cache
@@ -69,7 +80,7 @@ def find(level: str) -> CpuTarget:
     else:
         host = llvm.get_host_cpu_features()
         cpu, features, names = llvm.get_host_cpu_name(), host.flatten(), [name for name in host if host[name]]
-    if not level and llvm.get_process_triple().startswith(("aarch64", "arm64")):
+    if system.ARCHITECTURE == "aarch64":
         return CpuTarget(cpu, features, 16, 32, True, False, False, True, True)
     wide = "avx512vl" in names and "avx512bw" in names
     vector_bytes = 64 if wide else 32 if "avx" in names else 16

@@ -16,6 +16,8 @@ from ka.locks import Lock
 
 _SPELLINGS = ("scipy_{}64_", "scipy_{}", "{}64_", "{}")
 _HAS_OWN_THREADS = 1
+_NEEDED = ["openblas_get_parallel", "openblas_get_num_threads", "openblas_set_num_threads"]
+_NEEDED += [f"{prefix}{name}_" for prefix in "sdcz" for name in ("gemm", "gemv")]
 
 
 class OpenBlas:
@@ -45,12 +47,13 @@ class OpenBlas:
 
 @cache
 def find() -> OpenBlas | None:
+    """None for another library, and on Windows, where a module does not show what it links to. NumPy then calls it."""
     try:
         library = ctypes.PyDLL(import_module("numpy._core._multiarray_umath").__file__)  # with what it links to
     except (ImportError, OSError):
         return None
     for spelling in _SPELLINGS:
-        if all(hasattr(library, spelling.format(name)) for name in ("openblas_get_parallel", "dgemm_")):
+        if all(hasattr(library, spelling.format(name)) for name in _NEEDED):
             blas = OpenBlas(library, spelling)
             return blas if blas.function("openblas_get_parallel")() == _HAS_OWN_THREADS else None
     return None

@@ -4,65 +4,43 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from ka.machine.image import Image
+from ka.machine.objects import elf_sections, elf_symbols, undefined_symbols
 
-_X86_64 = 62
-_SYMBOL_TABLE, _RELOCATIONS, _PROGRAM_BITS = 2, 4, 1
+_RELOCATIONS, _PROGRAM_BITS = 4, 1
 _WRITABLE, _ALLOCATED = 1, 2
 _RELATIVE = (2, 4)  # R_X86_64_PC32 and R_X86_64_PLT32
 _THROUGH_TABLE = (9, 41, 42)  # the three forms of R_X86_64_GOTPCREL
 _STUB = bytes.fromhex("ff2502000000cccc") + bytes(8)  # jumps to the address in its second half
 
 
-class _Section(NamedTuple):
-    name: int
-    kind: int
-    flags: int
-    address: int
-    offset: int
-    size: int
-    link: int
-    info: int
-    alignment: int
-    entry_size: int
+def unlinked(data: bytes, exports: Sequence[str]) -> Image:
+    """The object as it is, for LLVM to link when it is loaded."""
+    return Image(data, dict.fromkeys(exports, 0), tuple((name, 0) for name in undefined_symbols(data)), is_linked=False)
 
 
 def link(data: bytes, exports: Sequence[str]) -> Image:
-    """An object that needs more than relative addresses is left as it is, for LLVM to link when it is loaded."""
-    unlinked = Image(data, dict.fromkeys(exports, 0), (), is_linked=False)
-    if data[:6] != b"\x7fELF\x02\x01" or struct.unpack_from("<H", data, 18)[0] != _X86_64:
-        return unlinked
-    (table,), (count,) = struct.unpack_from("<Q", data, 40), struct.unpack_from("<H", data, 60)
-    sections = [_Section(*struct.unpack_from("<IIQQQQIIQQ", data, table + 64 * n)) for n in range(count)]
-
-    def content(section: _Section) -> bytes:
-        return data[section.offset : section.offset + section.size]
-
+    """An object that needs more than relative addresses is left `unlinked`."""
+    sections = elf_sections(data)
     code = bytearray()
     starts = {}
     for number, section in enumerate(sections):
         if section.flags & _WRITABLE:
-            return unlinked
+            return unlinked(data, exports)
         if section.flags & _ALLOCATED and section.kind == _PROGRAM_BITS:
             code += bytes(-len(code) % max(section.alignment, 1))
             starts[number] = len(code)
-            code += content(section)
+            code += section.content(data)
 
-    symbol_table = next(section for section in sections if section.kind == _SYMBOL_TABLE)
-    strings = content(sections[symbol_table.link])
-    symbols = [
-        (strings[name : strings.index(0, name)].decode(), starts[home] + value if home in starts else None)
-        for name, _, _, home, value, _ in struct.iter_unpack("<IBBHQQ", content(symbol_table))
-    ]
+    symbols = [(name, starts[home] + at if home in starts else None) for name, home, at in elf_symbols(data, sections)]
     stubs: dict[str, int] = {}
     for section in sections:
         if section.kind == _RELOCATIONS and section.info in starts:
-            for offset, kind, symbol, addend in struct.iter_unpack("<QIIq", content(section)):
+            for offset, kind, symbol, addend in struct.iter_unpack("<QIIq", section.content(data)):
                 name, target = symbols[symbol]
                 if kind not in _RELATIVE and (kind not in _THROUGH_TABLE or target is not None):
-                    return unlinked
+                    return unlinked(data, exports)
                 if target is None:
                     if name not in stubs:
                         stubs[name] = len(code)

@@ -5,9 +5,10 @@ from __future__ import annotations
 import ast
 import inspect
 import itertools
-import platform
 from collections.abc import Collection
 from types import ModuleType
+
+from ka.machine.system import ARCHITECTURE
 
 _OPERATORS: dict[type, str] = {
     ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.FloorDiv: "sdiv", ast.Mod: "srem",
@@ -17,21 +18,20 @@ _OPERATORS: dict[type, str] = {
 _ACCESSES = {  # of a pointer and the remaining arguments
     "word": "load i64, ptr {}",
     "set_word": "store i64 {1}, ptr {0}",
-    "atomic_word": "load atomic i64, ptr {} acquire, align 8",
+    "atomic_word": "load atomic i64, ptr {} seq_cst, align 8",
     "set_atomic_word": "store atomic i64 {1}, ptr {0} release, align 8",
     "fetch_add": "atomicrmw add ptr {}, i64 {} seq_cst",
     "compare_exchange": "cmpxchg ptr {}, i64 {}, i64 {} seq_cst seq_cst",
 }
-_PAUSES = {"x86_64": "x86.sse2.pause()", "aarch64": "aarch64.hint(i32 1)", "arm64": "aarch64.hint(i32 1)"}
+_PAUSES = {"x86_64": "x86.sse2.pause()", "aarch64": "aarch64.hint(i32 1)"}
 _RESULTS = {"c": "i64", "call": "i64", "c_int": "i32", "call_int": "i32"}
 
 
-def translate(module: ModuleType, exports: Collection[str]) -> tuple[str, list[str]]:
-    """The text, and the symbols that it imports."""
+def translate(module: ModuleType, exports: Collection[str]) -> str:
     nodes = [node for node in ast.parse(inspect.getsource(module)).body if isinstance(node, ast.FunctionDef)]
     imports: dict[str, str] = {}
     lines = [line for node in nodes for line in _FunctionWriter(module, imports).define(node, node.name in exports)]
-    return "\n".join([*imports.values(), *lines]), [name for name in imports if not name.startswith("llvm.")]
+    return "\n".join([*imports.values(), *lines])
 
 
 class _FunctionWriter:
@@ -95,6 +95,8 @@ class _FunctionWriter:
                     self.lines += [f"ret i64 {self.value(returned) if returned else 0}", f"{self.names(1)[0]}:"]
                 case ast.Break() | ast.Continue():
                     self.jump(self.loops[-1][isinstance(node, ast.Continue)], *self.names(1))
+                case ast.If(ast.Name(name), then, otherwise) if isinstance(self.globals.get(name), bool):
+                    self.statements(then if self.globals[name] else otherwise)
                 case ast.If(test, then, otherwise):
                     taken, other, end = self.names(3)
                     self.branch(test, taken, other)
@@ -169,7 +171,7 @@ class _FunctionWriter:
             case "int32", [address]:
                 return self.emit(f"sext i32 {self.emit(f'load i32, ptr {self.pointer(address)}')} to i64")
             case "pause", []:
-                if intrinsic := _PAUSES.get(platform.machine()):
+                if intrinsic := _PAUSES.get(ARCHITECTURE):
                     self.imports[f"llvm.{intrinsic}"] = f"declare void @llvm.{intrinsic.replace(' 1)', ')')}"
                     self.lines.append(f"call void @llvm.{intrinsic}")
                 return "0"

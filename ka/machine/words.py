@@ -6,6 +6,7 @@ A helper is a module of functions that Python never calls. `translate` gives it 
 - Expressions: integer operators, single comparisons, `a if test else b`, `min`, `max` and calls.
 - Comparisons, `and`, `or` and `not` give 0 or 1. `//` and `%` truncate. Arithmetic wraps round.
 - Globals and their attributes are constants. The name of one of the module's functions is its address.
+- Of an `if` on a global `bool`, only the branch taken is translated, so the other may call what this system lacks.
 
 The names below have no values in Python, so a helper imports them for type checkers alone.
 """
@@ -18,7 +19,7 @@ from typing import Any
 # These take an address, and the number of a word from there.
 word: Callable[[int, int], int]
 set_word: Callable[[int, int, int], None]
-atomic_word: Callable[[int, int], int]  # acquires
+atomic_word: Callable[[int, int], int]  # acquires, and never passes an earlier `fetch_add` or `compare_exchange`
 set_atomic_word: Callable[[int, int, int], None]  # releases
 fetch_add: Callable[[int, int, int], int]  # gives the old word
 compare_exchange: Callable[[int, int, int, int], int]  # (..., expected, new), and gives the old word

@@ -15,7 +15,7 @@ _GLOBAL = frozenset({"LOAD_GLOBAL", "LOAD_NAME", "STORE_GLOBAL", "DELETE_GLOBAL"
 _LOADS = frozenset({"LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_ATTR", "LOAD_METHOD"})
 _LOADS |= {"LOAD_SUPER_ATTR", "LOAD_FROM_DICT_OR_DEREF", "IMPORT_FROM"}
 _STORES = frozenset(f"{verb}_{noun}" for verb in ("STORE", "DELETE") for noun in ("GLOBAL", "DEREF", "ATTR"))
-_IDLE = frozenset({"EXTENDED_ARG", "PUSH_NULL", "PRECALL", "NOP"})
+_IDLE = frozenset({"EXTENDED_ARG", "PUSH_NULL", "PRECALL", "NOP", "NOT_TAKEN"})
 
 
 class UsedNames(NamedTuple):

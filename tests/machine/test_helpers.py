@@ -6,6 +6,7 @@ import itertools
 
 import pytest
 
+import ka
 from ka.machine.helpers import load_helper
 
 SOURCE = """
@@ -35,7 +36,7 @@ def memory(at):
     return int32(at) + word(array(10, 20), 1)
 
 def calls(a):
-    return c_int.strcmp(array(97), array(98)) < 0 and c.labs(a) + call(twice, a) + word(symbols.given, 0) == 95
+    return c_int.strcmp(array(97), array(98)) < 0 and c.llabs(a) + call(twice, a) + word(symbols.given, 0) == 95
 """
 
 
@@ -62,7 +63,7 @@ def test_helper_matches_python(write_helper):
 
 
 @pytest.mark.parametrize(
-    ("body", "error"), [("return 1.5", SyntaxError), ("return f(1)", TypeError), ("c.ka_absent()", AttributeError)]
+    ("body", "error"), [("return 1.5", SyntaxError), ("return f(1)", TypeError), ("c.ka_absent()", ka.BackendError)]
 )
 def test_mistakes_in_a_helper_raise(write_helper, body, error):
     with pytest.raises(error):

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import os
 import sys
 from collections.abc import Callable, Sequence
 from itertools import zip_longest
 
 from ka.ir import BOOL, F32, F64, I32, I64, Type
 from ka.ir.hints import FAST, ROUNDED
+from ka.machine.system import ARCHITECTURE
 from ka_cpu.llvm.masks import Mask
 from ka_cpu.llvm.writer import Reg, Writer, constant, spell
 
@@ -21,7 +21,7 @@ _PREDICATES = {
     "u": {"eq": "eq", "ne": "ne", "lt": "ult", "le": "ule"},
 }
 _PREDICATES["b"] = _PREDICATES["u"]
-_LONG_DOUBLE = {"x86_64": "x86_fp80", "aarch64": "fp128"}.get(os.uname().machine) if sys.platform == "linux" else None
+_LONG_DOUBLE = {"x86_64": "x86_fp80", "aarch64": "fp128"}.get(ARCHITECTURE) if sys.platform == "linux" else None
 
 
 def apply(w: Writer, name: str, args: Sequence[Reg], mask: Mask | None = None, hint: str | None = None) -> Reg:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from ka.abi.block import AXIS_WORDS, FIRST_AXIS_WORD, GROUPS, SIZE, WORKGROUP
 from ka.abi.contract import DECLINED, LAUNCHED, REPORTED
 from ka.abi.reports import FAULT_CLAIM, PRINT_USED
+from ka.machine.system import IS_WINDOWS
 from ka_cpu.runtime.structs import (
     SIGACTION_WORDS,
     KernelWords,
@@ -25,10 +26,10 @@ if TYPE_CHECKING:
     from ka.machine.words import array, atomic_word, c, c_int, call, call_int, compare_exchange, fetch_add  # noqa: I001
     from ka.machine.words import set_atomic_word, set_word, stack, symbols, word
 
-SHARED = ("deal", "work", "finish", "nanoseconds")  # with `replay_driver`
+SHARED = ("deal", "work", "finish", "nanoseconds", "catch_interrupts", "restore_interrupts")  # with `replay_driver`
 EXPORTS = ("run_phase", "spawn", "entry", "interruptible_entry", "lock", "unlock", *SHARED)
-POSIX_FUNCTIONS = ("pthread_create", "pthread_join", "pthread_self", "clock_gettime", "sigaction", "signal")
-_SIGINT, _CLOCK = 2, getattr(time, "CLOCK_MONOTONIC", 0)
+_SIGINT, _INFINITE = 2, 0xFFFFFFFF
+_CLOCK = getattr(time, "CLOCK_UPTIME_RAW", getattr(time, "CLOCK_MONOTONIC", 0))  # the first is the fine one of macOS
 _BOX_WORDS = 2 * 64
 _MANY = 1 << 31
 _USUAL_CHARGE = 50_000  # nanoseconds
@@ -100,12 +101,47 @@ def spawn(function: int, workers: int, counts: int, steps: int, task: int) -> No
         worker = _worker(number)
         set_word(worker, WorkerWords.TASK, task)
         set_word(worker, WorkerWords.FUNCTION, function)
-        if c_int.pthread_create(worker + 8 * WorkerWords.THREAD, 0, _start, worker):
+        if IS_WINDOWS:
+            set_word(worker, WorkerWords.THREAD, c._beginthreadex(0, 0, _start, worker, 0, 0))
+        elif c_int.pthread_create(worker + 8 * WorkerWords.THREAD, 0, _start, worker):
             set_word(worker, WorkerWords.THREAD, 0)
     call(function, workers, counts, steps, task)
     for number in range(1, word(counts, 0)):
         if word(_worker(number), WorkerWords.THREAD):
-            c.pthread_join(word(_worker(number), WorkerWords.THREAD), 0)
+            _join(word(_worker(number), WorkerWords.THREAD))
+
+
+def _join(thread: int) -> None:
+    if IS_WINDOWS:
+        c.WaitForSingleObject(thread, _INFINITE)
+        c.CloseHandle(thread)
+    else:
+        c.pthread_join(thread, 0)
+
+
+def _thread_id() -> int:
+    """As `threading.get_ident`."""
+    if IS_WINDOWS:
+        own: int = c_int.GetCurrentThreadId() & 0xFFFFFFFF
+    else:
+        own = c.pthread_self()
+    return own
+
+
+def catch_interrupts(saved: int, handler: int) -> None:
+    """`saved` has `SIGACTION_WORDS`."""
+    if IS_WINDOWS:
+        set_word(saved, 0, c.PyOS_setsig(_SIGINT, handler))
+    else:
+        c.sigaction(_SIGINT, 0, saved)
+        c.signal(_SIGINT, handler)
+
+
+def restore_interrupts(saved: int) -> None:
+    if IS_WINDOWS:
+        c.PyOS_setsig(_SIGINT, word(saved, 0))
+    else:
+        c.sigaction(_SIGINT, saved, 0)
 
 
 def lock(holder: int) -> int:
@@ -119,7 +155,14 @@ def unlock(next_holder: int) -> None:
 
 def nanoseconds() -> int:
     moment = stack(2)
-    c.clock_gettime(_CLOCK, moment)
+    if IS_WINDOWS:
+        c.QueryPerformanceCounter(moment)
+        c.QueryPerformanceFrequency(moment + 8)
+        ticks, rate = word(moment, 0), word(moment, 1)
+        set_word(moment, 0, ticks // rate)
+        set_word(moment, 1, ticks % rate * 1_000_000_000 // rate)
+    else:
+        c.clock_gettime(_CLOCK, moment)
     return word(moment, 0) * 1_000_000_000 + word(moment, 1)
 
 
@@ -180,7 +223,7 @@ def finish(has_run: int) -> int:
     """The lock passes to Python if there are reports, so that no launch overwrites them."""
     reports = word(symbols.ka_scheduler, SchedulerWords.REPORTS)
     if word(reports, FAULT_CLAIM) | word(reports, PRINT_USED):
-        set_word(symbols.ka_scheduler, SchedulerWords.OWNER, c.pthread_self())
+        set_word(symbols.ka_scheduler, SchedulerWords.OWNER, _thread_id())
         unlock(SchedulerWords.PYTHON)
         return REPORTED if has_run else DECLINED
     unlock(SchedulerWords.FREE)
@@ -197,8 +240,7 @@ def interruptible_entry(kernel: int, block: int, handler: int) -> int:
     if lock(SchedulerWords.NATIVE) != SchedulerWords.FREE:
         return DECLINED
     saved = stack(SIGACTION_WORDS)
-    c.sigaction(_SIGINT, 0, saved)
-    c.signal(_SIGINT, handler)
+    catch_interrupts(saved, handler)
     has_run = _launch(kernel, block)
-    c.sigaction(_SIGINT, saved, 0)
+    restore_interrupts(saved)
     return finish(has_run)

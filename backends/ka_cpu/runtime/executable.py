@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import math
-import os
 import struct
 import time
 from collections.abc import Sequence
@@ -75,8 +74,6 @@ class CpuExecutable(Executable):
 
     @property
     def native_entry(self) -> tuple[int, int] | None:
-        if os.name != "posix":
-            return None
         with scheduler:
             scheduler.reserve(1, self._traits.scratch_bytes)
             entry = scheduler.open_to_native_launches()
@@ -98,7 +95,7 @@ class CpuExecutable(Executable):
         allocations: Sequence[Allocation],
         stream: Stream,
     ) -> None:
-        may_be_long = math.prod(groups) * math.prod(workgroup) > self._brief_items and os.name == "posix"
+        may_be_long = math.prod(groups) * math.prod(workgroup) > self._brief_items
         if may_be_long:
             from ka_cpu.runtime.interrupts import enter_interruptibly, interruptibly
         if self._native_context or (self._python_launches >= _PATIENCE and self.native_entry):

@@ -7,10 +7,11 @@ import signal
 import threading
 from _signal import getsignal  # type: ignore[import-not-found]  # the public wrapper takes microseconds
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 
 from ka.machine.helpers import load_helper
 from ka.machine.image import c_library
+from ka.machine.system import IS_WINDOWS
 from ka_cpu.runtime import signal_handler
 from ka_cpu.runtime.scheduler import scheduler
 from ka_cpu.runtime.structs import SIGACTION_WORDS
@@ -40,13 +41,19 @@ def interruptibly(launch: Callable[[], None]) -> None:
     """For a caller that holds the scheduler's lock."""
     if not _may_interrupt():
         return launch()
-    library, saved, handler = c_library(), (ctypes.c_int64 * SIGACTION_WORDS)(), ctypes.c_void_p(_handler())
-    library.sigaction(signal.SIGINT, None, saved)
+    saved, handler = (ctypes.c_int64 * SIGACTION_WORDS)(), ctypes.c_void_p(_handler())
+    if IS_WINDOWS:  # which has no `sigaction`, and so no flags to keep
+        install = ctypes.pythonapi.PyOS_setsig
+        restore = partial(signal.signal, signal.SIGINT, signal.default_int_handler)
+    else:
+        library = c_library()
+        library.sigaction(signal.SIGINT, None, saved)
+        install, restore = library.signal, partial(library.sigaction, signal.SIGINT, saved, None)
     try:
-        library.signal(signal.SIGINT, handler)
+        install(signal.SIGINT, handler)
         launch()
     finally:
-        library.sigaction(signal.SIGINT, saved, None)
+        restore()
         _raise_if_interrupted()
 
 

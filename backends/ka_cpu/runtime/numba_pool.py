@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+from contextlib import suppress
 from typing import NamedTuple
 
 _MODULE = "numba.np.ufunc.parallel"
@@ -29,7 +30,8 @@ def thread_count() -> int:
     """What `numba.get_num_threads()` would say, without importing Numba or starting its threads."""
     parallel = sys.modules.get(_MODULE)
     if is_started():
-        return int(parallel._get_num_threads())  # type: ignore[union-attr]
+        with suppress(AttributeError, TypeError):
+            return int(parallel._get_num_threads())  # type: ignore[union-attr]
     if hasattr(parallel, "NUM_THREADS"):
         return int(parallel.NUM_THREADS)  # type: ignore[union-attr]
     wanted = os.environ.get("NUMBA_NUM_THREADS", "")
@@ -40,7 +42,16 @@ def core_count() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def start() -> NumbaPool:
+def start() -> NumbaPool | None:
+    """None if this Numba has no pool that works, or one that is not as ka knows it."""
+    try:
+        pool = _start()
+    except Exception:
+        return None
+    return pool if all(type(address) is int and address for address in pool[:2]) else None
+
+
+def _start() -> NumbaPool:
     import importlib
     import multiprocessing
 
@@ -56,6 +67,8 @@ def start() -> NumbaPool:
 
 def was_forked() -> bool:
     """Whether this process is a fork, even one made before ka was imported. GNU OpenMP cannot run in one."""
+    if sys.platform != "linux":
+        return False
     try:
         with open("/proc/self/stat", "rb") as file:
             return bool(int(file.read().rpartition(b")")[2].split()[6]) & _FORKED_WITHOUT_EXEC)

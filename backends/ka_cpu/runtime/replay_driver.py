@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING
 
 from ka.abi.packed import SOURCE, TARGET
 from ka.abi.reports import FAULT_CLAIM, PRINT_USED
+from ka.machine.system import IS_WINDOWS
 from ka_cpu.runtime.structs import (
     SIGACTION_WORDS,
     KernelWords,
@@ -43,7 +44,6 @@ _COPYING_TIME = 200_000  # a launch is worth copies that Python makes for each t
 _STALL_TIME, _SHORT_TIME, _PAUSE_TIME = 1_500_000, 5_000_000, 200_000_000  # as in `congestion`
 _TRIAL_TIME = 500_000
 _SPINS, _YIELDS, _NAP_MICROSECONDS = 1000, 3000, 50
-_SIGINT = 2
 # A team's words start with its task. `_ROUND` is odd while a round is open.
 _ROUND = TaskWords.WORDS
 _TABLE, _VALUES, _NEXT_ROW, _ARRIVED, _ENDED_AT, _TEAM_WORDS = range(8, 14)
@@ -67,6 +67,8 @@ def _relax(waits: int) -> int:
     """Gives the new count of waits."""
     if waits < _SPINS:
         pause()
+    elif IS_WINDOWS:  # whose shortest sleep may last 15 ms
+        c.SwitchToThread()
     elif waits < _YIELDS:
         c.sched_yield()
     else:
@@ -239,8 +241,7 @@ def replay_with_lock(table: int, values: int, first: int, handler: int) -> int:
     if thread_count and call_int(thread_count) != word(table, ReplayWords.THREADS):
         return ReplayWords.THREADS_CHANGED
     if handler:
-        c.sigaction(_SIGINT, 0, saved)
-        c.signal(_SIGINT, handler)
+        c.catch_interrupts(saved, handler)
     if not first and word(table, ReplayWords.TRIAL_TIME) > _TRIAL_TIME and word(table, ReplayWords.TRIAL_RUNS):
         _end_trial(table)
     began = c.nanoseconds()
@@ -248,7 +249,7 @@ def replay_with_lock(table: int, values: int, first: int, handler: int) -> int:
     set_word(table, ReplayWords.TRIAL_RUNS, word(table, ReplayWords.TRIAL_RUNS) + (not first))
     set_word(table, ReplayWords.TRIAL_TIME, word(table, ReplayWords.TRIAL_TIME) + c.nanoseconds() - began)
     if handler:
-        c.sigaction(_SIGINT, saved, 0)
+        c.restore_interrupts(saved)
     return done
 
 

@@ -32,9 +32,8 @@ class NativeDriver:
         from ka.machine.helpers import load_helper
         from ka_cpu.runtime import driver
 
-        unused = {} if os.name == "posix" else dict.fromkeys(driver.POSIX_FUNCTIONS, state_address)
         self.state_address = state_address
-        addresses = self.addresses = load_helper(driver, *driver.EXPORTS, ka_scheduler=state_address, **unused)
+        addresses = self.addresses = load_helper(driver, *driver.EXPORTS, ka_scheduler=state_address)
         self.run_phase = ctypes.CFUNCTYPE(None, *[_POINTER] * 3, *[_WORD] * 4)(addresses["run_phase"])
         self.entry = ctypes.CFUNCTYPE(_WORD, _POINTER, _POINTER)(addresses["entry"])
         self.interruptible_entry = ctypes.CFUNCTYPE(_WORD, *[_POINTER] * 3)(addresses["interruptible_entry"])
@@ -132,7 +131,7 @@ class LaunchScheduler:
         pool = None if self._is_fork or numba_pool.was_forked() else numba_pool.start()
         self._state[SchedulerWords.THREAD_COUNT] = pool.get_num_threads if pool else 0
         # The workqueue layer aborts the process if the user's own code launches on it at the same time.
-        if pool and (pool.layer != "workqueue" or os.name != "posix"):
+        if pool and pool.layer != "workqueue":
             self._state[SchedulerWords.PARALLEL_FOR] = pool.parallel_for
         else:
             self._state[SchedulerWords.PARALLEL_FOR] = self.driver.addresses["spawn"]

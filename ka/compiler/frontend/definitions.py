@@ -133,7 +133,7 @@ def _with_pytest_asserts(module: ast.Module, function: FunctionType) -> ast.Modu
 
 def _same_code(a: Any, b: Any) -> bool:
     if not (isinstance(a, CodeType) and isinstance(b, CodeType)):
-        return same_constant(a, b) or (isinstance(a, frozenset | slice) and a == b)
+        return same_constant(a, b) or (isinstance(a, frozenset) and a == b)
     return (
         all(getattr(a, field) == getattr(b, field) for field in _COMPARED)
         and len(a.co_consts) == len(b.co_consts)

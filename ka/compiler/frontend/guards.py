@@ -119,4 +119,6 @@ def same_constant(a: Any, b: Any) -> bool:
         return repr(a) == repr(b)
     if isinstance(a, tuple):
         return len(a) == len(b) and all(map(same_constant, a, b))
+    if isinstance(a, slice):
+        return same_constant((a.start, a.stop, a.step), (b.start, b.stop, b.step))
     return isinstance(a, _COMPARED_BY_VALUE) and bool(a == b)

@@ -38,7 +38,7 @@ def install(cls: Any) -> str | None:
 
 
 def _words(*words: int) -> int:
-    from ka.machine.helpers import keep_for_good
+    from ka.machine.image import keep_for_good
 
     return ctypes.addressof(keep_for_good((ctypes.c_int64 * len(words))(*words)))
 
@@ -46,8 +46,8 @@ def _words(*words: int) -> int:
 def _load(cls: Any) -> Any:
     from ka.launch.native import launcher, matching, offsets
     from ka.launch.native import tables as at
-    from ka.machine.helpers import keep_for_good, load_helper
-    from ka.machine.image import c_function
+    from ka.machine.helpers import load_helper
+    from ka.machine.image import c_function, keep_for_good
 
     sample = cls()
     sample._plans = (None,)
