@@ -61,7 +61,7 @@ def apply(function: Any, replays: PureReplays, call: TensorCall, tensors: Tensor
 
 
 def _forward(views: ReplayViews, call: MatchedCall, replay: PureReplay, parameters: Any) -> tuple[Tensors, ReplayTape]:
-    outputs = [torch.empty(shape, dtype=TORCH_DTYPES[dtype], device=views.device) for shape, dtype in replay.shapes]
+    outputs = [views.empty(shape, dtype) for shape, dtype in replay.shapes]
     return outputs, replay.forward(call, parameters, [*map(views.memory, outputs)])
 
 
@@ -83,8 +83,7 @@ class _KeptPass:
     def gradients(self, views: ReplayViews, tensors: Tensors, varied: Sequence[int], seeds: Tensors) -> list[Any]:
         found: list[Any] = [None] * len(tensors)
         for n in varied:
-            shape, dtype = self._replay.input_shapes[n]
-            found[n] = torch.empty(shape, dtype=TORCH_DTYPES[dtype], device=self.device)
+            found[n] = views.empty(*self._replay.input_shapes[n])
         lent = self._lent(tensors) if self._replay.lent else ()
         given = (*lent, *map(dense, seeds), *map(found.__getitem__, varied))
         self._replay.backward(self._tape, [*map(views.memory, given)])

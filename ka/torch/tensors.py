@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from contextlib import suppress
 from functools import cache, lru_cache
@@ -28,6 +29,7 @@ with suppress(ImportError):  # of ml_dtypes, without which a bfloat16 tensor is 
     TORCH_DTYPES[named("bfloat16")] = torch.bfloat16
 NUMPY_DTYPES = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
 PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
+_UNMAPPED_BYTES = 32 << 20  # from this size on, torch's host memory is new pages each time, and ka's pool is quicker
 _c_strides = lru_cache(1024)(geometry.c_strides)
 
 
@@ -112,6 +114,12 @@ class ReplayViews:
         if self._backend is None or dtype is None or tensor.device != self.device:
             return False
         return tensor.layout is torch.strided and _has_aligned_memory(tensor, dtype)
+
+    def empty(self, shape: tuple[int, ...], dtype: Any) -> torch.Tensor:
+        backend: Any = self._backend
+        if backend.device.is_host and math.prod(shape) * dtype.itemsize >= _UNMAPPED_BYTES:
+            return to_torch(backend.empty(shape, dtype))
+        return torch.empty(shape, dtype=TORCH_DTYPES[dtype], device=self.device)
 
     def memory(self, tensor: torch.Tensor) -> Allocation:
         """Of a `dense` tensor that it `takes`."""
