@@ -31,8 +31,8 @@ plugins:
         python:
           paths: [., backends]
           options:
-            extensions: [docs/site/made_functions.py]
-            docstring_options: {warn_missing_types: false}
+            extensions: [docs/site/reference.py]
+            docstring_options: {warn_missing_types: false, returns_multiple_items: false, returns_named_value: false}
             docstring_section_style: list
             filters: ["!^_"]
             inherited_members: true

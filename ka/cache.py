@@ -46,7 +46,7 @@ _stats_lock = Lock()
 
 
 def stats() -> Stats:
-    """How many kernels this process has compiled, and how many it found in the disk cache."""
+    """How many kernels this process has compiled (`.compiles`), and loaded from disk instead (`.cache_hits`)."""
     return _stats
 
 

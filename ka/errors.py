@@ -8,7 +8,12 @@ from ka.location import Location
 
 
 class Error(Exception):
-    """Base of every error that ka raises. `location` is the user's line, where one is at fault."""
+    """The base class of ka's own errors.
+
+    Args:
+        message: what went wrong, and the remedy.
+        location: the user's line, if one is at fault.
+    """
 
     __module__ = "ka"
 

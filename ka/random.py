@@ -62,18 +62,35 @@ def _fraction(low: Any, high: Any, dtype: Any) -> Any:
 
 
 def random_bits(seed: Any, counter: Any) -> Any:
-    """A uint64 that depends only on the two integers."""
+    """A random uint64 from Philox4x32-10. The same two integers give the same bits on the host and on every backend.
+
+    Args:
+        seed: an integer that chooses the sequence.
+        counter: the position in that sequence. Give each draw a counter of its own.
+    """
     return _joined(*_words(seed, counter)[:2])
 
 
 def random_uniform(seed: Any, counter: Any, dtype: Any = np.float32) -> Any:
-    """A float in [0, 1), made of the top bits of `random_bits(seed, counter)`."""
+    """A float in [0, 1), made of the top bits of `random_bits(seed, counter)`.
+
+    Args:
+        seed: an integer that chooses the sequence.
+        counter: the position in that sequence. Give each draw a counter of its own.
+        dtype: the float type of the result.
+    """
     a, b, _, _ = _words(seed, counter)
     return _fraction(a, b, dtype)
 
 
 def random_normal(seed: Any, counter: Any, dtype: Any = np.float32) -> Any:
-    """A standard normal float, by the Box-Muller transform. Backends may differ in its last digits."""
+    """A standard normal float, by the Box-Muller transform. Backends may differ in its last digits.
+
+    Args:
+        seed: an integer that chooses the sequence.
+        counter: the position in that sequence. Give each draw a counter of its own.
+        dtype: the float type of the result.
+    """
     a, b, c, d = _words(seed, counter)
     working = np.float32 if issubclass(np.dtype(dtype).type, np.float16 | BFloat16) else dtype
     radius = np.sqrt(-2 * np.log(1 - _fraction(a, b, working)))

@@ -6,7 +6,11 @@ from typing import Any
 
 
 class Static:
-    """A kernel argument that is a compile-time constant: each value gets its own code."""
+    """A kernel argument that is a compile-time constant: each value gets its own code.
+
+    Args:
+        value: the constant, which must be hashable. The kernel sees it without the wrapper.
+    """
 
     __slots__ = ("value",)
 

@@ -14,7 +14,11 @@ _LIMIT = 1 << 63
 
 
 def as_ranges(ndrange: RangeLike) -> tuple[range, ...]:
-    """One `range` an axis. Every index, and the number of items, fits a signed 64-bit integer."""
+    """One `range` for each axis. Every index, and the number of items, must fit a signed 64-bit integer.
+
+    Args:
+        ndrange: an int, a `range`, or a tuple with one of those for each axis.
+    """
     if type(ndrange) is int and 0 <= ndrange < _LIMIT:
         return (range(ndrange),)
     axes = ndrange if isinstance(ndrange, tuple | list) else (ndrange,)
@@ -43,7 +47,12 @@ def _axis(axis: Any) -> range:
 
 
 def as_workgroup(workgroup: WorkgroupLike, rank: int | None = None) -> tuple[int, ...]:
-    """One positive int an axis, padded with 1 on the left to `rank`."""
+    """A workgroup as a tuple of positive ints.
+
+    Args:
+        workgroup: an int or a tuple of ints.
+        rank: the number of axes, to which the tuple is padded with 1 on the left.
+    """
     given = workgroup if isinstance(workgroup, tuple | list) else (workgroup,)
     sizes = tuple([_integer(size, "workgroup must be an int or a tuple of ints") for size in given])
     if not sizes or min(sizes) < 1:

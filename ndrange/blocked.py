@@ -11,7 +11,12 @@ from ndrange.axes import RangeLike, WorkgroupLike, as_ranges, as_workgroup
 
 
 class NDRange:
-    """A range of indices on each axis, covered by equal workgroups. The last axis is the fastest."""
+    """A range of indices on each axis, covered by equal workgroups. The last axis is the fastest.
+
+    Args:
+        ndrange: an int, a `range`, or a tuple with one of those for each axis.
+        workgroup: a group's extents, as an int or a tuple, which is padded with 1 on the left.
+    """
 
     __slots__ = ("_ranges", "_workgroup")
 
@@ -55,9 +60,13 @@ class NDRange:
         return self.size > 0 and any(extent % width for extent, width in zip(self.shape, self._workgroup))
 
     def expand(self, group: int | Sequence[int], local: int | Sequence[int]) -> Any:
-        """The global index of an item of a group, or None if it is padding.
+        """The global index of an item of a group, or None if that item is padding.
 
-        Each is a tuple or a C-order position. The index is a tuple, but for two ints in a 1-D range.
+        The index is a tuple, unless the range has one axis and both arguments are ints.
+
+        Args:
+            group: the group's index on each axis, or its position in C order.
+            local: the item's index within the group, in either form.
         """
         places = zip(_coordinates("group", group, self.groups), _coordinates("item", local, self._workgroup))
         positions = [g * width + item for (g, item), width in zip(places, self._workgroup)]

@@ -38,13 +38,21 @@ class Annotation(AnnotationBase):
 
 
 class Const(Annotation):
-    """An argument for which no derivative is asked or given. Unlike a bare array, it may drop a stored one."""
+    """An argument with no derivative. Unlike a bare array, it may be given a value whose derivative is then dropped.
+
+    Args:
+        value: any kernel argument.
+    """
 
     __slots__ = ()
 
 
 class Active(Annotation):
-    """In reverse mode, a float or a structure with floats, whose gradient is returned."""
+    """A number whose gradient `ad.reverse` is to return.
+
+    Args:
+        value: a float, or a structure with floats. An array needs `Duplicated` instead.
+    """
 
     __slots__ = ()
 
@@ -63,7 +71,12 @@ class Active(Annotation):
 
 
 class Duplicated(Annotation):
-    """An argument and its shadow, which has its structure and holds tangents or adjoints."""
+    """An argument and its shadow, which holds tangents in forward mode and adjoints in reverse mode.
+
+    Args:
+        value: an array, a float, or a structure of them.
+        shadow: the same structure, with the same shapes, dtypes and device, as `ad.make_zero(value)` gives.
+    """
 
     __slots__ = ("shadow",)
 
@@ -73,7 +86,12 @@ class Duplicated(Annotation):
 
 
 class BatchDuplicated(Annotation):
-    """An argument and several shadows: several directions in one pass."""
+    """An argument and several shadows, to differentiate in several directions in one pass.
+
+    Args:
+        value: an array, a float, or a structure of them.
+        shadows: a tuple with one shadow for each direction. All the arguments of a launch must have equally many.
+    """
 
     __slots__ = ("shadows",)
 
@@ -96,7 +114,11 @@ def is_inexact(value: Any) -> bool:
 
 
 def make_zero(tree: Any) -> Any:
-    """A shadow for `tree`: zeroed arrays that overlap as its own do, zeros for its floats, and the rest as it is."""
+    """A shadow of zeros, whose arrays overlap as those of `tree` do. Members other than floats and arrays are kept.
+
+    Args:
+        tree: an array, a float, or a structure of them.
+    """
     found = arrays_in(tree)
 
     def zero(leaf: Any) -> Any:
@@ -122,7 +144,11 @@ def zeros_like_all(arrays: Sequence[Array]) -> list[Array]:
 
 
 def remake_zero(tree: Any) -> Any:
-    """Zero the arrays of a shadow in place, and return it."""
+    """Zero the arrays of a shadow in place, and return it.
+
+    Args:
+        tree: the shadow.
+    """
     for leaf, array in arrays_in(tree).values():
         mark_written([leaf])
         for part in float_parts(array) if array.dtype.names else [array]:

@@ -111,7 +111,7 @@ def _site(kernel: Kernel, mode: str) -> CallSite:
 
 
 class Tape:
-    """What the reverse pass of one launch needs, with one part for each workgroup."""
+    """What the reverse pass of one launch needs, with one part for each workgroup. `ad.augmented_forward` makes it."""
 
     groups: tuple[int, ...]
     """The number of workgroups on each axis."""
@@ -155,7 +155,14 @@ class Tape:
 
 @raising_for_user
 def forward(kernel: Kernel, /, *args: Any, **kwargs: Any) -> None:
-    """Run the kernel, and update the tangents of what it writes."""
+    """Run a kernel in forward mode, which also updates the tangents of what it writes.
+
+    Args:
+        kernel: the kernel to differentiate.
+        *args: its arguments. Those with derivatives are wrapped in `Duplicated`, `BatchDuplicated` or, in reverse mode,
+            `Active`.
+        **kwargs: launch options, such as `ndrange`, and arguments by name.
+    """
     site = _site(kernel, "forward")
     if site(*args, **kwargs) is not NotImplemented:
         return
@@ -172,7 +179,16 @@ def forward(kernel: Kernel, /, *args: Any, **kwargs: Any) -> None:
 
 @raising_for_user
 def augmented_forward(kernel: Kernel, /, *args: Any, overwritten: bool = True, **kwargs: Any) -> Tape:
-    """Run the kernel and return its tape. `overwritten=False` promises that the arguments will not be changed."""
+    """Run a kernel and return its `Tape`, whose `reverse()` runs the reverse pass later.
+
+    Args:
+        kernel: the kernel to differentiate.
+        *args: its arguments. Those with derivatives are wrapped in `Duplicated`, `BatchDuplicated` or, in reverse mode,
+            `Active`.
+        overwritten: False promises that the arguments will not change before the reverse pass, which saves copying
+            them.
+        **kwargs: launch options, such as `ndrange`, and arguments by name.
+    """
     prepared = _Prepared(kernel, args, kwargs, "augmented_forward")
     tape = Tape(prepared, overwritten)
     prepared.finish()
@@ -181,7 +197,19 @@ def augmented_forward(kernel: Kernel, /, *args: Any, overwritten: bool = True, *
 
 @raising_for_user
 def reverse(kernel: Kernel, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-    """Both passes. The arguments end as after a plain launch, and the result is that of `Tape.reverse`."""
+    """Run a kernel and then its reverse pass. The arguments end as they do after a plain launch.
+
+    Seed the shadows of the outputs first. The gradients of arrays are added to their shadows.
+
+    Args:
+        kernel: the kernel to differentiate.
+        *args: its arguments. Those with derivatives are wrapped in `Duplicated`, `BatchDuplicated` or, in reverse mode,
+            `Active`.
+        **kwargs: launch options, such as `ndrange`, and arguments by name.
+
+    Returns:
+        One entry for each argument: the gradient of an `Active`, those of a `Duplicated` structure's floats, or None.
+    """
     kwargs.pop("overwritten", None)  # nothing can come between the passes
     site = _site(kernel, "reverse")
     gradients: tuple[Any, ...] = site(*args, **kwargs)
@@ -197,10 +225,16 @@ def reverse(kernel: Kernel, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
 
 
 def inspect(kernel: Kernel, /, *args: Any, mode: str = "reverse", stage: str = "ir", **kwargs: Any) -> str:
-    """Show a derivative, without running it.
+    """The code of a derivative as text, without running it.
 
-    `mode` is "forward", "augmented_forward" or "reverse". `stage` is "ir", "source" or "asm", as for
-    `kernel.inspect`, or "tape" for what reverse mode keeps and the lines that it keeps it for.
+    Args:
+        kernel: the kernel to differentiate.
+        *args: its arguments. Those with derivatives are wrapped in `Duplicated`, `BatchDuplicated` or, in reverse mode,
+            `Active`.
+        mode: "forward", "augmented_forward" or "reverse".
+        stage: "ir", "source" or "asm", as for `Kernel.inspect`, or "tape" for what reverse mode keeps and for which
+            lines.
+        **kwargs: launch options, such as `ndrange`, and arguments by name.
     """
     return inspect_in_mode(kernel, args, kwargs, mode, stage)
 

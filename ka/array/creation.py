@@ -66,10 +66,12 @@ def full(shape: Any, fill_value: Any, dtype: Any = None, *, device: Any = None, 
 
 
 def zeros(shape: Any, dtype: Any = None, *, device: Any = None, backend: Any = None) -> Array:
+    """An array of zeros, on `device` or `backend` if one is given and otherwise on the default backend."""
     return _where(device, backend).zeros(shape, dtype)
 
 
 def ones(shape: Any, dtype: Any = None, *, device: Any = None, backend: Any = None) -> Array:
+    """An array of ones, on `device` or `backend` if one is given and otherwise on the default backend."""
     return _where(device, backend).ones(shape, dtype)
 
 
@@ -80,16 +82,19 @@ def empty_like(x: Any, /, dtype: Any = None, *, device: Any = None, backend: Any
 
 
 def full_like(x: Any, /, fill_value: Any, dtype: Any = None, *, device: Any = None, backend: Any = None) -> Array:
+    """`fill_value` in the shape of `x`, and with its dtype and backend unless others are given."""
     result = empty_like(x, dtype, device=device, backend=backend)
     assign_to(result, fill_value)
     return result
 
 
 def zeros_like(x: Any, /, dtype: Any = None, *, device: Any = None, backend: Any = None) -> Array:
+    """Zeros with the shape of `x`, and with its dtype and backend unless others are given."""
     return full_like(x, 0, dtype, device=device, backend=backend)
 
 
 def ones_like(x: Any, /, dtype: Any = None, *, device: Any = None, backend: Any = None) -> Array:
+    """Ones with the shape of `x`, and with its dtype and backend unless others are given."""
     return full_like(x, 1, dtype, device=device, backend=backend)
 
 

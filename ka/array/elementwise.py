@@ -321,5 +321,9 @@ _DETACHED = Formula(formulas.detached)
 
 @_in_kernels(formulas.detached)
 def stop_gradient(x: Any, /) -> Any:
-    """A copy that has no derivative."""
+    """A copy that has no derivative.
+
+    Args:
+        x: the array.
+    """
     return apply(_DETACHED, (array_of(x),))

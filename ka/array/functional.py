@@ -50,7 +50,13 @@ class _Users(NamedTuple):
 
 
 def map(f: Any, /, *arrays: Any, out: Any = None) -> Any:
-    """`f` of each element of the broadcast operands, in one pass. `f` is written in the kernel language."""
+    """Apply `f` to each element of the broadcast arrays, in one pass.
+
+    Args:
+        f: a function in the kernel language, which takes one number from each array.
+        *arrays: arrays or numbers.
+        out: an array to write the result to.
+    """
     if not arrays:
         raise TypeError("map needs at least one array after the function.")
     operands = arrays if all(type(x) is Array for x in arrays) else mapping.normalized(arrays, out)
@@ -120,7 +126,18 @@ def mapreduce(
     f: Any, op: Any, /, *arrays: Any,
     init: Any = None, axis: Any = None, dtype: Any = None, keepdims: bool = False, out: Any = None,
 ) -> Any:  # fmt: skip
-    """`reduce(op, map(f, *arrays))`, in one pass and without the mapped array."""
+    """`reduce(op, map(f, *arrays))`, in one pass and without the mapped array.
+
+    Args:
+        f: a function in the kernel language, which takes one number from each array.
+        op: a function of two values, such as `np.add`. It must be associative, but need not commute.
+        *arrays: arrays or numbers, which are broadcast together.
+        init: a value that comes before the first element.
+        axis: an axis or a tuple of axes to reduce. The default is all of them.
+        dtype: the type in which to combine the elements.
+        keepdims: whether the reduced axes stay, with length one.
+        out: an array to write the result to.
+    """
     if not arrays:
         raise TypeError("mapreduce needs at least one array after the two functions.")
     operands = arrays if len(arrays) == 1 and type(arrays[0]) is Array else mapping.normalized(arrays)
@@ -160,14 +177,33 @@ def reduce(
     keepdims: bool = False,
     out: Any = None,
 ) -> Any:
-    """`op(op(op(init, x[0]), x[1]), ...)`, in C order. `op` must be associative, but need not commute."""
+    """Combine the elements in C order, as `op(op(op(init, x[0]), x[1]), ...)`.
+
+    Args:
+        op: a function of two values, such as `np.add`. It must be associative, but need not commute.
+        x: the array.
+        init: a value that comes before the first element.
+        axis: an axis or a tuple of axes to reduce. The default is all of them.
+        dtype: the type in which to combine the elements.
+        keepdims: whether the reduced axes stay, with length one.
+        out: an array to write the result to.
+    """
     return mapreduce(mapping.same, op, x, init=init, axis=axis, dtype=dtype, keepdims=keepdims, out=out)
 
 
 def accumulate(
     op: Any, x: Any, /, init: Any = None, *, axis: int | None = None, dtype: Any = None, out: Any = None
 ) -> Any:
-    """The result of `reduce` up to each element along `axis`, which is 0 if left out, as in NumPy."""
+    """The result of `reduce` up to each element along an axis.
+
+    Args:
+        op: a function of two values, such as `np.add`. It must be associative, but need not commute.
+        x: the array.
+        init: a value that comes before the first element.
+        axis: the axis to run along. The default is 0, as in NumPy.
+        dtype: the type in which to combine the elements.
+        out: an array to write the result to.
+    """
     x, axis = along(x, axis or 0)
     init = _initial(init, x.backend)
     kind = _operator(op, x.dtype, init, dtype, x.backend)

@@ -39,8 +39,11 @@ def _stack(name: str, value: Any, is_square: bool) -> tuple[Array, tuple[int, ..
 def polar(F: Any) -> tuple[Any, Any]:
     """`(R, S)` with `F == R @ S`, where `R` is orthogonal and `S` is symmetric and positive semidefinite.
 
-    As in `scipy.linalg.polar`, `R` is a reflection if `det(F) < 0`. It takes a matrix or a stack of them, in a
-    kernel or on the host, and has right derivatives at repeated singular values.
+    As in `scipy.linalg.polar`, `R` is a reflection if `det(F) < 0`. It takes a matrix or a stack of them, in a kernel
+    or on the host, and has right derivatives at repeated singular values.
+
+    Args:
+        F: the matrix to factor, or a stack of them.
     """
     if _is_for_numpy(F):
         return matrices.polar(F)
@@ -56,6 +59,10 @@ def matrix_function(f: Callable[[Any], Any], A: Any) -> Any:
 
     It reads `A` as `(A + A.T) / 2`. It takes a matrix or a stack of them, in a kernel or on the host, and has right
     first and second derivatives at repeated eigenvalues.
+
+    Args:
+        f: a function of one number, such as `math.log`.
+        A: a square matrix, or a stack of them.
     """
     if _is_for_numpy(A):
         return matrices.matrix_function(f, A)

@@ -246,7 +246,12 @@ def _size_for(size: Any, *parameters: Any) -> Any:
 
 
 def default_rng(seed: Any = None, backend: Any = None) -> Generator:
-    """A generator on `backend`. `seed` is as NumPy's: an int, a sequence of them, or None for a fresh one."""
+    """A generator of arrays of random numbers. Its numbers are not those of NumPy's generator.
+
+    Args:
+        seed: an int, a sequence of ints, or None for a fresh seed.
+        backend: where the arrays are made. The default is `ka.backend()`.
+    """
     if isinstance(seed, Generator):
         return seed
     sequence = seed if isinstance(seed, np.random.SeedSequence) else np.random.SeedSequence(seed)

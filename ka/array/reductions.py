@@ -134,7 +134,7 @@ def sum(
     x: Any, /, axis: Any = None, dtype: Any = None, out: Any = None, keepdims: bool = False,
     initial: Any = None, where: Any = True,
 ) -> Any:  # fmt: skip
-    """Small integers are summed as 64-bit ones, unless `dtype` says otherwise."""
+    """The sum along `axis`, or of all the elements. Small integers are summed in 64 bits unless `dtype` is given."""
     return _total(_SUM, x, axis, dtype, out, keepdims, initial, where)
 
 
@@ -142,7 +142,7 @@ def prod(
     x: Any, /, axis: Any = None, dtype: Any = None, out: Any = None, keepdims: bool = False,
     initial: Any = None, where: Any = True,
 ) -> Any:  # fmt: skip
-    """Small integers are multiplied as 64-bit ones, unless `dtype` says otherwise."""
+    """The product along `axis`, or of all the elements. Small integers take 64 bits unless `dtype` is given."""
     return _total(_PROD, x, axis, dtype, out, keepdims, initial, where)
 
 
@@ -156,7 +156,7 @@ def _mean_where(x: Any, axis: Any, dtype: Any, keepdims: bool, where: Any, less:
 def mean(
     x: Any, /, axis: Any = None, dtype: Any = None, out: Any = None, keepdims: bool = False, *, where: Any = True
 ) -> Any:
-    """The mean of integers is a float64."""
+    """The mean along `axis`, or of all the elements. The mean of integers is a float64."""
     if where is True:
         return _reduce(_MEAN, x, axis, dtype, keepdims, out)
     x, where = arrays_of(x, where)
@@ -191,14 +191,14 @@ def std(
 def min(
     x: Any, /, axis: Any = None, out: Any = None, keepdims: bool = False, initial: Any = None, where: Any = True
 ) -> Any:
-    """NaN propagates. Tied elements share the derivative evenly."""
+    """The least element along `axis`, or of all. NaN propagates, and tied elements share the derivative evenly."""
     return _bounded(_MIN, x, axis, keepdims, out, initial, where)
 
 
 def max(
     x: Any, /, axis: Any = None, out: Any = None, keepdims: bool = False, initial: Any = None, where: Any = True
 ) -> Any:
-    """NaN propagates. Tied elements share the derivative evenly."""
+    """The greatest element along `axis`, or of all. NaN propagates, and tied elements share the derivative evenly."""
     return _bounded(_MAX, x, axis, keepdims, out, initial, where)
 
 

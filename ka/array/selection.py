@@ -177,7 +177,12 @@ def _find(predicate: Any, x: Any, found: Any, begin: int, length: int) -> None:
 
 
 def find_first(x: Any, /, predicate: Any = None) -> int | None:
-    """The C-order position of the first element that meets `predicate`, or that is not zero. None if none does."""
+    """The C-order position of the first element that meets a condition, or None if there is none.
+
+    Args:
+        x: the array.
+        predicate: a function of one element, in the kernel language. The default asks whether it is not zero.
+    """
     line = flat(array_of(x))
     backend, size = line.backend, line.shape[0]
     if predicate is not None:

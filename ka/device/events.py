@@ -41,7 +41,11 @@ class Event:
             queue.synchronize()
 
     def seconds_since(self, start: Event) -> float:
-        """Wait for both events, and give the device's time from `start` to this one."""
+        """Wait for both events, and give the device's time from `start` to this one.
+
+        Args:
+            start: an earlier event of the same backend.
+        """
         if not isinstance(start, Event) or start._queue.owner is not self._queue.owner:
             raise ValueError(f"time is measured between two events of one backend, here {self._queue.owner.name}.")
         refuse_in_jit("the timing of events")

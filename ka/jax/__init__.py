@@ -31,13 +31,17 @@ _REMEMBERED_CALLS = 64
 
 
 def function(f: Callable[..., Any], out_shapes: Any, batched: bool = False, *, copy: bool = True) -> Callable[..., Any]:
-    """`f` as an operation on JAX arrays that works under `jit`, `vmap` and derivatives of both modes and any order.
+    """Make `f` an operation on JAX's arrays, which works under `jit`, `vmap` and derivatives of any mode and order.
 
-    `f` gets a `ka.Array` on the same device for each array in its arguments' pytrees, and the other leaves as they
-    are. `out_shapes` has the structure of its result, with a `shape` and `dtype` at each leaf; or is a function that
-    gives that for the arguments. With `batched=True`, `vmap` calls `f` once, with one more leading axis on every array.
-    The arrays that `f` gets are copies, which it may update. With `copy=False` those that need no derivative are
-    read-only views of JAX's buffers, which it must not keep.
+    Args:
+        f: a function that launches kernels or uses `ka.array`. It gets a `ka.Array` on the same device for each array
+            in its arguments' pytrees, and the other leaves as they are. It returns arrays.
+        out_shapes: the structure of the result with a shape, an array or a `jax.ShapeDtypeStruct` at each leaf, or a
+            function that gives that for the arguments.
+        batched: whether `vmap` calls `f` just once, with one more leading axis on every array, and not once for each
+            member.
+        copy: whether `f` gets copies, which it may update. With False, arrays that need no derivative are read-only
+            views of JAX's buffers, which `f` must not keep.
     """
     if not callable(f):
         raise TypeError(f"ka.jax.function takes a function, not a {type(f).__name__}.")

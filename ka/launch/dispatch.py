@@ -37,7 +37,16 @@ def _of_function(name: str) -> property:
 
 
 class Kernel(FunctionWrapper, KernelBase, CallSite):
-    """A function that runs once for each index of a range: `kernel(*args, ndrange, workgroup, backend, stream)`."""
+    """A function that runs once for each index of a range. `@ka.kernel` makes one.
+
+    Launch it as `kernel(*args, ndrange, workgroup=None, backend=None, stream=None)`:
+
+    - `ndrange` is the range: an int, a `range`, a tuple with one of those for each axis, or a `ka.NDRange`.
+    - `workgroup` is the shape of the groups of items that share local arrays and barriers. Left out, ka chooses it.
+    - `backend` is where to run, as a backend or its name. NumPy's arrays are copied there and back. Left out, the
+      launch runs where its arrays are.
+    - `stream` is the `ka.Stream` to run on. Left out, it is the thread's current one.
+    """
 
     __slots__ = ("__dict__",)
 
@@ -119,7 +128,13 @@ class Kernel(FunctionWrapper, KernelBase, CallSite):
         return calls.resolve(self._dispatcher, *self._bind_arguments(args, kwargs), self._types)
 
     def bind(self, backend: Any = None, workgroup: Any = None, ndrange: Any = None) -> Kernel:
-        """This kernel with those launch options fixed."""
+        """This kernel with some launch options fixed. The two share their compiled code.
+
+        Args:
+            backend: a backend or its name.
+            workgroup: an int or a tuple of ints.
+            ndrange: an int, a `range`, a tuple of those, or a `ka.NDRange`.
+        """
         try:
             fixed = _normalized({"backend": backend, "workgroup": workgroup, "ndrange": ndrange})
         except Error as error:
@@ -136,7 +151,11 @@ class Kernel(FunctionWrapper, KernelBase, CallSite):
         return Kernel(self._dispatcher, self._fixed | fixed, types, self)
 
     def forall(self, ndrange: Any) -> Kernel:
-        """`bind(ndrange=ndrange)`."""
+        """This kernel with its range fixed, as `bind(ndrange=ndrange)` gives.
+
+        Args:
+            ndrange: an int, a `range`, a tuple of those, or a `ka.NDRange`.
+        """
         return self.bind(ndrange=ndrange)
 
     def _with_some_range(self, kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -146,7 +165,12 @@ class Kernel(FunctionWrapper, KernelBase, CallSite):
         return kwargs | {"ndrange": kwargs.get("workgroup") or self._fixed.get("workgroup") or 0}
 
     def specialize(self, /, *args: Any, **kwargs: Any) -> Kernel:
-        """Compile now, without launching, and return this kernel fixed to these arguments' types and these options."""
+        """Compile now, without launching, and return this kernel fixed to these arguments' types and these options.
+
+        Args:
+            *args: arguments with the types of those to come. They are not changed.
+            **kwargs: launch options to fix, and arguments by name.
+        """
         try:
             call = self._resolve(args, self._with_some_range(kwargs))
             calls.make_ready(call)
@@ -158,7 +182,12 @@ class Kernel(FunctionWrapper, KernelBase, CallSite):
             raise for_user(error) from error.__cause__
 
     def resources(self, /, *args: Any, **kwargs: Any) -> Resources:
-        """The registers, memory and occupancy of this launch, which is not made. Once specialised, it needs none."""
+        """The `workgroup`, `registers`, `local_bytes`, `private_bytes` and `occupancy` that a launch would have.
+
+        Args:
+            *args: the launch's arguments. A specialised kernel needs none.
+            **kwargs: its options, and arguments by name.
+        """
         try:
             example = None if args or kwargs else self._types and self._types.example
             if not example:
@@ -173,9 +202,13 @@ class Kernel(FunctionWrapper, KernelBase, CallSite):
             raise for_user(error) from error.__cause__
 
     def inspect(self, /, *args: Any, stage: str = "ir", **kwargs: Any) -> str:
-        """The "ir", "source" (LLVM IR, CUDA C or OpenCL C) or "asm" of this launch, which is not made.
+        """The code of a launch as text, without making the launch.
 
-        With arguments annotated for `ka.ad` it shows the reverse pass, and takes the stage "tape" too.
+        Args:
+            *args: the launch's arguments. If some are annotated for `ka.ad`, the reverse pass is shown.
+            stage: "ir" for ka's own form, "source" for LLVM IR, CUDA C or OpenCL C, or "asm" for the device's code. A
+                reverse pass also has "tape", for what it keeps.
+            **kwargs: the launch's options, and arguments by name.
         """
         from ka.compiler.passes.pipeline import lower
         from ka.ir.printer import show
@@ -274,10 +307,17 @@ def kernel(
 def kernel(
     function: Any = None, /, *, boundscheck: bool = True, masked: bool | None = None, fastmath: bool = False
 ) -> Any:
-    """Make a kernel of a function. It is compiled at its first launch with each signature.
+    """Make a kernel of a function. Use it as `@ka.kernel`, or with options as `@ka.kernel(masked=False)`.
 
-    `boundscheck=False` drops index checks. `masked` says what the padding items of a partial workgroup do: nothing
-    (True), or run the body (False). `fastmath` lets floating-point arithmetic be reassociated.
+    The kernel is compiled at its first launch with each set of argument types. `ka.Kernel` says how to launch it.
+
+    Args:
+        function: what one work-item does. It returns nothing, and writes its results to arrays.
+        boundscheck: whether each array access is checked. Without the checks, a bad index can corrupt memory.
+        masked: what the padding items do where a workgroup overhangs the range. With True they do nothing, and with
+            False they run the body, which guards itself with `ka.in_range()`. None is like True, but refuses such a
+            launch if the kernel has both local arrays and barriers.
+        fastmath: whether floating-point arithmetic may be reassociated.
     """
     for name, value in (
         ("boundscheck", boundscheck),

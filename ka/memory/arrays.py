@@ -79,7 +79,11 @@ def _read_only(slot: str, doc: str) -> property:
 
 
 class Array(Operators, ArrayBase):
-    """An array on a backend. Make one with the backend's `empty`, `zeros`, `ones`, `full` or `asarray`."""
+    """An array on one backend, with NumPy's indexing, operators and broadcasting.
+
+    Make one with the backend's `empty`, `zeros`, `ones`, `full` or `asarray`, or with `ka.array`. It never moves by
+    itself. `numpy()` brings its values to the host.
+    """
 
     __module__ = "ka"
     __slots__ = ("__weakref__", "_address", "_allocation", "_backend", "_dtype", "_shape", "_strides", "_writable")
@@ -125,8 +129,8 @@ class Array(Operators, ArrayBase):
     else:
         backend = _read_only("_backend", "The backend that holds its memory.")
         shape = _read_only("_shape", "The extent of each axis.")
-        strides = _read_only("_strides", "In bytes, as NumPy's are.")
-        dtype = _read_only("_dtype", "A NumPy dtype.")
+        strides = _read_only("_strides", "The step in bytes along each axis, as in NumPy.")
+        dtype = _read_only("_dtype", "The NumPy dtype of its elements.")
 
     @property
     def ndim(self) -> int:
@@ -247,7 +251,11 @@ class Array(Operators, ArrayBase):
         return map(self.__getitem__, range(len(self)))
 
     def transpose(self, *axes: Any) -> Array:
-        """A view with the axes in the given order, or reversed."""
+        """A view with the axes in the given order, or reversed.
+
+        Args:
+            *axes: the old position of each new axis, as separate ints or as one tuple.
+        """
         if len(axes) == 1 and (axes[0] is None or np.iterable(axes[0])):
             axes = () if axes[0] is None else tuple(axes[0])
         ndim = self.ndim
@@ -262,7 +270,13 @@ class Array(Operators, ArrayBase):
         return self.transpose()
 
     def reshape(self, *shape: Any, order: str = "C", copy: bool | None = None) -> Array:
-        """The same elements in another shape: a view if the strides allow one, else a copy."""
+        """The same elements in another shape: a view if the strides allow one, else a copy.
+
+        Args:
+            *shape: the new extents, as separate ints or as one tuple. One of them may be -1, for whatever is left.
+            order: "C" counts the elements with the last axis fastest, and "F" with the first.
+            copy: True always copies, and False raises `ValueError` if a copy is needed.
+        """
         wanted = geometry.infer_shape(shape[0] if len(shape) == 1 and np.iterable(shape[0]) else shape, self._shape)
         if order == "F":
             return self.T.reshape(wanted[::-1], copy=copy).T
@@ -276,12 +290,20 @@ class Array(Operators, ArrayBase):
         return self.copy().reshape(wanted)
 
     def ravel(self, order: str = "C") -> Array:
-        """The elements in C order, or Fortran's, contiguous: a view if they already are."""
+        """The elements as a contiguous 1-D array, which is a view if they already lie in that order.
+
+        Args:
+            order: "C" counts the elements with the last axis fastest, and "F" with the first.
+        """
         ordered = self._in_order(order)
         return (ordered if ordered._is_contiguous() else ordered.copy()).reshape(-1)
 
     def flatten(self, order: str = "C") -> Array:
-        """A 1-D copy."""
+        """A 1-D copy.
+
+        Args:
+            order: "C" counts the elements with the last axis fastest, and "F" with the first.
+        """
         return self._in_order(order).copy().reshape(-1)
 
     def _in_order(self, order: str) -> Array:
@@ -290,7 +312,11 @@ class Array(Operators, ArrayBase):
         return self if order == "C" else self.T
 
     def copy(self, order: str = "C") -> Array:
-        """A copy on the same backend, which is C-contiguous unless `order` is "F"."""
+        """A copy on the same backend.
+
+        Args:
+            order: "F" gives the copy Fortran's layout. Otherwise it is C-contiguous.
+        """
         if order != "C":
             return Array.astype(self, self._dtype, order)
         if self._is_irregular or self._is_recorded() or (self._dtype.names and not self._is_contiguous()):
@@ -303,7 +329,13 @@ class Array(Operators, ArrayBase):
         return result
 
     def astype(self, dtype: Any, order: str = "K", *, copy: bool = True) -> Array:
-        """A copy converted to `dtype`, which is C-contiguous unless `order` is "F"."""
+        """A copy that is converted to another type.
+
+        Args:
+            dtype: a NumPy dtype.
+            order: "F" gives the copy Fortran's layout. Otherwise it is C-contiguous.
+            copy: False returns this array itself if it needs no change.
+        """
         if order not in ("K", "A", "C"):
             return Array.astype(self._in_order(order), dtype, "C", copy=copy).T
         if not copy and np.dtype(dtype) == self._dtype and (order != "C" or self._is_contiguous()):
@@ -313,7 +345,11 @@ class Array(Operators, ArrayBase):
         return result
 
     def fill(self, value: Any) -> None:
-        """Set every element."""
+        """Set every element.
+
+        Args:
+            value: one number, or one record.
+        """
         if not (self._dtype.names and type(value) is tuple) and np.ndim(contents(example(value))):
             raise ValueError("fill takes one number. To broadcast an array, write a[...] = value.")
         self._assign(value)
@@ -325,7 +361,11 @@ class Array(Operators, ArrayBase):
         return values
 
     def item(self, *index: Any) -> Any:
-        """The only element, or the one at `index`, as a Python number."""
+        """One element as a Python number. This waits for the device.
+
+        Args:
+            *index: one int for each axis, or one position in C order. An array of one element needs none.
+        """
         if not index and not self._shape:
             if recording.opened:
                 recording.expose(self)

@@ -51,20 +51,21 @@ class Backend:
         self._open.synchronize()
 
     def stream(self) -> Stream:
-        """A new stream."""
+        """A new stream, whose work may overlap that of other streams."""
         from ka.memory.streams import Stream
 
         return Stream(self)
 
     @cached_property
     def default_stream(self) -> Stream:
+        """The stream that gets this backend's work when no other is chosen."""
         from ka.memory.streams import Stream
 
         return Stream(self, self._default)
 
     @property
     def current_stream(self) -> Stream:
-        """That of this thread's innermost `with stream:`, else the default one."""
+        """The stream of this thread's innermost `with stream:` block, or else the default one."""
         from ka.memory.streams import current_stream
 
         return current_stream(self)
@@ -76,17 +77,32 @@ class Backend:
         return Graph(self)
 
     def pinned(self, shape: Any, dtype: Any = np.float64) -> HostArray:
-        """A NumPy array, not filled, that this backend's streams copy to and from without waiting."""
+        """A NumPy array, not filled, that this backend's streams copy to and from without waiting.
+
+        Args:
+            shape: an int or a tuple of ints.
+            dtype: a NumPy dtype.
+        """
         shape, dtype = geometry.as_shape(shape), as_dtype(dtype)
         nbytes = math.prod(shape) * dtype.itemsize
         return np.ndarray(shape, dtype, np.asarray(self.device.allocate_pinned(max(nbytes, 1))))
 
     def empty(self, shape: Any, dtype: Any = np.float64) -> Array:
-        """A C-contiguous array that is not filled."""
+        """A C-contiguous array that is not filled.
+
+        Args:
+            shape: an int or a tuple of ints.
+            dtype: a NumPy dtype.
+        """
         return blank(self, geometry.as_shape(shape), as_dtype(dtype))()
 
     def zeros(self, shape: Any, dtype: Any = np.float64) -> Array:
-        """A C-contiguous array of zeros."""
+        """A C-contiguous array of zeros.
+
+        Args:
+            shape: an int or a tuple of ints.
+            dtype: a NumPy dtype.
+        """
         if not (dtype := np.dtype(dtype)).names:
             return self.full(shape, 0, dtype)
         records = self.empty(shape, dtype)
@@ -94,11 +110,22 @@ class Backend:
         return records
 
     def ones(self, shape: Any, dtype: Any = np.float64) -> Array:
-        """A C-contiguous array of ones."""
+        """A C-contiguous array of ones.
+
+        Args:
+            shape: an int or a tuple of ints.
+            dtype: a NumPy dtype.
+        """
         return self.full(shape, 1, np.dtype(dtype))
 
     def full(self, shape: Any, value: Any, dtype: Any = None) -> Array:
-        """An array filled with `value`, whose dtype it takes if none is given."""
+        """A C-contiguous array that is filled with `value`.
+
+        Args:
+            shape: an int or a tuple of ints.
+            value: a number, or an array that broadcasts to `shape`.
+            dtype: a NumPy dtype. The default is that of `value`.
+        """
         if dtype is None:
             require_plain(value)
             dtype = value.dtype if isinstance(value, Array) else np.asarray(example(value)).dtype
@@ -107,7 +134,13 @@ class Backend:
         return array
 
     def asarray(self, values: Any, dtype: Any = None, *, copy: bool | None = None) -> Array:
-        """`values` on this backend: the same memory if it is here already, else a copy."""
+        """`values` on this backend: the same memory if it is here already, else a copy.
+
+        Args:
+            values: an array of any library, a number, or nested lists of numbers.
+            dtype: a NumPy dtype to convert to. The default is that of `values`.
+            copy: True always copies, and False raises `ValueError` if a copy is needed.
+        """
         from ka.memory.interop import foreign
 
         if isinstance(values, Tracked):
@@ -177,7 +210,15 @@ def chosen() -> Backend | str | None:
 
 
 def backend(name: str | Backend | None = None) -> Backend:
-    """The backend of that name. With none: this thread's `with backend:`, `$KA_BACKEND`, a GPU, or else the CPU."""
+    """The backend of that name, or the default one. A backend that does not work here raises `ka.BackendError`.
+
+    The default is that of this thread's `with backend:` block, else the one that `$KA_BACKEND` names, else a GPU that
+    works, else the CPU.
+
+    Args:
+        name: "cpu", "cuda", "opencl" or "debug", perhaps with a device number as in "cuda:1". A `Backend` is returned
+            as it is.
+    """
     if type(name) is str:
         return _by_name.get(name) or _by_name.setdefault(name, _face(devices.find(name)))
     return name if isinstance(name, Backend) else _face(devices.find(name))

@@ -12,7 +12,14 @@ from ka.wrappers import Offset, without_origin
 
 
 def offset(array: Any, origin: int | Sequence[int]) -> Offset:
-    """`array` as a kernel argument whose indices start at `origin` and never wrap. One int stands for every axis."""
+    """An array as a kernel argument whose indices start at `origin`, as for a field with halos.
+
+    Nothing is copied. A negative index is an ordinary position in such an array, and never counts from the end.
+
+    Args:
+        array: any array that a kernel takes.
+        origin: the index of its first element, as one int for each axis or one for all.
+    """
     array = without_origin(array)
     wrapped = as_argument(array)
     if wrapped is None:

@@ -43,7 +43,7 @@ def _method(name: str) -> Callable[..., Any]:
     def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         return getattr(operations().namespace, name)(self, *args, **kwargs)
 
-    method.__name__, method.__doc__ = name, f"`ka.array.{name}` of this array."
+    method.__name__, method.__doc__ = name, f"`ka.array.{name}` of this array, with the same options."
     return method
 
 
@@ -97,7 +97,12 @@ class Operators:
         return _is_operand(value) and bool((self == value).any())
 
     def sort(self, axis: int = -1, **options: Any) -> None:
-        """Sort in place, with the options of `ka.array.sort`."""
+        """Sort in place.
+
+        Args:
+            axis: the axis along which to sort.
+            **options: the other options of `ka.array.sort`.
+        """
         operations().namespace.sort(self, axis, out=self, **options)
 
     @property
@@ -106,7 +111,12 @@ class Operators:
         return self.backend
 
     def to_device(self, device: Any, /, *, stream: Any = None) -> Any:
-        """This array if it is on that backend, else a copy there, made on `stream` if one is given."""
+        """This array if it is on that backend already, and otherwise a copy there.
+
+        Args:
+            device: a backend or its name.
+            stream: the stream that makes the copy. The default is the current one.
+        """
         if stream is None:
             return operations().namespace.asarray(self, device=device)
         if not hasattr(stream, "backend") or not hasattr(stream, "__enter__"):

@@ -188,7 +188,12 @@ def arrays_in(tree: Any) -> dict[int, tuple[Any, Array]]:
 
 
 def adapt(backend: str | Backend | None, tree: Any) -> Any:
-    """The same nested structure with every array on `backend`. Arrays that overlap still do."""
+    """The same nested structure, with every array on `backend`. Arrays that overlapped still do.
+
+    Args:
+        backend: a backend or its name.
+        tree: an array, or tuples, lists, dicts and ordinary objects that hold arrays.
+    """
     backend, leaves = backends.backend(backend), arrays_in(tree)
     moved = {key: array for key, (_, array) in leaves.items()}
     stream = backend._queue

@@ -29,7 +29,7 @@ _thread = _EnteredStreams()
 
 
 class Stream:
-    """Runs its work in order. `with stream:` makes it the one that this thread uses on its backend.
+    """A queue of work that runs in order, from `backend.stream()`. `with stream:` sends this thread's work to it.
 
     The default stream is ordered with every other. Two others run at the same time, unless one waits for the other.
     """
@@ -66,7 +66,11 @@ class Stream:
         return events.record(self._queue)
 
     def wait(self, other: Event | Stream) -> None:
-        """Hold later work back until an event happens, or until another stream's work so far has ended."""
+        """Hold later work back until an event happens, or until another stream's work so far has ended.
+
+        Args:
+            other: a `ka.Event` or a `ka.Stream`.
+        """
         if not isinstance(other, Event | Stream):
             raise TypeError(f"a stream waits for a ka.Event or a ka.Stream, not for a {type(other).__name__}.")
         events.wait(self._queue, other.record() if isinstance(other, Stream) else other)
@@ -76,6 +80,10 @@ class Stream:
 
         One of them may be a C-contiguous host array, which must then be left alone until this stream has been waited
         for. The call returns before the copy ends if that array is from `backend.pinned`.
+
+        Args:
+            target: the array to write.
+            source: the array to read.
         """
         backend, (to, given) = self.backend, map(as_array, (target, source))
         if to is None or given is None:

@@ -28,11 +28,15 @@ from ndrange import NDRange
 
 
 class Decomposition:
-    """Cuts `ndrange` into a Cartesian grid of blocks, one for each rank of `comm` (by default, all).
+    """A range that is cut into a Cartesian grid of blocks, one for each rank. Every rank must give the same layout.
 
-    `halo`, `periodic` and `parts` take one value an axis, and the first two also one for all. In `parts`, 0 or None
-    leaves the number of blocks on that axis to ka. A `backend` named without a number gives each rank of a machine
-    its own device. Every rank must give the same layout.
+    Args:
+        ndrange: the whole range, in any form that a launch takes.
+        halo: how many of its neighbours' cells a block keeps on each side, for each axis or for all.
+        periodic: whether the range wraps round, for each axis or for all.
+        parts: the number of blocks on each axis. 0 or None leaves that axis to ka.
+        backend: where the fields live. A name without a number gives each rank of a machine its own device.
+        comm: the mpi4py communicator. The default has all the ranks.
     """
 
     rank: int
@@ -120,21 +124,34 @@ class Decomposition:
 
     @raising_for_user
     def zeros(self, dtype: Any = np.float64, leading: int | Sequence[int] = ()) -> Offset:
-        """A field: this rank's block with its halos, which kernels index globally. `leading` axes are not cut."""
+        """A field of zeros: this rank's block with its halos, which kernels index globally.
+
+        Args:
+            dtype: a NumPy dtype.
+            leading: the extents of further axes that come first, and are not cut.
+        """
         self._check_has_fields()
         leading = tuple(leading) if isinstance(leading, Sequence) else (leading,)
         return Offset(self.backend.zeros((*leading, *self.shape), dtype), (0,) * len(leading) + self.origin)
 
     @raising_for_user
     def owned(self, field: Any) -> Any:
-        """A view of the field without its halos."""
+        """A view of the field without its halos.
+
+        Args:
+            field: a field from `zeros` or `scatter`.
+        """
         self._array_of(field)
         box = tuple(range(width, extent - width) for extent, width in zip(self.shape, self.halo))
         return without_origin(field)[self._within(box)]
 
     @raising_for_user
     def scatter(self, whole: Any) -> Offset:
-        """A field with this rank's cells of an array that covers the whole range. Its halos are zero."""
+        """A field with this rank's cells of an array that covers the whole range. Its halos are zero.
+
+        Args:
+            whole: the array, which each rank must have. Any leading axes are not cut.
+        """
         array, ndim = as_array(whole), len(self.shape)
         if array is None or array.shape[-ndim:] != self.global_shape:
             found = f"a {type(whole).__name__}" if array is None else array.shape
@@ -145,7 +162,11 @@ class Decomposition:
 
     @raising_for_user
     def gather(self, field: Any) -> Array:
-        """The whole field without halos, on every rank."""
+        """The whole field without halos, on every rank.
+
+        Args:
+            field: a field from `zeros` or `scatter`.
+        """
         array = self._array_of(field)
         nothing = complex(-0.0, -0.0) if array.dtype.kind == "c" else -0.0  # adding it keeps a zero's sign
         whole = array.backend.full(array.shape[: -len(self.shape)] + self.global_shape, nothing, array.dtype)
@@ -155,7 +176,11 @@ class Decomposition:
 
     @raising_for_user
     def start_exchange(self, *fields: Any) -> Exchange:
-        """Begin `exchange`. Until it is finished, stencils on these fields may run over `interior` only."""
+        """Begin `exchange`. Until it is finished, stencils on these fields may run over `interior` only.
+
+        Args:
+            *fields: fields, or structures of them.
+        """
         arrays: list[Array] = []
 
         def add(field: Any) -> None:
@@ -172,11 +197,20 @@ class Decomposition:
         return self._halo.start(arrays)
 
     def exchange(self, *fields: Any) -> None:
-        """Fill the halos of fields, or of structures of them, corners included. Those past a closed edge stay."""
+        """Fill the halos from the neighbours, corners included. Those past an edge that is not periodic stay.
+
+        Args:
+            *fields: fields, or structures of them.
+        """
         self.start_exchange(*fields).finish()
 
     def all_reduce(self, value: Any, op: str = "sum") -> Any:
-        """`ka.mpi.all_reduce` over this decomposition's ranks."""
+        """`ka.mpi.all_reduce` over this decomposition's ranks.
+
+        Args:
+            value: this rank's number or array.
+            op: "sum", "min" or "max".
+        """
         return reductions.all_reduce(value, op, self._comm)
 
     def __repr__(self) -> str:

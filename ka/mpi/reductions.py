@@ -69,10 +69,14 @@ def summed(channel: Channel, value: Any) -> Any:
 
 @raising_for_user
 def all_reduce(value: Any, op: str = "sum", comm: Any = None) -> Any:
-    """The "sum", "min" or "max" over the ranks of a number, or of each element of an array.
+    """Combine a number, or each element of an array, over the ranks. It is differentiable.
 
     A number or a NumPy array comes back as such, and another array as a `ka.Array`. A Python int is summed as an int64.
-    Every rank of `comm`, by default all, must call it with the same shape and dtype. It is differentiable.
+
+    Args:
+        value: this rank's number or array. Every rank must give the same shape and dtype.
+        op: "sum", "min" or "max".
+        comm: the mpi4py communicator. The default has all the ranks.
     """
     if op not in ("sum", "min", "max"):
         raise LaunchError(f"op must be 'sum', 'min' or 'max', not {op!r}.")

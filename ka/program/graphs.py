@@ -106,7 +106,11 @@ class Graph:
         self._state = "ready"
 
     def launch(self, stream: Any = None) -> None:
-        """Replay the work, on `stream` or else the current one. A fault is raised as a launch's is."""
+        """Replay the recorded work. A fault is raised as a launch's is.
+
+        Args:
+            stream: the stream to run on. The default is the current one.
+        """
         try:
             if self._state != "ready":
                 raise LaunchError(f"this graph {_UNREADY[self._state]}.")

@@ -71,13 +71,16 @@ class _LeafNumber(int):
 
 
 def check_gradients(kernel: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
-    """Compare forward mode, reverse mode and finite differences, for every float argument of this launch.
+    """Compare forward mode, reverse mode and finite differences, for every float argument.
 
-    It also takes a plain function, as `ad.grad` would. Its keyword arguments are then constants, and a mode for which
-    it has no rule is left out.
+    Small arrays are probed element by element. Larger ones are probed at a sample of elements, and along one random
+    direction. A failure is an `AssertionError` that names the argument and the element.
 
-    The arguments are left unchanged. Small arrays are probed element by element; of larger ones, a sample of
-    elements and one random direction through all of them. Raises `AssertionError`, naming argument and element.
+    Args:
+        kernel: a kernel, or a plain function as `ad.grad` takes one. A mode for which a function has no rule is left
+            out.
+        *args: plain arguments, without annotations. They are left unchanged.
+        **kwargs: a kernel's launch options and arguments by name. A function's keyword arguments are constants.
     """
     __tracebackhide__ = True
     if isinstance(kernel, MethodType) and isinstance(kernel.__func__, Kernel):

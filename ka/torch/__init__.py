@@ -30,14 +30,18 @@ __all__ = ["function"]
 def function(
     f: Callable[..., Any], out_shapes: Any = None, batched: bool = False, *, copy: bool = True
 ) -> Callable[..., Any]:
-    """`f` as an operation on tensors that autograd differentiates, in both modes and to any order.
+    """Make `f` an operation on tensors, which autograd differentiates in both modes and to any order.
 
-    `f` gets a `ka.Array` on the same device for each tensor among its arguments, and the rest as they are. It returns
-    arrays, which come back as tensors. With `out_shapes` it is a registered custom operation, which `torch.compile`
-    and `torch.export` can trace. That has the structure of the result, with a shape or a tensor at each leaf; or is a
-    function that gives that for the arguments. With `batched=True`, `vmap` calls `f` once, with one more leading axis
-    on every array. The arrays that `f` gets are copies, which it may update. With `copy=False` those that need no
-    derivative are read-only views of the tensors.
+    Args:
+        f: a function that launches kernels or uses `ka.array`. It gets a `ka.Array` on the same device for each tensor
+            among its arguments, and the rest as they are. It returns arrays, which come back as tensors.
+        out_shapes: the structure of the result with a shape or a tensor at each leaf, or a function that gives that for
+            the arguments. It makes `f` a registered custom operation, which `torch.compile` and `torch.export` can
+            trace.
+        batched: whether `vmap` calls `f` just once, with one more leading axis on every array, and not once for each
+            member.
+        copy: whether `f` gets copies, which it may update. With False, arrays that need no derivative are read-only
+            views of the tensors.
     """
     if not callable(f):
         raise TypeError(f"ka.torch.function takes a function, not a {type(f).__name__}.")

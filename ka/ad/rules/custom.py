@@ -293,9 +293,14 @@ def _define(function: Callable[..., Any], rules: Sequence[Any]) -> CustomFunctio
 
 
 def custom_vjp(f: Callable[..., Any], /) -> CustomFunction:
-    """`f`, with the derivatives that `defvjp(forward, backward)` and `defjvp(rule)` give it, as in JAX.
+    """Give a function derivatives of your own, through the result's `defvjp` and `defjvp`, as in JAX.
 
-    `f` and its rules get arrays that they may read on the host, and may return NumPy's. They must not change their
-    arguments, or capture differentiated data.
+    `defvjp(forward, backward)` sets the reverse rule: `forward(*args)` returns `(result, saved)`, and `backward(saved,
+    cotangent)` returns a gradient for each argument. `defjvp(rule)` sets the forward rule: `rule(args, tangents)`
+    returns `(result, tangent)`.
+
+    Args:
+        f: the function. It and its rules may read their arrays on the host, and may return NumPy's. They must not
+            change their arguments, or capture differentiated data.
     """
     return CustomFunction(f)

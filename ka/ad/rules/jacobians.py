@@ -236,6 +236,12 @@ def jacobian(f: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: b
 
     It has the structure of the result, and within that of the arguments. Each block has the axes of a result, and then
     those of an argument.
+
+    Args:
+        f: a function of floats, arrays and structures of them, which may launch kernels and use `ka.array`.
+        argnums: the position of the argument to differentiate, or a tuple of positions.
+        has_aux: whether `f` returns `(value, aux)`, where `aux` is not differentiated. The result is then `(jacobian,
+            aux)`.
     """
 
     @functools.wraps(f, updated=())
@@ -249,6 +255,13 @@ def jacobian(f: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: b
 
 
 def hessian(f: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Callable[..., Any]:
-    """A function that returns the Jacobian of the Jacobian of `f(*args)`."""
+    """A function that returns the Jacobian of the Jacobian of `f(*args)`.
+
+    Args:
+        f: a function of floats, arrays and structures of them, which may launch kernels and use `ka.array`.
+        argnums: the position of the argument to differentiate, or a tuple of positions.
+        has_aux: whether `f` returns `(value, aux)`, where `aux` is not differentiated. The result is then `(hessian,
+            aux)`.
+    """
     second = jacobian(jacobian(f, argnums, has_aux), argnums, has_aux)
     return derivative_of(second, "hessian", f, argnums=argnums, has_aux=has_aux)

@@ -88,9 +88,10 @@ class LinearFunction(Wrapper, HostRuleBase):
 
 
 def linear(apply: Callable[[Any], Any], transpose: Callable[[Any], Any]) -> LinearFunction:
-    """The linear map `apply` of one array, differentiable in both modes and to any order.
+    """Make a linear map that ka cannot see into differentiable, in both modes and to any order.
 
-    Both functions get an array that they may read on the host, and may return NumPy's. For complex numbers,
-    `transpose` does not conjugate.
+    Args:
+        apply: the map, as a function of one array. It may read that on the host, and may return a NumPy array.
+        transpose: its transpose, in the same form. For complex numbers it does not conjugate.
     """
     return LinearFunction(apply, transpose)

@@ -121,11 +121,21 @@ def linear_solve(
     preconditioner: Callable[[Any], Any] | None = None,
     max_iterations: int | None = None,
 ) -> Any:
-    """`x` with `matvec(x) == b`, differentiated implicitly in `b` and in what `matvec` closes over.
+    """Solve `matvec(x) == b` for `x`. Each derivative is one more solve, so no iteration is taped.
 
-    `b` is an array or a structure of them. `solve(matvec, b)` defaults to conjugate gradients if `symmetric`, and else
-    to BiCGSTAB, with GMRES where those stall. `preconditioner(r)` is near the answer for `r`. A residual above
-    `tolerance` times the norm of `b` is an error, unless rounding explains it.
+    The answer is differentiable in `b`, and in the arrays and floats that `matvec` closes over.
+
+    Args:
+        matvec: a linear function that takes and returns a structure like `b`.
+        b: the right-hand side, as an array or a structure of arrays.
+        solve: a function `solve(matvec, b)` to use in place of ka's solvers.
+        transpose_solve: the same for gradients, which give it the transposed `matvec`. The default is `solve` if
+            `symmetric`, and otherwise ka's solvers.
+        symmetric: True chooses conjugate gradients, and False BiCGSTAB. GMRES takes over if they stall.
+        tolerance: the greatest norm of the residual, as a share of the norm of `b`. A larger one is a
+            `DifferentiationError`, unless rounding explains it.
+        preconditioner: a function from a residual to an estimate of its answer.
+        max_iterations: a limit on the iterations. With none, the solver goes on for as long as the residual falls.
     """
     if not tolerance >= 0 or (max_iterations is not None and operator.index(max_iterations) < 1):
         raise DifferentiationError(

@@ -24,10 +24,18 @@ def checkpointed(
     snapshots: int | None = None,
     until: Callable[[Any], object] | None = None,
 ) -> Any:
-    """Call `step(state, n)` once for each `n` in `range(steps)`, or until `until(state)`, and return the state.
+    """Run a long loop, whose gradient recomputes steps from a few snapshots in place of keeping them all.
 
-    A step updates `state` in place, or writes nothing of it and returns the next one. Reverse mode keeps at most
-    `snapshots` copies of what the steps change (by default about the root of twice `steps`), and replays the rest.
+    It returns the last state. The value and the gradient are those of the plain loop.
+
+    Args:
+        step: a function `step(state, n)`, called once for each `n` in `range(steps)`. It either updates `state` in
+            place, or writes nothing of it and returns the next one.
+        state: the first state, which may be an array or any structure of arrays and numbers.
+        steps: the number of steps, or the most that may run if `until` is given.
+        snapshots: the most copies that reverse mode may keep of what the steps change. The default is about `sqrt(2 *
+            steps)`. Fewer take less memory and more time.
+        until: a function `until(state)`, asked before each step. The loop ends when it is true.
     """
     steps, room = operator.index(steps), None if snapshots is None else operator.index(snapshots)
     if steps < 0 or (room is not None and room < 1):

@@ -418,7 +418,11 @@ class sealing:
 
 
 def stop_gradient(tree: Any) -> Any:
-    """The values of a differentiated float or array, or of a structure of them, without their derivatives."""
+    """Copies of differentiated values without their derivatives, which the host is free to read.
+
+    Args:
+        tree: a float, an array, or a structure of them.
+    """
     is_kept = any(tracer.is_provisional for tracer in chain())
     with untraced(), sealing(()):
         return trees.map_leaves(_stopped if is_kept else _plain_copy, tree)

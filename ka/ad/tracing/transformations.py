@@ -259,7 +259,17 @@ class _Pullback:
 
 @raising_for_user
 def vjp(f: Callable[..., Any], *args: Any, has_aux: bool = False) -> tuple[Any, ...]:
-    """`f(*args)`, and a function from a cotangent of that result to a tuple with the gradient of each argument."""
+    """Run `f`, and return `(value, pullback)` for vector-Jacobian products.
+
+    `pullback(cotangent)` takes a structure like the value, and returns a tuple with the gradient of each argument. It
+    may be called many times.
+
+    Args:
+        f: a function of floats, arrays and structures of them, which may launch kernels and use `ka.array`.
+        *args: its arguments.
+        has_aux: whether `f` returns `(value, aux)`, where `aux` is not differentiated. The result is then `(value,
+            pullback, aux)`.
+    """
     pullback = _Pullback(f, args, {}, range(len(args)), has_aux)
     pullback.tracer.saver.save_all()  # the caller may now change any array unseen
     return (pullback.value, pullback, pullback.aux) if has_aux else (pullback.value, pullback)
@@ -268,7 +278,15 @@ def vjp(f: Callable[..., Any], *args: Any, has_aux: bool = False) -> tuple[Any, 
 def value_and_grad(
     f: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
 ) -> Callable[..., tuple[Any, Any]]:
-    """A function that returns the scalar `f(*args)` and its gradient in the arguments at `argnums`."""
+    """Like `grad`, but the function that it makes returns `(value, gradient)`.
+
+    Args:
+        f: a function of floats, arrays and structures of them, which may launch kernels and use `ka.array`. It returns
+            one real number.
+        argnums: the position of the argument to differentiate. A tuple of positions gives a tuple of gradients.
+        has_aux: whether `f` returns `(value, aux)`, where `aux` is not differentiated. The result is then `((value,
+            aux), gradient)`.
+    """
 
     @functools.wraps(f, updated=())
     @raising_for_user
@@ -284,7 +302,17 @@ def value_and_grad(
 
 
 def grad(f: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Callable[..., Any]:
-    """A function that returns the gradient of the scalar `f(*args)` in the arguments at `argnums`."""
+    """Make a function that takes the arguments of `f`, and returns the gradient of its result by reverse mode.
+
+    A gradient has the form of its argument, with None for whatever is not a float.
+
+    Args:
+        f: a function of floats, arrays and structures of them, which may launch kernels and use `ka.array`. It returns
+            one real number.
+        argnums: the position of the argument to differentiate. A tuple of positions gives a tuple of gradients.
+        has_aux: whether `f` returns `(value, aux)`, where `aux` is not differentiated. The result is then `(gradient,
+            aux)`.
+    """
     both = value_and_grad(f, argnums, has_aux)
 
     @functools.wraps(f, updated=())
@@ -321,7 +349,13 @@ def _check_scalar(output: Any) -> None:
 
 @raising_for_user
 def jvp(f: Callable[..., Any], args: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
-    """`f(*args)`, and its derivative in the direction of `tangents`, which has one entry for each argument."""
+    """Run `f` in forward mode, and return `(value, tangent)`: its result, and its derivative in one direction.
+
+    Args:
+        f: a function of floats, arrays and structures of them, which may launch kernels and use `ka.array`.
+        args: a tuple of its arguments.
+        tangents: the direction, as a tuple with the form of `args`.
+    """
     if not isinstance(args, tuple | list) or not isinstance(tangents, tuple | list):
         raise DifferentiationError("the arguments and their tangents must be tuples, as in ad.jvp(f, (x,), (dx,)).")
     args, tracer = tuple(args), ForwardTracer()
@@ -357,7 +391,14 @@ def jvp(f: Callable[..., Any], args: Sequence[Any], tangents: Sequence[Any]) -> 
 
 @raising_for_user
 def hvp(f: Callable[..., Any], args: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, ...]:
-    """The Hessian of the scalar `f` times `tangents`: one product for each argument, None where it has no floats."""
+    """The Hessian of `f` times a vector, as one product for each argument, or None for one that has no floats.
+
+    Args:
+        f: a function of floats, arrays and structures of them, which may launch kernels and use `ka.array`. It returns
+            one real number.
+        args: a tuple of its arguments.
+        tangents: the vector, as a tuple with the form of `args`.
+    """
     if not isinstance(args, tuple | list):
         raise DifferentiationError("the arguments and their tangents must be tuples, as in ad.hvp(f, (x,), (v,)).")
     chosen = [n for n, argument in enumerate(args) if any(map(varies, leaves_of(argument)))] or [0]

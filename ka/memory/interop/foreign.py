@@ -146,7 +146,11 @@ def as_array(value: Any) -> Array | None:
 
 
 def get_backend(array: Any) -> Backend:
-    """Where an array lives. NumPy arrays live on "cpu"."""
+    """The backend on which an array lives. NumPy's arrays live on "cpu".
+
+    Args:
+        array: a `ka.Array`, a NumPy array, or another library's array.
+    """
     found = as_array(without_origin(array))
     if found is None:
         raise LaunchError(f"ka.get_backend takes an array, not a {type(array).__name__}.")

@@ -67,9 +67,11 @@ def _define(function: Callable[..., Any], options: None) -> Eager:
 
 
 def eager(function: Callable[..., Any], /) -> Eager:
-    """Mark a function whose Python runs at every call of a jitted function, in its place. Elsewhere it is `function`.
+    """Mark a function whose Python must run at every call of a jitted function. Outside `ka.jit` this has no effect.
 
-    It may read arrays, print and call any library. It returns None, or numbers and arrays of the same shapes each time.
+    Args:
+        function: it may read arrays, print and call any library. It must return None, or numbers and arrays that have
+            the same shapes at each call.
     """
     if isinstance(function, classmethod):
         return cast(Eager, classmethod(Eager(function.__func__)))

@@ -265,9 +265,14 @@ def _define(function: Callable[..., Any], options: None) -> Jitted:
 
 
 def jit(function: Callable[..., Any], /) -> Jitted:
-    """Compile a function or method that allocates, launches kernels and uses `ka.array`. Only its speed changes.
+    """Compile a function that allocates arrays, launches kernels and uses `ka.array`. Only its speed changes.
 
-    Its Python runs on the first two calls with like arguments. Later calls replay their work, optimised as a whole.
+    Its Python runs on the first two calls with like arguments. Later calls replay their work, optimised as a whole. The
+    result's `inspect(*args)` lists that work.
+
+    Args:
+        function: a function, a method or any other callable, such as the result of `ad.grad`. Whatever reads an array
+            on the host must be in a function marked with `ka.eager`.
     """
     inside = getattr(function, "__ka_jit__", None)  # of a framework's operation, which that framework must see
     if inside and getattr(inside, "__self__", None) is function:

@@ -1,7 +1,4 @@
-"""A Griffe extension for public functions that are made at import, such as `ka.array.sin` and `Array.sum`.
-
-Their source is an assignment, so their signatures and docstrings come from the running objects.
-"""
+"""A Griffe extension that shows in the reference what users see, where the source alone would mislead."""
 
 import inspect
 import pkgutil
@@ -11,8 +8,14 @@ import griffe
 OWNERS = ("ka.array", "ka.array.fft", "ka.array.linalg", "ka.Array")
 
 
-class MadeFunctions(griffe.Extension):
+class AsUsersSee(griffe.Extension):
+    def on_class_members(self, *, cls, **_):
+        """A class whose docstring has no arguments is made by ka, so its constructor is not shown."""
+        if cls.docstring and "Args:" not in cls.docstring.value:
+            cls.members.pop("__init__", None)
+
     def on_package(self, *, pkg, **_):
+        """Functions that are made at import, such as `ka.array.sin`, are described from the running objects."""
         if pkg.name != "ka":
             return
         for path in OWNERS:
