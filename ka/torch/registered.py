@@ -16,10 +16,12 @@ import uuid
 import weakref
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 
+from ka import trees
 from ka.ad.annotations import leaves_of
 from ka.ad.launches import raising_for_user
 from ka.ad.tracing import operations, reruns
@@ -69,11 +71,17 @@ def _form(arguments: Outline, results: Outline, *objects: Any) -> str:
         if not isinstance(each, type) and any(isinstance(leaf, torch.Tensor) for leaf in leaves_of(each)):
             raise LaunchError(
                 f"a {type(each).__name__} holds tensors that a trace would not follow. Pass them in tuples, lists, "
-                "dicts with strings for keys, or dataclasses."
+                "dicts with strings for keys, or ordinary objects."
             )
     tokens = {f"{_PROCESS}-{id(each):x}": each for each in objects}
     _objects.update(tokens)
     return repr((arguments, results, tuple([f"{_PROCESS}-{id(each):x}" for each in objects])))
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _slots_of(cls: type) -> tuple[str, ...] | None:
+    is_ordinary = trees.is_structure(cls) and trees.native_base(cls) in (object, SimpleNamespace)
+    return tuple(trees.slots(cls)) if is_ordinary else None
 
 
 _parsed = lru_cache(1024)(ast.literal_eval)
@@ -89,7 +97,7 @@ def _variant(text: str) -> CallVariant:
 
 
 def _parts(out_shapes: Any, args: Any, kwargs: Any) -> tuple[list[torch.Tensor], tuple[Any, ...], DeclaredResults]:
-    parts = ArgumentParts()
+    parts = ArgumentParts(_slots_of)
     outline = parts.take((args, kwargs))
     declared = DeclaredResults(out_shapes(*args, **kwargs) if callable(out_shapes) else out_shapes, parts.tensors)
     form = _form(outline, declared.outline, *parts.objects)

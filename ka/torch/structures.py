@@ -7,6 +7,8 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
+from enum import Enum
+from types import FunctionType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +21,8 @@ from ka.torch.tensors import NUMPY_DTYPES
 
 Outline = tuple[Any, ...]
 _INTEGERS = 1 << 63
+_CONSTANTS = (type, FunctionType, Enum, torch.dtype, complex, int, slice, range)
+_COMPILES_OBJECTS = torch.__version__ >= (2, 13)
 
 
 def _members(value: Any) -> tuple[tuple[Any, ...] | None, list[Any]] | None:
@@ -38,7 +42,7 @@ def rebuilt(cls: Any, names: Any, values: list[Any]) -> Any:
         return cls(*values) if hasattr(cls, "_fields") else cls(values)
     if issubclass(cls, dict):
         return cls(zip(names, values)) if cls is not dict else dict(zip(names, values))
-    instance = object.__new__(cls)
+    instance = (SimpleNamespace if issubclass(cls, SimpleNamespace) else object).__new__(cls)
     for name, value in zip(names, values):
         object.__setattr__(instance, name, value)
     return instance
@@ -48,15 +52,21 @@ _CONTAINERS = {"tuple": tuple, "list": list, "dict": dict}
 
 
 class ArgumentParts:
-    """What a graph can carry, and the other objects."""
+    """What a graph can carry, and the other objects. `slots_of` gives None for a class that is not taken apart."""
 
-    def __init__(self) -> None:
+    def __init__(self, slots_of: Callable[[type], tuple[str, ...] | None]) -> None:
+        self._slots_of = slots_of
         self.tensors: list[torch.Tensor] = []
         self.integers: list[int] = []
         self.floats: list[float] = []
         self.objects: list[Any] = []
 
     def _kept(self, value: Any) -> int:
+        if not _COMPILES_OBJECTS and torch.compiler.is_dynamo_compiling() and not isinstance(value, _CONSTANTS):
+            raise LaunchError(
+                "before version 2.13, torch.compile cannot give a module or a ka.Array to a ka.torch.function. Let the "
+                "function capture it, as a bound method does."
+            )
         id(value)  # which makes torch.compile guard on it
         self.objects.append(value)
         return len(self.objects) - 1
@@ -76,6 +86,10 @@ class ArgumentParts:
         if torch.compiler.is_dynamo_compiling() and isinstance(value, np.ndarray):
             raise LaunchError("torch.compile cannot give NumPy's values to a ka.torch.function. Pass a tensor.")
         members = _members(value)
+        if members is None and (slots := self._slots_of(type(value))) is not None:
+            # While torch.compile traces, the object itself lacks what the traced code has stored in it.
+            names = (*[name for name in slots if hasattr(value, name)], *getattr(value, "__dict__", {}).keys())
+            members = names, [getattr(value, name) for name in names]
         if members is None or not all(type(name) in (str, int) for name in members[0] or ()):
             return "object", self._kept(value)
         cls = type(value)

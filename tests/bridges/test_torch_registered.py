@@ -118,6 +118,7 @@ class Model(torch.nn.Module):
         return {"a": y, "b": ka.array.sum(y) if mode == "sum" else ka.array.max(y)}
 
 
+@pytest.mark.skipif(torch.__version__ < (2, 13), reason="torch.compile cannot pass objects on")
 def test_nested_and_plain_arguments_in_a_graph(random):
     model, x = Model(), random(3)
 
@@ -143,6 +144,25 @@ def test_a_compiled_backward_pass_refuses_a_changed_value(random, wrap):
     state.factor = 3.0
     with pytest.raises(ka.DifferentiationError, match="has changed since the forward pass"):
         y.sum().backward()
+
+
+class Settings:
+    gain = 1.0
+
+    def __init__(self, gain, x):
+        self.gain, self.x = gain, x
+
+
+def test_an_object_that_the_compiled_code_makes_or_changes(random):
+    operation = ka.torch.function(lambda a, b: a.x * a.gain * b.gain, lambda a, b: a.x)
+
+    @torch.compile(fullgraph=True, backend="eager")
+    def compiled(x, outer):
+        outer.gain = 5.0
+        return operation(Settings(3.0, x), outer)
+
+    x = random(3)
+    close(with_gradients(compiled, x, Settings(2.0, None)), with_gradients(lambda x: 15 * x, x))
 
 
 def test_out_shapes_may_hold_numpy_arrays(random):
