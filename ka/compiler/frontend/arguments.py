@@ -15,7 +15,7 @@ from ka import reads, trees
 from ka.compiler.frontend import arithmetic, arrays, extents, structured
 from ka.compiler.frontend.context import Trace
 from ka.compiler.frontend.conversions import dtype_kind, parts_as
-from ka.compiler.frontend.values import LazyObject, List, Number, Partial, Record, Refused, is_constant, number
+from ka.compiler.frontend.values import Instance, LazyObject, List, Number, Partial, Refused, is_constant, number
 from ka.errors import CompileError, LaunchError
 from ka.ir import BF16, F32, I64, Memory, Param
 from ka.reads import MISSING, Read, Reader
@@ -47,7 +47,7 @@ class _Lazy(LazyObject):
         return count <= _MAX_PLAIN
 
 
-class _Object(_Lazy, Record):
+class _Object(_Lazy, Instance):
     def contains(self, t: Trace, member: Any) -> Any:
         can_ask = is_constant(member) and hasattr(self.cls, "__contains__")
         return related(t, operator.contains, self, member) if can_ask else NotImplemented
@@ -112,7 +112,7 @@ def declare(t: Trace, name: str, spec: Spec) -> Any:
         return Number(own, parts_as(t, plain, own), frozenset({spec.cls}), holder)
     members = [declare(t, trees.path(name, spec.cls, spec.names, n), inner) for n, inner in enumerate(spec.members)]
     if spec.names is not None and issubclass(spec.cls, dict):
-        return Record(dict, dict(zip(spec.names, members)))
+        return Instance(dict, dict(zip(spec.names, members)))
     return tuple.__new__(spec.cls if trees.native_base(spec.cls) is tuple else tuple, members)
 
 
@@ -120,8 +120,8 @@ def resolved(t: Trace, value: Any) -> Any:
     """What the kernel sees of a value that has been declared. Unlike `declare`, this may read."""
     if isinstance(value, tuple) and not is_constant(value):
         return tuple.__new__(type(value), [resolved(t, member) for member in tuple.__iter__(value)])
-    if type(value) is Record:
-        return Record(dict, {key: resolved(t, member) for key, member in value.fields.items()})
+    if type(value) is Instance:
+        return Instance(dict, {key: resolved(t, member) for key, member in value.fields.items()})
     if not isinstance(value, LazyObject):
         return value
     is_function = value.cls is MethodType or reads.in_class(value.cls, "__call__") is not MISSING

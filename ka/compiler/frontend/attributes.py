@@ -29,7 +29,7 @@ from ka.compiler.frontend.registry import Getter
 from ka.compiler.frontend.source import is_library
 from ka.compiler.frontend.special_methods import call_special, class_attribute, is_users, special_method
 from ka.compiler.frontend.structured import StructuredView
-from ka.compiler.frontend.values import Abstract, Builtin, Choice, LazyObject, List, Number, Partial, Record, class_of
+from ka.compiler.frontend.values import Abstract, Builtin, Choice, Instance, LazyObject, List, Number, Partial, class_of
 from ka.dtypes import BFloat16
 from ka.errors import CompileError
 from ka.reads import MISSING
@@ -123,9 +123,9 @@ def is_inherited(found: Any) -> bool:
     return is_native and issubclass(found.__objclass__, BASES)
 
 
-def _is_instance(holder: Any) -> TypeGuard[Record]:
+def _is_instance(holder: Any) -> TypeGuard[Instance]:
     """Whether its fields are attributes."""
-    return isinstance(holder, Record) and not issubclass(holder.cls, dict)
+    return isinstance(holder, Instance) and not issubclass(holder.cls, dict)
 
 
 def _of_choice(t: Trace, holder: Choice, name: str) -> Any:
@@ -217,7 +217,7 @@ def _of_other(t: Trace, holder: Any, name: str) -> Any:
         return holder.fields[name]
     if name in attributes_of(holder) and not _is_overridden(t, cls, name):
         return _of_built_in(t, holder, name)
-    if isinstance(holder, Record | tuple) and cls not in (dict, tuple):
+    if isinstance(holder, Instance | tuple) and cls not in (dict, tuple):
         return _bound(t, holder, name, class_attribute(t, cls, name))
     return MISSING if isinstance(holder, Abstract) else _of_constant(t, holder, name)
 
@@ -299,12 +299,16 @@ def _absent(t: Trace, holder: Any, name: str) -> NoReturn:
     known = set(attributes_of(holder))
     if isinstance(holder, LazyObject):
         known |= set(object.__dir__(arguments.example(t, holder)))
-    elif isinstance(holder, Record):
+    elif isinstance(holder, Instance):
         known |= {*holder.fields, *dir(holder.cls)}
     elif not isinstance(holder, Abstract):
         known |= set(dir(holder))
     hint = suggestion(name, known - {name})
-    if isinstance(holder, Abstract) and not isinstance(holder, Record | LazyObject) and hasattr(class_of(holder), name):
+    if (
+        isinstance(holder, Abstract)
+        and not isinstance(holder, Instance | LazyObject)
+        and hasattr(class_of(holder), name)
+    ):
         hint = f" It has: {', '.join(sorted(known))}." if known else ""
     t.refuse(f"{describe(holder)} has no attribute '{name}' in a kernel.{hint}")
 
@@ -326,5 +330,5 @@ def put(t: Trace, holder: Any, name: str, value: Any) -> None:
         set_field(t, holder, name, value)
 
 
-def set_field(t: Trace, holder: Record, name: str, value: Any) -> None:
+def set_field(t: Trace, holder: Instance, name: str, value: Any) -> None:
     store(t, MemberSlot(holder, name), value)

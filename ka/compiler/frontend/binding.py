@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from ka.compiler.frontend.context import Trace
 from ka.compiler.frontend.diagnostics import suggestion
-from ka.compiler.frontend.values import Record
+from ka.compiler.frontend.values import Instance
 
 
 class ParameterList(NamedTuple):
@@ -55,7 +55,7 @@ def bind(
         else:
             bound[keyword] = value
     if parameters.more_keywords:
-        bound[parameters.more_keywords] = Record(dict, others, t.block)
+        bound[parameters.more_keywords] = Instance(dict, others, t.block)
     if absent := [parameter for parameter in (*positional, *parameters.keyword_only) if parameter not in bound]:
         known = defaults()
         for parameter in absent:

@@ -7,13 +7,13 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from ka.compiler.frontend.context import Trace
-from ka.compiler.frontend.values import List, Mutable, Record, ages
+from ka.compiler.frontend.values import Instance, List, Mutable, ages
 
 
 class MemberSlot(NamedTuple):
     """One member of a list, or one field of a record."""
 
-    holder: List | Record
+    holder: List | Instance
     key: Any
 
     @property
@@ -49,7 +49,7 @@ class Changes:
 def store(t: Trace, slot: MemberSlot, value: Any) -> None:
     """A store that the user wrote. Only an existing slot can change at run time."""
     holder = slot.holder
-    if holder.owner is None or (isinstance(holder, Record) and slot.key not in holder.fields):
+    if holder.owner is None or (isinstance(holder, Instance) and slot.key not in holder.fields):
         t.require_changeable(holder, name_of(holder))
     settle(t, slot, value)
 
@@ -61,4 +61,4 @@ def settle(t: Trace, slot: MemberSlot, value: Any) -> None:
 
 
 def name_of(holder: Mutable) -> str:
-    return holder.cls.__name__ if isinstance(holder, Record) else "list"
+    return holder.cls.__name__ if isinstance(holder, Instance) else "list"

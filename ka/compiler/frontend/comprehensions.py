@@ -10,7 +10,7 @@ from ka.compiler.frontend import expressions, generators, sequences, statements
 from ka.compiler.frontend.context import RUNNING, CallFrame, Trace
 from ka.compiler.frontend.mappings import dict_key
 from ka.compiler.frontend.syntax import binds_names
-from ka.compiler.frontend.values import GeneratorObject, IndexedIterator, Record
+from ka.compiler.frontend.values import GeneratorObject, IndexedIterator, Instance
 from ka.ir import Value
 
 NO_WALRUS: frozenset[str] = frozenset({"<comprehension>"})  # the local names of a comprehension's frame
@@ -88,6 +88,6 @@ def _indexed(t: Trace, node: ast.GeneratorExp | ast.ListComp | ast.DictComp, fir
     return IndexedIterator(source.count, member, unrolled, filtered=bool(clauses[-1].ifs))
 
 
-def dictionary(t: Trace, node: ast.DictComp) -> Record:
+def dictionary(t: Trace, node: ast.DictComp) -> Instance:
     pairs = sequences.members(t, generator(t, node))
-    return Record(dict, {dict_key(t, key): value for key, value in pairs}, t.block)
+    return Instance(dict, {dict_key(t, key): value for key, value in pairs}, t.block)

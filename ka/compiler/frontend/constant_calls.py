@@ -17,7 +17,7 @@ from ka.compiler.frontend.context import Trace
 from ka.compiler.frontend.diagnostics import describe, name_of
 from ka.compiler.frontend.mappings import is_mapping
 from ka.compiler.frontend.source import without_warnings
-from ka.compiler.frontend.values import IndexedIterator, List, Record, is_constant
+from ka.compiler.frontend.values import IndexedIterator, Instance, List, is_constant
 
 _PURE_MODULES = ("numpy", "ml_dtypes", "math", "cmath", "operator", "itertools", "fractions", "statistics")
 _PURE_BUILTINS = ("bin", "chr", "frozenset", "hex", "issubclass", "oct", "ord", "set", "slice")
@@ -72,7 +72,7 @@ def _from_python(t: Trace, value: Any, name: str, given: list[Any]) -> Any:
         return List([_from_python(t, member, name, given) for member in value], t.block)
     if type(value) is tuple:
         return tuple([_from_python(t, member, name, given) for member in value])
-    return Record(dict, value, t.block) if isinstance(value, dict) else value
+    return Instance(dict, value, t.block) if isinstance(value, dict) else value
 
 
 def _is_pure(function: Any) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from itertools import takewhile
 from typing import Any
 
-from ka.compiler.frontend.values import Abstract, Choice, Record, kind_of
+from ka.compiler.frontend.values import Abstract, Choice, Instance, kind_of
 
 
 def describe(value: Any) -> str:
@@ -22,7 +22,7 @@ def describe(value: Any) -> str:
         return f"a tuple of {len(value)}"
     if kind := kind_of(value):
         noun = str(kind)
-    elif isinstance(value, Record):
+    elif isinstance(value, Instance):
         noun = value.cls.__name__
     elif isinstance(value, Abstract):
         return value.description

@@ -33,7 +33,18 @@ from ka.compiler.frontend.conversions import without
 from ka.compiler.frontend.diagnostics import suggestion
 from ka.compiler.frontend.mappings import dict_key
 from ka.compiler.frontend.registry import package_of
-from ka.compiler.frontend.values import Abstract, Choice, Lent, List, Number, Poison, Record, Refused, boolean, kind_of
+from ka.compiler.frontend.values import (
+    Abstract,
+    Choice,
+    Instance,
+    Lent,
+    List,
+    Number,
+    Poison,
+    Refused,
+    boolean,
+    kind_of,
+)
 from ka.errors import DifferentiationError
 from ka.ir import BOOL, Const, Value
 from ka.reads import MISSING
@@ -249,7 +260,7 @@ def spread(t: Trace, nodes: Sequence[ast.expr], total: int | None = None) -> lis
     return values
 
 
-def _dict(t: Trace, node: ast.Dict) -> Record:
+def _dict(t: Trace, node: ast.Dict) -> Instance:
     fields = {}
     for key, value in zip(node.keys, node.values):
         t.at(key or value)
@@ -258,7 +269,7 @@ def _dict(t: Trace, node: ast.Dict) -> Record:
         else:
             name = dict_key(t, evaluate(t, key))
             fields[name] = evaluate(t, value)
-    return Record(dict, fields, t.block)
+    return Instance(dict, fields, t.block)
 
 
 def _set(t: Trace, node: ast.Set) -> frozenset[Any]:

@@ -8,18 +8,18 @@ from typing import Any
 from ka.compiler.frontend import arguments
 from ka.compiler.frontend.context import Trace
 from ka.compiler.frontend.diagnostics import describe
-from ka.compiler.frontend.values import LazyObject, Record, is_constant
+from ka.compiler.frontend.values import Instance, LazyObject, is_constant
 from ka.reads import MISSING
 
 
 def is_mapping(value: Any) -> bool:
-    return issubclass(value.cls, dict) if isinstance(value, Record) else isinstance(value, Mapping)
+    return issubclass(value.cls, dict) if isinstance(value, Instance) else isinstance(value, Mapping)
 
 
 def entries(t: Trace, value: Any) -> dict[Any, Any]:
     if not is_mapping(value):
         t.refuse(f"a dict is needed here, not {describe(value)}.")
-    return value.fields if isinstance(value, Record) else dict(t.guards.contents(value))
+    return value.fields if isinstance(value, Instance) else dict(t.guards.contents(value))
 
 
 def dict_key(t: Trace, key: Any) -> Any:

@@ -34,10 +34,10 @@ from ka.compiler.frontend.text import Text
 from ka.compiler.frontend.values import (
     Abstract,
     Choice,
+    Instance,
     LazyObject,
     List,
     Number,
-    Record,
     as_number,
     boolean,
     class_of,
@@ -227,7 +227,7 @@ def _identical(t: Trace, a: Any, b: Any) -> Any:
         t.refuse("`is` does not compare numbers. Use ==.")
     if a is not b and class_of(a) is class_of(b) and (isinstance(a, LazyObject) or isinstance(b, LazyObject)):
         a, b = (a, b) if isinstance(a, LazyObject) else (b, a)
-        if isinstance(b, Record) and b.is_copy:
+        if isinstance(b, Instance) and b.is_copy:
             t.refuse("a kernel cannot tell which object a run-time branch or loop chose. Keep a flag beside it.")
         if isinstance(b, LazyObject) or not isinstance(b, Abstract):
             return arguments.related(t, operator.is_, a, b)

@@ -10,7 +10,7 @@ from ka.compiler.frontend.binding import ParameterList, bind
 from ka.compiler.frontend.context import Trace
 from ka.compiler.frontend.diagnostics import describe, suggestion
 from ka.compiler.frontend.special_methods import call_special, is_generated, special_method
-from ka.compiler.frontend.values import Record, class_of
+from ka.compiler.frontend.values import Instance, class_of
 
 
 def construct(t: Trace, cls: Any, args: list[Any], keywords: dict[str, Any]) -> Any:
@@ -21,7 +21,7 @@ def construct(t: Trace, cls: Any, args: list[Any], keywords: dict[str, Any]) -> 
         return tuple.__new__(cls, [bound[name] for name in cls._fields])
     if maker is not object.__new__:
         t.refuse(f"{cls.__name__} cannot be built in a kernel. Use a named tuple, a dataclass or a plain class.")
-    record = Record(cls, {}, t.block)
+    record = Instance(cls, {}, t.block)
     if initialise := special_method(t, record, "__init__"):
         t.call(initialise, [record, *args], keywords)
     elif dataclasses.is_dataclass(cls):
@@ -31,7 +31,7 @@ def construct(t: Trace, cls: Any, args: list[Any], keywords: dict[str, Any]) -> 
     return record
 
 
-def _fill_dataclass(t: Trace, record: Record, args: list[Any], keywords: dict[str, Any]) -> None:
+def _fill_dataclass(t: Trace, record: Instance, args: list[Any], keywords: dict[str, Any]) -> None:
     cls: Any = record.cls
     code = cls.__init__.__code__
     names = code.co_varnames[1 : code.co_argcount + code.co_kwonlyargcount]

@@ -19,10 +19,10 @@ from ka.compiler.frontend.special_methods import call_special, special_method
 from ka.compiler.frontend.values import (
     Abstract,
     Choice,
+    Instance,
     LazyObject,
     List,
     Number,
-    Record,
     class_of,
     is_constant,
     kind_of,
@@ -165,7 +165,7 @@ def put(t: Trace, holder: Any, key: Any, value: Any) -> None:
         call_special(t, holder, "__setitem__", _plain(key), value)
     elif isinstance(holder, List):
         _put_member(t, holder, key, value)
-    elif isinstance(holder, Record) and issubclass(holder.cls, dict):
+    elif isinstance(holder, Instance) and issubclass(holder.cls, dict):
         store(t, MemberSlot(holder, dict_key(t, _plain(key))), value)
     else:
         t.refuse(f"a kernel cannot store into {describe(holder)}. Pass an array, or use ka.private_array.")

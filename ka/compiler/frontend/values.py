@@ -143,7 +143,7 @@ class Mutable(Abstract):
         self.copies = 0  # made by joins of paths
 
 
-class Record(Mutable):
+class Instance(Mutable):
     """An instance of a dataclass or another class, or a dict."""
 
     is_copy = False  # made by a join of paths
@@ -157,8 +157,8 @@ class Record(Mutable):
         fields = self.fields
         return (self.cls, *fields), list(fields.values())
 
-    def put_together(self, members: list[Any]) -> Record:
-        record = Record(self.cls, dict(zip(self.fields, members)))
+    def put_together(self, members: list[Any]) -> Instance:
+        record = Instance(self.cls, dict(zip(self.fields, members)))
         record.is_copy = True
         return record
 
@@ -180,7 +180,7 @@ class List(Mutable):
 
 
 class LazyObject(Mutable):
-    """An object of the launch, which is also a `Record` or a `List`. Each member is read when it is first needed."""
+    """An object of the launch, which is also a `Instance` or a `List`. Each member is read when it is first needed."""
 
     def __init__(self, position: int, name: str, cls: type) -> None:
         Mutable.__init__(self, None)
@@ -211,7 +211,7 @@ class DictView(Abstract):
     description = "a view of a dict"
     can_join = False
 
-    def __init__(self, holder: Record, with_keys: bool) -> None:
+    def __init__(self, holder: Instance, with_keys: bool) -> None:
         self.holder = holder
         self.with_keys = with_keys
 

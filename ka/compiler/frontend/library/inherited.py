@@ -9,7 +9,7 @@ from ka.compiler.frontend import arguments, attributes, operators, registry, sub
 from ka.compiler.frontend.context import Trace
 from ka.compiler.frontend.conversions import convert
 from ka.compiler.frontend.mappings import is_mapping
-from ka.compiler.frontend.values import LazyObject, List, Record, class_of, is_constant, kind_of
+from ka.compiler.frontend.values import Instance, LazyObject, List, class_of, is_constant, kind_of
 
 
 def _call(found: Any, t: Trace, instance: Any, /, *args: Any) -> Any:
@@ -46,10 +46,10 @@ def _as_base(t: Trace, instance: Any) -> Any:
         return arguments.as_base(instance)
     if isinstance(instance, tuple):
         return tuple(tuple.__iter__(instance))
-    if isinstance(instance, Record):
-        return Record(dict, instance.fields)
+    if isinstance(instance, Instance):
+        return Instance(dict, instance.fields)
     contents = t.guards.stored_contents(instance)
-    return Record(dict, dict(contents)) if isinstance(instance, dict) else List(list(contents))
+    return Instance(dict, dict(contents)) if isinstance(instance, dict) else List(list(contents))
 
 
 registry.families.append(lambda found: partial(_call, found) if attributes.is_inherited(found) else None)

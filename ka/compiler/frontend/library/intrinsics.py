@@ -18,7 +18,17 @@ from ka.compiler.frontend.kinds import Kind
 from ka.compiler.frontend.library import structures
 from ka.compiler.frontend.registry import Handler
 from ka.compiler.frontend.structured import StructuredView
-from ka.compiler.frontend.values import Choice, IndexedIterator, List, Number, Record, boolean, integer, kind_of, number
+from ka.compiler.frontend.values import (
+    Choice,
+    IndexedIterator,
+    Instance,
+    List,
+    Number,
+    boolean,
+    integer,
+    kind_of,
+    number,
+)
 from ka.dtypes import category
 from ka.ir import BOOL, Const, Memory, Scope, Value
 
@@ -172,7 +182,7 @@ def _stop_gradient(t: Trace, x: Any) -> Any:
                 "element, or pass the array as ad.Const."
             )
         return small_arrays.elementwise(t, partial(_stop_gradient, t), x)
-    if isinstance(x, tuple | Record | List):
+    if isinstance(x, tuple | Instance | List):
         return structures.map_members(t, x, lambda member: _stop_gradient(t, member))
     if not (isinstance(x, Number) and x.kind.type.is_float):
         return x

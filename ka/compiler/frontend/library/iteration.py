@@ -20,8 +20,8 @@ from ka.compiler.frontend.values import (
     Builtin,
     GeneratorObject,
     IndexedIterator,
+    Instance,
     List,
-    Record,
     integer,
     is_constant,
     kind_of,
@@ -127,7 +127,7 @@ def _extreme(name: str, t: Trace, *args: Any, key: Any = None, default: Any = MI
         return operators.compare(t, "lt" if name == "min" else "gt", new, best)
 
     def better(t: Trace, best: Any, new: Any) -> Any:
-        if not isinstance(best, tuple | Record | str):
+        if not isinstance(best, tuple | Instance | str):
             return arithmetic.extreme(t, name, numeric(t, best)[0], numeric(t, new)[0])
         return branch(t, operators.truth(t, is_better(t, new, best)), lambda: new, lambda: best)
 
@@ -157,9 +157,9 @@ def _pairs(t: Trace, source: Any) -> list[Any]:
     return pairs
 
 
-def _dict(t: Trace, source: Any = (), /, **keywords: Any) -> Record:
+def _dict(t: Trace, source: Any = (), /, **keywords: Any) -> Instance:
     pairs = mappings.entries(t, source).items() if is_mapping(source) else _pairs(t, source)
-    return Record(dict, {dict_key(t, key): value for key, value in pairs} | keywords, t.block)
+    return Instance(dict, {dict_key(t, key): value for key, value in pairs} | keywords, t.block)
 
 
 def _rearranged(name: str, t: Trace, *args: Any, **keywords: Any) -> Any:

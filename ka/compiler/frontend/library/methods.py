@@ -15,7 +15,7 @@ from ka.compiler.frontend.context import Trace
 from ka.compiler.frontend.conversions import constant_int, convert, dtype_kind, numeric, parts_as
 from ka.compiler.frontend.extents import known
 from ka.compiler.frontend.registry import Getter, from_library, run_handler
-from ka.compiler.frontend.values import Builtin, Choice, DictView, List, Number, Partial, Record, integer, number
+from ka.compiler.frontend.values import Builtin, Choice, DictView, Instance, List, Number, Partial, integer, number
 from ka.ir import const
 from ka.reads import MISSING
 
@@ -115,7 +115,7 @@ registry.attributes[List] = {
 registry.attributes[NamedTuple] = {
     **_SEQUENCE,
     "_replace": method(records.replace),
-    "_asdict": method(lambda t, holder: Record(dict, records.field_values(t, holder), t.block)),
+    "_asdict": method(lambda t, holder: Instance(dict, records.field_values(t, holder), t.block)),
 }
 
 
@@ -125,7 +125,7 @@ def _get(t: Trace, holder: Any, key: Any, default: Any = None) -> Any:
 
 
 def _dict_view(t: Trace, holder: Any, with_keys: bool) -> Any:
-    if isinstance(holder, Record) and holder.owner:
+    if isinstance(holder, Instance) and holder.owner:
         return DictView(holder, with_keys)
     entries = mappings.entries(t, holder)
     return tuple(entries.items() if with_keys else entries.values())

@@ -13,7 +13,7 @@ from ka.compiler.frontend.branches import each_option
 from ka.compiler.frontend.context import Keywords, Trace
 from ka.compiler.frontend.diagnostics import describe
 from ka.compiler.frontend.registry import Handler, run_handler
-from ka.compiler.frontend.values import Choice, Function, LazyObject, Number, Partial, Record, class_of
+from ka.compiler.frontend.values import Choice, Function, Instance, LazyObject, Number, Partial, class_of
 from ka.reads import MISSING
 
 
@@ -108,7 +108,7 @@ registry.register("builtins", _BUILTINS)
 registry.register("dataclasses", {"replace": records.replace})
 registry.register("functools", {"partial": lambda t, f, /, *args, **keywords: Partial(f, args, keywords)})
 registry.register("pdb", {"set_trace": _debugger})
-registry.register("types", {"SimpleNamespace": lambda t, /, **fields: Record(SimpleNamespace, fields, t.block)})
+registry.register("types", {"SimpleNamespace": lambda t, /, **fields: Instance(SimpleNamespace, fields, t.block)})
 registry.register("typing", {"cast": lambda t, annotation, value: value})
 registry.families.append(_setter)
 registry.decorators.append(_evolve)

@@ -19,7 +19,7 @@ from ka.compiler.frontend.diagnostics import describe
 from ka.compiler.frontend.kinds import Kind
 from ka.compiler.frontend.storage import MAX_ELEMENTS
 from ka.compiler.frontend.structured import StructuredView
-from ka.compiler.frontend.values import Abstract, List, Record, as_number, class_of, kind_of, number
+from ka.compiler.frontend.values import Abstract, Instance, List, as_number, class_of, kind_of, number
 from ka.dtypes import category
 from ka.ir import Const, Value, const
 
@@ -177,7 +177,7 @@ def members_of(t: Trace, value: Any) -> dict[Any, Any] | None:
     """By position or name. None for what has no members."""
     if isinstance(value, tuple | List | list):
         return dict(enumerate(sequences.listed(t, value) or ()))
-    if isinstance(value, Record):
+    if isinstance(value, Instance):
         return value.fields
     if isinstance(value, StructuredView):
         return {name: value.field(t, name) for name in _field_names(value)}
@@ -194,8 +194,8 @@ def rebuilt(t: Trace, example: Any, members: dict[Any, Any]) -> Any:
     if isinstance(example, List | list):
         return List(list(members.values()), t.block)
     if isinstance(example, StructuredView):
-        return _records(t, example, members) or Record(dict, members, t.block)
-    return Record(class_of(example), members, t.block)
+        return _records(t, example, members) or Instance(dict, members, t.block)
+    return Instance(class_of(example), members, t.block)
 
 
 def _field_names(records: StructuredView) -> list[str]:
