@@ -49,6 +49,7 @@ nav:
   - docs/quickstart.md
   - Writing kernels:
       - docs/language.md
+      - docs/small-arrays.md
       - docs/math.md
       - docs/launching.md
       - docs/debugging.md
