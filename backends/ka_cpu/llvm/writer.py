@@ -19,6 +19,7 @@ MAX_LANES = 64
 # A half is held as its bits: LLVM would call run-time routines that the process may not have.
 _SPELLING = {type: f"i{type.bits}" for type in TYPES} | {BOOL: "i1", F32: "float", F64: "double", POINTER: "ptr"}
 _MANGLING = _SPELLING | {F32: "f32", F64: "f64", POINTER: "p0"}
+_MAX_LIFTED = 1000  # out of one loop. More would only be spilled, in time that grows with their square.
 _LIKELY = {None: "", True: ", !prof !0", False: ", !prof !1"}
 _METADATA = """
 !0 = !{!"branch_weights", i32 2000, i32 1}
@@ -154,6 +155,8 @@ class Writer:
             for operand in operands:
                 if operand.depth > depth:
                     depth = operand.depth
+            if depth < len(self._preheaders) and len(self._preheaders[depth][1]) > _MAX_LIFTED:
+                depth = len(self._preheaders)
             lines, scope = self._preheaders[depth] if depth < len(self._preheaders) else (self._lines, self._scope)
             known = self._known[text] = Reg(self._name(), type, lanes, depth)
             lines.append(f"{known.text} = {text}")
