@@ -62,10 +62,11 @@ class Builder:
 
     def pure(self, name: str, args: Sequence[Value], result: Type, attr: Any = None) -> Value:
         if args:
-            if all(type(arg) is Const for arg in args):
-                return folding.evaluate(name, cast("Sequence[Const]", args), result)
-            if type(args[0]) is Const and name in ELEMENTWISE and ELEMENTWISE[name].commutes:
-                args = args[::-1]
+            if type(args[0]) is Const:
+                if all(type(arg) is Const for arg in args):
+                    return folding.evaluate(name, cast("Sequence[Const]", args), result)
+                if name in ELEMENTWISE and ELEMENTWISE[name].commutes:
+                    args = args[::-1]
             if same := folding.identity(name, args, result):
                 return same
         return self.emit(name, args, (result,), attr=attr)[0]

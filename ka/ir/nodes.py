@@ -88,7 +88,10 @@ class Op:
             raise InternalError(f"`{name}` is not an op. Declare it in ka.ir.ops.OPS.", location)
         self.name: OpName = name  # type: ignore[assignment]
         self.args = tuple(args)
-        self.results = tuple([Value(type, self) for type in result_types])
+        if len(result_types) == 1:  # most ops, and quicker so
+            self.results: tuple[Value, ...] = (Value(result_types[0], self),)
+        else:
+            self.results = tuple([Value(type, self) for type in result_types])
         self.attr = attr
         self.memory = memory
         self.blocks = tuple(blocks)
@@ -132,10 +135,15 @@ class Block:
         self.yields: list[Value] = []
 
     def walk(self) -> Iterator[Op]:
-        for op in self.ops:
-            yield op
-            for block in op.blocks:
-                yield from block.walk()
+        pending = [iter(self.ops)]  # nested generators would hand each op up through every level
+        while pending:
+            for op in pending[-1]:
+                yield op
+                if op.blocks:
+                    pending += [iter(block.ops) for block in reversed(op.blocks)]
+                    break
+            else:
+                pending.pop()
 
     def op_names(self) -> set[OpName]:
         """Of all the ops inside it."""

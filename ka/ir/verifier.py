@@ -22,6 +22,7 @@ def verify(kernel: Kernel, stage: Stage | None = None, after: str = "") -> Kerne
 class _Verifier:
     def __init__(self, kernel: Kernel, stage: Stage | None, after: str) -> None:
         self.kernel, self.stage, self.after = kernel, stage, after
+        self.arrays = set(kernel.arrays)
         self.visible: set[Value] = set(kernel.scalars)
         self.visible.update(*kernel.axes, *(array.shape + array.strides for array in kernel.arrays))
 
@@ -36,7 +37,7 @@ class _Verifier:
                 _well_typed.add(form)
             for inner in op.blocks:
                 self.visit(inner)
-            if op.memory and op.memory.scope is Scope.GLOBAL and op.memory not in self.kernel.arrays:
+            if op.memory and op.memory.scope is Scope.GLOBAL and op.memory not in self.arrays:
                 self._refuse(op, "accesses an array that is not an argument")
             for result in op.results:
                 if result in visible or result.op is not op:
@@ -49,6 +50,8 @@ class _Verifier:
 
     def _form(self, op: Op) -> Hashable:
         """All that decides whether an op fits its declaration."""
+        if len(op.args) == 2 and len(op.results) == 1 and op.attr is op.memory is None and not op.blocks:  # most are
+            return op.name, self.stage, op.args[0].type, op.args[1].type, op.results[0].type
         attr = op.attr if type(op.attr) is str else type(op.attr)
         form: list[object] = [op.name, self.stage, attr, op.memory and (op.memory.type, len(op.memory.shape))]
         for value in op.args:

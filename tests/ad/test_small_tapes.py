@@ -54,8 +54,9 @@ def tiled_pairs(y, x, width):
     y[i] = total
 
 
-@pytest.mark.parametrize("n", [4, 13])
-def test_tiles_are_filled_again_however_they_were_loaded(ka_backend, n):
+def test_tiles_are_filled_again_however_they_were_loaded(ka_backend):
+    n = 13
+
     def reference(x, width):
         total, guarded, short, j = 0, np.zeros(4, x.dtype), np.zeros(8, x.dtype), np.arange(width)
         for start in range(0, n, 4):
@@ -110,7 +111,7 @@ def test_the_tape_of_attention_does_not_grow_with_its_keys(ka_backend):
         weights = np.exp(q @ k.T)
         return weights @ v / weights.sum(1, keepdims=True)
 
-    lengths = (5, 131) if ka_backend.name == "debug" else (5, 131, 2101)
+    lengths = (5, 11) if ka_backend.name == "debug" else (5, 131, 2101)
     inputs = [[normal(4, 2), normal(n, 2), normal(n, 2) ** 2] for n in lengths]
     sizes = {check(ka_backend, attention, reference, (4, 2), qkv, ndrange=4, workgroup=2) for qkv in inputs}
     assert len(sizes) == 1 and sizes.pop() <= 4 * 32

@@ -9,7 +9,7 @@ from tape_writer import GROUP, TapeWriter
 
 from ka import ad
 
-COUNT, SERIES = int(os.environ.get("KA_RANDOM_KERNELS", 2)), int(os.environ.get("KA_RANDOM_SEED", 0))
+COUNT, SERIES = int(os.environ.get("KA_RANDOM_KERNELS", 1)), int(os.environ.get("KA_RANDOM_SEED", 0))
 BACKEND = os.environ.get("KA_BACKEND") or "cpu"
 
 

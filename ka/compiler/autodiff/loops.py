@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Container
 from typing import TypeAlias
 
 from ka.compiler.analysis.conditions import implied
 from ka.compiler.autodiff.activity import Carrier, derivative_edges
-from ka.compiler.autodiff.flow import Carried, carried, reachable
+from ka.compiler.autodiff.flow import Carried, carried
 from ka.ir import Block, Kernel, Op, Value
 
+_Edges: TypeAlias = dict[Carrier, list[tuple[Op, Carrier]]]  # by one end: the op, and the other end
 Counters: TypeAlias = dict[Carried, list[tuple[str, Value]]]
 
 
@@ -56,25 +58,33 @@ def is_order_free(kernel: Kernel, loop: Op, active: Container[Carrier]) -> bool:
     for op in accesses:
         if op.array in written and (op.attr != "add" or op.result in active):
             return False
-    edges = [(op, source, target) for op in (*ops, loop) for source, target in derivative_edges(op) if target in active]
+    leaving: _Edges = defaultdict(list)
+    entering: _Edges = defaultdict(list)
+    for op in (*ops, loop):
+        for source, target in derivative_edges(op):
+            if target in active:
+                leaving[source].append((op, target))
+                entering[target].append((op, source))
     sums = [value for value in carried(loop) if value.param in active or value.result in active]
-    return all(_is_sum(loop, value, edges) for value in sums)
+    return all(_is_sum(loop, value, leaving, entering) for value in sums)
 
 
-def _is_sum(loop: Op, value: Carried, edges: list[tuple[Op, Carrier, Carrier]]) -> bool:
+def _is_sum(loop: Op, value: Carried, leaving: _Edges, entering: _Edges) -> bool:
     """Whether each trip only adds to `value`, on every path, and no other derivative depends on it."""
-    start: Carrier = value.param
-    running = reachable([(source, target) for op, source, target in edges if op is not loop], [start])
-    feeds: dict[Carrier, list[bool]] = {}
-    for op, source, target in edges:
-        if op is loop:
-            if source in running and target not in (value.param, value.result):
+    running: set[Carrier] = {value.param}
+    pending: list[Carrier] = [value.param]
+    while pending:
+        for op, target in leaving[pending.pop()]:
+            if op is loop:
+                if target not in (value.param, value.result):
+                    return False
+            elif not op.blocks and op.name not in ("add", "sub"):
                 return False
-        elif target in running:
-            feeds.setdefault(target, []).append(source in running)
-            if not op.blocks and op.name not in ("add", "sub"):
-                return False
-    for target, from_sum in feeds.items():
+            elif target not in running:
+                running.add(target)
+                pending.append(target)
+    for target in running:
+        from_sum = [source in running for op, source in entering[target] if op is not loop]
         op_name = target.op.name if isinstance(target, Value) and target.op else ""
         allowed = {"add": ([True, False], [False, True]), "sub": ([True, False],)}.get(op_name)
         if not (from_sum in allowed if allowed else all(from_sum)):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from ka.compiler.autodiff.checkpoint_plans import CheckpointPlanner
 from ka.compiler.autodiff.replay import Replayer
 from ka.compiler.autodiff.tape_layout import SEGMENT, Key, SegmentStart
-from ka.ir import Value
+from ka.ir import Memory, Scope, Value
 
 
 def reason(key: Key, adjoint: Replayer, checkpoints: CheckpointPlanner) -> str:
@@ -24,7 +24,12 @@ def reason(key: Key, adjoint: Replayer, checkpoints: CheckpointPlanner) -> str:
     if op.memory is None:
         return "left by the loop, which would otherwise have to run again"
     if op.name == "atomic":
-        return f"found in {op.memory.name} by an atomic"
+        return f"found in {_name(op.memory)} by an atomic"
     if obstacle_to_refill := adjoint.refills.obstacles.get(op.memory):
-        return f"read from {op.memory.name}, which cannot be filled again: {obstacle_to_refill}"
-    return f"read from {op.memory.name}, which the kernel also writes"
+        return f"read from {_name(op.memory)}, which cannot be filled again: {obstacle_to_refill}"
+    return f"read from {_name(op.memory)}, which the kernel also writes"
+
+
+def _name(memory: Memory) -> str:
+    is_nameless = memory.scope is not Scope.GLOBAL and not memory.name.isidentifier()
+    return f"{memory.name} from line {memory.location.line}" if is_nameless and memory.location else memory.name

@@ -33,7 +33,7 @@ class Simplifier(Rewriter):
         self.known: dict[Hashable, Value] = {}
         self.facts: dict[Value, Value] = {}  # what a new value equals in the current branch
         self.memory = MemoryState(source)
-        self._unrolling = Unrolling()
+        self._unrolling = Unrolling(source)
         self._copies = 1
         if source.skips_padding or source.whole_groups:
             self.known["in_range", BOOL, None] = TRUE
