@@ -199,3 +199,19 @@ def test_inspect_gives_each_line_its_bytes_and_its_reason():
     assert place.endswith("y[me] += sum(tile[k] ** 2 for k in ka.unroll(range(8)))")
     assert entry.strip().startswith("2,560 bytes, 320 an item: 8 float64 read from tile, which cannot be filled again")
     assert ad.augmented_forward(shuffle, y, x, ndrange=8, workgroup=8).nbytes == 2560
+
+
+def test_an_array_that_is_filled_from_one_in_a_branch(ka_backend):
+    @ka.kernel
+    def chained(y, x, n):
+        outer = ka.private_array(70, x.dtype)
+        if n > 0:
+            inner = ka.private_array(70, x.dtype)
+            for e in range(n):
+                inner[e] = x[e] ** 2
+            for e in range(n):
+                outer[e] = inner[n - 1 - e] * x[e]
+        for e in range(n):
+            y[e] = math.sin(outer[e])
+
+    check(ka_backend, chained, lambda x, n: np.sin(x[::-1] ** 2 * x), 5, [normal(5)], 5, ndrange=1)

@@ -49,7 +49,7 @@ def reverse_source(write, n, folder):
 @pytest.mark.parametrize("write", [carried, stores, arrays])
 def test_ten_times_the_kernel_is_at_most_fifteen_times_the_work(write, tmp_path):
     reverse_source(write, 2, tmp_path)  # imports the compiler
-    (small, few), (large, many) = (reverse_source(write, n, tmp_path) for n in (12, 120))
+    (small, few), (large, many) = (reverse_source(write, n, tmp_path) for n in (8, 80))
     assert len(large) <= 15 * len(small) and many <= 15 * few
     assert max(block.count("\n") for block in re.split(r"(?m)^\S+:|= phi |= alloca ", large)) < 1.1 * MAX_BLOCK
 

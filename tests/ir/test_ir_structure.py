@@ -110,7 +110,8 @@ def test_effects():
     assert ops.COLLECTIVES == {
         "barrier", "group_reduce", "group_scan", "group_broadcast", "run_reduce", "run_scan", "run_previous",
     }  # fmt: skip
-    assert (ops.LOOPS, ops.MARKERS) == ({"for", "loop"}, {"stop_gradient", "custom"})
+    markers = {"stop_gradient", "custom", "rule", "ruled", "once", "guarded"}
+    assert (ops.LOOPS, ops.MARKERS) == ({"for", "loop"}, markers)
     assert ops.IDS == {"position", "local_id", "group_id", "in_range"}
     assert ops.PURE - ops.IDS - ops.MARKERS == {*ops.ELEMENTWISE, "cast", "bitcast", "select", "bounds"}
 

@@ -96,11 +96,21 @@ class TapeWriter:
         k = rng.choice(self.counters or ["few"])
         count = rng.choice(["5", "few", "few + 1", f"min(5, 4 - {k})", f"min(5, {k})", f"{k} % 5"])
         value = rng.choice([self.cell(), self.cell(), self.number(), "w[i]"])
-        lines += [f"for {e} in range({count}):", f"    {array}[{e}] = {value} * math.cos({e})"]
+        lines += self.by_way_of_another(e, count, f"{array}[{e}]", f"{value} * math.cos({e})")
         self.readable.append((array, 5))
         lines += self.alone(depth)
         self.readable.pop()
         return lines
+
+    def by_way_of_another(self, counter, cells, target, value):
+        """A loop that stores values, which may pass through a private array that is filled within it or before."""
+        rng, via = self.rng, self.name() + "s"
+        make = [f"{via} = ka.private_array(3, x.dtype)", "for h in range(few):"]
+        make.append(f"    {via}[h] = x[h] * {rng.choice('1a')}")
+        head, store = f"for {counter} in range({cells}):", f"    {target} = {value} * {via}[{counter} % 3]"
+        plain = [head, f"    {target} = {value}"]
+        lines = rng.choice([plain, plain, [*make, head, store], [head, *indented(make), store]])
+        return rng.choice([lines, ["if few > 1:", *indented(lines)]])
 
     def matrix(self, depth):
         rng, m = self.rng, self.name() + "s"
@@ -135,6 +145,8 @@ class TapeWriter:
             + [f"me, min({CELLS}, n - {start}), {GROUP}", f"me, min({CELLS}, {k}), {GROUP}"]
         )  # fmt: skip
         place = rng.choice(["e"] * 5 + [f"(e + {k}) % {CELLS}", f"{CELLS - 1} - e"])
+        if rng.random() < 0.2:
+            return [*self.by_way_of_another("e", cells, f"{tile}[{place}]", value), "ka.barrier()"]
         lines = [f"for e in range({cells}):", f"    if {guard}:", f"        {tile}[{place}] = {value}"]
         return lines + rng.choice([[], [], ["    else:", f"        {tile}[{place}] = 0.25"]]) + ["ka.barrier()"]
 
@@ -160,6 +172,8 @@ class TapeWriter:
     def module(self):
         rng = self.rng
         body = self.tiled(["first", "second"]) if rng.random() < 0.6 else self.loop(lambda k: self.alone(2), False)
+        steps = self.loop(lambda k: self.alone(0), uniform=True)
+        body = rng.choice([body, steps + body, body + steps, body + ["if me < 3:", *indented(steps)]])
         leave = rng.choice([[], [], [], ["if i == 5:", "    return"]])
         lines = [*leave, *body, "y[i, 0], y[i, 1], y[i, 2] = a * b, b, c * a"]
         return _HEADER + "\n".join(indented(lines)) + "\n"

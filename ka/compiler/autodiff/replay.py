@@ -38,6 +38,7 @@ class Replayer(Rewriter):
         self.restored: set[Memory] = set()  # hold what the block being reversed saw in them
         self.inboxes: dict[Type, Memory] = {}  # the adjoints of all broadcasts take turns with these
         self.place = TapePlace()
+        self._replayed = source.body
         self._repeated: Collection[Op] = ()  # the stores that are being made again
         self._rerun: Rerun | None = None  # of the loop that is being run again
         self._reads_tape = True
@@ -55,6 +56,7 @@ class Replayer(Rewriter):
 
     def replay(self, block: Block) -> None:
         """Define the values of a block that is about to be reversed, whose parameters are already renamed."""
+        self._replayed = block
         self._repeated = stores = set(self.refills.stores.get(block, ()))
         self.restored |= self.completed_in(block)
         shared = {store.array for store in stores if store.array.scope is Scope.LOCAL}
@@ -164,7 +166,7 @@ class Replayer(Rewriter):
         if self._running or op in self._repeated or (op.name == "barrier" and self._waits):
             return self.copy(op, args)
         if op.memory and op.results and not self._can_reload(op):
-            is_refilled = rerun and op.memory in self.refills.home and op.result in rerun.values
+            is_refilled = rerun and op.result in rerun.values and op not in rerun.lost
             return self.copy(op, args) if is_refilled else (self.taped_value(op.result, op),)
         if op.name in EFFECTS:
             return ()
@@ -174,7 +176,7 @@ class Replayer(Rewriter):
             return self.copy(op, [self.decision(op)])
         if rerun:
             return self._follow_tape(op, args)
-        with self.rerunning(self.refills.fill(op, self._repeated)):
+        with self.rerunning(self.refills.fill(op, self._repeated, self._replayed)):
             results = self._follow_tape(op, args) if self._reads_tape else self.copy(op, args)
         lost = self.taped_results(op)
         return [self.taped_value(v.result, op) if v.result in lost else new for v, new in zip(carried(op), results)]

@@ -34,6 +34,7 @@ class Refills:
         self._accesses, self._nesting, self._uniformity = accesses, nesting, uniformity
         self._sources: dict[Op, dict[Value, list[Value]]] = {}
         self._varying: dict[Block, set[Value]] = {}
+        self._depths: dict[Memory, list[int]] = {}  # of its homes
         self.home: dict[Memory, Block] = {}  # the innermost, in which the array is complete
         self.stores: dict[Block, list[Op]] = {}  # by home
         self.ragged: dict[Block, dict[Op, bool]] = {}  # the stores of ragged tiles, and whether each may stop
@@ -44,9 +45,13 @@ class Refills:
                 if obstacle := self._admit(memory):
                     self.obstacles[memory] = obstacle
 
-    def rerun(self, loop: Op, roots: Iterable[Value | Op]) -> Rerun:
-        """`roots` are values, stores and barriers within `loop`."""
+    def rerun(self, loop: Op, roots: Iterable[Value | Op], replayed: Block | None = None) -> Rerun:
+        """`roots` are values, stores and barriers within `loop`.
+
+        The blocks out from `replayed`, which is by default the loop's own, have made their refills by then.
+        """
         nesting, depth = self._nesting, self._nesting.depth(loop)
+        skipped = range(len(nesting.around[replayed]) + 1 if replayed else depth + 1, depth + 1)
         if loop not in self._sources:
             self._sources[loop] = defaultdict(list)
             for source, target in dependences(loop.walk()):
@@ -63,7 +68,7 @@ class Refills:
                 found.values.add(node)
                 op = node.op
                 if op and op.memory and op.memory not in self._accesses.read_only and nesting.is_within(op, loop):
-                    if op.memory not in self.home:
+                    if op.memory not in self.home or any(n in skipped for n in self._depths[op.memory]):
                         found.lost.append(op)
                         continue
                     if op.memory not in filled and loop in nesting.around[self.home[op.memory]]:
@@ -72,10 +77,10 @@ class Refills:
                 pending += sources.get(node, ())
         return found
 
-    def fill(self, loop: Op, stores: Iterable[Op]) -> Rerun:
-        """What it takes to repeat those of `stores` that are within `loop`."""
+    def fill(self, loop: Op, stores: Iterable[Op], home: Block) -> Rerun:
+        """What it takes to repeat those of a home's `stores` that are within `loop`."""
         own = [store for store in stores if self._nesting.is_within(store, loop)]
-        return self.rerun(loop, [*own, decider(loop)]) if own else Rerun(set(), set(), [])
+        return self.rerun(loop, [*own, decider(loop)], home) if own else Rerun(set(), set(), [])
 
     def _writes(self, memory: Memory) -> list[Op]:
         return [op for op in self._accesses.by_array[memory] if op.name != "load"]
@@ -100,7 +105,7 @@ class Refills:
             is_reached_by_all = may_wait and self._uniformity.control[readers[depth]] <= Level.GROUP
             if memory.scope is Scope.LOCAL and not is_reached_by_all:
                 return "only some items reach the code that fills it"
-            if not self._can_repeat(writes, depth):
+            if not self._can_repeat(writes, home):
                 return "the code that fills it cannot be repeated"
             if not nesting.loops_around(readers[depth]) or self._covers(writes, home):
                 continue
@@ -109,6 +114,7 @@ class Refills:
                 if len(levels) > 1 or not self._can_catch_up(writes, same, home):
                     return "a trip may leave cells as an earlier one wrote them"
                 ragged[home] = {write: not steady for write, steady in zip(writes, same)}
+        self._depths[memory] = sorted(levels)
         for depth in sorted(levels):
             self.home[memory] = nesting.block_of[readers[depth]]
             self.stores.setdefault(self.home[memory], []).extend(levels[depth])
@@ -116,8 +122,8 @@ class Refills:
             self.ragged.setdefault(home, {}).update(stores)
         return None
 
-    def _can_repeat(self, writes: Sequence[Op], depth: int) -> bool:
-        nesting = self._nesting
+    def _can_repeat(self, writes: Sequence[Op], home: Block) -> bool:
+        nesting, depth = self._nesting, len(self._nesting.around[home])
         if any(op.name == "barrier" for writer in {nesting.path(w)[depth] for w in writes} for op in writer.walk()):
             return False
         by_loop = defaultdict(list)
@@ -125,7 +131,7 @@ class Refills:
             if loop := next((op for op in nesting.path(write)[depth:-1] if op.name != "if"), None):
                 by_loop[loop].append(write)
         for loop, own in by_loop.items():
-            _, stores, lost = self.fill(loop, own)
+            _, stores, lost = self.fill(loop, own, home)
             if any(store.array.scope is Scope.LOCAL for store in stores.difference(own)):
                 return False
             # Lost loads come from the tape, which must not cost more than a value for each store.
