@@ -28,10 +28,10 @@ _MAX_COPIED_BYTES = 1 << 20
 def _can_lend(tensor: torch.Tensor) -> bool:
     """Whether the backward pass may read it in place, as that of torch's own operations does.
 
-    torch misses a write through `.data` or another library. So a copy is kept where that costs little, and where the
-    memory is known to be shared, which is what makes a storage not resizable.
+    torch misses a write through `.data` or another library. So a copy is kept where that costs little, where NumPy
+    could reach the memory, and where it is known to be shared, which is what makes a storage not resizable.
     """
-    return bool(tensor.nbytes > _MAX_COPIED_BYTES and tensor.untyped_storage().resizable())
+    return bool(tensor.is_cuda and tensor.nbytes > _MAX_COPIED_BYTES and tensor.untyped_storage().resizable())
 
 
 def apply(function: Any, replays: PureReplays, call: TensorCall, tensors: Tensors) -> Tensors | None:

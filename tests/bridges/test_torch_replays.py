@@ -145,8 +145,10 @@ def test_a_function_that_keeps_its_argument_or_writes_what_it_captures_is_not_re
     assert state.last._address != x.data_ptr() and not replays
 
 
-def test_a_large_tensor_is_neither_copied_nor_its_gradient_cleared(random, replays):
-    operation, x = ka.torch.function(ka.jit(lambda x: xp.sin(x))), random(200_000)
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="torch has no CUDA device")
+def test_a_large_tensor_is_neither_copied_nor_its_gradient_cleared(replays):
+    operation = ka.torch.function(ka.jit(lambda x: xp.sin(x)))
+    x = torch.rand(200_000, dtype=torch.float64, device="cuda", requires_grad=True)
     for _ in CALLS:
         close(gradients([operation(x)], x), gradients([x.sin()], x))
     forward, backward = replays[-1].records
@@ -155,12 +157,16 @@ def test_a_large_tensor_is_neither_copied_nor_its_gradient_cleared(random, repla
     x.data = x.data[:5]
     with pytest.raises(ka.DifferentiationError, match=r"\.data of a tensor was replaced"):
         y.sum().backward()
-    shared = torch.from_numpy(values := np.ones(200_000)).requires_grad_()
+
+
+def test_numpy_may_change_a_large_tensor_before_the_backward_pass(replays):
+    operation = ka.torch.function(ka.jit(lambda x: xp.sin(x)))
     for _ in CALLS:
-        values[:] = 1
-        y = operation(shared)
-        values[:] = 2
-        close(torch.autograd.grad(y.sum(), shared)[0], torch.ones_like(shared).cos())
+        x = torch.ones(200_000, dtype=torch.float64, requires_grad=True)
+        y = operation(x)
+        x.detach().numpy()[:] = 2
+        close(torch.autograd.grad(y.sum(), x)[0], torch.ones_like(x).cos())
+    assert len(replays) == 2
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="torch has no CUDA device")
