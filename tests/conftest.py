@@ -3,6 +3,7 @@ import subprocess
 import sys
 import tempfile
 import textwrap
+import zlib
 from importlib.metadata import entry_points
 
 import pytest
@@ -22,6 +23,21 @@ _autoloaded = not os.environ.get("PYTEST_DISABLE_PLUGIN_AUTOLOAD") and any(
     point.value == _PLUGIN for point in entry_points(group="pytest11")
 )
 pytest_plugins = [] if _autoloaded else [_PLUGIN]
+
+# These test what all backends share. OpenCL on a CPU takes half a second to compile a kernel, so it runs a sample.
+_SAMPLED = tuple(f"tests/{folder}/" for folder in ("ad", "array", "compiler", "random", "textbook"))
+_SLOW_TO_COMPILE = "OpenCL on a CPU compiles slowly: --ka-backend=opencl runs this too"
+
+
+def _compiles_slowly(name, config):
+    return str(name).startswith("opencl") and not (config.getoption("ka_backend") or ka.backend(name).device.is_gpu)
+
+
+def pytest_runtest_setup(item):
+    name = item.callspec.params.get("ka_backend") if hasattr(item, "callspec") else None
+    is_left_out = item.nodeid.startswith(_SAMPLED) and zlib.crc32(item.nodeid.encode()) % 4
+    if is_left_out and not item.get_closest_marker("skip") and _compiles_slowly(name, item.config):
+        pytest.skip(_SLOW_TO_COMPILE)
 
 
 @pytest.fixture(scope="session")
@@ -73,6 +89,6 @@ def device():
 @pytest.fixture
 def quick_backend(ka_backend, pytestconfig):
     """`ka_backend`, for a test that compiles many kernels."""
-    if ka_backend.name.startswith("opencl") and not (ka_backend.device.is_gpu or pytestconfig.getoption("ka_backend")):
-        pytest.skip("OpenCL on a CPU compiles slowly: --ka-backend=opencl runs this too")
+    if _compiles_slowly(ka_backend.name, pytestconfig):
+        pytest.skip(_SLOW_TO_COMPILE)
     return ka_backend
