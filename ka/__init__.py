@@ -51,6 +51,7 @@ if TYPE_CHECKING:
 
     from ka.array.matrix_functions import matrix_function, polar
     from ka.cache import stats
+    from ka.device.determinism import deterministic
     from ka.device.events import Event
     from ka.device.profiling import Profile, profile
     from ka.launch.dispatch import Kernel, kernel
@@ -72,7 +73,8 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Array", "Backend", "Event", "Graph", "Kernel", "NDRange", "Profile", "Static", "Stream",
-    "adapt", "backend", "backends", "eager", "get_backend", "jit", "kernel", "offset", "profile", "stats",
+    "adapt", "backend", "backends", "deterministic", "eager", "get_backend", "jit", "kernel", "offset",
+    "profile", "stats",
     "global_id", "local_id", "group_id", "global_linear_id", "local_linear_id", "group_linear_id",
     "global_size", "group_size", "num_groups", "in_range", "local_array", "private_array", "barrier",
     "group_sum", "group_min", "group_max", "group_reduce", "group_scan", "group_broadcast",
@@ -102,6 +104,7 @@ _LAZY_NAMES = {
         "ka.program.jit.eager": ("eager",),
         "ka.program.jit.function": ("jit",),
         "ka.device.profiling": ("Profile", "profile"),
+        "ka.device.determinism": ("deterministic",),
         "ka.device.events": ("Event",),
         "ka.memory.streams": ("Stream",),
         "ka.wrappers": ("Static",),

@@ -31,6 +31,8 @@ class _Built(NamedTuple):
 class DerivedOverload(Overload):
     """It takes the arrays of the overload that it comes from, then its `extras`."""
 
+    is_derivative = True
+
     def __init__(self, parent: Overload, digest: str, built: _Built, derive: Callable[[], Any]) -> None:
         def make_kernel() -> Kernel:
             from ka.compiler.passes.pipeline import prepare

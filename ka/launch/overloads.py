@@ -55,6 +55,8 @@ class Overload:
 
     function: Callable[..., Any] | None = None  # that it was traced from
     routine: Routine | None = None  # if a library does the work. See Note [A routine is a launch]
+    is_derivative = False
+    is_ordered = False  # deterministic mode leaves it as it is
 
     def __init__(
         self,

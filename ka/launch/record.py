@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ka.device import recording
+from ka.device import determinism, recording
 
 if TYPE_CHECKING:
     from ka.device.queues import Queue
@@ -53,6 +53,11 @@ def check_use(launch: Launch) -> None:
 
 def enqueue(launch: Launch) -> None:
     """Queue a launch that no recorder is to see. It never waits and never raises a fault: `queue.settle()` does."""
+    if determinism.is_on():
+        from ka.launch.ordering import enqueue_ordered
+
+        if enqueue_ordered(launch):
+            return
     overload, queue, ranges, arrays, scalars, workgroup = launch
     if not overload.loaded().launch(ranges, workgroup, arrays, scalars, queue):
         from ka.launch.unaligned import enqueue_aligned

@@ -94,7 +94,9 @@ def _form(overload: Overload, sizes: dict[int, int]) -> Overload:
 
     def make() -> Overload:
         digest = cache.digest(overload.digest, f"unaligned {sizes}")
-        return _PreparedOverload(overload.backend, digest, make_kernel, overload.writes, overload.root)
+        made = _PreparedOverload(overload.backend, digest, make_kernel, overload.writes, overload.root)
+        made.is_ordered = True  # as it comes after that step
+        return made
 
     return overload.remembered(("unaligned", *sizes.items()), make)
 

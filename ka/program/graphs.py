@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, Self
 
 from ka.abi.contract import Allocation
-from ka.device import recording
+from ka.device import determinism, recording
 from ka.device.commands import Clear, Command, Copy, Download
 from ka.device.queues import Queue, open_profiles
 from ka.errors import DifferentiationError, Error, LaunchError
@@ -82,7 +82,7 @@ class Graph:
         self._capture = Capture(backend)
         self._commands: list[Command] = []
         self._replays: dict[Queue, Command] = {}
-        self._state = "new"
+        self._state, self._is_ordered = "new", False
 
     def __enter__(self) -> Self:
         recording.refuse_in_jit("the capture of a graph")
@@ -103,6 +103,7 @@ class Graph:
         queue = current_queue(self.backend)
         self._commands = replay.lower(self._capture.entries, self._capture.bindings, queue)
         self._replay_on(queue)
+        self._is_ordered = determinism.is_on()
         self._state = "ready"
 
     def launch(self, stream: Any = None) -> None:
@@ -123,8 +124,11 @@ class Graph:
             queue = current_queue(self.backend) if stream is None else options.queue_of(stream, self.backend)
             if len(recording.watching) > recording.thread.watching:
                 self._check_writes()
-            if recorder and (recording.deferred_on() or recording.is_compiling()):
+            is_unfit = determinism.is_on() and not self._is_ordered
+            if is_unfit or (recorder and (recording.deferred_on() or recording.is_compiling())):
                 replay.submit_all(self._capture.entries, self._capture.bindings, queue)
+                if is_unfit:
+                    queue.settle()
             elif open_profiles:  # one at a time, so that each kernel has its own time
                 for command in self._commands:
                     queue.submit(command)

@@ -9,7 +9,7 @@ from operator import attrgetter
 from typing import Any, NamedTuple
 
 from ka.abi.contract import Allocation, Device, Stream
-from ka.device import recording
+from ka.device import determinism, recording
 from ka.device.commands import Command, HostCall
 from ka.device.queues import Queue, open_profiles
 from ka.errors import Error
@@ -54,8 +54,9 @@ def take_stop(error: BaseException) -> Stop | None:
 class Replay:
     """Runs one record again and again, on any thread and any queue of its backend."""
 
-    def __init__(self, record: Record) -> None:
-        self.record = record
+    def __init__(self, record: Record, origins: Mapping[Entry, Entry] | None = None) -> None:
+        """A record that is already ordered for deterministic mode has the entries that its own come from."""
+        self.record, self._origins = record, origins
         self._device = record.backend.device
         self._output_sizes = [buffer.nbytes for buffer in record.outputs]
         self._has_unaligned = has_unaligned(record)
@@ -68,6 +69,12 @@ class Replay:
     def _packed(self) -> PackedRecord:
         has_graphs = self._device.is_gpu and type(self._device).make_replay is not Device.make_replay
         return PackedRecord(pin_buffers(self.record) if has_graphs else self.record)
+
+    @cached_property
+    def _ordered(self) -> Replay:
+        from ka.program.ordering import ordered
+
+        return Replay(*ordered(self.record))
 
     @cached_property
     def _lifetimes(self) -> Lifetimes:
@@ -85,6 +92,8 @@ class Replay:
             return self._run_entries(inputs, parameters, queue, addresses)
         if self._has_unaligned:
             return self._run_entries(inputs, parameters, queue, addresses)
+        if determinism.is_on() and self._origins is None:
+            return self._ordered.run(inputs, parameters, queue, addresses)
         packed, device = self._packed, self._device
         if packed.arena_bytes > device.limits.allocation_bytes:
             return self._run_entries(inputs, parameters, queue, addresses)
@@ -97,7 +106,7 @@ class Replay:
         )
         allocations = [*inputs, *made]
         if device.is_host:
-            runner.run(values, allocations, queue.inner, lambda error, n: _note_stop(error, packed.entries[n], outputs))
+            runner.run(values, allocations, queue.inner, lambda error, n: self._stop(error, packed.entries[n], outputs))
         else:
             work = partial(runner.run, values, allocations)
             queue.submit(HostCall(work, allocations + self._host_allocations, None, runner, True, self._host_memory))
@@ -124,15 +133,14 @@ class Replay:
                 submit_all([entry], bindings, queue, parameters, shifts)
                 queue.settle()
             except Error as error:
-                _note_stop(error, entry, outputs)
+                self._stop(error, entry, outputs)
                 raise
             for buffer in ends.get(position, ()):
                 del bindings[buffer]
         return outputs
 
-
-def _note_stop(error: Error, entry: Entry, outputs: list[Allocation]) -> None:
-    vars(error)["_stop"] = Stop(entry, outputs)
+    def _stop(self, error: Error, entry: Entry, outputs: list[Allocation]) -> None:
+        vars(error)["_stop"] = Stop((self._origins or {}).get(entry, entry), outputs)
 
 
 def _host_memory(commands: Sequence[Command]) -> list[Any] | None:

@@ -24,7 +24,7 @@ from ka.ad.tracing.saving import unshared
 from ka.ad.tracing.segments import DifferentiableSegment
 from ka.ad.tracing.tracer import Differentiated, Tracer, thread
 from ka.custom_rules import Detour
-from ka.device import recording
+from ka.device import determinism, recording
 from ka.device.recording import under
 from ka.dtypes import category
 from ka.errors import LaunchError
@@ -149,7 +149,7 @@ class _TracedPatterns:
 
 def call(tracer: Tracer, jitted: Jitted, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     function = jitted.function
-    if tracer.below and is_replayed():
+    if (tracer.below and is_replayed()) or determinism.is_on():  # a record's adjoint sums in another order
         return function(*args, **kwargs)
     own = vars(jitted)
     cases: _TracedPatterns = own.get("differentiated") or own.setdefault("differentiated", _TracedPatterns(function))

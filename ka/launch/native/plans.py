@@ -16,7 +16,7 @@ from ka.abi import block
 from ka.abi.contract import Device
 from ka.compiler.frontend import static_key
 from ka.compiler.frontend.pins import LaunchNumber, Pin
-from ka.device import queues, recording
+from ka.device import determinism, queues, recording
 from ka.dtypes import category, is_bfloat16
 from ka.fields import RecordField, numeric_fields
 from ka.ir import I64
@@ -84,6 +84,8 @@ class CallPlanner(PlanWriter):
             self.element_sizes = direct.loaded().compiled.block.element_sizes
             self.header[at.KEEP] = self.pin(direct.loaded().keep) if direct.loaded().takes_streams else 0
             self.header[at.DELIVER] = self.pin(self.backend.synchronize)
+            if any(op.name == "atomic" and op.array.type.is_float for op in overload.kernel.body.walk()):
+                self.require(self.node(at.DIRECT_IF, None, self.node(at.SAME, None, 0, self.pin(_may_race))), overload)
         self.match()
         self.keep_overlap(self.written, exactly=False)
         return [self.finish_with(_run if is_ready else _run_if_differentiated)]
@@ -441,6 +443,10 @@ class CallPlanner(PlanWriter):
             numbers = (*arrays[n].shape, *[stride // self.element_size(n) for stride in arrays[n].strides])
             for word, number in zip(self.layout_words(n), numbers):
                 distances += [word, block.TAG_WORD, number - self.template[block.TAG_WORD]]
+
+
+def _may_race(overload: Overload) -> bool:
+    return not determinism.is_on()
 
 
 def _run(key: handover.Key, launch: Launch) -> None:

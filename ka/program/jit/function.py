@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NoReturn, cast
 
-from ka.device import devices, queues, recording
+from ka.device import determinism, devices, queues, recording
 from ka.errors import Error
 from ka.memory import backends
 from ka.memory.interop.tensors import mark_written, uncompiled
@@ -45,8 +45,8 @@ def is_on() -> bool:
 
 
 def current_setting() -> Hashable:
-    """What decides, beside the arguments, where a launch goes."""
-    return devices.chosen(), *queues.thread.queues.values()
+    """What decides, beside the arguments, where a launch goes and how it sums."""
+    return devices.chosen(), determinism.is_on(), *queues.thread.queues.values()
 
 
 class Jitted(Wrapper):

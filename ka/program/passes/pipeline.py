@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from ka import collector
+from ka.device import determinism
 from ka.program.effects import forget_effects
 from ka.program.fusion.pipeline import fuse
 from ka.program.passes.dead_work import drop_dead_work
@@ -17,9 +18,14 @@ from ka.program.passes.wrapping import unwrap_indices
 from ka.program.record import Record, has_unaligned
 
 
+def _must_stay(record: Record) -> bool:
+    """In deterministic mode, replays must round as the first calls did."""
+    return has_unaligned(record) or determinism.is_on()
+
+
 def optimise(record: Record) -> Record:
     """A record with the same inputs, outputs, faults and printing. The given one is left as it is."""
-    if has_unaligned(record):
+    if _must_stay(record):
         return record
     with collector.paused():
         result = fuse(simplify_record(record))
@@ -33,7 +39,7 @@ def optimiser() -> Callable[[Record], Record]:
 
     def optimised(record: Record) -> Record:
         with collector.paused():
-            return record if has_unaligned(record) else templates.optimised(record)
+            return record if _must_stay(record) else templates.optimised(record)
 
     return optimised
 
