@@ -1,4 +1,7 @@
-"""Cosine and sine transforms of types 2 and 3: by SciPy on a host, and otherwise by Makhoul's reordering and an FFT."""
+"""Cosine and sine transforms of types 2 and 3.
+
+Many short ones are a matrix product. Others are SciPy's on a host, and else Makhoul's reordering and an FFT.
+"""
 
 from __future__ import annotations
 
@@ -16,6 +19,9 @@ from ka.language import global_id
 from ka.launch.routines import Routine, call, has_library
 from ka.memory.arrays import Array
 
+# For a product to be faster: the longest transform, the least array, and the fewest transforms that lie side by side.
+_MAX_MATRIX, _MIN_SIZE, _MIN_ROW = 64, 1 << 16, 64
+
 
 @dataclass(frozen=True)
 class CosineTransform(Routine):
@@ -26,13 +32,21 @@ class CosineTransform(Routine):
 
     def __call__(self, x: Array) -> Array:
         """Of real numbers."""
-        if has_library(x.backend, self.name):
+        length, real, together = x.shape[self.axis], real_type(x), math.prod(x.shape[self.axis + 1 :])
+        is_product = length <= _MAX_MATRIX and x.size >= _MIN_SIZE and not 1 < together < _MIN_ROW
+        if has_library(x.backend, self.name) and not is_product:
             return call(self, [x], (x.shape, x.dtype))[0]
-        result, length, real = x.backend.empty(x.shape, x.dtype), x.shape[self.axis], real_type(x)
-        source, target = [around(each, self.axis).transpose(0, 2, 1) for each in (x, result)]
         # A sine transform is a cosine transform with alternate signs, and its modes the other way round.
         is_sine, factor = self.name == "dst", (2 * length) ** (-self.power / 2)
         sign, step, edge = real(-1 if is_sine else 1), real(math.pi / (2 * length)), 2**0.5 if self.power == 1 else 1
+        if is_product:
+            matrix, first = x.backend.empty((length, length), x.dtype), 2 / edge if self.type == 2 else edge
+            modes = (matrix.T if (self.type == 2) == (together == 1) else matrix)[:: -1 if is_sine else 1]
+            kernel_of(_cosines)(modes, sign, step, real(first * factor), real(2 * factor), ndrange=modes.shape)
+            product: Array = x.reshape(-1, length) @ matrix if together == 1 else matrix @ around(x, self.axis)
+            return product.reshape(x.shape)
+        result = x.backend.empty(x.shape, x.dtype)
+        source, target = [around(each, self.axis).transpose(0, 2, 1) for each in (x, result)]
         if self.type == 2:
             folded, modes = x.backend.empty(source.shape, x.dtype), target[..., ::-1] if is_sine else target
             kernel_of(_fold)(folded, source, sign, ndrange=folded.shape)
@@ -60,6 +74,12 @@ class CosineTransform(Routine):
 
 class SineTransform(CosineTransform):
     name = "dst"
+
+
+def _cosines(modes: Any, sign: Any, step: Any, first: Any, others: Any) -> None:
+    k, n = global_id()
+    cosine = (others if k else first) * np.cos(step * type(step)(k * (2 * n + 1) % (4 * len(modes))))
+    modes[k, n] = sign * cosine if n & 1 else cosine
 
 
 def _fold(target: Any, source: Any, sign: Any) -> None:

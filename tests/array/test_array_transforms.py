@@ -1,5 +1,7 @@
 """Transforms and library products: values against SciPy and NumPy, and derivatives against their matrices."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import scipy.fft
@@ -241,3 +243,16 @@ def test_routines_in_jit_checkpoints_graphs_and_second_derivatives(with_library)
     graph.launch()
     graph.launch()
     close(state, smoothed(smoothed(matrix @ matrix @ x)))
+
+
+@pytest.mark.parametrize("name", ["dct", "idct", "dst", "idst"])
+def test_many_short_cosine_transforms_and_their_gradients(name, quick_backend):
+    if quick_backend.name == "debug" or not quick_backend.limits.has_float64:
+        pytest.skip("it needs a fast backend with float64")
+    device, (x, weights) = quick_backend, np.random.default_rng(0).standard_normal((2, 33, 32, 64))
+    for axis, norm in (0, None), (1, "ortho"), (2, "forward"), (2, "ortho"):
+        ours, theirs = (partial(getattr(each, name), axis=axis, norm=norm) for each in (xp.fft, scipy.fft))
+        value, pullback = ad.vjp(ours, device.asarray(x))
+        np.testing.assert_allclose(value.numpy(), theirs(x), rtol=0, atol=1e-12)
+        np.testing.assert_allclose(np.vdot(pullback(device.asarray(weights))[0].numpy(), x), np.vdot(weights, theirs(x)), rtol=1e-11)
+        np.testing.assert_allclose(ours(device.asarray(x, np.float32)).numpy(), theirs(x), rtol=0, atol=1e-4)
