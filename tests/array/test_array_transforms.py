@@ -254,5 +254,6 @@ def test_many_short_cosine_transforms_and_their_gradients(name, quick_backend):
         ours, theirs = (partial(getattr(each, name), axis=axis, norm=norm) for each in (xp.fft, scipy.fft))
         value, pullback = ad.vjp(ours, device.asarray(x))
         np.testing.assert_allclose(value.numpy(), theirs(x), rtol=0, atol=1e-12)
-        np.testing.assert_allclose(np.vdot(pullback(device.asarray(weights))[0].numpy(), x), np.vdot(weights, theirs(x)), rtol=1e-11)
+        (gradient,) = pullback(device.asarray(weights))
+        np.testing.assert_allclose(np.vdot(gradient.numpy(), x), np.vdot(weights, theirs(x)), rtol=1e-11)
         np.testing.assert_allclose(ours(device.asarray(x, np.float32)).numpy(), theirs(x), rtol=0, atol=1e-4)
