@@ -23,7 +23,7 @@ from ka.device.commands import HostArray as HostArray
 from ka.dtypes import is_bfloat16, named
 from ka.errors import BackendError, LaunchError
 from ka.fields import all_fields
-from ka.memory import copies, geometry, structured, transfers
+from ka.memory import copies, display, geometry, structured, transfers
 from ka.memory.geometry import Ints
 from ka.memory.interop.conversion import require_plain
 from ka.memory.operations import operations
@@ -409,11 +409,10 @@ class Array(Operators, ArrayBase):
         return format(self._peek(), spec) if spec else str(self)
 
     def __str__(self) -> str:
-        return str(self._peek())
+        return display.as_str(self)
 
     def __repr__(self) -> str:
-        values = np.array2string(self._peek(), separator=", ", prefix="ka.Array(")
-        return f"ka.Array({values}, shape={self._shape}, dtype={self._dtype}, backend={self._backend.name!r})"
+        return display.as_repr(self)
 
     __copy__ = copy
 
