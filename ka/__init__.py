@@ -49,6 +49,12 @@ from ka.language import (
 if TYPE_CHECKING:
     from ml_dtypes import bfloat16 as bfloat16
 
+    from ka import ad as ad
+    from ka import array as array
+    from ka import jax as jax
+    from ka import mpi as mpi
+    from ka import testing as testing
+    from ka import torch as torch
     from ka.array.matrix_functions import matrix_function, polar
     from ka.cache import stats
     from ka.device.determinism import deterministic
@@ -69,7 +75,7 @@ if TYPE_CHECKING:
     from ka.wrappers import Static
     from ndrange import NDRange
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Array", "Backend", "Event", "Graph", "Kernel", "NDRange", "Profile", "Static", "Stream",

@@ -22,7 +22,7 @@ __all__ = [
 ]  # fmt: skip
 
 
-def __getattr__(name: str) -> Any:
+def _load(name: str) -> Any:
     """Whole-program derivatives are imported at first use."""
     if name not in __all__:
         raise AttributeError(f"module 'ka.ad' has no attribute {name!r}")
@@ -34,6 +34,10 @@ def __getattr__(name: str) -> Any:
 
         modules = [custom, jacobians, linear, solves]
     return globals().setdefault(name, next(vars(module)[name] for module in modules if name in vars(module)))
+
+
+if not TYPE_CHECKING:  # so that type checkers still catch a misspelt name
+    __getattr__ = _load
 
 
 def __dir__() -> list[str]:

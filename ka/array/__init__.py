@@ -1,6 +1,8 @@
 """Array operations with the Array API standard's names and NumPy's results, written as ka kernels."""
 
 # ruff: noqa: I001
+from typing import TYPE_CHECKING
+
 from numpy import (
     bool, broadcast_shapes, complex64, complex128, e, float16, float32, float64, inf, int8, int16, int32, int64,
     nan, newaxis, pi, uint8, uint16, uint32, uint64,
@@ -78,8 +80,14 @@ __all__ = [
 ]  # fmt: skip
 
 
-def __getattr__(name: str) -> type:
+def _load(name: str) -> type:
     if name == "bfloat16":  # whose package is imported only when it is asked for
         scalar: type = _dtypes.bfloat16()
         return scalar
     raise AttributeError(f"module 'ka.array' has no attribute {name!r}")
+
+
+if TYPE_CHECKING:
+    from ml_dtypes import bfloat16 as bfloat16
+else:  # so that type checkers still catch a misspelt name
+    __getattr__ = _load

@@ -10,12 +10,16 @@ if TYPE_CHECKING:
 __all__ = ["check_gradients"]
 
 
-def __getattr__(name: str) -> Any:
+def _load(name: str) -> Any:
     if name == "check_gradients":
         from ka.testing.gradients import check_gradients
 
         return check_gradients
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+if not TYPE_CHECKING:  # so that type checkers still catch a misspelt name
+    __getattr__ = _load
 
 
 def __dir__() -> list[str]:
