@@ -7,7 +7,7 @@ BENCHMARK_ARGS ?=
 
 RUN = $(VENV)/bin/python
 
-.PHONY: demo docs test lint benchmarks clean
+.PHONY: demo docs pictures test lint benchmarks clean
 .PRECIOUS: $(VENV)/has-%
 
 demo: $(VENV)/has-examples
@@ -23,6 +23,9 @@ lint: $(VENV)/has-test $(VENV)/has-dev
 
 docs: $(VENV)/has-dev
 	$(RUN) -m mkdocs build
+
+pictures: $(VENV)/has-examples $(VENV)/has-torch
+	$(RUN) -m docs.site.pictures
 
 benchmarks: $(VENV)/has-benchmarks
 	$(RUN) -m benchmarks $(BENCHMARK_ARGS)

@@ -47,6 +47,13 @@ plugins:
 nav:
   - README.md
   - docs/quickstart.md
+  - Tutorials:
+      - docs/tutorials/stencil.md
+      - docs/tutorials/tiles.md
+      - docs/tutorials/gradient-test.md
+      - docs/tutorials/inverse-problem.md
+      - docs/tutorials/particles.md
+      - docs/tutorials/torch-layer.md
   - Writing kernels:
       - docs/language.md
       - docs/small-arrays.md

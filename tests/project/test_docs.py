@@ -7,26 +7,18 @@ from pathlib import Path
 
 import pytest
 
+from docs.site.scripts import python_of
+
 ROOT = Path(__file__).parents[2]
 PAGES = [*ROOT.glob("README.md"), *sorted(ROOT.glob("docs/**/*.md"))]
+GUIDES = [page for page in PAGES if page.parent.name != "tutorials" and python_of(page).strip()]
 
 
 def name_of(page):
     return page.relative_to(ROOT).as_posix().removeprefix("docs/")
 
 
-def python_of(page):
-    """The page's Python blocks as one script, in which each line keeps its number."""
-    script, indent = [], None
-    for line in page.read_text(encoding="utf-8").splitlines():
-        is_fence = line.lstrip().startswith("```")
-        script.append("" if is_fence or indent is None else line[indent:])
-        if is_fence:
-            indent = line.index("`") if line.strip() == "```python" else None
-    return "\n".join(script)
-
-
-@pytest.mark.parametrize("page", [page for page in PAGES if python_of(page).strip()], ids=name_of)
+@pytest.mark.parametrize("page", GUIDES, ids=name_of)
 def test_the_python_blocks_run(page, tmp_path):
     for package in re.findall(r"(?m)^(?:import|from) (torch|jax|mpi4py)\b", python_of(page)):
         if not importlib.util.find_spec(package):
