@@ -9,7 +9,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 import ka
 from ka import ad
-from ka.compiler.gpu.program import MANY_ITEMS, with_copies
+from ka.compiler.gpu.program import MANY_ITEMS, VariantChooser, with_copies
 
 
 @pytest.fixture
@@ -168,3 +168,29 @@ def test_small_arrays_are_summed_in_each_groups_copy(gpu, monkeypatch, tmp_path)
             np.add.at(want, (keys[:, 0], keys[:, 1] + shift), x + shift)
         np.testing.assert_array_equal(counts, 1 + np.bincount(keys[:, 0], minlength=rows))
         np.testing.assert_array_equal(sums, want)
+
+
+def backwards(seeds, totals, sums):
+    row, steps = ka.group_id(), range(ka.local_id(), seeds.shape[1], 32)
+    for trip in range(len(steps)):
+        j = ka.local_id() + 32 * (len(steps) - 1 - trip)
+        seed, seeds[row, j] = seeds[row, j], 0
+        ka.atomic_add(sums, j, seed)
+        totals[row, j] += seed
+
+
+def test_a_strided_loop_run_backwards_takes_the_fast_variant_and_loads_ahead(program):
+    whole = program(backwards, zeros(2), zeros(2), zeros(), workgroup=(32,))
+    for width, fits in ((4096, True), (1000, True), (999, False)):
+        rows = [0, 8, max(width, 1000), max(width, 1000), 1]
+        block = np.array([0, 256, 0, 1, 32, 8, *rows, *rows, 0, width, 1]).tobytes()
+        assert VariantChooser(whole).is_fast(block) == fits
+    before_the_first_add = whole.fast.source.partition("__global__")[2].partition("ka_update_add")[0]
+    assert len(re.findall(r"const float v\d+ = \*\(a", before_the_first_add)) >= 8
+
+
+def test_updates_that_load_ahead_see_their_own_cells(gpu):
+    seeds = np.random.default_rng(0).integers(1, 9, (3, 1000)).astype(np.float32)
+    given, totals, sums = seeds.copy(), np.ones_like(seeds), np.zeros(1000, np.float32)
+    ka.kernel(backwards)(given, totals, sums, ndrange=96, workgroup=32, backend=gpu)
+    assert not given.any() and (totals == seeds + 1).all() and (sums == seeds.sum(0)).all()

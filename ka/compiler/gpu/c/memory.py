@@ -18,7 +18,7 @@ from ka.errors import CompileError, LaunchError
 from ka.ir import BOOL, I32, I64, U32, Const, Memory, Op, Scope, Type, Value
 from ka.ir.hints import JOINT_ADDS, unwidened
 
-_MAX_INLINED_ADDS = {False: 32, True: 1000}  # by whether the variant is the fast one. Their shuffles compile slowly.
+_MAX_INLINED_ADDS = {False: 32, True: 128}  # by whether the variant is the fast one. Their shuffles compile slowly.
 
 
 class MemoryPrinter(ValuePrinter):

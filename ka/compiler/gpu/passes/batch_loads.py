@@ -11,6 +11,8 @@ from collections.abc import Hashable, Sequence
 from functools import partial, reduce
 from typing import Any, NamedTuple
 
+from ka.compiler.analysis.affine import Affine
+from ka.compiler.gpu.passes.qualifiers import Qualifiers
 from ka.compiler.passes.algebra import RULES
 from ka.ir import BOOL, I64, Block, Const, Kernel, Memory, Op, Param, Rewriter, Scope, Type, Value, const
 from ka.ir.hints import COLLIDING_ADD
@@ -21,6 +23,7 @@ _MAX_TRIPS = 16
 _MAX_ADDING_TRIPS = 8
 _MAX_OPS = 400  # in the copies of the loop's body
 _MAX_BYTES = 128  # loaded ahead, into registers; twice that for vectors
+_MAX_STEP = 1 << 32  # of an index in one trip, so that it cannot wrap round to the same cell
 _SHORT = 16  # trips, which the C compiler unrolls better
 _BARRED = COLLECTIVES | LOOPS | REPORTING - {"check"}
 _HOLDS_LOADS_BACK = frozenset({"check", "if", "div", "sqrt"})
@@ -34,13 +37,13 @@ class _Batch(NamedTuple):
     collides: bool
 
 
-def batch_loads(kernel: Kernel, read_only: set[Memory], vectors: bool) -> Kernel:
+def batch_loads(kernel: Kernel, qualifiers: Qualifiers, vectors: bool) -> Kernel:
     loops = [op for op in kernel.body.walk() if op.name == "for"]
-    batches = {loop: batch for loop in loops if (batch := _choose(kernel, loop, read_only, vectors))}
+    batches = {loop: batch for loop in loops if (batch := _choose(kernel, loop, qualifiers, vectors))}
     return _Batcher(kernel, batches).run() if batches else kernel
 
 
-def _choose(kernel: Kernel, loop: Op, read_only: set[Memory], vectors: bool) -> _Batch | None:
+def _choose(kernel: Kernel, loop: Op, qualifiers: Qualifiers, vectors: bool) -> _Batch | None:
     (body,), count = loop.blocks, loop.args[0]
     ops, names = list(body.walk()), body.op_names()
     if names & _BARRED or (isinstance(count, Const) and count.value <= _SHORT):
@@ -49,22 +52,43 @@ def _choose(kernel: Kernel, loop: Op, read_only: set[Memory], vectors: bool) -> 
         return None
     inside = {*body.params, *(result for op in ops for result in op.results)}
     unknown, addressing, loads = inside - {body.params[0]}, [], []
+    has_adds = any(op.name == "atomic" and op.array in qualifiers.unseen for op in ops)  # which hold all loads back
+    updated = _updated_once(loop, qualifiers.plain, inside) if has_adds and "fence" not in names else set()
     for op in body.ops:
+        if op.name == "store":
+            updated.discard(op.array)
         if any(inner.name == "check" for inner in op.walk()):  # a load before it is safe on every trip
             break
         if op.name in PURE and unknown.isdisjoint(op.args):
             addressing.append(op)
             unknown.remove(op.result)
-        elif op.name == "load" and op.array in read_only and op.array.scope is Scope.GLOBAL:
-            loads += [op] * unknown.isdisjoint(op.args)
-    rows = _row_walks(loads, body.params[0], inside) if vectors else {}
+        elif op.name == "load" and op.array.scope is Scope.GLOBAL and unknown.isdisjoint(op.args):
+            loads += [op] * (op.array in qualifiers.read_only or op.array in updated)
+    unchanging = [op for op in loads if op.array in qualifiers.read_only]
+    rows = _row_walks(unchanging, body.params[0], inside) if vectors else {}
     collides = "check" not in names and any(op.attr == COLLIDING_ADD for op in body.ops)
     trips, size = _MAX_ADDING_TRIPS if collides else _MAX_TRIPS, sum(load.array.type.size for load in loads)
     while trips * len(ops) > _MAX_OPS or trips * size > _MAX_BYTES * (2 if rows else 1):
         trips //= 2
     rows = {load: start for load, start in rows.items() if trips * load.array.type.size >= VECTOR_BYTES}
-    pays = trips > 1 and (collides or loads and (rows or names & _HOLDS_LOADS_BACK))
+    pays = trips > 1 and (collides or loads and (rows or loads != unchanging or names & _HOLDS_LOADS_BACK))
     return _Batch(trips, addressing, loads, rows, collides) if pays else None
+
+
+def _updated_once(loop: Op, arrays: set[Memory], inside: set[Value]) -> set[Memory]:
+    """Those of which each trip touches one cell, a new one, and outside any branch."""
+    (body,), forms = loop.blocks, Affine()
+    nested = {inner.memory for op in body.ops if op.blocks for inner in op.walk()}
+    cells: dict[Memory, set[tuple[Value, ...]]] = {}
+    for op in body.ops:
+        if op.memory in arrays and op.memory not in nested:
+            cells.setdefault(op.array, set()).add(op.indices)
+
+    def moves(index: Value) -> bool:
+        terms = forms[index].terms
+        return inside & terms.keys() == {body.params[0]} and abs(terms[body.params[0]]) < _MAX_STEP
+
+    return {array for array, (cell, *others) in cells.items() if not others and any(map(moves, cell))}
 
 
 def _row_walks(loads: list[Op], counter: Value, inside: set[Value]) -> dict[Op, Value]:

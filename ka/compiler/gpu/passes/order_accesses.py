@@ -16,13 +16,15 @@ _MAX_EARLY_LOADS = 12  # past this, registers run short and the C compiler knows
 _MAX_SEARCH = 100
 
 
-def order_accesses(kernel: Kernel) -> Kernel:
-    return _Orderer(kernel).run()
+def order_accesses(kernel: Kernel, unseen: set[Memory]) -> Kernel:
+    """Loads also pass the adds to `unseen` arrays."""
+    return _Orderer(kernel, unseen).run()
 
 
 class _Orderer(Rewriter):
-    def __init__(self, source: Kernel) -> None:
+    def __init__(self, source: Kernel, unseen: set[Memory]) -> None:
         super().__init__(source)
+        self.unseen = unseen
         self.loaded: dict[Hashable, Value] = {}  # by cell, in the current stretch
 
     def inline(self, block: Block, *params: Value) -> list[Value]:
@@ -30,7 +32,7 @@ class _Orderer(Rewriter):
         ordered.params, ordered.yields = block.params, block.yields
         stretch: list[Op] = []
         for op in block.ops:
-            if op.name in PURE or op.name in ("load", "store"):
+            if op.name in PURE or op.name in ("load", "store") or op.memory in self.unseen:
                 stretch.append(op)
             else:
                 ordered.ops += [*_loads_first(self.source, stretch), op]

@@ -53,7 +53,7 @@ def make_plan(kernel: Kernel, test: LaunchTest | None, isolates_regions: bool, r
         from ka.compiler.passes.retire_on_fault import retire_on_fault
 
         if test:  # the flags would hide the loads, and that pass knows no vectors
-            passes.run(batch_loads, Qualifiers(Accesses(passes.kernel)).read_only, vectors=False)
+            passes.run(batch_loads, Qualifiers(Accesses(passes.kernel)), vectors=False)
         passes.run(retire_on_fault)
     if isolates_regions:
         passes.run(isolate_regions)
@@ -68,9 +68,9 @@ def make_plan(kernel: Kernel, test: LaunchTest | None, isolates_regions: bool, r
     after.ops += adding.ops
     repeats = bool(after.ops) and may_repeat
     if test and not needs_flags:
-        passes.run(batch_loads, qualifiers.read_only, vectors=True)
+        passes.run(batch_loads, qualifiers, vectors=True)
     if test:
-        passes.run(order_accesses)
+        passes.run(order_accesses, qualifiers.unseen)
     body = passes.run(coarsen, interleaved, repeats).body
     kernel = passes.run(enclose, before, after)
     narrow = narrow_values(kernel, test, interleaved) if test else Narrow(set(), {})

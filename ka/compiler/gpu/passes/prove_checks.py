@@ -86,7 +86,8 @@ class _Prover(Rewriter):
         if quotient and quotient.name in ("shr", "floordiv") and isinstance(divisor := quotient.args[1], Const):
             step = 1 << divisor.value % 64 if quotient.name == "shr" else divisor.value
             if 0 < divisor.value and step < 1 << 31 and self.ranges.is_small(count):
-                self.facts.append(-form(quotient.args[0]) - form(counter) * step - 1)
+                for trip in (form(counter), form(count) - 1):  # an adjoint counts back from the last
+                    self.facts.append(-form(quotient.args[0]) - trip * step - 1)
 
     def _assume(self, condition: Value, truth: bool) -> None:
         for value, holds in implied(condition, truth):

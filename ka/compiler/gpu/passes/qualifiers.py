@@ -26,6 +26,11 @@ class Qualifiers:
         self.volatile |= {memory for memory in arrays if len({alias.type for alias in kernel.aliases(memory)}) > 1}
         self.read_only -= self.volatile
 
+        # A load may go ahead of an add to one of `unseen`, and one of `plain` ahead of a store to another cell.
+        self.unseen = {memory for memory in arrays if accesses.reduction(memory) == "add" and not signals}
+        plain = {memory for memory, kinds in arrays.items() if kinds == {"load", "store"}} - self.volatile
+        self.plain = set(filter(accesses.is_alone, plain))
+
         # Compilers move accesses through a `restrict` pointer across barriers and fences.
         ordered = bool(signals) or not ORDERING.isdisjoint(kernel.body.op_names())
         alone = {memory for memory in arrays if accesses.is_alone(memory) and not ordered}
