@@ -39,6 +39,8 @@ plugins:
             members_order: alphabetical
             group_by_category: false
             merge_init_into_class: true
+            preload_modules: [ndrange]
+            show_attribute_values: false
             show_bases: false
             show_labels: false
             show_root_toc_entry: false

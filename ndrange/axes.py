@@ -7,9 +7,12 @@ from collections.abc import Sequence
 from typing import Any, SupportsIndex, TypeAlias
 
 RangeLike: TypeAlias = SupportsIndex | range | Sequence[SupportsIndex | range]
+"""The ways to write a range: an int, a `range`, or one of those for each axis."""
 WorkgroupLike: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
+"""The ways to write a workgroup: an int, or one for each axis."""
 
 MAX_RANK = 8
+"""The most axes that a range may have."""
 _LIMIT = 1 << 63
 
 
