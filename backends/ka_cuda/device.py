@@ -77,7 +77,7 @@ class CudaDevice(Device):
         if nvrtc[0] > driver[0]:
             raise BackendError(
                 f"NVRTC is version {nvrtc[0]}, but the driver supports only CUDA {driver[0]}. Update the driver, or: "
-                f"pip install 'cuda-bindings[all]=={driver[0]}.*'"
+                "pip install 'kernel-abstractions[cuda12]'"
             )
         return nvrtc, driver
 

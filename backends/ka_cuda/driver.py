@@ -11,7 +11,7 @@ from ka.device.forks import ForkGuard
 from ka.errors import BackendError
 from ka.locks import Lock
 
-INSTALL = "Install it with: pip install 'kernel-abstractions[cuda]'"
+INSTALL = "Install it with: pip install 'kernel-abstractions[cuda]', or '[cuda12]' beside packages built for CUDA 12."
 
 try:
     from cuda.bindings import driver

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import os
 import threading
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -13,6 +12,7 @@ import numpy as np
 from ka.abi.contract import Allocation, Device, Executable, Limits, Stream
 from ka.abi.reports import Reports
 from ka.errors import BackendError
+from ka.machine import system
 
 if TYPE_CHECKING:
     from ka.abi.python_arguments import PythonArguments
@@ -80,7 +80,7 @@ class InterpreterDevice(Device):
     takes_bfloat16 = True
 
     def __init__(self) -> None:
-        memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else 1 << 36
+        memory = system.memory_bytes()
         self.limits = Limits("the Python interpreter", memory, memory, 1 << 24, 1 << 24, 1024, True, 1)
         self.default_stream = _ImmediateStream()
 

@@ -17,6 +17,7 @@ from ka import language
 from ka.abi.python_arguments import PythonArguments
 from ka.errors import CompileError, Error, KernelAssertionError, KernelIndexError
 from ka.fields import RecordField
+from ka.introspection import signature
 from ka.location import Location
 from ka.signature import Options
 from ka_debug.arithmetic import Fault, convert
@@ -50,7 +51,7 @@ class PythonLaunch:
         self._races = Races(1, self.locate)
         watched, self.looked_up = arguments.watched(self._watch, CheckedRecords)
         self._races.granule = granule_of(self._arrays)
-        bound = inspect.BoundArguments(inspect.signature(function, follow_wrapped=False), watched)
+        bound = inspect.BoundArguments(signature(function, follow_wrapped=False), watched)
         self._call = functools.partial(self.hooks.callee(function), *bound.args, **bound.kwargs)
 
     @property

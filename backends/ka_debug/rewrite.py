@@ -39,7 +39,7 @@ def recompile(code: CodeType, source: Source, hooks: object) -> CodeType:
     flags = __future__.annotations.compiler_flag  # a kernel never evaluates annotations
     compiled = compile(ast.fix_missing_locations(module), code.co_filename, "exec", flags, dont_inherit=True)
     scope = next(inner for inner in nested_codes(compiled) if inner.co_name == _OUTER)
-    (result,) = (constant for constant in scope.co_consts if isinstance(constant, CodeType))
+    *_, result = (each for each in scope.co_consts if isinstance(each, CodeType))  # after any `__annotate__`
     names = {"co_name": code.co_name, "co_qualname": code.co_qualname}
     return _with_hooks(result, hooks).replace(**names)  # type: ignore[arg-type]
 

@@ -14,6 +14,7 @@ from ka.abi import waiting
 from ka.abi.contract import Allocation, Device, Executable, Limits, Marker, Stream, Timeline
 from ka.compiler.gpu.program import GpuProgram, Variant, default_workgroup
 from ka.errors import BackendError
+from ka_opencl import driver
 from ka_opencl.driver import cl, devices, driver_call, guard, is_gpu, is_nvidia, is_pocl, misreads_bit_vectors
 from ka_opencl.executable import OpenCLBinary, OpenCLExecutable
 from ka_opencl.memory import OFFSET_MASK, OpenCLPool
@@ -47,8 +48,9 @@ class OpenCLDevice(Device):
             local_bytes=handle.local_mem_size,
             private_bytes=_PRIVATE_BYTES,
             workgroup_items=min(handle.max_work_group_size, handle.max_work_item_sizes[0]),
-            has_float64="cl_khr_fp64" in handle.extensions.split(),
+            has_float64="cl_khr_fp64" in driver.extensions(handle),
             compute_units=handle.max_compute_units,
+            has_atomics64="cl_khr_int64_base_atomics" in driver.extensions(handle),
         )
         with driver_call(f"open {self.limits.device}"):
             self._context = cl.Context([handle])
@@ -126,7 +128,8 @@ class OpenCLDevice(Device):
     def build(self, program: GpuProgram, variant: Variant, binary: bytes | None = None) -> Any:
         source, fastmath, built = self._last_built  # `load` usually follows `compile`
         if (source, fastmath) != (variant.source, program.fastmath):
-            options = ["-cl-std=CL1.2", "-w"]
+            standard = "atomic_work_item_fence(" in variant.source and driver.scoped_fence_standard(self.handle)
+            options = [f"-cl-std={standard or 'CL1.2'}", "-w"]
             if self.handle.platform.name == "Oclgrind":  # it cannot run all that its own optimiser makes
                 options.append("-cl-opt-disable")
             elif misreads_bit_vectors(self.handle) and "barrier(CLK_" in variant.source:

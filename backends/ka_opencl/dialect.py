@@ -1,4 +1,4 @@
-"""OpenCL C 1.2."""
+"""OpenCL C 1.2, but for a fence that later versions added."""
 
 from __future__ import annotations
 
@@ -9,12 +9,17 @@ from ka.compiler.gpu.c import ptx
 from ka.compiler.gpu.c.dialect import C_TYPES, Dialect, Header
 from ka.compiler.gpu.program import PIECE
 from ka.ir import F32, Scope, Type
+from ka.machine.system import ARCHITECTURE
+from ka_opencl import driver
 from ka_opencl.driver import is_nvidia, is_pocl
 from ka_opencl.memory import OFFSET_MASK
 
 _TYPEDEFS = """typedef char i8; typedef short i16; typedef int i32; typedef long i64;
 typedef uchar u8; typedef ushort u16; typedef uint u32; typedef ulong u64;"""
 _ATOMICS = {"exchange": "xchg", "cas": "cmpxchg"}
+_SCOPED_FENCE = (
+    "atomic_work_item_fence(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE, memory_order_acq_rel, memory_scope_device);"
+)
 _HANDLE_BYTES = 8
 _SLACK_BYTES = 64  # for alignment, and parameters that a driver adds
 
@@ -30,20 +35,27 @@ class OpenCL(Dialect):
     fence = "mem_fence(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);"
 
     def __init__(self, device: Any) -> None:
-        extensions = device.extensions.split()
+        offered = driver.extensions(device)
         self.device = device.name.strip()
         self.isolates_regions = is_pocl(device)
-        self.has_float64 = "cl_khr_fp64" in extensions
-        self.has_atomics64 = "cl_khr_int64_base_atomics" in extensions
+        self.has_float64 = "cl_khr_fp64" in offered
+        self.has_atomics64 = "cl_khr_int64_base_atomics" in offered
         self.local_bytes = self.static_local_bytes = device.local_mem_size
         self._parameter_bytes: int = device.max_parameter_size - PIECE.size - _HANDLE_BYTES - _SLACK_BYTES
-        self._has_extended64 = "cl_khr_int64_extended_atomics" in extensions
+        self._has_extended64 = "cl_khr_int64_extended_atomics" in offered
         wanted = ("cl_khr_fp64", "cl_khr_int64_base_atomics", "cl_khr_int64_extended_atomics")
-        pragmas = [f"#pragma OPENCL EXTENSION {name} : enable\n" for name in wanted if name in extensions]
+        pragmas = [f"#pragma OPENCL EXTENSION {name} : enable\n" for name in wanted if name in offered]
         self.preamble = "".join(pragmas) + _TYPEDEFS
         if is_nvidia(device) and device.compute_capability_major_nv >= 7:
             self.ptx_version = 10 * device.compute_capability_major_nv + device.compute_capability_minor_nv
-            self.fence = 'asm volatile("membar.gl;" : : : "memory");'  # its `mem_fence` orders only within a group
+        # `mem_fence` orders only within a group.
+        if is_nvidia(device):
+            self.fence = 'asm volatile("membar.gl;" : : : "memory");'
+        elif driver.is_gpu(device) or ARCHITECTURE != "x86_64":  # there, each atomic is itself a fence for all cores
+            if driver.scoped_fence_standard(device):
+                self.fence = _SCOPED_FENCE
+            else:
+                self.fence_spans_groups = False
 
     def passing(self, words: int, arrays: int) -> tuple[bool, bool]:
         shares_buffer = _HANDLE_BYTES * (arrays + 1) > self._parameter_bytes

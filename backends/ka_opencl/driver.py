@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any
 
@@ -64,6 +64,21 @@ def is_gpu(device: Any) -> bool:
 
 def is_nvidia(device: Any) -> bool:
     return bool(device.platform.name == "NVIDIA CUDA")
+
+
+def extensions(device: Any) -> list[str]:
+    return list(device.extensions.split())
+
+
+def scoped_fence_standard(device: Any) -> str | None:
+    """The version of OpenCL C in which it has a fence for the whole device, if any does."""
+    if device.opencl_c_version.startswith("OpenCL C 2."):
+        return "CL2.0"
+    with suppress(cl.Error, AttributeError):  # it, or pyopencl, knows nothing of OpenCL 3
+        features = {feature.name for feature in device.opencl_c_features}
+        if {"__opencl_c_atomic_scope_device", "__opencl_c_atomic_order_acq_rel"} <= features:
+            return "CL3.0"
+    return None
 
 
 def misreads_bit_vectors(device: Any) -> bool:

@@ -22,6 +22,9 @@ from weakref import WeakSet, ref
 from ka.abi.contract import Allocation
 from ka.device.commands import Command
 from ka.errors import Error
+from ka.locks import Lock
+
+_counts_lock = Lock()  # without the GIL, `+=` can lose a count
 
 
 class Recorder:
@@ -191,14 +194,15 @@ class Watchlist:
 
     def add(self, allocation: Allocation) -> None:
         if allocation not in self._allocations:
-            allocation.watchers += 1
+            with _counts_lock:
+                allocation.watchers += 1
             self._allocations.add(allocation)
         if allocation.shared and (recorder := self._recorder()) and recorder in watching:
             enrol(recorder, watching_shared, True)
 
     def clear(self) -> None:
         while self._allocations:
-            with suppress(KeyError):  # the last one has just been freed
+            with suppress(KeyError), _counts_lock:  # the last one may have just been freed
                 self._allocations.pop().watchers -= 1
 
 

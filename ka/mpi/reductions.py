@@ -21,6 +21,8 @@ from ka.mpi.channel import Channel, channel_of, wait
 from ka.program.stand_ins import NumPyStandIn, as_numpy_result
 from ka.tracked import RuntimeNumber, at_run_time, example
 
+_PIECE = 1 << 26  # elements. Open MPI counts them, and at times their bytes, in 32 bits
+
 
 class _Sum(NamedTuple):
     peers: Channel
@@ -34,7 +36,8 @@ class _Sum(NamedTuple):
         values = np.array(peek(source), np.float32 if is_half(source.dtype) else None, order="C")
         self.peers.post(f"summing {source.dtype} of shape {source.shape}", modes, 0, {}, {})()
         union = np.array(activity)
-        requests = [comm.Iallreduce(MPI.IN_PLACE, values, MPI.SUM)]
+        pieces = [values.reshape(-1)[start : start + _PIECE] for start in range(0, values.size, _PIECE)]
+        requests = [comm.Iallreduce(MPI.IN_PLACE, piece, MPI.SUM) for piece in pieces]
         wait([*requests, comm.Iallreduce(MPI.IN_PLACE, union, MPI.BOR)] if modes else requests)
         result = external.Received(source.backend.asarray(values, source.dtype, copy=True), int(union))
         return lambda: result

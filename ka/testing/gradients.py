@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial, reduce
-from inspect import signature
 from itertools import accumulate
 from operator import getitem
 from types import MethodType
@@ -20,6 +19,7 @@ from ka.ad.rules.custom import MissingRuleError
 from ka.ad.rules.layouts import as_operand, home_of
 from ka.ad.tracing.argument_copies import array_or_none
 from ka.fields import has_floats, numeric_fields
+from ka.introspection import signature
 from ka.launch.dispatch import Kernel, parameters_of, resolve_call
 from ka.launch.parameters import LAUNCH_OPTIONS
 from ka.memory.arrays import Array, HostArray

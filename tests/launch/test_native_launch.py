@@ -1,6 +1,7 @@
 """Each test warms a kernel until Python no longer sees its launches, then changes one thing."""
 
 import sys
+import sysconfig
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -28,6 +29,8 @@ def backend(ka_backend):
 @pytest.fixture
 def warm(monkeypatch):
     """Repeats a launch until it is native. `warm.seen` counts the launches that ran any Python."""
+    if sysconfig.get_config_var("Py_GIL_DISABLED"):
+        pytest.skip("the launcher needs the GIL")
 
     def counted(function, *args):
         repeat.seen += 1

@@ -264,7 +264,8 @@ def test_pyopencl_arrays_of_another_context_are_refused(opencl):
     import pyopencl as cl
     import pyopencl.array
 
-    queue = cl.CommandQueue(cl.Context([opencl.default_stream.handle.device]))
+    context = cl.Context([opencl.default_stream.handle.device])  # Intel's queues do not keep theirs
+    queue = cl.CommandQueue(context)
     with pytest.raises(ka.LaunchError, match=r"default_stream\.handle"):
         add(cl.array.to_device(queue, np.zeros(8)), 1.0, ndrange=8)
 

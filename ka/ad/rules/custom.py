@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from inspect import signature
 from typing import Any, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -24,6 +23,7 @@ from ka.device import recording
 from ka.dtypes import category
 from ka.errors import DifferentiationError
 from ka.fields import has_floats
+from ka.introspection import signature
 from ka.location import Location
 from ka.memory.arrays import Array
 from ka.memory.backends import Backend, backend

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from threading import get_ident
 
 from ka.device.queues import Queue
 from ka.errors import DifferentiationError, Error
@@ -39,19 +40,24 @@ class Outcome:
         )
 
 
+def _reporter(queue: Queue) -> tuple[Queue, int]:
+    """The host tells each thread only of its own launches."""
+    return queue, get_ident() if queue.owner.device.is_host else 0
+
+
 class Outcomes:
     """The launches whose streams have not reported yet."""
 
     def __init__(self) -> None:
-        self._pending: dict[Queue, list[Outcome]] = {}
+        self._pending: dict[tuple[Queue, int], list[Outcome]] = {}
 
     def expect(self, queue: Queue, overload: Overload | None) -> Outcome:
-        self._pending.setdefault(queue, []).append(outcome := Outcome(overload))
+        self._pending.setdefault(_reporter(queue), []).append(outcome := Outcome(overload))
         return outcome
 
     def reported(self, queue: Queue, fault: Error | None) -> None:
         """A device tells which kernel failed, but not in which of its launches."""
-        pending = self._pending.pop(queue, ())
+        pending = self._pending.pop(_reporter(queue), ())
         if fault:
             message = fault.message
             suspects = [each for each in pending if not each.overload or f"kernel {each.overload.name}" in message]

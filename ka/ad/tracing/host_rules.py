@@ -20,6 +20,7 @@ from ka.device.recording import under
 from ka.dtypes import NumPyFloat, NumPyNumber
 from ka.errors import DifferentiationError, Error
 from ka.fields import has_floats
+from ka.introspection import signature
 from ka.memory.arrays import Array
 from ka.memory.backends import backend
 from ka.memory.views import make_read_only, peek
@@ -104,7 +105,7 @@ def _is_real(value: Any) -> bool:
 
 def _partials(rule: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
     try:
-        parameters = inspect.signature(rule).parameters.values()
+        parameters = signature(rule).parameters.values()
         kinds = [parameter.kind for parameter in parameters]
         if inspect.Parameter.VAR_POSITIONAL not in kinds:  # it may leave out parameters that have defaults
             args = args[: sum(kind < inspect.Parameter.VAR_POSITIONAL for kind in kinds)]

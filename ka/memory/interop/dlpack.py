@@ -112,6 +112,10 @@ def read(capsule: Any) -> ForeignLayout:
 
 def export(array: np.ndarray[Any, Any], options: dict[str, Any]) -> Any:
     """NumPy's capsule, also for bfloat16."""
+    if np.__version__.startswith("2.0."):  # it takes no options, and a consumer must accept its unversioned capsule
+        if tuple(options.get("dl_device", (CPU, 0))) != (CPU, 0):
+            raise BufferError("an array on the host cannot be given to another device. Use ka.adapt first.")
+        array, options = array.copy() if options.get("copy") else array, {}
     if not is_bfloat16(array.dtype):
         return array.__dlpack__(**options)
     capsule = array.view(np.uint16).__dlpack__(**options)

@@ -23,6 +23,10 @@ def supported(backend: Backend, dtypes: Iterable[Any]) -> list[Any]:
     return [t for t in dtypes if backend.device.limits.has_float64 or t not in (np.float64, np.complex128)]
 
 
+def supported_by_atomics(backend: Backend, dtypes: Iterable[Any]) -> list[Any]:
+    return [t for t in supported(backend, dtypes) if backend.device.limits.has_atomics64 or np.dtype(t).itemsize < 8]
+
+
 def is_interpreted(backend: Backend) -> bool:
     """Whether it runs kernels in Python, where a huge range would take days."""
     from ka_debug.device import InterpreterDevice

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import ka
-from ka.testing.suite.support import COMPLEX, FLOATS, REALS, SIGNED, UNSIGNED, supported
+from ka.testing.suite.support import COMPLEX, FLOATS, REALS, SIGNED, UNSIGNED, supported, supported_by_atomics
 
 
 class TestArrays:
@@ -136,7 +136,7 @@ class TestAtomics:
         numbers = np.random.default_rng(2).integers(-40, 40, 48)
         cases = tuple(
             (np.full((len(table), 3), 5, t), np.zeros((3, len(table), 3), t), numbers.astype(t))
-            for t in supported(ka_backend, dtypes)
+            for t in supported_by_atomics(ka_backend, dtypes)
         )
         contend(tuple(table), cases, ndrange=48, workgroup=16, backend=ka_backend)
         for cells, of_groups, values in cases:
@@ -155,7 +155,7 @@ class TestAtomics:
                 old[1, i] = ka.atomic_exchange(cells, 1, i + 1)
                 old[2, i] = ka.atomic_cas(cells, 2, 0, i + 1)
 
-        dtypes = supported(ka_backend, (np.int8, np.uint16, np.int32, np.int64, *FLOATS))
+        dtypes = supported_by_atomics(ka_backend, (np.int8, np.uint16, np.int32, np.int64, *FLOATS))
         cases = tuple((np.zeros((3, 100), t), np.zeros(3, t)) for t in dtypes)
         take_turns(cases, ndrange=100, backend=ka_backend)
         for (tickets, swapped, compared), cells in cases:

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import os
 import threading
 
 import numpy as np
@@ -9,11 +10,14 @@ import pytest
 from cpu_support import run_script
 
 import ka
+from ka.machine.system import HAS_OWN_LINKER
 from ka_cpu.binary import ArrayArgument, AtomicArray, Traits
 from ka_cpu.runtime import numba_pool, tiling
 from ka_cpu.runtime.congestion import Congestion
 
 pytestmark = pytest.mark.timeout(120)
+forks = pytest.mark.skipif(not hasattr(os, "fork"), reason="this system cannot fork")
+links = pytest.mark.skipif(not HAS_OWN_LINKER, reason="LLVM loads the code here")
 
 
 @pytest.fixture(autouse=True)
@@ -231,6 +235,7 @@ DOUBLE = """
 """
 
 
+@forks
 @pytest.mark.parametrize("layer", ["omp", "workqueue"])
 def test_numba_is_imported_for_large_launches_alone_and_forks_survive_it(tmp_path, layer):
     script = """
@@ -248,6 +253,7 @@ def test_numba_is_imported_for_large_launches_alone_and_forks_survive_it(tmp_pat
     ]
 
 
+@forks
 def test_a_fork_after_the_users_own_prange_and_before_the_first_launch(tmp_path):
     script = """
     import numba
@@ -266,12 +272,14 @@ def test_a_fork_after_the_users_own_prange_and_before_the_first_launch(tmp_path)
     assert run_script(tmp_path, DOUBLE + script, NUMBA_THREADING_LAYER="omp") == ["True", "True", "1"]
 
 
+@links
 def test_a_warm_start_loads_no_compiler(tmp_path):
     script = DOUBLE + "    print(works(100), 'llvmlite.binding' in sys.modules, 'ka_cpu.llvm' in sys.modules)"
     runs = [run_script(tmp_path, script, KA_CACHE_DIR=str(tmp_path / "cache")) for _ in range(2)]
     assert runs == [["True", "True", "True"], ["True", "False", "False"]]
 
 
+@links
 def test_a_warm_start_loads_the_driver_and_the_signal_handler_without_llvm(tmp_path):
     script = """
         import signal
@@ -305,7 +313,7 @@ def test_ctrl_c_stops_a_launch_that_would_never_end(tmp_path):
         def interrupt(started):
             while not started[0]:
                 time.sleep(0.01)
-            os.kill(os.getpid(), signal.SIGINT)
+            signal.raise_signal(signal.SIGINT)
 
         for items in (1, 1000):
             started = np.zeros(2, np.int64)
@@ -339,7 +347,7 @@ def test_ctrl_c_stops_a_launch_that_python_hands_to_the_native_entry(tmp_path, i
         def interrupt():
             while not flags[1]:
                 time.sleep(0.01)
-            os.kill(os.getpid(), signal.SIGINT)
+            signal.raise_signal(signal.SIGINT)
 
         flags = np.zeros(2, np.int32)
         for _ in range(6):

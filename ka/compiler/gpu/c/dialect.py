@@ -52,6 +52,7 @@ class Dialect(ABC):
     group_ids: tuple[str, str, str]
     barrier: str
     fence: str
+    fence_spans_groups = True  # else it orders an item's accesses only for its own group
     after_report = ""  # run by an item that has written a record
     ptx_version = 0  # the compute capability, such as 90, where PTX can be inlined and warps are 32 wide
     isolates_regions = False  # its compiler needs the pass of that name

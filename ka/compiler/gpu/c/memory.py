@@ -127,7 +127,8 @@ class MemoryPrinter(ValuePrinter):
             raise CompileError(message, op.location)
         fenced = memory in self.plan.qualifiers.fenced
         if fenced:
-            self._fence(op)
+            is_signal = used or memory in self.plan.qualifiers.volatile  # else no item learns of another's progress
+            self._fence(op, is_signal and memory.scope is Scope.GLOBAL)
         if op in self.plan.joint_adds:
             self._joint_adds(self.plan.joint_adds[op])
             return
@@ -139,7 +140,7 @@ class MemoryPrinter(ValuePrinter):
         else:
             self._line(f"{call};")
         if fenced and used:
-            self._fence(op)
+            self._line(self.dialect.fence)
 
     def _joint_adds(self, adds: list[Op]) -> None:
         if not adds:
@@ -160,7 +161,13 @@ class MemoryPrinter(ValuePrinter):
         batch = AddBatch(kind, memory.type, share, memory.scope, self._offset_type(memory), len(adds), shifts)
         self._line(f"{warp_adds(self.scalars, batch, is_called)}({', '.join(operands)});")
 
-    def _fence(self, op: Op) -> None:
+    def _fence(self, op: Op, must_span_groups: bool = True) -> None:
+        if must_span_groups and not self.dialect.fence_spans_groups:
+            raise CompileError(
+                f"{self.dialect.device} cannot order memory between workgroups, so an item that learns of this atomic "
+                "might miss stores made before it. Split the kernel into two launches, or use another backend.",
+                op.location,
+            )
         self._line(self.dialect.fence)
 
     def _constant(self, memory: Memory, position: str) -> str:
