@@ -4,10 +4,11 @@ VENV ?= .venv
 BACKEND ?= cpu
 PYTEST_ARGS ?=
 BENCHMARK_ARGS ?=
+PLATFORMS ?=
 
 RUN = $(VENV)/bin/python
 
-.PHONY: demo docs pictures test lint benchmarks clean
+.PHONY: demo docs pictures test test-platforms lint benchmarks clean
 .PRECIOUS: $(VENV)/has-%
 
 demo: $(VENV)/has-examples
@@ -15,6 +16,10 @@ demo: $(VENV)/has-examples
 
 test: $(VENV)/has-test
 	$(RUN) -m pytest -q -n auto --maxprocesses 8 --dist worksteal --timeout 600 $(PYTEST_ARGS)
+
+# All of them, or as in PLATFORMS="3.14 aarch64". `python tools/platforms.py --help` lists them and what they need.
+test-platforms: $(VENV)/has-test
+	$(RUN) tools/platforms.py $(PLATFORMS)
 
 lint: $(VENV)/has-test $(VENV)/has-dev
 	$(RUN) -m ruff check .

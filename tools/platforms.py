@@ -40,6 +40,7 @@ BYTECODE = (
     *[f"tests/compiler/frontend/test_language_{part}.py" for part in ("source", "errors", "generators", "changes")],
 )
 OPENCL = ("--ka-backend=opencl", SUITE, "-k", "not 32_bits")
+SHARING = ("tests/memory/test_shared_arrays.py", "tests/platforms/test_opencl_fences.py")
 
 
 def declared(*extras):
@@ -83,13 +84,16 @@ PLATFORMS = {
         site="Lib/site-packages",
     ),
     "oldest": Platform(
-        (*QUICK, SUITE, "tests/memory/test_shared_arrays.py", "tests/platforms/test_opencl_fences.py"),
+        (*QUICK, "--ka-backend=opencl", *SHARING),
         ("python=3.11",),
         tuple(requirement.replace(">=", "==") for requirement in declared("opencl")),
     ),
-    "cuda12": Platform(("tests/backends/gpu", "-k", "nvrtc"), wheels=declared("cuda12")),
+    "cuda12": Platform(
+        tuple(f"tests/backends/gpu/test_{name}.py" for name in ("gpu_ops", "gpu_generated_code", "cuda_replay")),
+        wheels=declared("cuda12"),
+    ),
     "intel-opencl": Platform(
-        (*OPENCL, "tests/memory/test_shared_arrays.py", "tests/platforms/test_opencl_fences.py"),
+        (*OPENCL, *SHARING),
         wheels=(*declared("opencl"), "intel-opencl-rt", "intel-cmplr-lib-rt"),
         variables=("OCL_ICD_VENDORS={}/lib/libintelocl.so", "LD_LIBRARY_PATH={}/lib"),
     ),

@@ -203,7 +203,10 @@ def test_threads_that_start_together_share_kernels_gradients_and_jitted_function
 def test_dlpack_with_any_numpy(cpu):
     class Consumer:
         def __init__(self, **request):
-            self.__dlpack__ = lambda **_: array.__dlpack__(max_version=(1, 0), **request)
+            self.request = request
+
+        def __dlpack__(self, **_):
+            return array.__dlpack__(max_version=(1, 0), **self.request)
 
     array = cpu.asarray(np.arange(4.0))
     shared, copied = np.from_dlpack(Consumer()), np.from_dlpack(Consumer(copy=True))
