@@ -43,8 +43,8 @@ def _tape(halves: Halves, launch: Launch, mode: str) -> str:
     launch = launch._replace(workgroup=launch.workgroup or launch.overload.loaded().workgroup_for(launch.shape))
     by_line: dict[str, list[Slot]] = defaultdict(list)
     for slot in halves.slots.values():
-        place = slot.location
-        by_line[f"{place.file}:{place.line}: {place.text.strip()}" if place else "the kernel"].append(slot)
+        at = slot.location
+        by_line[f"{at.file}:{at.line}: {at.text.strip()}" if at else "the kernel"].append(slot)
     lines = []
     for place, slots in sorted(by_line.items(), key=lambda entry: _bytes(entry[1], launch), reverse=True):
         kinds: dict[str, list[Slot]] = defaultdict(list)

@@ -128,7 +128,8 @@ class CheckpointedLoop:
         """What gives the start of each segment, if it is asked for those from `last` down to 0 in turn."""
         w, length = self._writer, self._plan.segment
         states = _States(w, self._initial, LADDER)
-        bits, reciprocal = const(1), const(1 << _SCALE)
+        bits: Value = const(1)
+        reciprocal: Value = const(1 << _SCALE)
         for more in range(2, _MAX_BITS + 1):
             fits = w.op("lt", last, 1 << more * ((LADDER - 1) // ((1 << more) - 1)))
             bits = w.select(fits, const(more), bits)
