@@ -153,16 +153,31 @@ def _mirror(target: Any, source: Any, length: Any, factor: Any) -> None:
     target[row, k] = factor * term.real + 1j * (factor * imaginary)
 
 
+def _symmetrise(target: Any, source: Any, length: Any, factor: Any) -> None:
+    """Where the last axis is its own mirror image, only the Hermitian part counts. A library may assume no other."""
+    row, j, k = global_id()
+    term = source[row, j, k]
+    if (k == 0) | (2 * k == length):
+        term = (term + source[row, -j % source.shape[1], k].conjugate()) * type(factor)(0.5)
+    target[row, j, k] = factor * term.real + 1j * (factor * term.imag)
+
+
 def to_real(x: Array, axes: Ints, length: int, power: int) -> Array:
     """The backward transform of such a half, to `length` numbers."""
     last, backend, real = axes[-1], x.backend, real_type(x)
     shape = _with_length(x.shape, last, length)
     if _takes_any_layout(x):
         return call(_ToReal(axes, power), [x], (shape, np.dtype(real)))[0]
-    moved = moved_last(_unscaled(x, tuple(sorted(axes[:-1])), False), last)
-    half, uses_library = moved.reshape(-1, x.shape[last]), length > 1 and has_library(backend, "c2r")
-    spectrum = backend.empty(half.shape if uses_library else (half.shape[0], length), x.dtype)
+    uses_library = length > 1 and has_library(backend, "c2r")
     factor = real(math.prod(shape[axis] for axis in axes) ** (-power / 2))
+    if uses_library and len(axes) == 2 and _are_last(axes, x.ndim) and x.shape[-2] > 1:  # with no transposed copies
+        planes = x.reshape(-1, *x.shape[-2:])
+        spectrum = backend.empty(planes.shape, x.dtype)
+        kernel_of(_symmetrise)(spectrum, planes, length, factor, ndrange=planes.shape)
+        return call(_ToReal((1, 2), 0), [spectrum], ((*planes.shape[:2], length), np.dtype(real)))[0].reshape(shape)
+    moved = moved_last(_unscaled(x, tuple(sorted(axes[:-1])), False), last)
+    half = moved.reshape(-1, x.shape[last])
+    spectrum = backend.empty(half.shape if uses_library else (half.shape[0], length), x.dtype)
     kernel_of(_mirror)(spectrum, half, length, factor, ndrange=spectrum.shape)
     if uses_library:
         (rows,) = call(_ToReal((1,), 0), [spectrum], ((half.shape[0], length), np.dtype(real)))

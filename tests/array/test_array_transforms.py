@@ -37,6 +37,8 @@ CASES = [
     ("irfft", (4, 2), True, {"n": 9, "axis": 0}),
     ("irfft", (2, 4), True, {"n": 1}),
     ("irfftn", (2, 3, 3), True, {"norm": "ortho"}),
+    ("irfft2", (2, 4, 3), True, {}),
+    ("irfft2", (3, 3), True, {"s": (3, 5), "norm": "forward"}),
     ("hfft", (2, 4), True, {}),
     ("ihfft", (2, 6), False, {}),
     *[
@@ -100,7 +102,11 @@ def test_the_ways_of_other_devices_on_the_cpu(monkeypatch, names):
         (x,), axes = inputs, list(routine.axes)
         assert is_contiguous(x) and not routine.power
         assert axes == list(range(x.ndim))[-len(axes) :] or (routine.name, axes) == ("c2c", list(range(len(axes))))
-        return call(routine, inputs, *outputs)
+        results = call(routine, inputs, *outputs)
+        if routine.name == "c2r":  # cuFFT is undefined unless the input is the spectrum of its result
+            signal, spectrum = (ad.stop_gradient(each).numpy() for each in (results[0], x))
+            close(scipy.fft.rfftn(signal, axes=axes, norm="forward"), spectrum)
+        return results
 
     monkeypatch.setattr(fourier, "call", checked_call)
     monkeypatch.setattr(fourier, "_takes_any_layout", lambda x: False)

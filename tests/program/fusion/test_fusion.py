@@ -282,9 +282,9 @@ def test_halo_fills_wait_for_the_large_launches_of_other_fields(device):
             f[1:-1, 1:-1] *= 0.5
             f[0] = f[-2]
             f[:, 0] = f[:, -2]
-        w += v[:280, :280]
+        w += v[:530, :530]
 
-    jitted, expected = ka.jit(advance), random((270, 290), (300, 310), (280, 280))
+    jitted, expected = ka.jit(advance), random((520, 540), (550, 560), (530, 530))
     arrays = [device.asarray(each, copy=True) for each in expected]
     for _ in range(3):
         jitted(*arrays)
