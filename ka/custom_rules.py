@@ -33,7 +33,7 @@ _handler: Handler | None = None
 def custom_rule(function: Callable[..., Any]) -> Callable[[_Rule], _Rule]:
     """Decorate `rule(*args)`, which returns the tuple of `function`'s partial derivatives. Both modes use it.
 
-    In a kernel, a function with several results has one such tuple for each. The partial derivative of a small array in
+    A function with several results has one such tuple for each. The partial derivative of a small array in
     another has the shape `result.shape + argument.shape`.
 
     Args:

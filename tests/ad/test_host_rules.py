@@ -152,7 +152,8 @@ def test_what_a_rule_cannot_cover_is_named(backend):
         x *= 2
         return x
 
-    for function, message in (in_place, "in place"), (lambda x: x[:2], "element by element"), (lambda x: (x,), "tuple"):
+    cases = (in_place, "in place"), (lambda x: x[:2], "element by element"), (lambda x: (x, x), "tuple")
+    for function, message in cases:
         ad.custom_rule(function)(lambda x: (2.0,))
         with pytest.raises(ka.DifferentiationError, match=f"has a custom rule.*{message}"):
             ad.vjp(function, X)
@@ -171,3 +172,24 @@ def test_a_rule_on_a_kernel_warns(backend):
         ad.custom_rule(double)(lambda x: (3.0,))
     with pytest.warns(UserWarning, match="custom rule <lambda> of double is not used"):
         assert ad.grad(cost)(np.ones(1)).tolist() == [2]
+
+
+def test_several_results_and_whole_jacobians_as_in_kernels():
+    def normalised(v):
+        return np.sqrt(v @ v), v / np.sqrt(v @ v)
+
+    def ruled(v):
+        return normalised(v)
+
+    @ad.custom_rule(ruled)
+    def _(v):  # twice the true slopes, to show that they are used
+        length, unit = normalised(v)
+        return (2 * unit,), (2 * (np.eye(2) - unit[:, None] * unit) / length,)
+
+    def total(v):
+        length, unit = ruled(v)
+        return length + unit[0]
+
+    v = np.array([3.0, 4.0])
+    assert np.allclose(ad.grad(total)(v), 2 * np.array([0.6 + 16 / 125, 0.8 - 12 / 125]))
+    assert np.isclose(float(ad.jvp(total, (v,), (np.array([0.0, 1]),))[1]), 2 * (0.8 - 12 / 125))

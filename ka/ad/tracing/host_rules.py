@@ -44,27 +44,50 @@ def call(detour: Detour, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     try:
         if any(_follows(tracer, leaf) for leaf in trees.leaves(kwargs)):
             raise _UnusableRule("it covers positional arguments, and a keyword argument is differentiated")
-        terms = list(_terms(tracer, args, _partials(detour.rule, plain_args, plain_kwargs)))
+        partials = _partials(detour.rule, plain_args, plain_kwargs)
+        uses = tracer.uses
+        try:
+            value = call(detour, plain_args, plain_kwargs)
+        except (Error, ValueError) as error:
+            if "read-only" not in str(error) or not any(isinstance(leaf, Array) for leaf in plain.values()):
+                raise
+            raise _refusal(detour, "it updates an array in place. Let it update a copy of its argument") from error
+        has_several = isinstance(value, tuple | list)
+        results = list(value) if has_several else [value]
+        rows = _rows(detour, partials, len(results), len(args)) if has_several else [partials]
+        if any(row is not None and len(row) > len(args) for row in rows):
+            raise _UnusableRule(f"it must return a tuple of {len(args)} partial derivatives, one an argument")
+        terms = [[] if row is None else list(_terms(tracer, args, row)) for row in rows]
     except _UnusableRule as problem:
         warn(detour.function, detour.rule, f"{problem}. The function's own code is differentiated instead")
         return detour.body(*args, **kwargs)
 
-    uses = tracer.uses
-    try:
-        value = call(detour, plain_args, plain_kwargs)
-    except (Error, ValueError) as error:
-        if "read-only" not in str(error) or not any(isinstance(leaf, Array) for leaf in plain.values()):
-            raise
-        raise _refusal(detour, "it updates an array in place. Let it update a copy of its argument") from error
-    if tracer.uses != uses or _follows(tracer, value):
+    if tracer.uses != uses or any(_follows(tracer, result) for result in results):
         reason = "the function also reads differentiated data that is no argument. Pass that as an argument"
         warn(detour.function, detour.rule, reason, "does not cover everything")
+    if not has_several:
+        return _moved(detour, tracer, value, terms[0], plain)
+    terms = [[term for term in own if term[1] is not None] for own in terms]
+    moved = [_moved(detour, tracer, result, own, plain) if own else result for result, own in zip(results, terms)]
+    return tuple.__new__(type(value), moved) if isinstance(value, tuple) else moved
+
+
+def _rows(detour: Detour, partials: tuple[Any, ...], results: int, arguments: int) -> list[Any]:
+    """The partial derivatives of each of several results. Those in an only argument need no tuple."""
+    rows = [(row,) if arguments == 1 and not isinstance(row, tuple | list) else row for row in partials]
+    if len(rows) != results or not all(isinstance(row, tuple | list | None) for row in rows):
+        raise _refusal(detour, f"it has {results} results. Give a tuple of partial derivatives for each")
+    return rows
+
+
+def _moved(detour: Detour, tracer: Tracer, value: Any, terms: list[tuple[Any, Any]], plain: dict[int, Any]) -> Any:
+    """One result, with the derivative that the terms give it."""
     if any(getattr(getattr(each, "dtype", None), "names", None) for each in (value, *[x for x, _ in terms])):
         raise _refusal(detour, "it takes or returns an array of records. Pass and return their fields")
     if isinstance(value, bool | np.bool_) or getattr(getattr(value, "dtype", None), "kind", "f") not in "fc":
         return value
     if not isinstance(value, Float | Array | np.ndarray | NumPyNumber | int | float | complex):
-        raise _refusal(detour, f"it returned a {type(value).__name__}. Return one number or one array")
+        raise _refusal(detour, f"it returned a {type(value).__name__}. Return numbers or arrays, alone or in a tuple")
     if any(slope is None and not _stretches(_shape(x), _shape(value)) for x, slope in terms):
         raise _refusal(detour, "that gives None for a differentiated array. Return its gradient there")
     terms = [(operand, slope) for operand, slope in terms if slope is not None]
@@ -120,7 +143,7 @@ def _partials(rule: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple
     except (Error, TypeError, ValueError) as error:
         reason = (error.message if isinstance(error, Error) else str(error)).rstrip(".")
         raise _UnusableRule(f"it raised {type(error).__name__} for these arguments ({reason})") from None
-    if not isinstance(partials, tuple | list) or len(partials) > len(args):
+    if not isinstance(partials, tuple | list):
         raise _UnusableRule(f"it must return a tuple of {len(args)} partial derivatives, one an argument")
     return tuple(partials)
 
@@ -170,7 +193,7 @@ custom_rule(_moving)(lambda value, change, slope: (1.0, slope, 0.0))
 
 
 def _as_array(detour: Detour, value: Any, terms: list[tuple[Any, Any, Any]]) -> Any:
-    """`value`, which moves element by element with each operand, or with all its elements if it is one number."""
+    """`value`, which moves element by element with each operand, or with all its elements by a Jacobian."""
     from ka import array as xp
 
     parts = [value, *[part for term in terms for part in term]]
@@ -191,11 +214,14 @@ def _as_array(detour: Detour, value: Any, terms: list[tuple[Any, Any, Any]]) -> 
             raise _refusal(detour, "it is a real function of a complex argument. Pass the real and imaginary parts")
         if shape and not result.shape and slopes in (shape, ()):
             change, slope = xp.sum(xp.map(_moving, xp.zeros_like(result), change, slope)), 1.0
+        elif shape and slopes == result.shape + shape:  # a Jacobian
+            products = xp.map(_moving, xp.zeros((), dtype=result.dtype, device=home), change, slope)
+            change, slope = xp.sum(products, axis=tuple(range(result.ndim, products.ndim))), 1.0
         elif not (_stretches(shape, result.shape) and _stretches(slopes, result.shape)):
             raise _refusal(
                 detour,
-                f"it took the shape {shape} to {result.shape}, with a partial derivative of shape {slopes}. On arrays "
-                "it must work element by element, or return one number",
+                f"it took the shape {shape} to {result.shape}, with a partial derivative of shape {slopes}. Give "
+                f"one of shape {result.shape + shape}, or work element by element",
             )
         result = xp.map(_moving, result, change, slope)
     return result
