@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from types import FrameType
 
@@ -11,6 +12,7 @@ from ka.location import Location
 _OWN_PACKAGES = frozenset({"ka", "ndrange", "ka_cpu", "ka_cuda", "ka_debug", "ka_opencl"})
 # What lies between a user's line and the derivative of a ka.torch.function.
 _AUTOGRAD = ("torch.autograd", "torch._functorch", "torch._library", "torch._ops", "torch._tensor")
+_BETWEEN = (*_AUTOGRAD, "numpy.")
 
 
 def line_of(file: str, line: int, function: str) -> Location:
@@ -24,10 +26,14 @@ def is_own(module: str) -> bool:
     return module.partition(".")[0] in _OWN_PACKAGES or module == "torch._dynamo.eval_frame"
 
 
+def is_own_file(file: str) -> bool:
+    return file.startswith(os.path.dirname(__file__) + os.sep)
+
+
 def calling_line() -> Location | None:
-    """The innermost running line outside ka and PyTorch's autograd."""
+    """The innermost running line outside ka, NumPy and PyTorch's autograd."""
     frame: FrameType | None = sys._getframe(1)
-    while frame and (is_own(module := str(frame.f_globals.get("__name__"))) or module.startswith(_AUTOGRAD)):
+    while frame and (is_own(module := str(frame.f_globals.get("__name__"))) or module.startswith(_BETWEEN)):
         frame = frame.f_back
     return line_of(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name) if frame else None
 

@@ -97,6 +97,8 @@ def fold(how: Fold, f: Any, op: Any, sources: Sequence[Array], axis: Any, keepdi
 def _plan(
     how: Fold, backend: Backend, shape: Ints, axis: Any, keepdims: bool, *sources: tuple[Ints, DType]
 ) -> _FoldPlan:
+    if any(dtype.names for _, dtype in sources):
+        raise TypeError("a reduction takes numbers, not whole records. Give it a field, as in p['mass'].")
     axes = sorted(axes_of(axis, len(shape)))
     kept = [number for number in range(len(shape)) if number not in axes]
     result = blank(backend, reduced_shape(shape, tuple(axes), keepdims), how.result)

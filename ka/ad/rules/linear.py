@@ -11,7 +11,7 @@ from ka.ad.rules import layouts
 from ka.ad.rules.layouts import LeafForm
 from ka.ad.rules.opaque import held, run_opaque
 from ka.bases import HostRuleBase
-from ka.errors import DifferentiationError
+from ka.errors import DifferentiationError, Error
 from ka.location import Location
 from ka.memory.arrays import Array
 from ka.memory.views import is_contiguous
@@ -45,7 +45,12 @@ class _LinearCall(_LinearFields, LinearPrimitive):
 
 def _applied(call: _LinearCall, operands: Sequence[Array]) -> list[Array]:
     operand = operands[0] if is_contiguous(operands[0]) else operands[0].copy()
-    result = call.function(layouts.in_form(call.form, operand))
+    try:
+        result = call.function(layouts.in_form(call.form, operand))
+    except TypeError as error:  # compiled code, such as the `solve` of SciPy's `splu`, takes only NumPy's own arrays
+        if call.form is LeafForm.NUMPY or isinstance(error, Error):
+            raise
+        result = call.function(operand.numpy())
     if layouts.form_of(result) is None:
         raise DifferentiationError(
             f"a function given to ad.linear returned a {type(result).__name__}. Return one array.", call.place

@@ -41,7 +41,7 @@ from ka.memory.backends import Backend
 from ka.memory.interop.foreign import Borrowed, as_array
 from ka.memory.structured import field_parts
 from ka.memory.views import allocation_of, peek, place_of, reaches, view_of
-from ka.tracebacks import calling_line
+from ka.tracebacks import calling_line, is_own_file
 from ka.tracked import RuntimeNumber, Tracked, at_run_time, primal
 
 if TYPE_CHECKING:
@@ -213,7 +213,8 @@ class Tracer(Recorder, ABC):
             raise DifferentiationError(
                 "reading differentiated data on the host (by .numpy(), .item(), float(), np.asarray or another "
                 "library) would lose its derivative. Keep it in ka.Arrays and use ka.array's functions, or read "
-                "ad.stop_gradient(array).",
+                "ad.stop_gradient(array). In place of np.array([a, b]) write np.stack([a, b]), and to store it in an "
+                "array, make that with np.zeros_like of a ka.Array or with ka.array.zeros.",
                 calling_line(),
             )
         self.arguments.accessed([array], [])
@@ -510,6 +511,8 @@ def _moved(source: Array, backend: Backend) -> list[Array]:
 def _check_can_carry(array: Array, overload: Overload, position: int, location: Location | None) -> None:
     if isinstance(array, Borrowed):
         name = overload.kernel.arrays[position].name
+        if location and is_own_file(location.file):  # an array operation, whose parameters mean nothing to the user
+            name, location = "the target array", calling_line()
         raise DifferentiationError(
             f"a differentiated value is stored in {name}, which is not a ka.Array, so its derivative would be lost. "
             f"Allocate {name} with a backend's zeros or asarray, or store ka.stop_gradient of the value.",
