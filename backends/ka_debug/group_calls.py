@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import copy
+import operator
 from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import Any
 
 import numpy as np
 
+from ka import fields
 from ka.errors import KernelIndexError
 from ka.ir.hints import WARP
 from ka_debug import shared_ops
 from ka_debug.arithmetic import WEAK, Fault, is_number, promote, strong
+from ka_debug.structured import CheckedRecords
 from ka_debug.views import CheckedArray, number
 
 _WHOLE_GROUP = 2**62
@@ -42,6 +46,12 @@ def _each_number(x: Any, change: Callable[[Any], Any]) -> Any:
         return change(x)
     if isinstance(x, np.ndarray | CheckedArray):
         return np.reshape([change(element) for element in np.array(x).flat], x.shape)
+    if isinstance(x, CheckedRecords):
+        records = x.copy()
+        for field in fields.numeric_fields(x.dtype):
+            holder = reduce(operator.getitem, field.path[:-1], records)
+            holder[field.path[-1]] = _each_number(holder[field.path[-1]], change)
+        return records
     if isinstance(x, tuple):
         return tuple.__new__(type(x), [_each_number(member, change) for member in x])
     if isinstance(x, list):

@@ -53,7 +53,37 @@ def binary(t: Trace, name: str, a: Any, b: Any) -> Any:
         return _on_complex(t, name, common, a, b)
     if name in ("floordiv", "mod"):
         return from_library(t, f"float_{name}", convert(t, a, common), convert(t, b, common))
-    return apply(t, "div" if name == "truediv" else name, common, a, b)
+    result = apply(t, "div" if name == "truediv" else name, common, a, b)
+    if name == "mul" and type(a) is type(b) is Number and a.parts == b.parts:
+        return _without_kink(t, result, a.parts[0])
+    return result
+
+
+def _without_kink(t: Trace, square: Any, length: Value) -> Any:
+    """A length has a kink at zero, where the chain rule would lose the second derivative of its square."""
+    op, (value,) = length.op, square.parts
+    if op is None or value.type is not length.type:
+        return square
+    if op.name in ("abs", "hypot"):
+        terms = [term for side in op.args for term in (side, t.op("add", side, side))]
+    elif op.name == "sqrt" and _is_sum_of_squares(op.args[0]):
+        terms = [op.args[0], const(1, value.type)]
+    else:
+        return square
+    return number(square.kind, t.emit("custom", (value, *terms), (value.type,))[0])
+
+
+def _is_sum_of_squares(value: Value) -> bool:
+    pending, seen = [value], set()
+    while pending:
+        if (term := pending.pop()) in seen or term is const(0, term.type):
+            continue
+        seen.add(term)
+        if term.op and term.op.name == "add":
+            pending += term.op.args
+        elif not (term.op and term.op.name == "mul" and term.op.args[0] is term.op.args[1]):
+            return False
+    return True
 
 
 def apply(t: Trace, op: str, common: Kind, *operands: Any) -> Any:

@@ -13,12 +13,12 @@ import numpy as np
 
 from ka.compiler.frontend import arithmetic, arrays, extents
 from ka.compiler.frontend.arrays import View
-from ka.compiler.frontend.context import Trace
+from ka.compiler.frontend.context import Restart, Trace
 from ka.compiler.frontend.conversions import convert, parts_as
 from ka.compiler.frontend.kinds import Kind
 from ka.compiler.frontend.storage import MAX_ELEMENTS, MAX_UNROLLED, AliasEvent, Copying, Made
 from ka.compiler.frontend.values import Number, integer, number
-from ka.ir import Block, Const, Value, const
+from ka.ir import Block, Const, Memory, Value, const
 
 Shape: TypeAlias = tuple[int, ...]
 Index: TypeAlias = tuple[Any, ...]  # an int or an int64 `Value` for each axis
@@ -38,9 +38,24 @@ def sized(t: Trace, view: View, axes: Iterable[int] | None = None) -> View:
             length, clamped, start = found
             starts[along] = start if starts[along] is clamped else starts[along]
         else:
+            _retry_if_joined(t, view, extent)
             length = extents.pinned_int(t, integer(extent), f"the length of {view.name}, as a small array,")
         each[n] = along, step, const(length), origin
     return view if each == view.each_axis() else view.with_axes(each, starts)
+
+
+def _retry_if_joined(t: Trace, view: View, extent: Value) -> None:
+    """A length that crossed a branch or a loop is no longer a formula in the launch's numbers."""
+    if isinstance(view.root, Memory) and view.root.name not in t.hints.sized_views and extents.is_joined(t, extent):
+        t.hints.sized_views.add(view.root.name)
+        raise Restart
+
+
+def sized_if_hinted(t: Trace, view: View) -> View:
+    """A new view, with constants for the lengths that can be and that a join might hide."""
+    if not (isinstance(view.root, Memory) and view.root.name in t.hints.sized_views):
+        return view
+    return sized(t, view, [n for n, extent in enumerate(view.shape) if extents.can_be_fixed(t, extent)])
 
 
 def shape_of(t: Trace, view: View) -> Shape:

@@ -27,7 +27,7 @@ def get(t: Trace, view: View, key: Any) -> Any:
     if _has_choice(key):
         return _each_key(t, key, partial(get, t, view))
     found = place(t, view, key)
-    return found.as_number(t) if isinstance(found, View) else found.read(t)
+    return array_elements.sized_if_hinted(t, found).as_number(t) if isinstance(found, View) else found.read(t)
 
 
 def put(t: Trace, view: View, key: Any, value: Any) -> None:

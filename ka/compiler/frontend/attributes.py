@@ -233,6 +233,8 @@ def _of_module(t: Trace, module: ModuleType, name: str) -> Any:
     if is_library(module.__name__):
         value = getattr(module, name, MISSING)
     else:
+        if module.__name__.startswith("ka."):  # it loads a name at first use, which would put this trace out of date
+            getattr(module, name, None)
         value = t.guards.item(vars(module), name)
         if value is MISSING:
             value = t.guards.attribute(module, name)

@@ -63,6 +63,7 @@ class Hints:
         self.constant_flags = False  # those are constants, so that a branch that they turn off is not compiled
         self.pinned: set[Any] = set()  # numbers of the launch that are constants from the start
         self.writable: set[Location | None] = set()  # where arrays of constants are made that the kernel then writes
+        self.sized_views: set[str] = set()  # arrays whose views get constant lengths at once, before a join hides them
         self.by_reference: set[Location | None] = set()  # where arrays are made whose copy by a join would show
 
 

@@ -105,19 +105,39 @@ def _sources(value: Value) -> set[Value]:
     return found
 
 
+def is_joined(t: Trace, extent: Value) -> bool:
+    """Whether it may be a choice among the lengths of several views."""
+    if isinstance(extent, Param) or pin(t, extent):
+        return False
+    return extent.op is None or extent.op.name == "select" or bool(extent.op.blocks)
+
+
+def can_be_fixed(t: Trace, extent: Value) -> bool:
+    """Whether it is a row's length, or a slice's that does not differ between items."""
+    if isinstance(extent, Param):
+        return is_row_length(t, extent)
+    return _width(t, extent) is not None or pin(t, extent) is not None
+
+
+def _width(t: Trace, extent: Value) -> Value | None:
+    """The distance between the ends of a slice with a run-time start, if the launch decides it."""
+    if extent not in t.slices:
+        return None
+    _, start, stop, step, _ = t.slices[extent]
+    if isinstance(start, Const) or pin(t, step) is None:
+        return None
+    width = _difference(t, stop, start)
+    return None if width is None or pin(t, width) is None else width
+
+
 def window(t: Trace, extent: Value, name: str) -> tuple[int, Value, Value] | None:
     """For the length of a slice such as `i - 1 : i + 2`: what it is unless the array ends first, which is then a fault.
 
     Also the start as it was clamped, and as it was written.
     """
-    if extent not in t.slices:
+    if (width := _width(t, extent)) is None:
         return None
     clamped, start, stop, step, available = t.slices[extent]
-    if isinstance(start, Const) or pin(t, step) is None:
-        return None
-    width = _difference(t, stop, start)
-    if width is None or pin(t, width) is None:
-        return None
     stride = pinned_int(t, integer(step), "a slice's step")
     length = len(range(0, pinned_int(t, integer(width), "a slice's length"), stride or 1))
     if t.kernel.boundscheck and length:

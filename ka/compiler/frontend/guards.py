@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from enum import Enum
-from types import CellType, MethodType, ModuleType
+from types import BuiltinMethodType, CellType, MethodType, ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -16,7 +16,7 @@ from ka.trees import IMMUTABLE_TYPE
 if TYPE_CHECKING:
     from ka.compiler.frontend.pins import Pin
 
-_COMPARED_BY_VALUE = (int, str, bytes, range, MethodType, np.dtype)
+_COMPARED_BY_VALUE = (int, str, bytes, range, MethodType, BuiltinMethodType, np.dtype)  # methods are new at each read
 
 
 class Watch(NamedTuple):

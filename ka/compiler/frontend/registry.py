@@ -23,6 +23,7 @@ families: list[Callable[[Any], Handler | None]] = []
 # Each may take over the call of a Python function. From the trace, the callable, the function inside that, the
 # arguments and the keywords, it gives the result or MISSING.
 decorators: list[Callable[[Trace, Any, FunctionType, list[Any], dict[str, Any]], Any]] = []
+subscripts: dict[type, Handler] = {}  # by the class of a library's object, such as `np.r_`: from the trace and a key
 attributes: dict[Any, dict[str, Getter]] = {}  # by the holder's class, as in `attributes.attributes_of`
 
 _definitions: dict[str, FunctionType] = {}

@@ -22,6 +22,7 @@ from ka.compiler.frontend import (
     sequences,
     subscripts,
 )
+from ka.compiler.frontend.array_elements import sized
 from ka.compiler.frontend.arrays import View
 from ka.compiler.frontend.branches import MAX_NESTED, branch, first_true, when_running
 from ka.compiler.frontend.context import (
@@ -37,6 +38,7 @@ from ka.compiler.frontend.context import (
     Unreachable,
 )
 from ka.compiler.frontend.diagnostics import describe
+from ka.compiler.frontend.small_arrays import is_array
 from ka.compiler.frontend.syntax import OPERATORS, assigned_names, else_chain, mangled
 from ka.compiler.frontend.values import List
 
@@ -114,10 +116,16 @@ def assign(t: Trace, target: ast.expr, value: Any) -> None:
         t.frame.state.assign(target.id, value)
     elif isinstance(target, ast.Tuple | ast.List):
         t.at(target)
-        for inner, member in zip(target.elts, unpack(t, target.elts, sequences.members(t, value, len(target.elts)))):
+        for inner, member in zip(target.elts, unpack(t, target.elts, _members_for(t, target.elts, value))):
             assign(t, inner.value if isinstance(inner, ast.Starred) else inner, member)
     else:
         _place(t, target)[1](value)
+
+
+def _members_for(t: Trace, targets: Sequence[ast.AST], value: Any) -> list[Any]:
+    if not any(isinstance(target, ast.Starred) for target in targets):
+        return sequences.members(t, value, len(targets))
+    return sequences.members(t, sized(t, value, [0]) if is_array(value) else value)
 
 
 def unpack(t: Trace, targets: Sequence[ast.AST], members: list[Any]) -> list[Any]:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from ka.compiler.frontend import arguments, array_indexing, arrays, mappings, operators, sequences
+from ka.compiler.frontend import arguments, array_indexing, arrays, mappings, operators, registry, sequences
 from ka.compiler.frontend.branches import branch, each_option, pick
 from ka.compiler.frontend.changes import MemberSlot, store
 from ka.compiler.frontend.context import Trace
@@ -46,6 +46,8 @@ def get(t: Trace, holder: Any, key: Any) -> Any:
     if isinstance(holder, Choice):
         return each_option(t, holder, lambda option: get(t, option, key))
     key = _plain(key)
+    if handler := registry.subscripts.get(type(holder)):
+        return handler(t, key)
     if type(key) is tuple and not key and (kind := kind_of(holder)) and not kind.weak:
         return holder
     if special_method(t, holder, "__getitem__"):

@@ -180,7 +180,7 @@ class List(Mutable):
 
 
 class LazyObject(Mutable):
-    """An object of the launch, which is also a `Instance` or a `List`. Each member is read when it is first needed."""
+    """An object of the launch, which is also an `Instance` or a `List`. Each member is read when it is first needed."""
 
     def __init__(self, position: int, name: str, cls: type) -> None:
         Mutable.__init__(self, None)

@@ -14,6 +14,7 @@ from ka.compiler.frontend.conversions import constant_int, index_value, numeric,
 from ka.compiler.frontend.kinds import Kind
 from ka.compiler.frontend.library import structures
 from ka.compiler.frontend.registry import from_library
+from ka.compiler.frontend.structured import StructuredView
 from ka.compiler.frontend.values import Builtin, Choice, Instance, List, integer, kind_of, number
 from ka.ir import BOOL, I32, I64, U8, Const, Value, const
 from ka.ir.hints import Within
@@ -39,7 +40,7 @@ def _run_width(t: Trace, width: Any) -> int:
 
 
 def _each_number(t: Trace, x: Any, change: Callable[[Any, Kind], Any]) -> Any:
-    if isinstance(x := present(t, x), tuple | List | Instance):
+    if isinstance(x := present(t, x), tuple | List | Instance | StructuredView):
         return structures.map_members(t, x, lambda member: _each_number(t, member, change))
     if isinstance(x := small.without_number(t, x), Choice):
         x = small.as_array(t, x)

@@ -157,8 +157,8 @@ class _RuledFunction(Function):
         if parts is None:
             parts, hidden = results.parts, hidden + float_parts(given.leaves)
         problem = (
-            f"{name} cannot be differentiated when a function that it is given reads an array, or differentiated data "
-            "from an enclosing function. Apply that data before or after the call, or use ka.stop_gradient on it."
+            "this call cannot be differentiated when a function that it is given reads an array, or differentiated "
+            "data from an enclosing function. Read the numbers into variables first, or use ka.stop_gradient on them."
         )
         return results.build(t, failing(t, parts, hidden, problem))
 

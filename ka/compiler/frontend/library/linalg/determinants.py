@@ -11,9 +11,11 @@ from ka.compiler.frontend import registry
 from ka.compiler.frontend.library.linalg.elimination import eliminate, try_inv, try_solve
 from ka.compiler.frontend.library.linalg.support import identity, is_complex, real_type, size, span, swap_rows_if
 from ka.compiler.frontend.library.special_support import fused
-from ka.compiler.frontend.library.tangent_rules import with_tangent
+from ka.compiler.frontend.library.tangent_rules import differentiable_if, with_tangent
 from ka.language import stop_gradient, unroll
 from ka.matrices import SlogdetResult
+
+_TOO_SINGULAR = "np.linalg.det has three orders of derivative where the rank is short by four or more"
 
 
 def _sign(a: Any) -> Any:
@@ -115,6 +117,7 @@ def _det_tangent(args: Any, result: Any, tangents: Any) -> Any:
     """The determinant is that of a regular block times that of its 3x3 Schur complement, which needs no division.
 
     If there is no such block, the rank is short by four or more, and the first three derivatives are zero.
+    The fourth is then a fault.
     """
     (a,), (da,), m = args, tangents, len(args[0]) - 3
     if m <= 0:
@@ -127,9 +130,28 @@ def _det_tangent(args: Any, result: Any, tangents: Any) -> Any:
     moved = db[:, m:] - db[:, :m] @ solved
     d_rest, minors = moved[m:] - b[m:, :m] @ inverse @ moved[:m], cofactors(rest)
     change = (minors[0] @ rest[0]) * np.sum(inverse.T * db[:m, :m]) + np.sum(minors * d_rest)
-    return (sign if pivot > 0 else 0) * _regular_det(block) * change
+    return (sign if pivot > 0 else 0) * _regular_det(block) * change + _ruled_zero(a, pivot > 0) * da[0, 0]
 
 
+def _zero(a: Any, ok: Any) -> Any:
+    """Its first two derivatives are zero too, and its third is a fault unless `ok`."""
+    return a.dtype.type(0)
+
+
+def _zero_tangent(args: Any, zero: Any, tangents: Any) -> Any:
+    return _ruled_slope(*args) * tangents[0][0, 0]
+
+
+def _slope(a: Any, ok: Any) -> Any:
+    return a.dtype.type(0)
+
+
+def _slope_tangent(args: Any, zero: Any, tangents: Any) -> Any:
+    return differentiable_if(zero, args[1], _TOO_SINGULAR) * tangents[0][0, 0]
+
+
+_ruled_zero = with_tangent(_zero, _zero_tangent)
+_ruled_slope = with_tangent(_slope, _slope_tangent)
 det = with_tangent(_det, _det_tangent)
 _regular_det = with_tangent(_pivot_product, _regular_tangent)
 _ruled_slogdet = with_tangent(_slogdet, _slogdet_tangent)

@@ -17,6 +17,7 @@ from ka.compiler.frontend.kinds import Kind
 from ka.compiler.frontend.library.numpy_arrays import views
 from ka.compiler.frontend.library.numpy_arrays.offering import (
     by_numpy,
+    flag_of,
     integers,
     into,
     kind_or,
@@ -42,6 +43,8 @@ def _converted(t: Trace, view: View, kind: Kind, order: Any = "K") -> View:
 
 def _array(t: Trace, object: Any, dtype: Any = None, *, copy: Any = True, order: Any = "K", ndmin: Any = 0) -> Any:
     kind = None if dtype is None else dtype_kind(t, dtype)
+    if copy is not None and not isinstance(copy, int | np.bool_):
+        t.refuse("`copy` must be True, False or None, at compile time.")
     if isinstance(object, View | np.ndarray):
         view = as_array(t, object)
         must_copy = (kind or view.kind) != view.kind or (order == "C" and not views.is_contiguous(t, view))
@@ -76,7 +79,7 @@ def _asarray(t: Trace, a: Any, dtype: Any = None, order: Any = None, *, copy: An
 def _astype(t: Trace, a: Any, dtype: Any, order: Any = "K", *, copy: Any = True) -> Any:
     if kind_of(a) or (isinstance(a, View) and not a.shape):
         return convert(t, numeric(t, a)[0], dtype_kind(t, dtype))
-    return _array(t, a, dtype_kind(t, dtype).dtype, copy=copy or None, order=order)
+    return _array(t, a, dtype_kind(t, dtype).dtype, copy=flag_of(t, copy, "copy") or None, order=order)
 
 
 def _shape(t: Trace, shape: Any) -> Shape:

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from ka.compiler.frontend import array_elements, array_indexing, arrays, kinds, sequences, small_arrays
+from ka.compiler.frontend import array_elements, array_indexing, arrays, kinds, registry, sequences, small_arrays
 from ka.compiler.frontend.array_elements import Follows, Index, elements, layout_evidence, shape_of, sized
 from ka.compiler.frontend.arrays import View
 from ka.compiler.frontend.context import Trace
@@ -23,7 +23,7 @@ from ka.compiler.frontend.library.numpy_arrays import views
 from ka.compiler.frontend.library.numpy_arrays.offering import axis_of, by_numpy, integers, kind_or, offer, offer_method
 from ka.compiler.frontend.small_arrays import as_array, is_array_like
 from ka.compiler.frontend.storage import MAX_ELEMENTS
-from ka.compiler.frontend.values import List, is_constant
+from ka.compiler.frontend.values import List, is_constant, kind_of
 from ka.ir import const
 
 _MAX_WRITTEN_OUT = 256  # elements; more are moved by a loop, which looks up each one's source
@@ -163,6 +163,29 @@ def _fill_diagonal(t: Trace, a: Any, val: Any) -> None:
         small_arrays.assign(t, array_elements.at(t, a, (n, n)), values[n % len(values)])
 
 
+def _ix(t: Trace, *args: Any) -> tuple[View, ...]:
+    lines = [as_array(t, arg) for arg in args]
+    if any(len(line.shape) != 1 or line.kind.type.kind not in "iu" for line in lines):
+        t.refuse("np.ix_ takes vectors of integers in a kernel.")
+    return tuple(
+        line.with_axes([line.each_axis()[0] if axis == n else arrays.NEW_AXIS for axis in range(len(lines))])
+        for n, line in enumerate(lines)
+    )
+
+
+def _listed(name: str, t: Trace, key: Any) -> Any:
+    """`np.r_[...]` or `np.c_[...]`, in which Python's numbers stay weak."""
+    parts = key if type(key) is tuple else (key,)
+    if not parts or any(isinstance(part, str | slice) for part in parts):
+        t.refuse(f"np.{name} takes numbers and arrays in a kernel. Use np.arange for a slice.")
+    common = reduce(kinds.promote, [kind_of(part) or as_array(t, part).kind for part in parts])
+    numbering = _Numbering(t)
+    given = tuple([numbering.of(as_array(t, part, common.strong)) for part in parts])
+    return numbering.result(name, lambda: getattr(np, name)[given], common.dtype)
+
+
+registry.subscripts.update({type(np.r_): partial(_listed, "r_"), type(np.c_): partial(_listed, "c_")})
+offer("ix_", _ix, folds=False)
 for _name in ("stack", "concatenate", "hstack", "vstack", "dstack", "column_stack"):
     offer(_name, partial(_join, _name))
 for _name in ("tile", "repeat", "roll", "triu", "tril", "diagflat", "delete", "append", "insert"):
