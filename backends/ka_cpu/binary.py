@@ -76,3 +76,4 @@ class Traits(NamedTuple):
 class CpuBinary(NamedTuple):
     image: Image
     traits: Traits
+    ordered: tuple[int, ...] = ()  # the words of the addresses of `Kernel.ordered`

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ka.abi.block import layout
 from ka.abi.contract import Allocation, Device, Limits, Stream
 from ka.abi.reports import Reports
 from ka.errors import BackendError
@@ -66,7 +67,7 @@ class CpuStream(Stream):
 
 
 class CpuDevice(Device):
-    is_host = takes_unaligned = takes_bfloat16 = True
+    is_host = takes_unaligned = takes_bfloat16 = orders_adds = True
 
     def __init__(self) -> None:
         self._level = target.requested_level()
@@ -122,9 +123,15 @@ class CpuDevice(Device):
 
         host = target.find(self._level)
         text, traits = generate(kernel, host)
-        return CpuBinary(toolchain.build(text, ["run"], host.cpu, host.features), traits)
+        words = layout(kernel).addresses
+        ordered = tuple([words[kernel.arrays[n]] for n in kernel.ordered])
+        return CpuBinary(toolchain.build(text, ["run"], host.cpu, host.features), traits, ordered)
 
     def load(self, compiled: CpuBinary) -> CpuExecutable:
+        if compiled.ordered:
+            from ka_cpu.runtime.fixed_order import FixedOrderExecutable
+
+            return FixedOrderExecutable(compiled, self)
         return CpuExecutable(compiled, self)
 
     def render(self, kernel: Kernel, stage: str) -> str:

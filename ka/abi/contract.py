@@ -227,6 +227,7 @@ class Device(ABC):
     runs_python = False  # plain launches go to `run_function`, and are not compiled
     takes_unaligned = False  # it loads and stores numbers at any address, in arrays whose `stride_bytes` is 1
     takes_bfloat16 = False  # its kernels may have `ka.ir.BF16`, to which only float32 is converted
+    orders_adds = False  # a launch adds to `Kernel.ordered` arrays, which it only adds to, in one order on every run
     orders_streams = False  # the platform itself orders the default stream with those of `new_stream`, both ways
     dlpack_device: tuple[int, int] | None = None  # DLPack's type and index, if its addresses are CUDA's
 

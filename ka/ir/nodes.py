@@ -258,6 +258,7 @@ class Kernel:
         self.whole_groups = False  # launches with a partial group are refused, so there is no padding
         self.boundscheck = True
         self.fastmath = False
+        self.ordered: tuple[int, ...] = ()  # positions in `arrays`, for a device that `orders_adds`
 
     def with_body(self, body: Block) -> Kernel:
         other = copy.copy(self)

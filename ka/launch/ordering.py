@@ -79,7 +79,7 @@ class OrderedForm:
         (backend, digest, root), (kernel, tables) = self._parent, made
         written = kernel.written()
         writes = tuple([n for n, array in enumerate(kernel.arrays) if array in written])
-        overload = Overload(backend, disk.digest(digest, f"ordered {role}"), lambda: kernel, writes, root)
+        overload = Overload(backend, disk.digest(digest, f"ordered {role} {tables}"), lambda: kernel, writes, root)
         overload.derived["prepared"], overload.is_ordered = kernel, True
         return overload, tables
 
@@ -113,7 +113,7 @@ def _make_form(overload: Overload) -> OrderedForm | bool:
     device = overload.backend.device
     if overload.is_ordered or overload.routine or device.runs_python or not float_atomics(overload.prepared()):
         return False
-    survey = Survey(overload.prepared(), overload.is_derivative, device.is_host)
+    survey = Survey(overload.prepared(), overload.is_derivative, device.is_host, device.orders_adds)
     if not device.limits.has_atomics64 and (needy := [*survey.fixed, *survey.binned, *survey.elected]):
         refuse(survey.first_atomic(needy[0]), f"{device.limits.device} has no 64-bit atomics", "Use another device")
     return OrderedForm(overload, survey) if survey.atomics else False
@@ -226,6 +226,9 @@ def enqueue_ordered(launch: Launch) -> bool:
     if not all(ranges) or (form := ordered_form(launch.overload)) is None:
         return False
     (nbytes, steps), workgroup = form.steps(arrays, address_of), form.workgroup(workgroup, ranges)
+    if len(steps) == 1 and isinstance(steps[0], LaunchStep):
+        enqueue(launch._replace(overload=steps[0].overload, workgroup=workgroup))
+        return True
     with recording.untraced():
         scratch = launch.backend.empty(nbytes, np.uint8)
         home, start = allocation_of(scratch), address_of(scratch)

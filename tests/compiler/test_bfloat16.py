@@ -1,3 +1,4 @@
+import math
 import pickle
 from fractions import Fraction
 
@@ -54,10 +55,10 @@ def test_the_kernel_language(ka_backend, capfd):
     @ka.kernel
     def mixed(out, totals, x, records, scale):
         i, tile, own = ka.global_id(), ka.local_array(8, ka.bfloat16), ka.private_array(2, x.dtype)
-        tile[i] = own[1] = x[i] * scale + 0.1
+        tile[i] = own[1] = 0.1 + x[i] * scale
         ka.barrier()
         out[0, i] = tile[7 - i] - own[1]
-        out[1, i] = np.sqrt(abs(x[i])) / 3
+        out[1, i] = 1 / 3 * math.sqrt(abs(x[i]))
         out[2, i] = x[i] * np.float16(0.1)
         out[3, i] = ka.group_sum(x[i])
         out[4, i] = (np.array([x[i], scale]) * records[i]["v"]).sum()
@@ -74,7 +75,7 @@ def test_the_kernel_language(ka_backend, capfd):
     out, totals = ka_backend.empty((7, 8), np.float32), ka_backend.zeros(2, bf16)
     mixed(out, totals, x, records, scale, ndrange=8, workgroup=8, backend=ka_backend)
     y = x * scale + 0.1
-    rows = [y[::-1] - y, np.sqrt(abs(x)) / 3, x * np.float16(0.1), [3] * 8, 2 * (x + scale), [np.nan] + [np.inf] * 7]
+    rows = [y[::-1] - y, np.sqrt(abs(x)) * (1 / 3), x * np.float16(0.1), [3] * 8, 2 * (x + scale), [np.nan] + [np.inf] * 7]
     np.testing.assert_array_equal(host(out), [np.array(row, float) for row in [*rows, [1] * 8]])
     assert host(totals).tolist() == [12, 1.25]
     assert capfd.readouterr().out == "-0.25 1.5\n"

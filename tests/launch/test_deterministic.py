@@ -18,7 +18,9 @@ ORDERS = [np.arange(N), rng.permutation(N)]
 
 
 @pytest.fixture(autouse=True)
-def mode():
+def mode(monkeypatch):
+    """The CPU adds integers too, as the other devices do."""
+    monkeypatch.setattr(ka.backend("cpu").device, "orders_adds", False)
     with ka.deterministic():
         yield
 

@@ -48,7 +48,8 @@ def work(workers: int, _counts: int, _steps: int, task: int) -> None:
     """One thread's share, with the signature that Numba calls."""
     kernel, phase, worker = word(task, TaskWords.KERNEL), word(task, TaskWords.PHASE), word(workers, 0)
     threads, flags = word(task, TaskWords.THREADS), word(task, TaskWords.FLAGS)
-    block = word(task, TaskWords.BLOCK) + word(worker, WorkerWords.NUMBER) * word(task, TaskWords.BLOCK_PITCH)
+    pitch = word(task, TaskWords.BLOCK_PITCH)  # between the threads' blocks, or if it is negative the tiles'
+    block = word(task, TaskWords.BLOCK) + word(worker, WorkerWords.NUMBER) * pitch
     rank, box = word(kernel, KernelWords.RANK), stack(_BOX_WORDS)
     reports = word(symbols.ka_scheduler, SchedulerWords.REPORTS)
     for distance in range(threads):
@@ -60,6 +61,8 @@ def work(workers: int, _counts: int, _steps: int, task: int) -> None:
                 break
             if atomic_word(reports, FAULT_CLAIM):
                 return
+            if pitch < 0:
+                block = word(task, TaskWords.BLOCK) - tile * pitch
             for from_last in range(rank):
                 axis = rank - 1 - from_last
                 tiles = phase + 8 * (PhaseWords.AXES + PhaseWords.AXIS_WORDS * axis)

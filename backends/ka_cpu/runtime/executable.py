@@ -15,7 +15,7 @@ import numpy as np
 from ka.abi.block import AXIS_WORDS, SIZE, WORKGROUP, axis_word
 from ka.abi.contract import DECLINED, Allocation, Device, Executable, Stream
 from ka.machine.image import LoadedImage
-from ka_cpu.binary import STREAM_FLAG, CpuBinary
+from ka_cpu.binary import STREAM_FLAG, CpuBinary, Traits
 from ka_cpu.runtime import numba_pool
 from ka_cpu.runtime.congestion import Congestion
 from ka_cpu.runtime.scheduler import scheduler
@@ -214,8 +214,13 @@ class CpuExecutable(Executable):
                 return None
             size = math.prod(copies.geometry(update.array, words)[0])
             footprints.append(tiling.Footprint(size, size * np.dtype(update.array.dtype).itemsize, rings))
-        made = tiling.cut(traits, extents, units, threads, footprints)
-        return made if made.phases[0][PhaseWords.TILES] > 1 else None
+        made = self._tile(traits, extents, units, threads, footprints)
+        return made if made and made.phases[0][PhaseWords.TILES] > 1 else None
+
+    def _tile(self, traits: Traits, extents: Any, units: Any, threads: int, footprints: Any) -> Tiling | None:
+        from ka_cpu.runtime import tiling
+
+        return tiling.cut(traits, extents, units, threads, footprints)
 
     def _probe(self, block: bytes, phases: list[Any], waited: float) -> tuple[list[tuple[Any, int]], float]:
         """Run tiles until the rest looks long. Gives the phases left, with their first tiles, and one thread's time."""

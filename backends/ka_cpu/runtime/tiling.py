@@ -29,11 +29,19 @@ class Tiling(NamedTuple):
 
 
 def cut(
-    traits: Traits, extents: Sequence[int], units: Sequence[int], threads: int, footprints: Sequence[Footprint]
+    traits: Traits,
+    extents: Sequence[int],
+    units: Sequence[int],
+    threads: int,
+    footprints: Sequence[Footprint],
+    is_coarse: bool = False,
 ) -> Tiling:
-    """`extents` count what a box counts, and `units` say how many items each of those is."""
+    """`extents` count what a box counts, and `units` say how many items each of those is.
+
+    A coarse tiling has about one tile for each thread.
+    """
     items = math.prod(extents) * math.prod(units)
-    wanted = threads * _TILES_PER_THREAD[traits.is_bounded]
+    wanted = threads if is_coarse else threads * _TILES_PER_THREAD[traits.is_bounded]
     if traits.is_bounded:
         wanted = min(wanted, threads * math.ceil(items * traits.cycles / _TILE_CYCLES / threads))
     order = -1 if traits.lane_axis == 0 and not traits.sees_groups else 1

@@ -9,6 +9,8 @@ Both are plain integer reductions, which backends make fast.
 
 `bins` serves local memory, and whatever else cannot be rehearsed. It needs one run, but each add is a compare-and-swap.
 
+A device that `orders_adds`, as the CPU does, needs neither for arrays that are only added to.
+
 A derivative must know which of several atomic maxima won, and among equals that would be the first to arrive. So
 two rehearsals find the best value and then the lowest item that offers it.
 """

@@ -71,6 +71,7 @@ class _RunWriter(Rewriter):
         }
         self._counts: dict[Memory, Value] = {}
         self.kernel.fastmath = False
+        self.kernel.ordered = tuple(map(self.source.arrays.index, survey.ordered))
         self._never = Param(I64, "is_real")
         if stage is not Stage.REAL:
             self.kernel.name += f".{stage.value}"

@@ -28,7 +28,7 @@ def float_atomics(kernel: Kernel) -> list[Op]:
 class Survey:
     """Of a prepared kernel. On a host, one thread runs all of a group, so its local memory needs nothing."""
 
-    def __init__(self, kernel: Kernel, is_derivative: bool, is_host: bool) -> None:
+    def __init__(self, kernel: Kernel, is_derivative: bool, is_host: bool, orders_adds: bool) -> None:
         self.kernel, self._accesses, self._is_derivative = kernel, Accesses(kernel), is_derivative
         self._order = {op: n for n, op in enumerate(kernel.body.walk())}
         self._earliest = dict(self._order)  # of the ops that may run after each: the start of its outermost loop
@@ -42,6 +42,10 @@ class Survey:
         self.binned: dict[Memory, Type] = {}
         for memory in dict.fromkeys(op.array for op in self.atomics):
             self._classify(memory)
+        self.ordered: list[Memory] = []  # those that are left to the device
+        only_adds = all(self._accesses.reduction(memory) == "add" and not memory.type.is_half for memory in self.fixed)
+        if orders_adds and only_adds and not (self.binned or self.elected):
+            self.ordered, self.fixed = list(self.fixed), {}
 
     def is_used(self, op: Op) -> bool:
         return not self._accesses.used.isdisjoint(op.results)
