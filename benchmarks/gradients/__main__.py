@@ -53,6 +53,7 @@ def targets(results, is_gpu=False):
 
 def main(argv=None):
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gradients", description=__doc__)
+    parser.epilog = "On a busy machine, set BENCHMARK_CLOCK=process_time and give the run one core with taskset."
     return turns.main(parser, argv, "benchmarks.gradients.worker", ROWS, HEADER, line, targets)
 
 

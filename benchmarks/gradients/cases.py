@@ -4,6 +4,7 @@ A gradient's time covers the value too, and a kernel's also covers clearing and 
 the gradient's first call less a warm one. The error is the largest, over all results, of max|ka - JAX| / max|JAX|.
 """
 
+import os
 import time
 from collections.abc import Callable
 from typing import NamedTuple
@@ -14,6 +15,8 @@ import numpy as np
 import ka
 from benchmarks.jit.cases import TOLERANCE, WARMING_CALLS, best_seconds
 from ka import ad
+
+CLOCK = getattr(time, os.environ.get("BENCHMARK_CLOCK", "perf_counter"))
 
 
 class Case(NamedTuple):
@@ -92,9 +95,9 @@ class Comparison:
         self.backend, self.case, self.first_calls = backend, case, {}
         ad.grad(lambda x: ka.array.cos(x).sum())(backend.ones(1 << 22))  # loads the compilers, and starts the threads
         for name in ("value", "gradient", "peer_value", "peer_gradient"):
-            began = time.perf_counter()
+            began = CLOCK()
             self.call(name)
-            self.first_calls[name] = time.perf_counter() - began
+            self.first_calls[name] = CLOCK() - began
             for _ in range(0 if name.startswith("peer") else WARMING_CALLS - 1):
                 self.call(name)
         self.error = self._error()
@@ -114,7 +117,7 @@ class Comparison:
         return float(np.max(errors))
 
     def measure(self):
-        found = {name: best_seconds(lambda name=name: self.call(name)) for name in self.first_calls}
+        found = {name: best_seconds(lambda name=name: self.call(name), CLOCK) for name in self.first_calls}
         for peer in ("", "peer_"):
             found[f"{peer}compile"] = self.first_calls[f"{peer}gradient"] - found[f"{peer}gradient"]
         with ka.profile() as profile:

@@ -24,12 +24,12 @@ class Case(NamedTuple):
     inputs: list
 
 
-def best_seconds(call):
+def best_seconds(call, clock=time.perf_counter):
     times = []
     while len(times) < 3 or (len(times) < 200 and sum(times) < 0.4):
-        began = time.perf_counter()
+        began = clock()
         call()
-        times.append(time.perf_counter() - began)
+        times.append(clock() - began)
     return min(times)
 
 

@@ -1,4 +1,4 @@
-"""Lets every fourth row do the work of the next three as well, if their loops add to the same cells."""
+"""Lets every fourth row do the work of the next three as well, if their loops touch the same cells."""
 
 from __future__ import annotations
 
@@ -6,16 +6,13 @@ from functools import partial
 
 from ka.compiler.passes.jam_rows import ROWS, RowCopier, jammed
 from ka.ir import Block, Kernel
-from ka.ir.ops import LOOPS
 
 _MANY_ITEMS = 1 << 15  # a smaller launch keeps its items in order, and so reports the first of several faults
 
 
 def join_rows(kernel: Kernel) -> Kernel:
     """For a kernel that cannot see its groups. Gives `kernel` itself if it would gain little."""
-    loops = [op for op in kernel.body.walk() if op.name in LOOPS]
-    adds = any("atomic" in loop.blocks[0].op_names() for loop in loops)
-    together = jammed(kernel, lambda builder: builder.id("position", builder.axis)) if adds else None
+    together = jammed(kernel, lambda builder: builder.id("position", builder.axis))
     if together is None:
         return kernel
     copier = RowCopier(kernel)
