@@ -27,7 +27,7 @@ class AddBatch(NamedTuple):
 
 
 def warp_adds(scalars: Scalars, batch: AddBatch, is_called: bool = False) -> str:
-    """The name of a function of `at`, then of a pointer and a value for each add, which adds each value at `pointer + at`.
+    """The name of a function of `at`, then of each add's pointer and value, which adds the value at `pointer + at`.
 
     Nothing promises that a warp is together here, or in the same trip of a loop, so it looks.
     """
