@@ -38,15 +38,15 @@ def sized(t: Trace, view: View, axes: Iterable[int] | None = None) -> View:
             length, clamped, start = found
             starts[along] = start if starts[along] is clamped else starts[along]
         else:
-            _retry_if_joined(t, view, extent)
+            _retry_if_hidden(t, view, extent)
             length = extents.pinned_int(t, integer(extent), f"the length of {view.name}, as a small array,")
         each[n] = along, step, const(length), origin
     return view if each == view.each_axis() else view.with_axes(each, starts)
 
 
-def _retry_if_joined(t: Trace, view: View, extent: Value) -> None:
-    """A length that crossed a branch or a loop is no longer a formula in the launch's numbers."""
-    if isinstance(view.root, Memory) and view.root.name not in t.hints.sized_views and extents.is_joined(t, extent):
+def _retry_if_hidden(t: Trace, view: View, extent: Value) -> None:
+    """Views that have constant lengths from the start keep them through joins and further slices."""
+    if isinstance(view.root, Memory) and view.root.name not in t.hints.sized_views and extents.is_hidden(t, extent):
         t.hints.sized_views.add(view.root.name)
         raise Restart
 

@@ -105,11 +105,22 @@ def _sources(value: Value) -> set[Value]:
     return found
 
 
-def is_joined(t: Trace, extent: Value) -> bool:
-    """Whether it may be a choice among the lengths of several views."""
-    if isinstance(extent, Param) or pin(t, extent):
+def is_hidden(t: Trace, extent: Value) -> bool:
+    """Whether it may follow from fixed lengths: through a join of paths, or as that of a part of a window."""
+    if pin(t, extent):
         return False
-    return extent.op is None or extent.op.name == "select" or bool(extent.op.blocks)
+    sources = _sources(extent)
+    if any(counter in sources for counter in t.short_loops):  # unrolling is tried instead
+        return False
+    return any(
+        _width(t, part) is not None or (bool(part.op.blocks) if part.op else not isinstance(part, Param | Const))
+        for part in sources
+    ) or (extent.op is not None and extent.op.name == "select")
+
+
+def follows_from_rows(t: Trace, value: Value) -> bool:
+    """Whether it is worked out from the lengths of the arguments' rows alone."""
+    return all(is_row_length(t, part) for part in _sources(value) if part.op is None and not isinstance(part, Const))
 
 
 def can_be_fixed(t: Trace, extent: Value) -> bool:

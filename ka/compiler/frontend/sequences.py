@@ -126,7 +126,7 @@ def unrolled_count(t: Trace, iterator: IndexedIterator) -> int:
     if not isinstance(iterator.count, int):
         t.prefer_constant(iterator.count)
         count = index_value(t, iterator.count)
-        if (t.pins_lengths or extents.is_row_length(t, count)) and (found := extents.pin(t, count)):
+        if (t.pins_lengths or extents.follows_from_rows(t, count)) and (found := extents.pin(t, count)):
             iterator.count = found.value
     if not isinstance(iterator.count, int):
         t.try_constant_loops(index_value(t, iterator.count))

@@ -34,6 +34,12 @@ def either_half(q):
     return half
 
 
+def slopes(q):
+    start = int(q[0] > 0)
+    window = q[start : start + 3]
+    return window[1:] - window[:-1], sorted(q[3:])
+
+
 def assemble(q):
     nodes, matrix = np.argsort(q[:3])[:2], np.zeros((3, 3))
     matrix[np.ix_(nodes, nodes)] += np.outer(q[:2], q[2:4])
@@ -41,7 +47,7 @@ def assemble(q):
 
 
 def test_unpacking_slices_across_joins_and_blocks(quick_backend):
-    agree(quick_backend, [primitives, march, either_half, assemble], ROWS)
+    agree(quick_backend, [primitives, march, either_half, slopes, assemble], ROWS)
 
 
 def test_a_ufunc_method_does_not_make_each_launch_compile():
