@@ -26,7 +26,7 @@ _MAX_STORES = 64  # that each load is compared with
 _LEAST_READS = 4  # of each cell, on average, for a copy to pay
 
 
-class _Row(NamedTuple):
+class _CopiedRow(NamedTuple):
     loop: Op
     memory: Memory
     indices: tuple[Value | None, ...]  # None on the axes that are copied whole
@@ -39,7 +39,7 @@ class _Row(NamedTuple):
 def copy_rows(kernel: Kernel) -> Kernel:
     """Returns `kernel` itself if nothing is worth copying."""
     rows = _RowFinder(kernel).rows() if kernel.memories(Scope.PRIVATE) else {}
-    return _RowCopier(kernel, rows).run() if rows else kernel
+    return _RowCopyWriter(kernel, rows).run() if rows else kernel
 
 
 class _RowFinder:
@@ -48,7 +48,7 @@ class _RowFinder:
         self._accesses, self._nesting, self._bounds = Accesses(kernel), Nesting(kernel), most_trips(kernel)
         self._counters = {op.blocks[0].params[0] for op in self._bounds if op.name == "for"}
 
-    def rows(self) -> dict[Op, _Row]:
+    def rows(self) -> dict[Op, _CopiedRow]:
         """For each load that is to read a copy."""
         found, sizes, total = {}, {}, 0
         for memory in Refills(self._accesses, self._nesting, Uniformity(self._kernel)).obstacles:
@@ -64,18 +64,20 @@ class _RowFinder:
                         found[load] = row
         return found
 
-    def _row(self, load: Op, stores: dict[Op, list[Op]]) -> _Row | None:
+    def _row(self, load: Op, stores: dict[Op, list[Op]]) -> _CopiedRow | None:
         """That of the outermost loop that has one."""
         loops, depth = self._nesting.loops_around(load), self._nesting.depth
         for n, loop in enumerate(loops):
-            row = _Row(loop, load.array, tuple(None if depth(index) > depth(loop) else index for index in load.indices))
+            row = _CopiedRow(
+                loop, load.array, tuple(None if depth(index) > depth(loop) else index for index in load.indices)
+            )
             reads = math.prod(self._bounds[inner] for inner in loops[n:])
             if len(loops) - n > len(row.shape) and reads >= _LEAST_READS * math.prod(row.shape):
                 if len(stores[loop]) <= _MAX_STORES and all(self._misses(store, row) for store in stores[loop]):
                     return row
         return None
 
-    def _misses(self, store: Op, row: _Row) -> bool:
+    def _misses(self, store: Op, row: _CopiedRow) -> bool:
         path = self._nesting.path(store)
         tests = [
             set(test.op.args)
@@ -95,14 +97,14 @@ class _RowFinder:
         return all(0 < step <= _MAX_STEP for step in (gap.constant * sign, *steps))
 
 
-class _RowCopier(Rewriter):
-    def __init__(self, source: Kernel, rows: dict[Op, _Row]) -> None:
+class _RowCopyWriter(Rewriter):
+    def __init__(self, source: Kernel, rows: dict[Op, _CopiedRow]) -> None:
         super().__init__(source)
         self._rows = rows
-        self._before: dict[Op, list[_Row]] = defaultdict(list)
+        self._before: dict[Op, list[_CopiedRow]] = defaultdict(list)
         for row in dict.fromkeys(rows.values()):
             self._before[row.loop].append(row)
-        self._copies: dict[_Row, Memory | Value] = {}
+        self._copies: dict[_CopiedRow, Memory | Value] = {}
 
     def rewrite(self, op: Op, args: list[Value]) -> Sequence[Value]:
         for row in self._before.get(op, ()):
@@ -114,7 +116,7 @@ class _RowCopier(Rewriter):
         free = [own for own, index in zip(args, row.indices) if not index]
         return (self.load(copy, free) if isinstance(copy, Memory) else copy,)
 
-    def _copy_row(self, row: _Row) -> Memory | Value:
+    def _copy_row(self, row: _CopiedRow) -> Memory | Value:
         """Its indices may be out of bounds if the loop never reads it, or is about to fault."""
         memory, shape = row.memory, row.shape
         fixed = [
