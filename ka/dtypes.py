@@ -49,7 +49,9 @@ class _Recognising(ABCMeta):
 
 
 if TYPE_CHECKING:
-    BFloat16 = np.float16
+
+    class BFloat16(np.floating[Any]): ...
+
 else:
 
     class BFloat16(metaclass=_Recognising):

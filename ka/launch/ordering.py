@@ -72,7 +72,12 @@ class OrderedForm:
         self._parent = overload.backend, overload.digest, overload.root
         wide = F64 if overload.backend.device.limits.has_float64 else F32
         self.runs = {stage: self._build(stage.value, run_kernel(survey, stage, wide)) for stage in stages(survey)}
-        self.rounding = cache(lambda *key: self._build(f"round {key}", rounding_kernel(survey, *key, wide)))
+
+        @cache
+        def rounding(number: int, ndim: int, is_dense: bool) -> _Built:
+            return self._build(f"round {ndim} {is_dense}", rounding_kernel(survey, number, ndim, is_dense, wide))
+
+        self.rounding = rounding
         self._steps = lru_cache(256)(lambda layouts, shifts: _StepWriter(self, layouts, shifts).steps())
 
     def _build(self, role: str, made: tuple[Kernel, list[Table]]) -> _Built:

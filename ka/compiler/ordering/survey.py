@@ -112,7 +112,7 @@ class Survey:
 
     def reread(self) -> list[tuple[int, ...]]:
         """Sets of overlapping arguments that it may read after writing them. A rehearsal works on copies of those."""
-        found = {}
+        found: dict[tuple[int, ...], None] = {}
         for memory in self.kernel.arrays:
             accesses = [op for op in self._on(memory) if op.memory not in self.elected]
             writes = [op for op in accesses if op.name in WRITES and not self.is_deferred(op)]
