@@ -7,6 +7,7 @@ in order. So it does not matter which thread runs which tile, or when.
 from __future__ import annotations
 
 import ctypes
+import time
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ import numpy as np
 from ka.abi.contract import Device
 from ka_cpu.binary import CpuBinary, Traits
 from ka_cpu.runtime import numba_pool, tiling
+from ka_cpu.runtime.congestion import Congestion
 from ka_cpu.runtime.copies import Copies
 from ka_cpu.runtime.executable import CpuExecutable
 from ka_cpu.runtime.scheduler import scheduler
@@ -23,6 +25,7 @@ _PARTS = (32, 16, 8, 4, 2)  # the first whose copies are worth their cost
 _LEAST_CYCLES = 600_000  # that are worth making copies for
 _CYCLES_PER_SECOND = 3e9
 _GUESSED_TRIPS = 100  # of a loop whose length is not known
+_congestion = Congestion()
 
 
 class FixedOrderExecutable(CpuExecutable):
@@ -53,15 +56,23 @@ class FixedOrderExecutable(CpuExecutable):
         if cut is None:
             return self._run_inline(block, extents, flags)
         threads = numba_pool.thread_count()
-        threads = threads if threads > 1 and scheduler.request_threads(cycles / _CYCLES_PER_SECOND) else 1
+        schedule = self._schedules.find(words, threads)
+        alone = schedule.alone or cycles / _CYCLES_PER_SECOND
+        if threads > 1 and not (
+            _congestion.allows_threads(time.perf_counter(), alone) and scheduler.request_threads(alone)
+        ):
+            threads = 1
         scheduler.reserve(threads, self._traits.scratch_bytes)
         self._words[KernelWords.FLAGS] = flags | cut.flags
         tiles = max(phase[PhaseWords.TILES] for phase in cut.phases)
         blocks = np.frombuffer(bytearray(block * tiles), np.int64).reshape(tiles, -1)
         copies = [Copies(self._device, update, blocks) for update in cut.copied]
+        began = time.perf_counter()
         for phase in cut.phases:
             table, count = (ctypes.c_int64 * len(phase))(*phase), phase[PhaseWords.TILES]
             scheduler.driver.run_phase(self._words, table, blocks.ctypes.data, 0, count, threads, -len(block))
+        now = time.perf_counter()
+        schedule.alone = now - began if threads == 1 else _congestion.note(now, alone, now - began)
         for copy in copies:
             copy.merge()
 
