@@ -16,8 +16,8 @@ import numpy as np
 
 from ka import cache as disk
 from ka.compiler.ordering import bins
-from ka.compiler.ordering.runs import Stage, Table, rounding_kernel, run_kernel, stages, table_type
-from ka.compiler.ordering.survey import Survey, Unrepeatable, float_atomics, refuse
+from ka.compiler.ordering.runs import RunStage, SumTable, rounding_kernel, run_kernel, stages, table_type
+from ka.compiler.ordering.survey import AddSurvey, Unrepeatable, float_atomics, refuse
 from ka.device import determinism, recording
 from ka.errors import LaunchError
 from ka.ir import F32, F64, Kernel, Scope
@@ -55,19 +55,19 @@ class LaunchStep(NamedTuple):
     scalars: tuple[int, ...] = ()
 
 
-class Steps(NamedTuple):
+class OrderedSteps(NamedTuple):
     scratch_bytes: int
     steps: list[CopyStep | LaunchStep]
 
 
 _Layout: TypeAlias = tuple[Ints, Ints, np.dtype[Any]]
-_Built: TypeAlias = tuple[Overload, list[Table]]
+_Built: TypeAlias = tuple[Overload, list[SumTable]]
 
 
 class OrderedForm:
     """The kernels that stand for one overload."""
 
-    def __init__(self, overload: Overload, survey: Survey) -> None:
+    def __init__(self, overload: Overload, survey: AddSurvey) -> None:
         self.survey, self.reread = survey, survey.reread() if len(stages(survey)) > 1 else []
         self._parent = overload.backend, overload.digest, overload.root
         wide = F64 if overload.backend.device.limits.has_float64 else F32
@@ -80,7 +80,7 @@ class OrderedForm:
         self.rounding = rounding
         self._steps = lru_cache(256)(lambda layouts, shifts: _StepWriter(self, layouts, shifts).steps())
 
-    def _build(self, role: str, made: tuple[Kernel, list[Table]]) -> _Built:
+    def _build(self, role: str, made: tuple[Kernel, list[SumTable]]) -> _Built:
         (backend, digest, root), (kernel, tables) = self._parent, made
         written = kernel.written()
         writes = tuple([n for n, array in enumerate(kernel.arrays) if array in written])
@@ -88,7 +88,7 @@ class OrderedForm:
         overload.derived["prepared"], overload.is_ordered = kernel, True
         return overload, tables
 
-    def steps(self, arrays: Sequence[Any], address: Callable[[Any], int]) -> Steps:
+    def steps(self, arrays: Sequence[Any], address: Callable[[Any], int]) -> OrderedSteps:
         """Each of `arrays` has a shape, strides and a dtype."""
         shifts = []  # copies keep their distances and their alignment
         for members in self.reread:
@@ -118,7 +118,7 @@ def _make_form(overload: Overload) -> OrderedForm | bool:
     device = overload.backend.device
     if overload.is_ordered or overload.routine or device.runs_python or not float_atomics(overload.prepared()):
         return False
-    survey = Survey(overload.prepared(), overload.is_derivative, device.is_host, device.orders_adds)
+    survey = AddSurvey(overload.prepared(), overload.is_derivative, device.is_host, device.orders_adds)
     if not device.limits.has_atomics64 and (needy := [*survey.fixed, *survey.binned, *survey.elected]):
         refuse(survey.first_atomic(needy[0]), f"{device.limits.device} has no 64-bit atomics", "Use another device")
     return OrderedForm(overload, survey) if survey.atomics else False
@@ -156,7 +156,7 @@ class _StepWriter:
         self._form, self._layouts, self._shifts, self._survey = form, layouts, shifts, form.survey
         self._cells = cache(lambda number: _cells(number, layouts[number]))
         self._size = 0
-        self._offsets: dict[Table, int] = {}
+        self._offsets: dict[SumTable, int] = {}
 
     def _reserve(self, nbytes: int) -> int:
         start = self._size
@@ -174,7 +174,7 @@ class _StepWriter:
         steps = [CopyStep(start + low, high - low, (n, low - shift)) for n, (shift, low, high) in spans.items()]
         return places, [step for step in steps if step.nbytes]
 
-    def _extent(self, table: Table) -> tuple[int, int]:
+    def _extent(self, table: SumTable) -> tuple[int, int]:
         """Its planes, and the cells in each."""
         if table.kind in ("count", "strayed"):
             return 1, 1
@@ -182,9 +182,9 @@ class _StepWriter:
         planes = bins.slot_count(self._survey.binned[memory]) if table.kind == "slots" else 1
         return planes, math.prod(self._cells(table.number).row.shape)
 
-    def _place(self, table: Table, is_flat: bool) -> Place:
+    def _place(self, table: SumTable, is_flat: bool) -> Place:
         dtype = table_type(table, self._survey.kernel.arrays[table.number].type).dtype
-        whole = Table("slots", table.number) if table.kind == "slot" else table
+        whole = SumTable("slots", table.number) if table.kind == "slot" else table
         (planes, count), size, offset = self._extent(whole), dtype.itemsize, self._offsets[whole]
         if is_flat or table.kind in ("count", "strayed"):
             return Place(None, offset + (table.kind == "slot") * table.word * count * size, (count,), (size,), dtype)
@@ -193,7 +193,7 @@ class _StepWriter:
             shape, steps = (planes, *shape), (count, *steps)
         return Place(None, offset + first * size, shape, tuple([step * size for step in steps]), dtype)
 
-    def steps(self) -> Steps:
+    def steps(self) -> OrderedSteps:
         form, arrays = self._form, self._survey.kernel.arrays
         tables = dict.fromkeys(table for _, tables in form.runs.values() for table in tables)
         sizes = {t: math.prod(self._extent(t)) * table_type(t, arrays[t.number].type).size for t in tables}
@@ -207,17 +207,17 @@ class _StepWriter:
         stand_ins = [self._copies(members, [next(shifts) for _ in members]) for members in form.reread]
         for stage, (overload, own) in form.runs.items():
             given: dict[int, Place | int] = dict(enumerate(range(len(arrays))))
-            for places, copies in stand_ins if stage is not Stage.REAL else ():
+            for places, copies in stand_ins if stage is not RunStage.REAL else ():
                 given.update(places)
                 steps += copies
             extras = [best[table.number] if table.kind == "best" else self._place(table, False) for table in own]
-            steps.append(LaunchStep(overload, [*given.values(), *extras], None, (0,) * (stage is not Stage.REAL)))
-            if stage is not Stage.REAL:
+            steps.append(LaunchStep(overload, [*given.values(), *extras], None, (0,) * (stage is not RunStage.REAL)))
+            if stage is not RunStage.REAL:
                 steps += [CopyStep(self._offsets[t], sizes[t]) for t in own if t.kind == "slots" and sizes[t]]
         for memory in [*self._survey.binned, *self._survey.fixed]:
             if memory.scope is Scope.GLOBAL:
                 steps.append(self._rounding(arrays.index(memory)))
-        return Steps(max(self._size, 1), steps)
+        return OrderedSteps(max(self._size, 1), steps)
 
     def _rounding(self, number: int) -> LaunchStep:
         row = self._cells(number).row

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from ka.compiler.ordering import bins, fixed_point
 from ka.compiler.ordering.floats import with_one_nan
-from ka.compiler.ordering.survey import Survey
+from ka.compiler.ordering.survey import AddSurvey
 from ka.compiler.passes.pipeline import tidy
 from ka.ir import BOOL, I32, I64, Axis, Builder, Kernel, Memory, Op, Param, Rewriter, Scope, Type, Value, const
 from ka.ir.hints import SHARD
@@ -23,7 +23,7 @@ _STRAYED = (
 _TOO_MANY = "deterministic mode takes 2**35 adds to {} in one launch. Sum some in a variable, or split the launch."
 
 
-class Stage(Enum):
+class RunStage(Enum):
     """In the order in which they run. All but the last are rehearsals."""
 
     BEST = "best"
@@ -32,7 +32,7 @@ class Stage(Enum):
     REAL = "real"
 
 
-class Table(NamedTuple):
+class SumTable(NamedTuple):
     """An array that goes with the argument at position `number`.
 
     The "bounds" are int32. The "best" are a copy of the argument. "count" and "strayed" have one cell, and "slots" a
@@ -44,52 +44,56 @@ class Table(NamedTuple):
     word: int = 0
 
 
-def table_type(table: Table, of: Type) -> Type:
+def table_type(table: SumTable, of: Type) -> Type:
     return {"bounds": I32, "best": of}.get(table.kind, I64)
 
 
-def stages(survey: Survey) -> list[Stage]:
-    return [Stage.BEST, Stage.WINNERS] * bool(survey.elected) + [Stage.BOUNDS] * bool(survey.fixed) + [Stage.REAL]
+def stages(survey: AddSurvey) -> list[RunStage]:
+    return (
+        [RunStage.BEST, RunStage.WINNERS] * bool(survey.elected)
+        + [RunStage.BOUNDS] * bool(survey.fixed)
+        + [RunStage.REAL]
+    )
 
 
-def run_kernel(survey: Survey, stage: Stage, wide: Type) -> tuple[Kernel, list[Table]]:
+def run_kernel(survey: AddSurvey, stage: RunStage, wide: Type) -> tuple[Kernel, list[SumTable]]:
     """It takes the kernel's arrays and then these tables. A rehearsal takes one more scalar, which is zero."""
     writer = _RunWriter(survey, stage, wide)
     return tidy(writer.run()), list(writer.tables)
 
 
 class _RunWriter(Rewriter):
-    def __init__(self, survey: Survey, stage: Stage, wide: Type) -> None:
+    def __init__(self, survey: AddSurvey, stage: RunStage, wide: Type) -> None:
         super().__init__(survey.kernel)
         self._survey, self._stage, self._wide = survey, stage, wide
-        self.tables: dict[Table, Memory] = {}
+        self.tables: dict[SumTable, Memory] = {}
         self._local_slots: dict[Memory, Memory] = {}
         self._copied = {survey.kernel.arrays[n] for members in survey.reread() for n in members}
         self._tallies = {
-            memory: Memory.scratch("tally", Scope.PRIVATE, I64 if stage is Stage.BOUNDS else BOOL, ())
-            for memory in (survey.fixed if stage in (Stage.BOUNDS, Stage.REAL) else ())
+            memory: Memory.scratch("tally", Scope.PRIVATE, I64 if stage is RunStage.BOUNDS else BOOL, ())
+            for memory in (survey.fixed if stage in (RunStage.BOUNDS, RunStage.REAL) else ())
         }
         self._counts: dict[Memory, Value] = {}
         self.kernel.fastmath = False
         self.kernel.ordered = tuple(map(self.source.arrays.index, survey.ordered))
         self._never = Param(I64, "is_real")
-        if stage is not Stage.REAL:
+        if stage is not RunStage.REAL:
             self.kernel.name += f".{stage.value}"
             self.kernel.scalars.append(self._never)
 
     def run(self) -> Kernel:
         for memory, tally in self._tallies.items():
             self.store(tally, (), const(0, tally.type))
-            if self._stage is Stage.REAL:
+            if self._stage is RunStage.REAL:
                 self._counts[memory] = self.load(self._table("count", memory), [const(0)])
         super().run()
         for memory, tally in self._tallies.items():
-            cell = self._table("strayed" if self._stage is Stage.REAL else "count", memory)
+            cell = self._table("strayed" if self._stage is RunStage.REAL else "count", memory)
             self.atomic("add", cell, [const(0)], self.cast(self.load(tally, ()), I64))
         return self.kernel
 
     def _table(self, kind: str, memory: Memory, word: int = 0) -> Memory:
-        table = Table(kind, self.source.arrays.index(memory), word)
+        table = SumTable(kind, self.source.arrays.index(memory), word)
         if table not in self.tables:
             is_cell = kind in ("count", "strayed")
             ndim = 1 if is_cell else len(memory.shape) + (kind == "slots")
@@ -119,7 +123,7 @@ class _RunWriter(Rewriter):
             return [self._contend(op, args[:-1], args[-1])]
         if self._survey.is_deferred(op):
             self._add_fixed(op.array, args[:-1], self.cast(args[-1], self._survey.fixed[op.array]))
-        elif self._stage is not Stage.REAL and self._is_seen_outside(op):
+        elif self._stage is not RunStage.REAL and self._is_seen_outside(op):
             # It stays, so that compilers fuse the same multiply-adds as in the real run.
             self.when(self.op("ne", self._never, 0), partial(self.copy, op, args))
         else:
@@ -165,7 +169,7 @@ class _RunWriter(Rewriter):
         if memory not in self._tallies:
             return
         bounds, tally = self._table("bounds", memory), self._tallies[memory]
-        if self._stage is Stage.BOUNDS:
+        if self._stage is RunStage.BOUNDS:
             self.atomic("max", bounds, indices, fixed_point.bound(self, share))
             self.store(tally, (), self.op("add", self.load(tally, ()), 1))
             return
@@ -177,16 +181,16 @@ class _RunWriter(Rewriter):
     def _contend(self, op: Op, indices: list[Value], operand: Value) -> Value:
         """The old value is that of an order in which the winning item goes first, and then all others."""
         memory, best = op.array, self._table("best", op.array)
-        if self._stage is Stage.BEST:
+        if self._stage is RunStage.BEST:
             self.atomic(op.attr, best, indices, operand)
             return operand
         final, winners = self.load(best, indices), self._table("winners", memory)
         ticket = self.op("sub", (1 << 63) - 1, self.linear_id("position"))
-        if self._stage is Stage.WINNERS:
+        if self._stage is RunStage.WINNERS:
             is_best = self.op("or", self.op("eq", operand, final), self.op("ne", operand, operand))
             self.when(is_best, lambda: self.atomic("max", winners, indices, ticket))
             return operand
-        if self._stage is not Stage.REAL:
+        if self._stage is not RunStage.REAL:
             return operand
         winner = self.load(winners, indices)
         beats = self.op("lt", *((operand, final) if op.attr == "min" else (final, operand)))
@@ -196,17 +200,19 @@ class _RunWriter(Rewriter):
         return self.if_(wins, lambda: [self.atomic(op.attr, memory, indices, operand)], lambda: [final])[0]
 
 
-def rounding_kernel(survey: Survey, number: int, ndim: int, is_dense: bool, wide: Type) -> tuple[Kernel, list[Table]]:
+def rounding_kernel(
+    survey: AddSurvey, number: int, ndim: int, is_dense: bool, wide: Type
+) -> tuple[Kernel, list[SumTable]]:
     """Adds the sums to an argument, seen as real and with `ndim` axes. It takes that, and then flat tables."""
     memory = survey.kernel.arrays[number]
     kernel = Kernel(f"{survey.kernel.name}.round", [Axis.make(0, True, None)], survey.first_atomic(memory).location)
     b, target = Builder(kernel), Memory.argument(memory.name, memory.type.dtype, ndim, is_dense)
     kernel.arrays.append(target)
-    tables: list[Table] = []
+    tables: list[SumTable] = []
     position = b.id("position", 0)
 
     def read(kind: str, word: int = 0, at: Value = position) -> Value:
-        tables.append(Table(kind, number, word))
+        tables.append(SumTable(kind, number, word))
         kernel.arrays.append(Memory.argument(kind, table_type(tables[-1], memory.type).dtype, 1, True))
         return b.load(kernel.arrays[-1], [at])
 

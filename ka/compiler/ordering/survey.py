@@ -25,7 +25,7 @@ def float_atomics(kernel: Kernel) -> list[Op]:
     return [op for op in kernel.body.walk() if op.name == "atomic" and op.array.type.is_float]
 
 
-class Survey:
+class AddSurvey:
     """Of a prepared kernel. On a host, one thread runs all of a group, so its local memory needs nothing."""
 
     def __init__(self, kernel: Kernel, is_derivative: bool, is_host: bool, orders_adds: bool) -> None:
