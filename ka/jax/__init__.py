@@ -20,9 +20,8 @@ from ka.ad.tracing import operations
 from ka.ad.tracing.pure_replays import is_jitted
 from ka.ad.tracing.variants import CallVariant, JittedCall, StatelessFunction
 from ka.errors import LaunchError
-from ka.fields import is_numeric
 from ka.jax.primitive import JaxCallee, bind
-from ka.memory.arrays import SUPPORTED, Array
+from ka.memory.arrays import SUPPORTED, Array, can_hold
 from ka.tracebacks import calling_line
 
 __all__ = ["function"]
@@ -79,7 +78,7 @@ def function(f: Callable[..., Any], out_shapes: Any, batched: bool = False, *, c
         given, layout = jax.tree.flatten(declared, is_leaf=_is_shape)
         shapes = tuple(_described(shape, arrays) for shape in given)
         for array in (*arrays, *shapes):
-            if not is_numeric(array.dtype):
+            if not can_hold(array.dtype):
                 raise LaunchError(f"ka.jax cannot pass {array.dtype}; kernels take {SUPPORTED}. Convert it.")
         callee = specialized(structure, others, layout, shapes)
         return layout.unflatten(bind(callee, CallVariant(), _varying_alike(arrays)))

@@ -112,8 +112,8 @@ def test_mistakes_are_named(f, out_shapes, message, random):
 
 
 def test_dtypes_that_cannot_cross():
-    with pytest.raises(ka.LaunchError, match="bfloat16"):
-        ka.jax.function(ka.array.exp, like_first)(jnp.ones(3, jnp.bfloat16))
+    with pytest.raises(ka.LaunchError, match="float8"):
+        ka.jax.function(ka.array.exp, like_first)(jnp.ones(3, jnp.float8_e5m2))
     with jax.enable_x64(False), pytest.raises(ka.LaunchError, match="jax_enable_x64"):
         ka.jax.function(ka.array.exp, np.ones(3))(jnp.ones(3))
 
@@ -239,3 +239,9 @@ def test_a_jitted_function_neither_waits_nor_reads_on_the_host(random, monkeypat
         close(pullback()(x), jax.vjp(lambda x: models.bent_in(jnp, x, x, 3.0), x)[1](x))
     with pytest.raises(Exception, match="has changed since the forward pass"):
         jax.block_until_ready(earlier(x))
+
+
+def test_bfloat16_crosses_both_ways(random):
+    x = random(5).astype(jnp.bfloat16)
+    gradient = jax.grad(lambda x: ka.jax.function(lambda x: x * x, like_first)(x).sum())(x)
+    assert gradient.dtype == jnp.bfloat16 and gradient.tolist() == (2 * x).tolist()

@@ -157,8 +157,8 @@ def test_empty_tensors_and_python_numbers(random):
 
 def test_what_cannot_be_passed_or_returned(random):
     x = random(2, 3)
-    with pytest.raises(ka.LaunchError, match="(?i)bfloat16|dtype"):
-        ka.torch.function(ka.array.exp)(x.bfloat16())
+    with pytest.raises(ka.LaunchError, match="(?i)float8|dtype"):
+        ka.torch.function(ka.array.exp)(x.detach().to(torch.float8_e5m2))
     with pytest.raises(ka.LaunchError, match="dense"):
         ka.torch.function(ka.array.exp)(x.detach().to_sparse())
     with pytest.raises(ka.DifferentiationError, match="returned a str"):
@@ -330,3 +330,21 @@ def test_a_captured_value_that_changes_before_the_backward_pass(random, captured
     ):
         with pytest.raises(ka.DifferentiationError, match="has changed since the forward pass"):
             runs_again()
+
+
+def test_bfloat16_crosses_both_ways(random):
+    x = random(5).detach().bfloat16().requires_grad_()
+    y = ka.torch.function(lambda x: x * x)(x)
+    torch.testing.assert_close((y, torch.autograd.grad(y.sum(), x)[0]), (x * x, 2 * x), rtol=0, atol=0)
+
+
+def test_a_gradient_under_the_deterministic_switch(random):
+    x, w = random(3000, 3).detach().float(), random(3).detach().float().requires_grad_()
+    operation = ka.torch.function(lambda x, w: (x * w).sum())
+    torch.use_deterministic_algorithms(True)
+    try:
+        first, second = (torch.autograd.grad(operation(x, w), w)[0] for _ in range(2))
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert torch.equal(first, second)
+    torch.testing.assert_close(first, x.double().sum(0).float())

@@ -49,7 +49,7 @@ def test_torch_shares_both_ways(place):
     assert whole.tolist() == [0, 1, 2, 3, 0, 2, 4, 6]
     assert place.asarray(whole[:0]).shape == (0,) and place.asarray(whole[3]).item() == 3
     with pytest.raises(ka.LaunchError, match="dtype"):
-        add(whole.to(torch.bfloat16), 1.0, ndrange=8)
+        add(whole.to(torch.float8_e5m2), 1.0, ndrange=8)
     with pytest.raises(BufferError, match="reversed"):
         torch.from_dlpack(place.zeros(4)[::-1])
     with pytest.raises(ka.LaunchError, match="could not be shared"):
