@@ -25,7 +25,7 @@ _autoloaded = not os.environ.get("PYTEST_DISABLE_PLUGIN_AUTOLOAD") and any(
 pytest_plugins = [] if _autoloaded else [_PLUGIN]
 
 # These test what all backends share. OpenCL on a CPU takes half a second to compile a kernel, so it runs a sample.
-_SAMPLED = tuple(f"tests/{folder}/" for folder in ("ad", "array", "compiler", "random", "textbook"))
+_SAMPLED = tuple(f"tests/{folder}/" for folder in ("ad", "array", "compiler", "program", "random", "textbook"))
 _SLOW_TO_COMPILE = "OpenCL on a CPU compiles slowly: --ka-backend=opencl runs this too"
 
 
