@@ -55,6 +55,7 @@ class Platform(NamedTuple):
     wheels: tuple = declared()
     variables: tuple = ()  # `{}` stands for the environment's folder, here and in `python`
     python: str = "{}/bin/python"  # a command
+    programs: tuple = ()  # that it needs
     subdir: str = ""  # conda's name for a foreign system
     tags: tuple = ()  # and pip's
     site: str = "lib/python3.12/site-packages"  # where that system keeps packages
@@ -70,7 +71,8 @@ PLATFORMS = {
         MACHINE_CODE,
         ("python=3.12", "sysroot_linux-aarch64=2.28", "libstdcxx", "libgomp"),
         variables=("QEMU_CPU=neoverse-n1", "QEMU_LD_PREFIX={}/aarch64-conda-linux-gnu/sysroot"),
-        python="qemu-aarch64-static {}/bin/python3.12",
+        python="{}/bin/emulated-python",
+        programs=("qemu-aarch64-static",),
         subdir="linux-aarch64",
         tags=("manylinux_2_28_aarch64", "manylinux2014_aarch64"),
     ),
@@ -79,6 +81,7 @@ PLATFORMS = {
         wheels=(*declared(), "colorama"),
         variables=("WINEPREFIX={}/wine", "WINEDEBUG=-all", "WINEDLLOVERRIDES=ucrtbase=n,b;mscoree,mshtml="),
         python="wine {}/python.exe",
+        programs=("wine",),
         subdir="win-64",
         tags=("win_amd64",),
         site="Lib/site-packages",
@@ -121,15 +124,24 @@ def set_up(platform, folder):
         run([folder / "bin/python", *install])
     if platform.subdir == "win-64":  # Wine crashes on the queries that `platform` makes through this module
         (folder / "DLLs/_wmi.pyd").unlink(missing_ok=True)
+    elif platform.subdir:  # as `sys.executable`, so that tests can start other processes
+        script = folder / "bin/emulated-python"
+        script.write_text(f'#!/bin/sh\nexec {platform.programs[0]} -0 "$0" "${{0%/*}}/python3.12" "$@"\n')
+        script.chmod(0o755)
     stamp.write_text(wanted)
 
 
-def run(command, **options):
-    """Through pipes, which Wine needs."""
-    done = subprocess.run(command, input=b"", stdout=subprocess.PIPE, stderr=subprocess.STDOUT, cwd=ROOT, **options)
-    output = done.stdout.decode(errors="replace")
-    if done.returncode:
-        raise RuntimeError(f"{output}\nThis failed with {done.returncode}: {shlex.join(map(str, command))}")
+def run(command, echoes=False, **options):
+    """Gives what it printed, and if it `echoes` shows that as it comes. Wine needs all three streams to be pipes."""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    output = ""
+    with subprocess.Popen(command, cwd=ROOT, **pipes, **options) as process:
+        process.stdin.close()
+        while piece := process.stdout.read1().decode(errors="replace"):
+            output += piece
+            print(piece * echoes, end="", flush=True)
+    if process.returncode:
+        raise RuntimeError(f"{output * (not echoes)}\nThis failed: {shlex.join(map(str, command))}")
     return output
 
 
@@ -140,20 +152,20 @@ def check(name, options):
     variables = dict(variable.format(folder).split("=", 1) for variable in platform.variables)
     tests = shlex.split(options.tests) or (QUICK if options.quick else platform.tests)
     try:
-        for program in ["micromamba"] * bool(platform.conda) + python[:-1]:
+        for program in ("micromamba",) * bool(platform.conda) + platform.programs:
             if not shutil.which(program):
                 raise RuntimeError(f"It needs {program}, which is not installed.")
         set_up(platform, folder)
         with tempfile.TemporaryDirectory() as cache:
             inherited = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
             command = [*python, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "--timeout=900", *tests]
-            output = run(command, env=inherited | variables | {"KA_CACHE_DIR": cache})
+            output = run(command, options.jobs == 1, env=inherited | variables | {"KA_CACHE_DIR": cache})
         if not re.search(r"\d+ passed", output):
-            raise RuntimeError(f"{output}\nEvery test was skipped.")
+            raise RuntimeError("Every test was skipped.")
     except RuntimeError as error:
-        print(f"== {name} FAILED\n{error}", flush=True)
+        print(f"{error}\n== {name} FAILED", flush=True)
         return False
-    print(f"== {name}, in {time.monotonic() - began:.0f} s with its set-up\n{output}", flush=True)
+    print(f"{output * (options.jobs > 1)}== {name} passed, in {time.monotonic() - began:.0f} s", flush=True)
     return True
 
 

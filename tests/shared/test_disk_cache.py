@@ -61,6 +61,7 @@ def test_a_damaged_entry_is_rebuilt(folder, damage):
     assert [is_cached("a"), is_cached("a")] == [False, True]
 
 
+@pytest.mark.skipif(os.name != "posix", reason="files have no modes here")
 def test_only_private_files_are_trusted(folder, monkeypatch):
     is_cached("a")
     (entry,) = folder.iterdir()
