@@ -60,6 +60,7 @@ nav:
       - docs/language.md
       - docs/small-arrays.md
       - docs/math.md
+      - docs/precision.md
       - docs/launching.md
       - docs/debugging.md
       - docs/testing.md
