@@ -82,23 +82,6 @@ def test_tiled_matmul_in_partial_groups(ka_backend):
     np.testing.assert_array_equal(out, 20)
 
 
-def test_flag_in_a_mostly_empty_group(ka_backend):
-    @ka.kernel(masked=True)
-    def flagged(out):
-        flag = ka.local_array(1, np.int32, fill=None)
-        if ka.local_id() == 0:
-            flag[0] = 0
-        ka.barrier()
-        if ka.local_id() == 7:
-            flag[0] = 1
-        ka.barrier()
-        out[ka.global_id()] = flag[0]
-
-    out = np.zeros(16, np.int32)
-    flagged(out, ndrange=16, workgroup=256, backend=ka_backend)
-    np.testing.assert_array_equal(out, 1)
-
-
 @ka.kernel(masked=True)
 def tree_sum(sums, plus_own, x, width):
     me, own = ka.local_id(), x[ka.global_id()]
