@@ -49,13 +49,13 @@ class _Recognising(ABCMeta):
 
 
 if TYPE_CHECKING:
-
-    class BFloat16(np.floating[Any]): ...
-
+    from numpy import floating as _Floating
 else:
+    _Floating = object
 
-    class BFloat16(metaclass=_Recognising):
-        """Stands for the scalar type in `isinstance` and `issubclass`."""
+
+class BFloat16(_Floating, metaclass=_Recognising):
+    """Stands for the scalar type in `isinstance` and `issubclass`."""
 
 
 NumPyFloat = np.floating | BFloat16
