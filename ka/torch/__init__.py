@@ -49,8 +49,10 @@ def function(
     return operation
 
 
-def _define(f: Callable[..., Any], options: tuple[bool, Any, bool]) -> _TorchOperation:
-    return _TorchOperation(f, *options)
+def _define(f: Callable[..., Any], options: tuple[bool, Any, bool]) -> _UnboundOperation:
+    """An older torch.compile cannot trace a module's own attribute if that has a `__get__`."""
+    _, out_shapes, _ = options
+    return (_TorchOperation if out_shapes is None or structures.COMPILES_OBJECTS else _UnboundOperation)(f, *options)
 
 
 @functools.lru_cache(256)
@@ -59,8 +61,8 @@ def _named(base: type, name: str) -> type:
     return type(f"ka::{name}", (base,), {"__module__": base.__module__})
 
 
-class _TorchOperation(FunctionWrapper):
-    """What `function` returns. Pickles hold this name, and that of `_define`."""
+class _UnboundOperation(FunctionWrapper):
+    """An operation that takes no `self` until a class's body names it."""
 
     def __init__(self, f: Callable[..., Any], copy: bool, out_shapes: Any = None, batched: bool = False) -> None:
         self.__name__ = self.__qualname__ = type(f).__name__  # unless it has a name of its own
@@ -77,9 +79,9 @@ class _TorchOperation(FunctionWrapper):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self._out_shapes is not None:
             args, kwargs = _autocast(args, kwargs)
-            if torch.compiler.is_dynamo_compiling():
+            if torch.compiler.is_dynamo_compiling() and structures.can_compile((args, kwargs)):
                 return self._traced(self._name, self._out_shapes, args, kwargs)
-        return uncompiled(_TorchOperation._call)(self, args, kwargs)
+        return uncompiled(_UnboundOperation._call)(self, args, kwargs)
 
     @raising_for_user
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -111,28 +113,35 @@ class _TorchOperation(FunctionWrapper):
 
         return registered.resolve(self._name, self._out_shapes, args, kwargs)
 
-    def __ka_jit__(self, jit: Callable[[Any], Any]) -> _TorchOperation:
+    def __ka_jit__(self, jit: Callable[[Any], Any]) -> _UnboundOperation:
         """Autograd must see each call, so `ka.jit` goes inside."""
-        return _TorchOperation(jit(self._function), self._copy, self._out_shapes, self._batched)
+        return _define(jit(self._function), (self._copy, self._out_shapes, self._batched))
 
-    def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        if instance is None:
-            return self
-        return (functools.partial if torch.compiler.is_dynamo_compiling() else MethodType)(self, instance)
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.__class__ = _TorchOperation
 
-    def _recipe(self) -> tuple[Callable[[Any, Any], _TorchOperation], Callable[..., Any], tuple[bool, Any, bool]]:
+    def _recipe(self) -> tuple[Callable[[Any, Any], _UnboundOperation], Callable[..., Any], tuple[bool, Any, bool]]:
         return _define, self._function, (self._copy, picklable(self._out_shapes), self._batched)
 
-    def __deepcopy__(self, memo: Any) -> _TorchOperation:
+    def __deepcopy__(self, memo: Any) -> _UnboundOperation:
         """The copy of a module gets ops of its own methods."""
         f, out_shapes = deepcopy(self._function, memo), self._out_shapes
         if callable(out_shapes):
             out_shapes = deepcopy(out_shapes, memo)
         is_same = f is self._function and out_shapes is self._out_shapes
-        return self if is_same else _TorchOperation(f, self._copy, out_shapes, self._batched)
+        return self if is_same else _define(f, (self._copy, out_shapes, self._batched))
 
     def __repr__(self) -> str:
         return f"<ka.torch.function {self.__name__}>"
+
+
+class _TorchOperation(_UnboundOperation):
+    """What `function` returns. Pickles hold this name, and that of `_define`."""
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        if instance is None:
+            return self
+        return (functools.partial if torch.compiler.is_dynamo_compiling() else MethodType)(self, instance)
 
 
 def _needs_registered(tensors: list[torch.Tensor]) -> bool:

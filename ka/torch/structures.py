@@ -22,7 +22,7 @@ from ka.torch.tensors import NUMPY_DTYPES
 Outline = tuple[Any, ...]
 _INTEGERS = 1 << 63
 _CONSTANTS = (type, FunctionType, Enum, torch.dtype, complex, int, slice, range)
-_COMPILES_OBJECTS = torch.__version__ >= (2, 13)
+COMPILES_OBJECTS = torch.__version__ >= (2, 13)
 
 
 def _members(value: Any) -> tuple[tuple[Any, ...] | None, list[Any]] | None:
@@ -35,6 +35,16 @@ def _members(value: Any) -> tuple[tuple[Any, ...] | None, list[Any]] | None:
         names = tuple([field.name for field in dataclasses.fields(value)])
         return names, [getattr(value, name) for name in names]
     return None
+
+
+def can_compile(value: Any) -> bool:
+    """Whether this version of torch.compile can put such an argument in a graph."""
+    if COMPILES_OBJECTS:
+        return True
+    members = _members(value)
+    if members is None:
+        return value is None or isinstance(value, (torch.Tensor, torch.SymInt, torch.SymFloat, float, str, *_CONSTANTS))
+    return all(type(name) in (str, int) for name in members[0] or ()) and all(can_compile(each) for each in members[1])
 
 
 def rebuilt(cls: Any, names: Any, values: list[Any]) -> Any:
@@ -62,11 +72,6 @@ class ArgumentParts:
         self.objects: list[Any] = []
 
     def _kept(self, value: Any) -> int:
-        if not _COMPILES_OBJECTS and torch.compiler.is_dynamo_compiling() and not isinstance(value, _CONSTANTS):
-            raise LaunchError(
-                "before version 2.13, torch.compile cannot give a module or a ka.Array to a ka.torch.function. Let the "
-                "function capture it, as a bound method does."
-            )
         id(value)  # which makes torch.compile guard on it
         self.objects.append(value)
         return len(self.objects) - 1

@@ -156,13 +156,27 @@ class Settings:
 def test_an_object_that_the_compiled_code_makes_or_changes(random):
     operation = ka.torch.function(lambda a, b: a.x * a.gain * b.gain, lambda a, b: a.x)
 
-    @torch.compile(fullgraph=True, backend="eager")
+    @torch.compile(fullgraph=torch.__version__ >= (2, 13), backend="eager")
     def compiled(x, outer):
         outer.gain = 5.0
         return operation(Settings(3.0, x), outer)
 
     x = random(3)
     close(with_gradients(compiled, x, Settings(2.0, None)), with_gradients(lambda x: 15 * x, x))
+
+
+def test_a_compiled_module_holds_one_operation_and_has_another_as_a_method(random, monkeypatch):
+    monkeypatch.setattr("ka.torch.structures.COMPILES_OBJECTS", False)
+
+    class Doubled(Layer):
+        @partial(ka.torch.function, out_shapes=lambda self, x: x)
+        def twice(self, x):
+            return 2 * x
+
+    layer, inputs = Doubled(ka.torch.function(models.bent, lambda x, w, a: x)), (random(2, 3), random(2, 3))
+    compiled = torch.compile(layer, fullgraph=True, backend="eager")
+    close(with_gradients(compiled, *inputs), with_gradients(Layer(reference), *inputs))
+    close(layer.twice(inputs[0]), 2 * inputs[0])
 
 
 def test_out_shapes_may_hold_numpy_arrays(random):
