@@ -31,7 +31,8 @@ def is_structured(dtype: DType) -> bool:
 
 def is_numeric(dtype: DType) -> bool:
     """Whether kernels have numbers of this type."""
-    return category(dtype) in "biufc" and dtype.itemsize <= (16 if dtype.kind == "c" else 8)
+    kind = category(dtype)
+    return kind in "biufc" and (2 if kind == "f" else 1) <= dtype.itemsize <= (16 if kind == "c" else 8)
 
 
 def member(dtype: DType, name: str) -> RecordField:
