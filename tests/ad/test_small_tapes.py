@@ -7,6 +7,8 @@ import pytest
 
 import ka
 from ka import ad
+from ka.memory.backends import Backend
+from ka_cpu.device import CpuDevice
 
 STEP = 1e-30
 
@@ -145,6 +147,16 @@ def test_steps_that_the_data_decides_need_no_tape(ka_backend):
     """The counts lie on both sides of each change in the number of rungs."""
     steps = np.array([0, 1, 32, 33, 97] + [2048, 2049, 3300, 32768, 32800] * (ka_backend.name != "debug"))
     assert check(ka_backend, pendulums, swing, len(steps), [normal(len(steps), 2)], steps, ndrange=len(steps)) == 0
+
+
+def test_checkpoints_leave_most_of_a_devices_private_memory_free():
+    class Cramped(CpuDevice):
+        def cache_key(self):
+            return f"{super().cache_key()} with little private memory"
+
+    device, steps = Cramped(), np.array([70, 3])
+    device.limits = device.limits._replace(private_bytes=4096)  # the checkpoints would take 1,536 bytes
+    assert check(Backend("cramped", device), pendulums, swing, 2, [normal(2, 2)], steps, ndrange=2) >= 73 * 8
 
 
 def implicit_step(n):

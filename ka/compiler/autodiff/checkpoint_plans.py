@@ -18,6 +18,7 @@ from ka.ir import Op, Scope, Value
 from ka.ir.ops import COLLECTIVES
 
 _MAX_ROOM = 32 << 10  # bytes of private memory. A GPU sets that aside for every thread that it can hold.
+_PARTS = 4  # of the device's limit, which on CUDA costs half its memory. The rest is for second derivatives' shadows.
 _MAX_GROUP_ROOM = 4 << 20  # a CPU's OpenCL driver keeps a whole group's on one stack
 _LARGEST_GROUP = 256  # that is likely to be chosen at the launch
 _WORK_PER_BYTE = 16  # additions that take as long as writing a byte to the tape and reading it back
@@ -59,7 +60,7 @@ class CheckpointPlanner:
         bounds, backwards = most_trips(kernel), None
         own = _OWN_COPIES * sum(memory.size * memory.type.size for memory in kernel.memories(Scope.PRIVATE))
         items = math.prod(kernel.workgroup or [_LARGEST_GROUP])
-        room = min(_MAX_ROOM, min(self._private_bytes, _MAX_GROUP_ROOM // items) - own)
+        room = min(_MAX_ROOM, self._private_bytes // _PARTS, min(self._private_bytes, _MAX_GROUP_ROOM // items) - own)
         for loop in sorted(bounds, key=nesting.depth, reverse=True):
             if self._wanted.isdisjoint(loop.blocks[0].params) or is_order_free(kernel, loop, active):
                 continue
