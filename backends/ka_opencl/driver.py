@@ -11,6 +11,7 @@ from typing import Any
 
 from ka.device.forks import ForkGuard
 from ka.errors import BackendError
+from ka_opencl.stacks import large_stacks
 
 try:
     import pyopencl
@@ -31,8 +32,9 @@ def devices() -> list[Any]:
 @cache
 def _devices() -> list[Any]:
     found = []
-    for platform in dict.fromkeys(_listed(cl.get_platforms)):  # a driver may be registered twice
-        found += [device for device in _listed(platform.get_devices) if _is_usable(device)]
+    with large_stacks():
+        for platform in dict.fromkeys(_listed(cl.get_platforms)):  # a driver may be registered twice
+            found += [device for device in _listed(platform.get_devices) if _is_usable(device)]
     if not found:
         raise BackendError(
             "no OpenCL 1.2 device was found. Install your GPU's OpenCL driver, or PoCL to run on the CPU "

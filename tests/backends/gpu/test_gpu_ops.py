@@ -213,3 +213,19 @@ def test_conditions_keep_their_values_across_barriers(ka_backend):
     x, out = np.arange(128, dtype=np.int32), np.zeros(128, np.int32)
     largest_before(out, x, ndrange=128, workgroup=128, backend=ka_backend)
     assert out.tolist() == [-1, *np.maximum.accumulate(x)[:-1]]
+
+
+def test_the_largest_group_holds_many_values_across_a_barrier(gpu):
+    @ka.kernel
+    def hold(out, x):
+        me = ka.local_id()
+        held = [x[me] + k for k in ka.unroll(range(300))]
+        ka.barrier()
+        x[me] = 0
+        ka.barrier()
+        out[me] = sum(held)
+
+    items = 256 if gpu.device.is_gpu else gpu.limits.workgroup_items
+    x, out = np.arange(items), np.zeros(items, int)
+    hold(out, x.copy(), ndrange=items, workgroup=items, backend=gpu)
+    assert out.tolist() == (300 * x + sum(range(300))).tolist()
