@@ -152,8 +152,12 @@ class Grid:
         self.length, self.n, self.lock = 2.0, 3, threading.Lock()
 
     @property
-    def x(self):
+    def even(self):
         return np.linspace(0, self.length, self.n)
+
+    @property
+    def x(self):
+        return np.geomspace(1, self.length, self.n)  # which kernels lack
 
     cached = cached_property(x.fget)
 
@@ -162,6 +166,14 @@ class Grid:
         with self.lock:
             length = self.length
         return lambda x: length * x
+
+
+def test_an_array_that_a_property_makes_is_differentiated():
+    @ka.kernel
+    def apply(y, grid):
+        y[0] = grid.even[1]
+
+    assert ad.reverse(apply, ad.Duplicated(np.zeros(1), np.ones(1)), ad.Active(Grid()), ndrange=1)[1].length == 0.5
 
 
 @pytest.mark.parametrize("read", [lambda g: g.x[1], lambda g: g.cached[1], lambda g: g.scale(1.0)])
