@@ -1,3 +1,4 @@
+import gc
 import os
 import subprocess
 import sys
@@ -25,7 +26,8 @@ _autoloaded = not os.environ.get("PYTEST_DISABLE_PLUGIN_AUTOLOAD") and any(
 pytest_plugins = [] if _autoloaded else [_PLUGIN]
 
 # These test what all backends share. OpenCL on a CPU takes half a second to compile a kernel, so it runs a sample.
-_SAMPLED = tuple(f"tests/{folder}/" for folder in ("ad", "array", "compiler", "program", "random", "textbook"))
+_SHARED_FOLDERS = "ad array compiler launch libraries program project random textbook".split()
+_NEVER_SAMPLED = ("test_more_items_than_32_bits_count", "test_values_and_slopes")  # which take the longest there
 _SLOW_TO_COMPILE = "OpenCL on a CPU compiles slowly: --ka-backend=opencl runs this too"
 
 
@@ -33,9 +35,16 @@ def _compiles_slowly(name, config):
     return str(name).startswith("opencl") and not (config.getoption("ka_backend") or ka.backend(name).device.is_gpu)
 
 
+def pytest_collection_finish():
+    """Each full collection of garbage would otherwise walk all of torch and JAX."""
+    gc.collect()
+    gc.freeze()
+
+
 def pytest_runtest_setup(item):
     name = item.callspec.params.get("ka_backend") if hasattr(item, "callspec") else None
-    is_left_out = item.nodeid.startswith(_SAMPLED) and zlib.crc32(item.nodeid.encode()) % 4
+    is_shared = any(item.nodeid.startswith(f"tests/{folder}/") for folder in _SHARED_FOLDERS)
+    is_left_out = item.name.startswith(_NEVER_SAMPLED) or (is_shared and zlib.crc32(item.nodeid.encode()) % 4)
     if is_left_out and not item.get_closest_marker("skip") and _compiles_slowly(name, item.config):
         pytest.skip(_SLOW_TO_COMPILE)
 
