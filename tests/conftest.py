@@ -27,7 +27,7 @@ pytest_plugins = [] if _autoloaded else [_PLUGIN]
 
 # These test what all backends share. OpenCL on a CPU takes half a second to compile a kernel, so it runs a sample.
 _SHARED_FOLDERS = "ad array compiler launch libraries program project random textbook".split()
-_NEVER_SAMPLED = ("test_more_items_than_32_bits_count", "test_values_and_slopes")  # which take the longest there
+_NEVER_SAMPLED = "test_values_and_slopes"  # whose kernels take the longest there
 _SLOW_TO_COMPILE = "OpenCL on a CPU compiles slowly: --ka-backend=opencl runs this too"
 
 

@@ -132,7 +132,7 @@ class OpenCLDevice(Device):
             options = [f"-cl-std={standard or 'CL1.2'}", "-w"]
             if self.handle.platform.name == "Oclgrind":  # it cannot run all that its own optimiser makes
                 options.append("-cl-opt-disable")
-            elif misreads_bit_vectors(self.handle) and "barrier(CLK_" in variant.source:
+            elif program.has_collectives and misreads_bit_vectors(self.handle):
                 options.append("-cl-opt-disable")
             if program.fastmath:
                 options.append("-cl-mad-enable")

@@ -12,6 +12,7 @@ from ka.compiler.gpu.passes.launch_test import LaunchTest
 from ka.compiler.gpu.passes.plan import VariantPlan, make_plan
 from ka.compiler.gpu.program import ArrayUse, GpuProgram, LocalCopies, Variant
 from ka.ir import Const, Kernel, Memory, Param, Scope
+from ka.ir.ops import COLLECTIVES
 
 
 def generate(kernel: Kernel, dialect: Dialect) -> GpuProgram:
@@ -40,6 +41,7 @@ def generate(kernel: Kernel, dialect: Dialect) -> GpuProgram:
         "print" in kernel.body.op_names(),
         spills_block,
         shares_buffer,
+        not COLLECTIVES.isdisjoint(kernel.body.op_names()),
     )
 
 

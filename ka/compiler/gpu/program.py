@@ -76,6 +76,7 @@ class GpuProgram(NamedTuple):
     prints: bool
     spills_block: bool  # the block is too large for a parameter, and goes through a buffer
     shares_buffer: bool  # there are too many arrays for a handle each
+    has_collectives: bool = False  # besides the final reductions that passes add
 
     def variant(self, is_fast: bool) -> Variant:
         return self.fast if is_fast else self.general
