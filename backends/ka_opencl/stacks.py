@@ -1,7 +1,8 @@
 """Room on the stacks of a CPU driver's threads.
 
 PoCL keeps on one thread's stack every value that the items of a group hold across a barrier. It does not say how much
-that is, and crashes if it does not fit. Its threads take the C library's default size when the devices are first listed.
+that is, and crashes if it does not fit. Its threads take the C library's default size when the devices are first
+listed.
 """
 
 from __future__ import annotations

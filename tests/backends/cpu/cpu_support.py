@@ -27,9 +27,17 @@ class WideDevice(CpuDevice):
         return super().cache_key() + " wide"
 
     def compile(self, kernel):
-        wide = target.find("")._replace(vector_bytes=64, registers=32, has_mask_registers=True, converts_int64=True)
-        with mock.patch.object(target, "find", lambda level: wide):
+        with _wide_target():
             return super().compile(kernel)
+
+    def render(self, kernel, stage):
+        with _wide_target():
+            return super().render(kernel, stage)
+
+
+def _wide_target():
+    wide = target.find("")._replace(vector_bytes=64, registers=32, has_mask_registers=True, converts_int64=True)
+    return mock.patch.object(target, "find", lambda level: wide)
 
 
 @functools.cache
