@@ -209,6 +209,9 @@ REDUCTIONS = [
         np.average(m, 0, v),
     ),
     lambda v, m, k: [np.linalg.norm(v, order) for order in (None, 0, 1, 2, 3, np.inf, -np.inf)],
+    lambda v, m, k: [np.linalg.vector_norm(m, axis=(0, 1), ord=order) for order in (0, 1, 2, 3, np.inf, -np.inf)],
+    lambda v, m, k: [np.linalg.vector_norm(np.stack((m, m * m)), axis=axis) for axis in (None, 1, (2, 0), (0, 1, 2))],
+    lambda v, m, k: [np.linalg.matrix_norm(m, ord=order) for order in ("fro", 1, -1, np.inf)],
     lambda v, m, k: [np.linalg.norm(m, order) for order in (None, "fro", 1, np.inf)] + [np.linalg.norm(k * m, axis=0)],
     lambda v, m, k: (
         np.allclose(v, v + 1e-12),

@@ -243,27 +243,28 @@ def _diff(t: Trace, a: Any, n: Any = 1, axis: Any = -1) -> Any:
     return view
 
 
-def _norm(t: Trace, x: Any, ord: Any = None, axis: Any = None, keepdims: Any = False) -> Any:
+def _norm(t: Trace, x: Any, ord: Any = None, axis: Any = None, keepdims: Any = False, is_vector: bool = False) -> Any:
     view = as_array(t, x)
     axes = axes_of(t, axis, len(view.shape))
+    rank = 1 if is_vector else len(axes)  # a vector may lie along any number of axes
     if not is_constant(ord):
         ord = pinned_int(t, ord, "the order of a norm")
-    if len(axes) not in (1, 2) and (ord is not None or axis is not None):
+    if rank not in (1, 2) and (ord is not None or axis is not None):
         t.refuse(f"np.linalg.norm takes one or two axes, and this has the shape {shape_of(t, view)}. Give `axis`.")
     total = partial(_total, "add", t, axis=axes, keepdims=keepdims)
-    if ord is None or ord == ("fro" if len(axes) == 2 else 2):
+    if ord is None or ord == ("fro" if rank == 2 else 2):
         return t.call(np.sqrt, [total(elementwise(t, partial(_squared, t), view))])
     sizes = elementwise(t, lambda v: arithmetic.unary(t, "abs", convert(t, v, _inexact(view.kind))), view)
-    if len(axes) == 1 and not isinstance(ord, str):
+    if rank == 1 and not isinstance(ord, str):
         if math.isinf(ord):
             return _extreme("max" if ord > 0 else "min", t, sizes, axes, keepdims=keepdims)
         if ord == 0:
             return total(operators.compare(t, "ne", sizes, 0), dtype=sizes.kind.dtype)
         return operators.binary(t, "pow", total(operators.binary(t, "pow", sizes, float(ord))), 1 / float(ord))
-    if len(axes) == 2 and ord in (1, -1, math.inf, -math.inf):
+    if rank == 2 and ord in (1, -1, math.inf, -math.inf):
         sums = _total("add", t, sizes, axes[math.isinf(ord)], keepdims=True)
         return _extreme("max" if ord > 0 else "min", t, sums, axes, keepdims=keepdims)
-    if len(view.shape) != 2 or ord not in (2, -2, "nuc"):
+    if rank != 2 or len(view.shape) != 2 or ord not in (2, -2, "nuc"):
         t.refuse(f"np.linalg.norm has no order {ord!r} for the shape {shape_of(t, view)} in a kernel.")
     values = t.call(np.linalg.svd, [view], {"compute_uv": False})
     found = t.call({2: np.max, -2: np.min, "nuc": np.sum}[ord], [values])
@@ -341,9 +342,7 @@ _FUNCTIONS: dict[str, Any] = {
     "allclose": lambda t, *args, **keywords: _python_bool(t, t.call(np.isclose, list(args), keywords)),
     "linalg.norm": _or_by_loop(np.linalg.norm, _norm, 1),
     "linalg.matrix_norm": lambda t, x, /, *, keepdims=False, ord="fro": _norm(t, x, ord, (-2, -1), keepdims),
-    "linalg.vector_norm": lambda t, x, /, *, axis=None, ord=2: _norm(
-        t, views.flatten(t, x) if axis is None else x, ord, axis
-    ),
+    "linalg.vector_norm": lambda t, x, /, *, axis=None, ord=2: _norm(t, x, ord, axis, is_vector=True),
 }
 for _name, _handler in (_METHODS | _FUNCTIONS).items():
     offer(_name, _handler)
