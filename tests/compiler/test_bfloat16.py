@@ -139,3 +139,12 @@ def test_a_backend_without_it_refuses(interpreter):
     other = type(interpreter)("other", device)
     with pytest.raises(ka.LaunchError, match="has no bfloat16"):
         scaled(*[other.empty(4, bf16) for _ in range(3)], 1.0, ndrange=4)
+
+
+def test_a_custom_rule_gives_the_gradient_on_the_host():
+    def square(x):
+        return x * x
+
+    ad.custom_rule(square)(lambda x: (3 * x,))
+    x = xp.asarray(np.array([1, 2], bf16))
+    assert host(ad.grad(lambda x: xp.sum(square(x).astype(np.float32)))(x)).tolist() == [3, 6]

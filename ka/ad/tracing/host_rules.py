@@ -84,7 +84,8 @@ def _moved(detour: Detour, tracer: Tracer, value: Any, terms: list[tuple[Any, An
     """One result, with the derivative that the terms give it."""
     if any(getattr(getattr(each, "dtype", None), "names", None) for each in (value, *[x for x, _ in terms])):
         raise _refusal(detour, "it takes or returns an array of records. Pass and return their fields")
-    if isinstance(value, bool | np.bool_) or getattr(getattr(value, "dtype", None), "kind", "f") not in "fc":
+    dtype = getattr(value, "dtype", None)
+    if isinstance(value, bool) or (isinstance(dtype, np.dtype) and not has_floats(dtype)):
         return value
     if not isinstance(value, Float | Array | np.ndarray | NumPyNumber | int | float | complex):
         raise _refusal(detour, f"it returned a {type(value).__name__}. Return numbers or arrays, alone or in a tuple")
