@@ -9,12 +9,11 @@ import subprocess
 import sys
 import tempfile
 import time
-from pathlib import Path
 from typing import NamedTuple
 
+from benchmarks import ROOT, python_path
 from benchmarks.workloads import CORE, DIFFERENTIATED, FURTHER
 
-ROOT = Path(__file__).resolve().parent.parent
 CACHE_VARIABLES = (
     "KA_CACHE_DIR", "PEERS_CACHE", "NUMBA_CACHE_DIR", "WARP_CACHE_PATH", "TI_OFFLINE_CACHE_FILE_PATH",
     "JAX_COMPILATION_CACHE_DIR", "POCL_CACHE_DIR", "CUPY_CACHE_DIR", "XDG_CACHE_HOME",
@@ -98,9 +97,8 @@ class Settings(NamedTuple):
 
 def spawn(peer, tasks, settings, cache):
     """{row: result} from one process."""
-    paths = [str(ROOT), str(ROOT / "backends"), *filter(None, [os.environ.get("PYTHONPATH")])]
     env = {**os.environ, **peer.environment, **{name: os.path.join(cache, name) for name in CACHE_VARIABLES}}
-    env |= {"PYTHONPATH": os.pathsep.join(paths), "PEERS_GPU": "1" if settings.gpu else ""}
+    env |= {"PYTHONPATH": python_path(), "PEERS_GPU": "1" if settings.gpu else ""}
     env.pop("PYTHONDONTWRITEBYTECODE", None)  # no peer's start should include compiling its own Python
     check = "sample" if settings.sampled else "whole"
     command = [sys.executable, "-m", "benchmarks.worker", peer.module, settings.size, check, settings.scratch, *tasks]

@@ -7,12 +7,11 @@ import sys
 import textwrap
 from pathlib import Path
 
-from benchmarks.programs import ROOT
+from benchmarks import python_path
 
 
 def start(worker, backend, *arguments):
-    paths = [str(ROOT), str(ROOT / "backends"), *filter(None, [os.environ.get("PYTHONPATH")])]
-    env = {**os.environ, "PYTHONPATH": os.pathsep.join(paths), "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    env = {**os.environ, "PYTHONPATH": python_path(), "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
     env |= {"JAX_PLATFORMS": backend}
     command = [sys.executable, "-m", worker, backend, json.dumps(arguments)]
     return subprocess.Popen(command, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)

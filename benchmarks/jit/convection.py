@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import jax.scipy.fft
 import numpy as np
 
+from benchmarks import ROOT
 from benchmarks.jit.cases import Case
-from benchmarks.programs import ROOT
 
 NU, G_ALPHA, F, RHO_CP, LAPSE = 0.02, 9.81 * 2e-4, 1e-4, 4.1e6, 0.001
 STAGES = (8 / 15, 0.0), (5 / 12, -17 / 60), (3 / 4, -5 / 12)

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.programs import ROOT
+from benchmarks import python_path
 
 SNAPSHOTS = 20
 TOLERANCE = 1e-7  # of the largest entry. Far from the tracer, WENO's weights magnify rounding
@@ -22,8 +22,7 @@ PAIRS = ("ka", "jax"), ("ka-long", "ka-checkpointed")  # that must agree
 
 
 def measure(name, settings, gpu, folder):
-    paths = [str(ROOT), str(ROOT / "backends"), *filter(None, [os.environ.get("PYTHONPATH")])]
-    env = {**os.environ, "PYTHONPATH": os.pathsep.join(paths), "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    env = {**os.environ, "PYTHONPATH": python_path(), "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
     env |= {"KA_BACKEND": "cuda" if gpu else "cpu", "PEERS_GPU": "1" if gpu else ""}
     command = ["-m", "benchmarks.programs.worker", name.partition("-")[0], json.dumps(settings), f"{folder}/{name}"]
     done = subprocess.run([sys.executable, *command], env=env, capture_output=True, text=True)

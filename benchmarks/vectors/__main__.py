@@ -10,20 +10,18 @@ import os
 import subprocess
 import sys
 import tempfile
-from pathlib import Path
 
+from benchmarks import python_path
 from benchmarks.vectors import styles
 
-ROOT = Path(__file__).parents[2]
 TOLERANCE = {"ka": 1e-4, "warp": 1e-2}  # Warp's svd3 stops after four sweeps
 TARGETS = {"step": 3, "gradient": 3, "compile": 1}  # Warp's time over ka's on a CPU, at least
 STYLE_TARGET = 1.05
 
 
 def measure(peer, width, gpu):
-    paths = [str(ROOT), str(ROOT / "backends"), *filter(None, [os.environ.get("PYTHONPATH")])]
     with tempfile.TemporaryDirectory() as cache:
-        env = os.environ | {"PYTHONPATH": os.pathsep.join(paths), "KA_CACHE_DIR": cache, "WARP_CACHE_PATH": cache}
+        env = os.environ | {"PYTHONPATH": python_path(), "KA_CACHE_DIR": cache, "WARP_CACHE_PATH": cache}
         command = [sys.executable, "-m", "benchmarks.vectors.worker", peer, str(width), "gpu" if gpu else "cpu"]
         done = subprocess.run(command, env=env, capture_output=True, text=True)
     if done.returncode:
