@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import numpy as np
-
 from ka.location import Location
 
 
@@ -72,10 +70,6 @@ class KernelAssertionError(Error, AssertionError):
     """A work-item failed an `assert`."""
 
     __module__ = "ka"
-
-
-class LinAlgError(Error, np.linalg.LinAlgError):
-    """A matrix is singular, or does not suit a function of `ka.array.linalg` in another way."""
 
 
 class InternalError(Error):

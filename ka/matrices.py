@@ -8,13 +8,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ka.errors import KernelAssertionError
+from ka.errors import Error, KernelAssertionError
 
 SINGULAR = {
     "inv": "np.linalg.inv got a matrix that is singular to working precision. Test for that, or regularise it",
     "solve": "np.linalg.solve got a matrix that is singular to working precision. Test for that, or regularise it",
     "cholesky": "np.linalg.cholesky got a matrix that is singular or not positive definite. Add to its diagonal",
 }
+
+
+class LinAlgError(Error, np.linalg.LinAlgError):
+    """A matrix is singular, or does not suit a function of `ka.array.linalg` in another way."""
 
 
 class KernelLinAlgError(KernelAssertionError, np.linalg.LinAlgError):

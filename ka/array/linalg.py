@@ -14,8 +14,7 @@ from ka.array.contractions import matmul, tensordot, vecdot
 from ka.array.manipulation import matrix_transpose
 from ka.array.norms import matrix_norm, norm, vector_norm
 from ka.array.operands import array_of, arrays_of, axis_of, inexact, moved_last, stack_of, stretched
-from ka.errors import LinAlgError
-from ka.matrices import EighResult, QRResult, SlogdetResult, SVDResult
+from ka.matrices import EighResult, LinAlgError, QRResult, SlogdetResult, SVDResult
 from ka.memory.arrays import Array
 from ka.memory.geometry import Ints
 
@@ -40,7 +39,8 @@ def _unstacked(batch: Ints, *stacks: Array) -> list[Array]:
 def solve(x1: Any, x2: Any, /) -> Array:
     """The `x` for which `x1 @ x` is `x2`. That is one vector if it has one axis, and otherwise a stack of matrices."""
     a, given = map(inexact, arrays_of(x1, x2))
-    size, b = _squares(a, "solve")[0].shape[1], given[:, None] if given.ndim == 1 else given
+    a = _squares(a, "solve")[0].reshape(a.shape)  # so that flattening it again needs no second copy
+    size, b = a.shape[-1], given[:, None] if given.ndim == 1 else given
     if b.ndim < 2 or b.shape[-2] != size:
         raise ValueError(f"solve needs {size} rows on the right of a matrix of shape {a.shape}, not {given.shape}.")
     batch, dtype = np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), np.result_type(a.dtype, b.dtype)

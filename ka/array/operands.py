@@ -13,8 +13,9 @@ import numpy as np
 from ka.device import host_routines
 from ka.device.recording import is_differentiating
 from ka.dtypes import NumPyNumber, category
-from ka.errors import LaunchError, LinAlgError
+from ka.errors import LaunchError
 from ka.launch.dispatch import Kernel, kernel
+from ka.matrices import LinAlgError
 from ka.memory import backends, geometry
 from ka.memory.arrays import Array
 from ka.memory.backends import Backend

@@ -10,7 +10,8 @@ import numpy as np
 
 from ka.abi.routines import RoutineCall
 from ka.device import openblas
-from ka.errors import DifferentiationError, Error, LinAlgError
+from ka.errors import DifferentiationError, Error
+from ka.matrices import LinAlgError
 from ka.tracebacks import calling_line
 
 _LEAST_THREADED = 600**3  # see Note [Two pools of threads]
