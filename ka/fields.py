@@ -24,6 +24,11 @@ class RecordField(NamedTuple):
     def name_in(self, parent: str) -> str:
         return parent + "".join(f"[{name!r}]" for name in self.path)
 
+    def part_of(self, records: Any) -> Any:
+        for name in self.path:
+            records = records[name]
+        return records
+
 
 def is_structured(dtype: DType) -> bool:
     return dtype.names is not None

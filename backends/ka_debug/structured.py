@@ -44,7 +44,7 @@ class CheckedRecords:
         """A copy of the contents, for a debugger."""
         records = np.zeros(self.shape, self.dtype)
         for field, leaf in zip(fields.numeric_fields(self.dtype), self._leaves):
-            _part(records, field)[...] = leaf.numpy()[tuple(np.subtract(self._at, leaf.origin[: len(self._at)]))]
+            field.part_of(records)[...] = leaf.numpy()[tuple(np.subtract(self._at, leaf.origin[: len(self._at)]))]
         return records[()]
 
     def __getattr__(self, name: str) -> Any:
@@ -145,12 +145,6 @@ def _is_same(target: Any, value: CheckedArray) -> bool:
     return isinstance(target, CheckedArray) and target.numpy().__array_interface__ == value.numpy().__array_interface__
 
 
-def _part(records: Any, field: RecordField) -> Any:
-    for name in field.path:
-        records = records[name]
-    return records
-
-
 def of_fields(name: str, dtype: DType, make: Callable[[RecordField], CheckedArray]) -> CheckedRecords:
     return CheckedRecords(name, dtype, list(map(make, fields.numeric_fields(dtype))))
 
@@ -158,7 +152,7 @@ def of_fields(name: str, dtype: DType, make: Callable[[RecordField], CheckedArra
 def of_numpy(records: Any, launch: PythonLaunch, name: str = "an array of records") -> CheckedRecords:
     """For records that are no argument."""
     whole = np.asarray(records)
-    return of_fields(name, records.dtype, lambda field: CheckedArray(_part(whole, field), WatchedMemory(launch, name)))
+    return of_fields(name, records.dtype, lambda field: CheckedArray(field.part_of(whole), WatchedMemory(launch, name)))
 
 
 def making_records(function: Callable[..., Any], launch: PythonLaunch) -> Callable[..., Any]:

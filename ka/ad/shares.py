@@ -22,7 +22,7 @@ from ka.compiler.autodiff.interface import FEW, FormulaStep, LoadPattern, LoadSu
 from ka.device.recording import deferred_on, is_compiling
 from ka.dtypes import HALVES, is_half, named
 from ka.launch.record import Launch
-from ka.memory import overlap
+from ka.memory import geometry, overlap
 from ka.memory.arrays import Array
 from ka.memory.overlap import Overlaps
 from ka.memory.views import view_of
@@ -140,7 +140,7 @@ def repeats(arrays: Iterable[Array]) -> int:
 
 def distinct(array: Array) -> Array:
     """Without its broadcast repeats."""
-    shape = tuple([extent if stride else min(extent, 1) for extent, stride in zip(array.shape, array.strides)])
+    shape = geometry.distinct(array.shape, array.strides)
     return view_of(array, 0, shape, array.strides)
 
 

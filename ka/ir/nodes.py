@@ -278,6 +278,10 @@ class Kernel:
     def written(self) -> set[Memory]:
         return {op.array for op in self.body.walk() if op.name in WRITES}
 
+    def written_positions(self) -> tuple[int, ...]:
+        written = self.written()
+        return tuple([position for position, array in enumerate(self.arrays) if array in written])
+
     def aliases(self, memory: Memory) -> list[Memory]:
         """`memory` and all that may share bytes with it. Overlap is tracked only where an array is written."""
         for positions in self.overlaps:

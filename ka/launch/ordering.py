@@ -82,8 +82,7 @@ class OrderedForm:
 
     def _build(self, role: str, made: tuple[Kernel, list[SumTable]]) -> _Built:
         (backend, digest, root), (kernel, tables) = self._parent, made
-        written = kernel.written()
-        writes = tuple([n for n, array in enumerate(kernel.arrays) if array in written])
+        writes = kernel.written_positions()
         overload = Overload(backend, disk.digest(digest, f"ordered {role} {tables}"), lambda: kernel, writes, root)
         overload.derived["prepared"], overload.is_ordered = kernel, True
         return overload, tables
@@ -138,14 +137,12 @@ def _cells(number: int, layout: _Layout) -> _Cells:
     if dtype.kind == "c":
         dtype = np.dtype(dtype.char.lower())
         shape, strides = (*shape, 2), (*strides, dtype.itemsize)
-    distinct, covered = tuple([n if step else min(n, 1) for n, step in zip(shape, strides)]), dtype.itemsize
-    for step, extent in sorted((abs(step), n) for step, n in zip(strides, distinct) if n > 1):
-        if step < covered and 0 not in shape:  # windows that overlap, which lie on one evenly spaced row
-            unit = math.gcd(*[step for step, n in zip(strides, distinct) if n > 1])
-            low, high = geometry.span(0, shape, strides, dtype.itemsize)
-            row = Place(number, low, (-((low - high) // unit),), (unit,), dtype)
-            return _Cells(shape, tuple([step // unit for step in strides]), -low // unit, row)
-        covered += step * (extent - 1)
+    distinct = geometry.distinct(shape, strides)
+    if not geometry.is_nested(distinct, strides, dtype.itemsize):  # windows that overlap lie on one evenly spaced row
+        unit = math.gcd(*[step for step, n in zip(strides, distinct) if n > 1])
+        low, high = geometry.span(0, shape, strides, dtype.itemsize)
+        row = Place(number, low, (-((low - high) // unit),), (unit,), dtype)
+        return _Cells(shape, tuple([step // unit for step in strides]), -low // unit, row)
     steps = tuple([new if old else 0 for new, old in zip(geometry.c_strides(distinct, 1), strides)])
     merged, (apart,) = geometry.merge_axes(distinct, [strides])
     return _Cells(shape, steps, 0, Place(number, 0, merged or (1,), apart or (dtype.itemsize,), dtype))

@@ -90,6 +90,10 @@ class Overload:
         return self.remembered("kernel", self._make_kernel)
 
     @cached_property
+    def prints(self) -> bool:
+        return "print" in self.kernel.body.op_names()
+
+    @cached_property
     def reads(self) -> tuple[int, ...]:
         """The positions of the arrays whose contents it uses."""
         ops = list(self.kernel.body.walk())
@@ -139,8 +143,7 @@ class TracedKernel:
         self.pins = list(self.guards.pins.values())
         self.pinned = tuple([(pin.name, pin.value.value) for pin in self.pins])
         self.all_specs = leaves.named_specs()  # with those of the reads
-        written = self.kernel.written()
-        self.written = tuple([position for position, array in enumerate(self.kernel.arrays) if array in written])
+        self.written = self.kernel.written_positions()
         self.updates = Updates(self.kernel)
         self.overloads: dict[tuple[Overlaps, frozenset[ir.Memory]], Overload] = {}
         self.listed: set[Overlaps] = set()  # those that are in `Dispatcher.overloads`

@@ -120,16 +120,13 @@ def _move(launch: Launch, arrays: list[Array], used: list[int], wanted: set[int]
     return moved
 
 
-def _distinct(array: Array) -> geometry.Ints:
-    return tuple([extent if stride else min(extent, 1) for extent, stride in zip(array.shape, array.strides)])
-
-
 def _stand_ins(backend: Backend, arrays: Sequence[Array], names: Sequence[str]) -> list[Array]:
     """Aligned arrays that overlap as these do. Axes that were contiguous stay so."""
     first = arrays[0]
     is_one = len({(address_of(array), array.shape, array.strides, array.dtype) for array in arrays}) == 1
-    if is_one and not overlap.overlaps_itself(view_of(first, 0, _distinct(first), first.strides)):
-        dense = backend.empty(_distinct(first), first.dtype)
+    distinct = geometry.distinct(first.shape, first.strides)
+    if is_one and not overlap.overlaps_itself(view_of(first, 0, distinct, first.strides)):
+        dense = backend.empty(distinct, first.dtype)
         strides = tuple([new if old else 0 for new, old in zip(dense.strides, first.strides)])
         return [view_of(dense, 0, first.shape, strides)] * len(arrays)
     low, high = min(span_of(array)[0] for array in arrays), max(span_of(array)[1] for array in arrays)
@@ -160,7 +157,7 @@ def _stretched(array: Array, buffer: Array, low: int, period: int, padded: int) 
 
 
 def _copy(queue: Queue, target: Array, source: Array) -> None:
-    backend, shape, size = target.backend, _distinct(source), source.itemsize
+    backend, shape, size = target.backend, geometry.distinct(source.shape, source.strides), source.itemsize
     if not source.size:
         return
     if overlap.overlaps_itself(view_of(source, 0, shape, source.strides)) and not backend.device.is_host:

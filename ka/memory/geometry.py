@@ -56,6 +56,11 @@ def span(address: int, shape: Ints, strides: Ints, itemsize: int) -> tuple[int, 
 
 
 @lru_cache(maxsize=512)  # each write asks
+def distinct(shape: Ints, strides: Ints) -> Ints:
+    """The shape without the repeats of its broadcast axes."""
+    return tuple([extent if stride else min(extent, 1) for extent, stride in zip(shape, strides)])
+
+
 def is_nested(shape: Ints, strides: Ints, itemsize: int) -> bool:
     """Whether each axis steps over all that the finer ones cover, which proves that no two elements overlap."""
     covered = itemsize

@@ -52,7 +52,7 @@ def _pack(arrays: dict[int, Array]) -> _Packing:
     low, high = min(start for start, _ in spans), max(end for _, end in spans)
     irregular = any(isinstance(array, Irregular) for array in arrays.values())
     if len({(array._address, array.shape, array.strides, array.dtype) for array in arrays.values()}) == 1:
-        shape = tuple([extent if stride else min(extent, 1) for extent, stride in zip(first.shape, first.strides)])
+        shape = geometry.distinct(first.shape, first.strides)
         distinct = first._view(0, shape, first.strides)
         if not first.size or ((irregular or distinct.nbytes < high - low) and not overlap.overlaps_itself(distinct)):
             dense = geometry.c_strides(shape, first.itemsize)

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from functools import partial, reduce
+from functools import partial
 from itertools import accumulate
-from operator import getitem
 from types import MethodType
 from typing import Any, NamedTuple
 
@@ -395,7 +394,7 @@ def _has_fields(value: Any) -> bool:
 
 
 def _fields(value: Any) -> list[Any]:
-    return [reduce(getitem, f.path, value) for f in numeric_fields(value.dtype)] if _has_fields(value) else [value]
+    return [f.part_of(value) for f in numeric_fields(value.dtype)] if _has_fields(value) else [value]
 
 
 def _names(name: str, value: Any) -> list[str]:

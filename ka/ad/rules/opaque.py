@@ -84,16 +84,12 @@ class _Partly:
     def __init__(self, function: ArrayFunction, operands: Sequence[Array], varied: Sequence[int]) -> None:
         self._function, self._operands, self._varied = function, operands, varied
         self.arguments = [_with_axes(operands[n]) for n in varied]
-        self._results: list[Any] = []
+        self.results: list[Any] = []
 
     def __call__(self, *arrays: Array) -> list[Array]:
         given = {n: array.reshape(self._operands[n].shape) for n, array in zip(self._varied, arrays)}
-        self._results = self._function([given.get(n, each) for n, each in enumerate(self._operands)])
-        return [*map(_with_axes, arrays_among(self._results))]
-
-    @property
-    def results(self) -> list[Any]:
-        return self._results
+        self.results = self._function([given.get(n, each) for n, each in enumerate(self._operands)])
+        return [*map(_with_axes, arrays_among(self.results))]
 
 
 def push_forward(

@@ -68,7 +68,7 @@ class _ProvisionalTracer(Tracer):
         return category(array.dtype) in "fc"
 
     def launch(self, launch: Launch) -> bool:
-        if any(op.name == "print" for op in launch.overload.kernel.body.walk()):
+        if launch.overload.prints:
             raise _MustRun
         self.before_access([], [launch.arrays[n] for n in launch.overload.writes])
         with under(self.below):

@@ -52,7 +52,7 @@ def compact_copy(array: Array) -> Array:
     is_plain = recorder is None or (recorder.compiles and recorder.below is None and _is_own_whole(array))
     if is_plain and (copier := _dense_copier(*layout_of(array))):
         return copier(array)
-    distinct = tuple(extent if stride else min(extent, 1) for extent, stride in zip(array.shape, array.strides))
+    distinct = geometry.distinct(array.shape, array.strides)
     copy = Array.copy(view_of(array, 0, distinct, array.strides))
     return view_of(copy, 0, array.shape, tuple(new if old else 0 for new, old in zip(copy.strides, array.strides)))
 

@@ -15,8 +15,8 @@ from ka.compiler.autodiff.cells import find_cells
 from ka.compiler.autodiff.extras import numbered
 from ka.compiler.autodiff.interface import Clue, FormulaStep, LoadPattern, LoadSummary, Part, ScratchArray
 from ka.compiler.autodiff.nesting import Nesting
-from ka.compiler.autodiff.restoring import find_restorable
-from ka.ir import F32, I64, Const, Kernel, Memory, Op, Scope, Value
+from ka.compiler.autodiff.restoring import Refills
+from ka.ir import F32, I64, Const, Kernel, Op, Scope, Value
 
 _FOLLOWED = ("add", "sub", "neg", "mul", "floordiv", "mod", "min", "max", "and", "shl", "shr", "cast")
 _MAX_DEPTH = 24
@@ -53,10 +53,8 @@ class _Finder:
         accesses = Accesses(kernel)
         unchanging = [op for op in self.loads if op.memory in accesses.read_only]
         self.cell_of, _ = find_cells(unchanging, self.nesting, self.uniformity)
-        restorable = find_restorable(accesses, self.nesting, self.uniformity)
-        self.refilled: dict[Memory, int] = {
-            memory: len(self.nesting.around[block]) for block, memories in restorable.items() for memory in memories
-        }
+        homes = Refills(accesses, self.nesting, self.uniformity).home
+        self.refilled = {memory: len(self.nesting.around[block]) for memory, block in homes.items()}
         self.stores = {(op.array, op.indices, self.nesting.block_of[op]) for op in ops if op.name == "store"}
         self.counted = {op.blocks[0].params[0]: op for op in ops if op.name == "for"}
         self.steps: dict[FormulaStep, int] = {}

@@ -196,11 +196,3 @@ class Refills:
             return False
         stopping = [write for write, same in zip(writes, steady) if not same]
         return all(shrinks(w, loop, self._nesting, varying) for w in stopping) and self._accesses.are_owned(writes)
-
-
-def find_restorable(accesses: Accesses, nesting: Nesting, uniformity: Uniformity) -> dict[Block, set[Memory]]:
-    """By block: the arrays that are complete once it has been replayed."""
-    restorable = defaultdict(set)
-    for memory, home in Refills(accesses, nesting, uniformity).home.items():
-        restorable[home].add(memory)
-    return restorable

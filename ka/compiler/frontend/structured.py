@@ -231,10 +231,7 @@ def captured(t: Trace, array: np.ndarray[Any, Any], name: str) -> StructuredView
     arrays.require_constant(t, array, name)
 
     def table(field: RecordField) -> View:
-        part = np.asarray(array)
-        for step in field.path:
-            part = part[step]
-        return arrays.table(t, part, name)
+        return arrays.table(t, field.part_of(np.asarray(array)), name)
 
     return of_fields(t, array.dtype, name, table)
 

@@ -22,8 +22,7 @@ def derive(kernel: Kernel, like: Overload) -> Overload:
 def overload_of(kernel: Kernel, backend: Backend, root: Overload | None = None) -> Overload:
     """For prepared IR. Kernels that print alike share one, which is compiled when it is first launched."""
     digest = cache.digest("prepared\n", show(verify(kernel, "prepared"), exact=True))
-    written = kernel.written()
-    writes = tuple([n for n, array in enumerate(kernel.arrays) if array in written])
+    writes = kernel.written_positions()
     made = Overload(backend, digest, lambda: kernel, writes, root)
     made.derived["prepared"] = kernel
     return _made.setdefault((backend, digest), made)

@@ -23,7 +23,6 @@ from ka.ad.tracing.tracer import call_whole, chain
 from ka.device import recording
 from ka.device.recording import beneath_tracers, under
 from ka.errors import DifferentiationError, Error, LaunchError
-from ka.launch.overloads import Overload
 from ka.launch.record import Launch, submit
 from ka.memory.arrays import Array
 from ka.memory.views import address_of, allocation_of, array_at, assign_to, current_queue
@@ -175,7 +174,7 @@ class _LoopEntry(Reversible):
         if recording.thread.recorder or self._has_faults:
             return None
         if body not in self._replays:
-            is_noisy = any(each.kind is WorkKind.LAUNCH and _prints(each.detail[0]) for each in body.operations)
+            is_noisy = any(each.kind is WorkKind.LAUNCH and each.detail[0].prints for each in body.operations)
             self._replays[body] = None if is_noisy else lowered(body)
         return self._replays[body]
 
@@ -198,10 +197,6 @@ def _run_lowered(replay: Replay, step: RecordedStep, bound: dict[int, Allocation
     values = [settled(value) for value in step.values]
     outputs = replay.run([bound[buffer.number] for buffer in record.inputs], values, current_queue(record.backend))
     bound.update(zip([buffer.number for buffer in record.outputs], outputs))
-
-
-def _prints(overload: Overload) -> bool:
-    return overload.remembered("prints", lambda: any(op.name == "print" for op in overload.kernel.body.walk()))
 
 
 class _Player:
@@ -303,7 +298,7 @@ class _Player:
 
     def _launch(self, launch: Launch) -> None:
         queue = launch.queue
-        if not (self._has_faults or _prints(launch.overload)):
+        if not (self._has_faults or launch.overload.prints):
             submit(launch)
             queue.settle()
             return
