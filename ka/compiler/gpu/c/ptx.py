@@ -34,6 +34,12 @@ def extreme(name: str) -> str:
     return f'float r; asm("{name}.NaN.f32 %0, %1, %2;" : "=f"(r) : "f"(a), "f"(b)); return r;'
 
 
+def rounded_product(type: Type) -> str:
+    """`a * b`. With its rounding named, ptxas does not make it part of a fused multiply-add."""
+    code, value = f"mul.rn.{_suffix(type)} %0, %1, %2;", _register(type)
+    return f'{C_TYPES[type]} r; asm("{code}" : "={value}"(r) : "{value}"(a), "{value}"(b)); return r;'
+
+
 def opaque(type: Type) -> str:
     """`a`, of 32 or 64 bits, through a permutation that moves no byte: ptxas folds plainer copies away."""
     code = "prmt.b32 %0, %1, 0, 0x3210;"

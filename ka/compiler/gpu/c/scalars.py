@@ -122,6 +122,11 @@ class Scalars:
             return f"{a} >> {number}"
         return None
 
+    def rounded_product(self, type: Type, a: str, b: str) -> str:
+        if not self.dialect.ptx_version:  # where C contracts only within one statement
+            return self.elementwise("mul", type, a, b)
+        return self._call("rounded_product", type, type, ptx.rounded_product(type), a, b)
+
     def _float_body(self, name: str, type: Type) -> str | None:
         if name == "mul_zero":
             return f"return (a == 0) | (b == 0) ? {self.literal(const(0, type))} : a * b;"

@@ -80,8 +80,8 @@ class ValuePrinter:
             if op.name in OPERATORS:  # the launch test rules overflow out, and the compiler gains by knowing
                 return f" {OPERATORS[op.name]} ".join(self._operand(op, arg, type) for arg in op.args)
         operands = [self._operand(op, arg, type) for arg in op.args]
-        if op.attr == ROUNDED and op.name == "mul" and self.scalars.dialect.ptx_version:
-            return f"__{'d' if type.size == 8 else 'f'}mul_rn({', '.join(operands)})"
+        if op.attr == ROUNDED and op.name == "mul":
+            return self.scalars.rounded_product(type, *operands)
         if type.is_integer and isinstance(op.args[-1], Const):
             if cheaper := self.scalars.by_constant(op.name, type, operands[0], op.args[-1].value):
                 return cheaper
