@@ -15,10 +15,11 @@ from jax.interpreters import ad, batching, mlir
 
 from ka.ad.tracing import operations, reruns
 from ka.ad.tracing.variants import CallVariant, StatelessFunction
+from ka.dtypes import is_bfloat16
 from ka.memory import backends
 from ka.memory.arrays import Array
 from ka.memory.interop import dlpack
-from ka.memory.views import current_queue
+from ka.memory.views import current_queue, view_of
 
 
 class JaxCallee:
@@ -66,7 +67,10 @@ def _viewed(context: Any, buffer: Any, writable: bool) -> Array:
         return backends.backend(f"cuda:{index}").empty(buffer.shape, buffer.dtype)
     # Named here, XLA's stream is ordered with each use of the buffer in both directions, by events.
     interface = {**buffer.__cuda_array_interface__, "version": 3, "stream": context.stream or 1}
-    return operations.shared(SimpleNamespace(__cuda_array_interface__=interface), writable)
+    if is_bfloat16(buffer.dtype):  # for which the interface has no name
+        interface["typestr"] = np.dtype(np.uint16).str
+    array = operations.shared(SimpleNamespace(__cuda_array_interface__=interface), writable)
+    return view_of(array, 0, array.shape, array.strides, buffer.dtype)
 
 
 def _called_back(*arrays: Any, callee: JaxCallee, variant: CallVariant, waits: bool = False) -> list[Any]:
