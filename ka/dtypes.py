@@ -5,7 +5,9 @@ Only `bfloat16()` imports ml_dtypes: a program that holds such a number has impo
 
 from __future__ import annotations
 
+import sys
 from abc import ABCMeta
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -41,6 +43,52 @@ def is_half(dtype: np.dtype[Any]) -> bool:
 def category(dtype: np.dtype[Any]) -> str:
     """Use this for `dtype.kind` wherever floats matter."""
     return "f" if is_bfloat16(dtype) else dtype.kind
+
+
+def result_type(*operands: Any) -> np.dtype[Any]:
+    """Use this for `np.result_type`. Before 0.7, ml_dtypes widens bfloat16 beside a Python float, and has gaps."""
+    if (brain := _first_bfloat16(operands)) is None:
+        return np.result_type(*operands)
+    found: np.dtype[Any] = np.result_type(*_with_float16(operands))
+    return brain if found.char == "e" else found
+
+
+def loop_types(ufunc: np.ufunc, operands: Sequence[Any]) -> tuple[np.dtype[Any], ...]:
+    """Use this for `ufunc.resolve_dtypes`, likewise. Each operand is a dtype, or Python's int, float or complex."""
+    outputs = (None,) * ufunc.nout
+    if (brain := _first_bfloat16(operands)) is None:
+        return ufunc.resolve_dtypes((*operands, *outputs))
+    found = ufunc.resolve_dtypes((*_with_float16(operands), *outputs))
+    return tuple(brain if dtype.char == "e" else dtype for dtype in found)
+
+
+def finfo(dtype: Any) -> Any:
+    """Use this for `np.finfo`, which knows bfloat16 only from ml_dtypes 0.7 on."""
+    return sys.modules["ml_dtypes"].finfo(dtype) if _first_bfloat16([dtype]) is not None else np.finfo(dtype)
+
+
+def _dtype_of(operand: Any) -> np.dtype[Any] | None:
+    if isinstance(operand, np.dtype):
+        return operand
+    if isinstance(operand, type | str):
+        return np.dtype(operand)
+    return getattr(operand, "dtype", None)
+
+
+def _first_bfloat16(operands: Sequence[Any]) -> np.dtype[Any] | None:
+    for operand in operands if "ml_dtypes" in sys.modules else ():
+        if (dtype := _dtype_of(operand)) is not None and is_bfloat16(dtype):
+            return dtype
+    return None
+
+
+def _with_float16(operands: Sequence[Any]) -> list[Any]:
+    """bfloat16 is promoted as float16 is, and float16 beside it as float32 is."""
+    halves = [None if (dtype := _dtype_of(each)) is None or not is_half(dtype) else dtype for each in operands]
+    return [
+        each if half is None else np.dtype(np.float16 if is_bfloat16(half) else np.float32)
+        for each, half in zip(operands, halves, strict=True)
+    ]
 
 
 class _Recognising(ABCMeta):

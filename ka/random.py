@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ka.dtypes import BFloat16, NumPyFloat
+from ka.dtypes import BFloat16, NumPyFloat, finfo
 from ka.language import unroll
 
 _LOW = 0xFFFFFFFF
@@ -56,7 +56,7 @@ def _fraction(low: Any, high: Any, dtype: Any) -> Any:
     real = np.dtype(dtype).type
     if not issubclass(real, NumPyFloat):
         raise TypeError("the dtype of a random number must be float16, bfloat16, float32 or float64")
-    digits = np.finfo(real).nmant + 1
+    digits = finfo(real).nmant + 1
     top = _joined(low, high) >> (64 - digits) if digits > 32 else high >> (32 - digits)
     return real(top) * 2.0**-digits
 

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from ka.dtypes import BFloat16, result_type
 from ka.errors import Error, KernelAssertionError, KernelZeroDivisionError
 from ka.ir import I64
 from ka_debug.pure_ops import converted
@@ -73,7 +74,7 @@ def promote(values: Sequence[Any]) -> list[Any]:
     kinds = {type(value) for value in values}
     if len(kinds) == 1:
         return list(values)
-    dtype = np.result_type(*values)
+    dtype = result_type(*values)
     results = [convert(value, dtype) for value in values]
     return [result.item() for result in results] if kinds <= WEAK.keys() else results
 
@@ -97,14 +98,14 @@ def binary(name: str, a: Any, b: Any, exact: bool = False) -> Any:
                 return wrapped(function(a, b))
         a, b = promote([int(x) if type(x) is bool else x for x in (a, b)])
         return function(strong(a), strong(b)).item()
-    if type(a) is complex:
-        a, b = promote((a, b))  # else Python would take a float64 for its own float
+    if type(a) is complex or isinstance(a, BFloat16) or isinstance(b, BFloat16):
+        a, b = promote((a, b))  # else Python would take a float64 for its own float, or ml_dtypes might widen
     return function(a, b)
 
 
 def _with_python_int(name: str, a: Any, b: Any) -> Any:
     """A NumPy integer with a Python int that may not fit its type: only the result wraps."""
-    dtype = np.result_type(a, b)
+    dtype = result_type(a, b)
     if name == "Pow":
         _check_integers(name, a, b, weak=False)
         return convert(pow(int(a), int(b), 2**64), dtype)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ka import matrices
+from ka.dtypes import result_type
 from ka.matrices import SINGULAR, KernelLinAlgError, dagger, finite_part
 from ka_debug.arithmetic import Fault
 
@@ -48,7 +49,7 @@ def _inv(a: Any) -> Any:
 
 def _solve(a: Any, b: Any) -> Any:
     a, b = _inexact(a), _inexact(b)
-    _require_pivots("solve", a.astype(np.result_type(a, b)))
+    _require_pivots("solve", a.astype(result_type(a, b)))
     return _faulting("solve", a, b)
 
 

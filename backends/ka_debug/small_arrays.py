@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ka.dtypes import category
+from ka.dtypes import category, result_type
 from ka.errors import KernelAssertionError
 from ka_debug import arithmetic
 from ka_debug.arithmetic import OPERATORS, Fault, convert, is_number
@@ -38,7 +38,7 @@ def binary(name: str, a: Any, b: Any) -> Any:
     a, b = (x if is_number(x) else np.asarray(x) for x in (a, b))
     if name == "MatMult":
         return _product(np.matmul, a, b)
-    if not all(np.result_type(x).kind in "biu" for x in (a, b)) or name == "Div" or not np.size(a) * np.size(b):
+    if not all(result_type(x).kind in "biu" for x in (a, b)) or name == "Div" or not np.size(a) * np.size(b):
         return OPERATORS[name][0](a, b)
     # Integers fault and wrap as they do one by one.
     like = np.equal(a, b)

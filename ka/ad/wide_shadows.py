@@ -13,6 +13,7 @@ from ka.ad.elementwise import copy_kernel, launch_elementwise
 from ka.ad.scratch import zeros
 from ka.ad.shares import distinct
 from ka.device.queues import Queue
+from ka.dtypes import result_type
 from ka.language import global_id
 from ka.launch.dispatch import Kernel, kernel
 from ka.memory import overlap
@@ -92,7 +93,7 @@ class WideShadows:
         self.nbytes = sum(buffer.nbytes for buffer in buffers)
         self._sums = [view_of(buffer, 0, self._cells.shape, cell_strides) for buffer in buffers]
         self.parts = [  # for each shadow: its total, and its residue if there is one
-            [view_of(buffer, offset, each.shape, strides, np.promote_types(each.dtype, wide)) for buffer in buffers]
+            [view_of(buffer, offset, each.shape, strides, result_type(each.dtype, wide)) for buffer in buffers]
             for each, (offset, strides) in zip(shadows, places)
         ]
 

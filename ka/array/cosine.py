@@ -15,6 +15,7 @@ import numpy as np
 from ka.array.fourier import around, from_real, real_type, to_real, weighted
 from ka.array.operands import kernel_of
 from ka.array.stockham import phase
+from ka.dtypes import result_type
 from ka.language import global_id
 from ka.launch.routines import Routine, call, has_library
 from ka.memory.arrays import Array
@@ -53,7 +54,7 @@ class CosineTransform(Routine):
             numbers = step, real(2 * factor / edge), real(2 * factor)
             kernel_of(_to_cosines)(modes, from_real(folded, (2,), 0), *numbers, ndrange=modes.shape)
         else:
-            half = x.backend.empty((*source.shape[:2], length // 2 + 1), np.result_type(x.dtype, np.complex64))
+            half = x.backend.empty((*source.shape[:2], length // 2 + 1), result_type(x.dtype, np.complex64))
             modes, numbers = source[..., ::-1] if is_sine else source, (step, real(factor * edge), real(factor))
             kernel_of(_from_cosines)(half, modes, *numbers, ndrange=half.shape)
             kernel_of(_unfold)(target, to_real(half, (2,), length, 0), sign, ndrange=target.shape)

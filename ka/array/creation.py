@@ -11,7 +11,7 @@ import numpy as np
 from ka.array import elementwise, manipulation, mapping
 from ka.array.operands import array_of, arrays_of, holds_arrays, is_scalar, kernel_of, promotable
 from ka.containers import contents
-from ka.dtypes import is_half
+from ka.dtypes import is_half, result_type
 from ka.language import global_id
 from ka.memory import backends
 from ka.memory.arrays import Array
@@ -130,7 +130,7 @@ def linspace(
         raise ValueError(f"the number of samples cannot be {num}.")
     place = _where(device, backend, start if type(start) is Array else stop)
     ends = [end if is_scalar(end) else place.asarray(end) for end in (start, stop)]
-    working = np.result_type(*map(promotable, ends), 1.0 if place.limits.has_float64 else np.float32)
+    working = result_type(*map(promotable, ends), 1.0 if place.limits.has_float64 else np.float32)
     start, stop = manipulation.broadcast_arrays(*[place.asarray(end, working) for end in ends])
     step = elementwise.divide(elementwise.subtract(stop, start), max(num - bool(endpoint), 1))
     counts = arange(num, dtype=working, device=place).reshape(num, *[1] * start.ndim)

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from ka import dtypes
 from ka.array.operands import DType, promotable
 from ka.dtypes import is_bfloat16
 from ka.memory.arrays import Array
@@ -13,7 +14,7 @@ from ka.memory.arrays import Array
 
 def result_type(*arrays_and_dtypes: Any) -> DType:
     """The type that these promote to. Python numbers are weak."""
-    return np.result_type(*map(promotable, arrays_and_dtypes))
+    return dtypes.result_type(*map(promotable, arrays_and_dtypes))
 
 
 def can_cast(from_: Any, to: Any, /) -> bool:
@@ -32,7 +33,7 @@ def isdtype(dtype: Any, kind: Any) -> bool:
 
 def finfo(type: Any, /) -> Any:
     """The limits of a float type, or of an array's."""
-    return np.finfo(type.dtype if isinstance(type, Array) else type)
+    return dtypes.finfo(type.dtype if isinstance(type, Array) else type)
 
 
 def iinfo(type: Any, /) -> Any:

@@ -13,7 +13,7 @@ from ka.array import formulas, mapping
 from ka.array.mapping import Formula, TypedLoop, apply
 from ka.array.operands import BOOL, array_of, home, is_scalar, placed, promotable
 from ka.device.recording import on_host
-from ka.dtypes import category
+from ka.dtypes import category, finfo, loop_types, result_type
 from ka.memory.arrays import Array
 from ka.tracked import example
 
@@ -50,7 +50,7 @@ class Binary(Protocol):
 @cache
 def rule_of(ufunc: np.ufunc) -> mapping.Rule:
     def rule(types: tuple[Any, ...]) -> TypedLoop:
-        *inputs, result = ufunc.resolve_dtypes((*types, None))
+        *inputs, result = loop_types(ufunc, types)
         special = _FOR_COMPLEX if inputs[0].kind == "c" else _FOR_INTEGERS if inputs[0].kind in "iu" else {}
         return TypedLoop(special.get(ufunc, ufunc), tuple(inputs), result)
 
@@ -180,7 +180,7 @@ def pow(x1: Any, x2: Any, /, *, out: Any = None) -> Any:
     if type(x1) is Array and type(x2) in (int, float) and category(x1.dtype) in "fc" and x2 in _SHORT_POWERS:
         return _SHORT_POWERS[x2](x1, out=out)
     x1, x2 = mapping.normalized((x1, x2), out)
-    if np.result_type(promotable(x1), promotable(x2)).kind == "i":
+    if result_type(promotable(x1), promotable(x2)).kind == "i":
         if type(x2) is Array:
             on_host(_check_exponent, x2)
         else:
@@ -199,7 +199,7 @@ BY_UFUNC[np.power] = pow
 
 
 def _common(types: tuple[Any, ...]) -> Any:
-    return np.result_type(*[each(0) if isinstance(each, type) else each for each in types])
+    return result_type(*[each(0) if isinstance(each, type) else each for each in types])
 
 
 def _part(function: Callable[[Any], Any]) -> mapping.Rule:
@@ -223,7 +223,7 @@ def imag(x: Any, /, *, out: Any = None) -> Any:
 
 def _rounding(types: tuple[Any, ...]) -> TypedLoop:
     working = types[0] if category(types[0]) in "fc" else np.dtype(np.float64)
-    return TypedLoop(formulas.rounded, (working, np.finfo(working).dtype), types[0])
+    return TypedLoop(formulas.rounded, (working, finfo(working).dtype), types[0])
 
 
 @_in_kernels(np.round)
@@ -285,7 +285,7 @@ def select(condlist: Sequence[Any], choicelist: Sequence[Any], default: Any = 0)
         raise ValueError(f"select needs a choice for each condition, not {len(choicelist)} for {len(condlist)}.")
     backend = home((*condlist, *choicelist, default))
     choices = [x if is_scalar(x) else placed(x, backend) for x in (*choicelist, default)]
-    result = backend.asarray(choices.pop(), np.result_type(*map(promotable, (*choices, default))))
+    result = backend.asarray(choices.pop(), result_type(*map(promotable, (*choices, default))))
     for condition, choice in reversed([*zip(condlist, choices)]):
         result = where(placed(condition, backend), choice, result)
     return result
@@ -299,7 +299,7 @@ def nan_to_num(x: Any, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = None
     x = array_of(x)
     if category(x.dtype) not in "fc":
         return mapping.copy(x)
-    limits = np.finfo(x.dtype)
+    limits = finfo(x.dtype)
     return apply(_FINITE, (x, nan, limits.max if posinf is None else posinf, limits.min if neginf is None else neginf))
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from ka.array import creation, fourier, manipulation
 from ka.array.cosine import CosineTransform, SineTransform
 from ka.array.operands import array_of, axes_of, inexact
-from ka.dtypes import category
+from ka.dtypes import category, result_type
 from ka.memory.arrays import Array
 from ka.memory.geometry import Ints
 from ka.memory.views import view_of
@@ -69,7 +69,7 @@ def _resized(x: Array, axes: Ints, lengths: Sequence[int]) -> Array:
 
 
 def _complex(x: Array) -> Array:
-    return x.astype(np.result_type(x.dtype, np.complex64), copy=False)
+    return x.astype(result_type(x.dtype, np.complex64), copy=False)
 
 
 def _transform(x: Any, s: Any, axes: Any, norm: Any, is_forward: bool) -> Array:

@@ -12,7 +12,7 @@ import numpy as np
 from ka.array import fold_kernels as kernels
 from ka.array import mapping
 from ka.array.operands import INDEX, DType, Layout, axes_of, host_threads, kernel_of, pieces, planned
-from ka.dtypes import is_half
+from ka.dtypes import is_half, result_type
 from ka.memory import geometry
 from ka.memory.arrays import Array, blank
 from ka.memory.backends import Backend
@@ -68,7 +68,7 @@ def accumulator(dtype: DType, backend: Backend, is_sum: bool) -> DType:
     if is_half(dtype):
         return np.dtype(np.float32)
     if is_sum and dtype in (np.float32, np.complex64) and backend.limits.has_float64:
-        return np.result_type(dtype, np.float64)
+        return result_type(dtype, np.float64)
     return dtype
 
 

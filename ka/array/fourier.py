@@ -16,6 +16,7 @@ import numpy as np
 from ka.array import mapping
 from ka.array.operands import kernel_of, moved_last
 from ka.array.stockham import transform_rows
+from ka.dtypes import result_type
 from ka.language import global_id
 from ka.launch.routines import Routine, call, has_library
 from ka.memory.arrays import Array
@@ -131,7 +132,7 @@ def _unscaled(x: Array, axes: Ints, is_forward: bool) -> Array:
 
 def from_real(x: Array, axes: Ints, power: int) -> Array:
     """The forward transform of real numbers, with only the first half of the last of `axes`."""
-    last, others, dtype = axes[-1], tuple(sorted(axes[:-1])), np.result_type(x.dtype, np.complex64)
+    last, others, dtype = axes[-1], tuple(sorted(axes[:-1])), result_type(x.dtype, np.complex64)
     shape = _with_length(x.shape, last, x.shape[last] // 2 + 1)
     if _takes_any_layout(x):
         return call(_FromReal(axes, power), [x], (shape, dtype))[0]

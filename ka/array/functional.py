@@ -22,6 +22,7 @@ from ka.array.operands import (
     stretched,
 )
 from ka.array.scanning import scan_to
+from ka.dtypes import result_type
 from ka.memory.arrays import Array, as_dtype
 from ka.memory.backends import Backend
 from ka.memory.views import assign_to
@@ -75,12 +76,12 @@ def _operator(op: Any, element: DType, init: Any, dtype: Any, backend: Backend) 
     if dtype is not None:
         element = as_dtype(dtype)
     elif init is not None:
-        element = np.result_type(element, promotable(init))
+        element = result_type(element, promotable(init))
     found = infer(op, (element, element), backend)
     while dtype is None and found.dtype != element:
         if found.dtype.kind == "b":  # a logical operator
             element, dtype = found.dtype, found.dtype
-        elif (wider := np.promote_types(element, found.dtype)) != element:
+        elif (wider := result_type(element, found.dtype)) != element:
             element = wider
         else:
             break

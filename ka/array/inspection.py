@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ka.array.operands import INDEX, DType
+from ka.dtypes import result_type
 from ka.memory import backends
 from ka.memory.backends import Backend
 
@@ -31,7 +32,7 @@ class NamespaceInfo:
         real = np.dtype(np.float64 if backends.backend(device).limits.has_float64 else np.float32)
         return {
             "real floating": real,
-            "complex floating": np.result_type(real, 1j),
+            "complex floating": result_type(real, 1j),
             "integral": INDEX,
             "indexing": INDEX,
         }

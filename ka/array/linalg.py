@@ -14,6 +14,7 @@ from ka.array.contractions import matmul, tensordot, vecdot
 from ka.array.manipulation import matrix_transpose
 from ka.array.norms import matrix_norm, norm, vector_norm
 from ka.array.operands import array_of, arrays_of, axis_of, inexact, moved_last, stack_of, stretched
+from ka.dtypes import result_type
 from ka.matrices import EighResult, LinAlgError, QRResult, SlogdetResult, SVDResult
 from ka.memory.arrays import Array
 from ka.memory.geometry import Ints
@@ -43,7 +44,7 @@ def solve(x1: Any, x2: Any, /) -> Array:
     size, b = a.shape[-1], given[:, None] if given.ndim == 1 else given
     if b.ndim < 2 or b.shape[-2] != size:
         raise ValueError(f"solve needs {size} rows on the right of a matrix of shape {a.shape}, not {given.shape}.")
-    batch, dtype = np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), np.result_type(a.dtype, b.dtype)
+    batch, dtype = np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), result_type(a.dtype, b.dtype)
     a, b = [stack_of(stretched(x.astype(dtype, copy=False), (*batch, *x.shape[-2:])), "solve")[0] for x in (a, b)]
     return decompositions.solve(a, b).reshape(batch + given.shape[-2:])
 

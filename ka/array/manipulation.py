@@ -26,6 +26,7 @@ from ka.array.operands import (
     stretched,
 )
 from ka.device.recording import is_compiling
+from ka.dtypes import result_type
 from ka.language import global_id
 from ka.launch.dispatch import Kernel
 from ka.memory import geometry
@@ -177,7 +178,7 @@ def concat(arrays: Sequence[Any], /, axis: int | None = 0, *, out: Any = None) -
         shapes = ", ".join(str(part.shape) for part in parts)
         raise ValueError(f"arrays of shapes {shapes} cannot be joined along axis {axis}: their other axes must agree.")
     shape = (*before, sum(part.shape[axis] for part in parts), *after)
-    result, start = parts[0].backend.empty(shape, np.result_type(*{part.dtype for part in parts})), 0
+    result, start = parts[0].backend.empty(shape, result_type(*{part.dtype for part in parts})), 0
     for part in parts:
         mapping.copy(part, sliced(result, axis, start, start + part.shape[axis]))
         start += part.shape[axis]

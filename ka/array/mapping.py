@@ -12,7 +12,7 @@ import numpy as np
 from ka.array import operands as given
 from ka.array.operands import DType, planned
 from ka.device.recording import is_differentiating
-from ka.dtypes import NumPyFloat
+from ka.dtypes import NumPyFloat, result_type
 from ka.language import global_id, group_id, group_size, local_id
 from ka.launch.dispatch import Kernel, kernel
 from ka.memory import geometry, overlap
@@ -175,7 +175,7 @@ def normalized(operands: Sequence[Any], out: Any = None) -> list[Any]:
     backend = given.home(operands if any(type(each) is Array for each in operands) else (*operands, out))
     found = [_plain(each) if given.is_scalar(each) else given.placed(each, backend) for each in operands]
     if not any(type(each) is Array for each in found):
-        found[0] = backend.full((), found[0], np.result_type(*map(given.promotable, found)))
+        found[0] = backend.full((), found[0], result_type(*map(given.promotable, found)))
     return found
 
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from ka import matrices
 from ka.array.operands import arrays_of, kernel_of
+from ka.dtypes import category
 from ka.language import global_id
 from ka.memory.arrays import Array
 
@@ -33,7 +34,7 @@ def _stack(name: str, value: Any, is_square: bool) -> tuple[Array, tuple[int, ..
     (a,) = arrays_of(value)
     matrices.require_matrices(name, a.shape, is_square)
     batch = a.shape[:-2]
-    return a.reshape(math.prod(batch), *a.shape[-2:]), batch, a.dtype if a.dtype.kind in "fc" else np.float64
+    return a.reshape(math.prod(batch), *a.shape[-2:]), batch, a.dtype if category(a.dtype) in "fc" else np.float64
 
 
 def polar(F: Any) -> tuple[Any, Any]:

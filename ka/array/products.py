@@ -14,7 +14,7 @@ from ka.array.fold_kernels import start_from_zero
 from ka.array.folding import Fold, accumulator, fold
 from ka.array.operands import kernel_of, pieces, stretched
 from ka.device.recording import is_compiling, thread
-from ka.dtypes import category
+from ka.dtypes import category, result_type
 from ka.language import barrier, global_id, group_id, local_array, local_id, unroll
 from ka.launch.dispatch import Kernel
 from ka.launch.routines import Routine, call, has_library
@@ -88,7 +88,7 @@ _GUARDED_PRODUCT = mapping.Formula(_guarded_product)
 
 def dots(f: Any, a: Array, b: Array) -> Array:
     """Along the last axis."""
-    shape, dtype = np.broadcast_shapes(a.shape, b.shape), np.result_type(a.dtype, b.dtype)
+    shape, dtype = np.broadcast_shapes(a.shape, b.shape), result_type(a.dtype, b.dtype)
     if not shape[-1]:
         return a.backend.zeros(shape[:-1], dtype)
     how = Fold(accumulator(dtype, a.backend, True), dtype, finish=start_from_zero, tag=f, is_sum=True)
@@ -112,7 +112,7 @@ def _suits_library(a: Array, b: Array) -> bool:
         rows * length * columns >= _LEAST_MATRIX_TERMS
         and batch * rows * length * columns >= _LEAST_TERMS[a.backend.device.is_host]
         and (min(rows, length, columns) >= _LEAST_SIDE or (1 in (rows, columns) and is_wide))
-        and np.result_type(a.dtype, b.dtype).char in "fdFD"
+        and result_type(a.dtype, b.dtype).char in "fdFD"
         and has_library(a.backend, "gemm")
     )
 
@@ -132,7 +132,7 @@ def _for_blas(x: Array, dtype: np.dtype[Any]) -> Array:
 
 
 def _by_library(a: Array, b: Array, is_guarded: bool) -> Array:
-    dtype = np.result_type(a.dtype, b.dtype)
+    dtype = result_type(a.dtype, b.dtype)
     a, b = _for_blas(a, dtype), _for_blas(b, dtype)
     (product,) = call(_LibraryProduct(), [a, b], ((*a.shape[:2], b.shape[2]), dtype))
     if is_guarded:
@@ -187,7 +187,7 @@ def _flipped(x: Array) -> Array:
 
 def _launch(a: Array, b: Array, is_guarded: bool) -> Array:
     backend, (batch, rows, _), columns = a.backend, a.shape, b.shape[2]
-    product = backend.empty((batch, rows, columns), np.result_type(a.dtype, b.dtype))
+    product = backend.empty((batch, rows, columns), result_type(a.dtype, b.dtype))
     to, limits = accumulator(product.dtype, backend, False).type, backend.limits
     is_idle = backend.device.is_gpu and product.size < _ROWS * _BUSY_ITEMS * limits.compute_units
     is_long = a.shape[2] >= 2 * _SLICES and 2 * columns >= _WARP and category(product.dtype) in "fc"

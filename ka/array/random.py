@@ -13,7 +13,7 @@ from ka.array import creation, mapping
 from ka.array.operands import DType, is_direct, kernel_of, output, pieces, planned, stretched
 from ka.device import recording
 from ka.device.queues import refuse_in_capture
-from ka.dtypes import category
+from ka.dtypes import category, finfo
 from ka.language import global_id, unroll
 from ka.launch.dispatch import Kernel
 from ka.locks import Lock
@@ -46,7 +46,7 @@ def _joined(words: Any) -> Any:
 
 def _fractions(words: Any, real: Any) -> Any:
     """In [0, 1), with as many bits as `real` holds."""
-    digits = np.finfo(real).nmant + 1
+    digits = finfo(real).nmant + 1
     if digits > 32:  # from two halves, since not every CPU has a vector conversion of 64-bit integers
         return [np.int32(words[k + 1] >> 5) * 2.0**-27 + np.int32(words[k] >> 6) * 2.0**-53 for k in (0, 2)]
     return [real(np.int32(bits >> (32 - digits))) * 2.0**-digits for bits in words]

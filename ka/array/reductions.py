@@ -28,7 +28,7 @@ from ka.array.operands import (
 )
 from ka.custom_rules import custom_rule
 from ka.device.recording import is_differentiating, thread
-from ka.dtypes import category
+from ka.dtypes import category, finfo, result_type
 from ka.memory.arrays import Array, as_dtype
 from ka.memory.backends import Backend
 from ka.memory.geometry import Ints
@@ -111,7 +111,7 @@ def wanted_dtype(dtype: Any, x: Any, out: Any) -> Any:
     """As in NumPy, a wider `out` widens the computation."""
     if dtype is not None or out is None:
         return dtype
-    return np.result_type(array_of(x).dtype, output(out).dtype)
+    return result_type(array_of(x).dtype, output(out).dtype)
 
 
 def _chosen(x: Any, where: Any, neutral: Any) -> Any:
@@ -150,7 +150,7 @@ def _mean_where(x: Any, axis: Any, dtype: Any, keepdims: bool, where: Any, less:
     x, where = arrays_of(x, where)
     total = sum(x, axis, dtype, None, keepdims, where=where)
     count = elementwise.maximum(count_nonzero(stretched(where, x.shape), axis, keepdims=keepdims) - less, 0)
-    return (total / count.astype(np.result_type(total.dtype, np.float32))).astype(total.dtype, copy=False)
+    return (total / count.astype(result_type(total.dtype, np.float32))).astype(total.dtype, copy=False)
 
 
 def mean(
@@ -173,7 +173,7 @@ def var(
         raise ValueError("ddof and correction are two names for one thing. Give only one.")
     x, less = array_of(x), ddof if correction is None else correction
     distances = elementwise.subtract(x, mean(x, axis, dtype, keepdims=True, where=where))
-    dtype = np.finfo(distances.dtype).dtype if dtype is None else dtype
+    dtype = finfo(distances.dtype).dtype if dtype is None else dtype
     if where is True:
         return _reduce(_SQUARES, distances, axis, dtype, keepdims, out, less)
     squares = elementwise.square(elementwise.abs(distances) if distances.dtype.kind == "c" else distances)
@@ -231,7 +231,7 @@ def _extreme(kind: _Reduction, x: Any, axis: Any, keepdims: bool, out: Any) -> A
     value = _reduce(kind, elementwise.stop_gradient(x), axis, None, True, None)
     wins = elementwise.equal(x, value)
     winners = sum(elementwise.where(wins, x, 0), axis, keepdims=keepdims)
-    count = sum(wins, axis, np.result_type(x.dtype, np.float32), keepdims=keepdims)
+    count = sum(wins, axis, result_type(x.dtype, np.float32), keepdims=keepdims)
     return deliver(mapping.apply(_MOVING_WITH, (value.reshape(winners.shape), winners, count)), out, "unsafe")
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from ka.array import elementwise, manipulation, reductions, selection
 from ka.array.arranging import atleast_1d
 from ka.array.operands import arrays_of, axes_of, axis_of, home, is_scalar, kernel_of, placed, sliced
+from ka.dtypes import result_type
 from ka.language import global_id
 from ka.memory.arrays import Array
 
@@ -102,7 +103,7 @@ def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None, period
         raise ValueError(f"xp and fp must be vectors of one length, not of shapes {points.shape} and {values.shape}.")
     real = reductions.inexact(np.dtype(int), at.backend)
     at, points = at.astype(real, copy=False), points.astype(real, copy=False)
-    values = values.astype(np.result_type(real, values.dtype), copy=False)
+    values = values.astype(result_type(real, values.dtype), copy=False)
     if period is not None:
         if period == 0:
             raise ValueError("the period cannot be zero.")
@@ -147,6 +148,6 @@ def convolve(a: Any, v: Any, mode: str = "full") -> Array:
     cuts = {"full": 0, "same": len(v) - 1, "valid": 2 * (len(v) - 1)}
     if mode not in cuts:
         raise ValueError(f"mode must be 'full', 'same' or 'valid', not {mode!r}.")
-    result: Array = a.backend.empty(len(a) + len(v) - 1 - cuts[mode], np.result_type(a.dtype, v.dtype))
+    result: Array = a.backend.empty(len(a) + len(v) - 1 - cuts[mode], result_type(a.dtype, v.dtype))
     kernel_of(_convolve)(a, v, cuts[mode] // 2, result, ndrange=len(result))
     return result

@@ -12,6 +12,7 @@ from ka.array.fold_kernels import LANES
 from ka.array.inference import infer
 from ka.array.operands import BOOL, INDEX, array_of, arrays_of, kernel_of, pieces, planned
 from ka.array.scanning import COUNTING, scan
+from ka.dtypes import result_type
 from ka.language import (
     atomic_max,
     barrier,
@@ -225,7 +226,7 @@ def searchsorted(x1: Any, x2: Any, /, side: str = "left", sorter: Any = None) ->
     haystack, needles = arrays_of(x1, x2)
     if haystack.ndim != 1:
         raise ValueError(f"searchsorted looks in a 1-D array, not in one of shape {haystack.shape}.")
-    common = np.result_type(haystack.dtype, needles.dtype)
+    common = result_type(haystack.dtype, needles.dtype)
     haystack = (haystack if sorter is None else haystack[sorter]).astype(common, copy=False)
     result = haystack.backend.empty(needles.shape, INDEX)
     needles = flat(needles.astype(common, copy=False))

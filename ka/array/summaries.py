@@ -5,11 +5,9 @@ from __future__ import annotations
 import math
 from typing import Any
 
-import numpy as np
-
 from ka.array import elementwise, manipulation, reductions
 from ka.array.operands import array_of, arrays_of, axes_of, deliver, stretched
-from ka.dtypes import category
+from ka.dtypes import category, result_type
 from ka.memory.arrays import Array
 
 
@@ -26,7 +24,7 @@ def average(a: Any, axis: Any = None, weights: Any = None, returned: bool = Fals
         if axis is None or weights.shape != tuple([x.shape[number] for number in axes]):
             raise ValueError(f"weights of shape {weights.shape} suit neither the shape {x.shape} nor its axis {axis}.")
         weights = manipulation.moveaxis(weights[(..., *[None] * (x.ndim - len(axes)))], [*range(len(axes))], axes)
-    weights = weights.astype(np.result_type(reductions.inexact(x.dtype, x.backend), weights.dtype), copy=False)
+    weights = weights.astype(result_type(reductions.inexact(x.dtype, x.backend), weights.dtype), copy=False)
     total = reductions.sum(weights, axis, keepdims=keepdims)
     mean = reductions.sum(x * weights, axis, keepdims=keepdims) / total
     return (mean, stretched(total, mean.shape).copy()) if returned else mean

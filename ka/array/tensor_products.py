@@ -13,6 +13,7 @@ import numpy as np
 from ka.array import elementwise, linalg, manipulation, reductions
 from ka.array.arranging import diagonal
 from ka.array.operands import arrays_of, deliver
+from ka.dtypes import result_type
 from ka.memory.arrays import Array
 
 _LETTERS = string.ascii_uppercase + string.ascii_lowercase
@@ -98,7 +99,7 @@ def einsum(*operands: Any, out: Any = None, dtype: Any = None, optimize: Any = F
         elif length not in (1, lengths[label]):
             shapes = ", ".join(str(x.shape) for x in arrays)
             raise ValueError(f"{subscripts!r} does not suit the shapes {shapes}: {lengths[label]} meets {length}.")
-    dtype = np.result_type(*[x.dtype for x in arrays]) if dtype is None else dtype
+    dtype = result_type(*[x.dtype for x in arrays]) if dtype is None else dtype
     factors = [_factor(x.astype(dtype, copy=False), own, lengths) for x, own in zip(arrays, labels)]
 
     def needed(pair: tuple[int, int]) -> set[str]:

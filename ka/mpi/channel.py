@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 from mpi4py import MPI
 
+from ka.dtypes import finfo
 from ka.errors import DifferentiationError, LaunchError
 from ka.memory.arrays import HostArray
 from ka.tracebacks import calling_line
@@ -115,7 +116,7 @@ class Channel:
         self.post(f"comparing {len(mine)} scalars", "", 0, {}, {})()
         everyones = np.empty((self.size, len(mine)), np.complex128)
         wait([self.comm.Iallgather(mine, everyones)])
-        tolerances = [float(np.finfo(np.result_type(number)).eps) ** 0.5 for number in numbers]
+        tolerances = [float(finfo(np.result_type(number)).eps) ** 0.5 for number in numbers]
         alike = np.isclose(everyones, everyones[0], tolerances, 0, equal_nan=True).all(axis=0)
         return None if alike.all() else int(alike.argmin())
 

@@ -17,6 +17,7 @@ from ka.ad.annotations import is_inexact, zeros_like_all
 from ka.ad.rules.custom import MissingRuleError
 from ka.ad.rules.layouts import as_operand, home_of
 from ka.ad.tracing.argument_copies import array_or_none
+from ka.dtypes import finfo
 from ka.fields import has_floats, numeric_fields
 from ka.introspection import signature
 from ka.launch.dispatch import Kernel, parameters_of, resolve_call
@@ -113,7 +114,7 @@ class _Checker:
         kinds = {np.asarray(leaf.value).dtype for leaf in self.leaves if leaf.varies}
         if not kinds:
             raise AssertionError(f"{title} has no float argument, so there is no gradient to check")
-        self.epsilon = max(float(np.finfo(kind).eps) for kind in kinds)
+        self.epsilon = max(float(finfo(kind).eps) for kind in kinds)
         self.seeds = self.zeros()
         for leaf, seed in zip(self.leaves, self.seeds):
             if leaf.is_array and leaf.varies:

@@ -74,8 +74,8 @@ def test_the_kernel_language(ka_backend, capfd):
     records["v"] = 2
     out, totals = ka_backend.empty((7, 8), np.float32), ka_backend.zeros(2, bf16)
     mixed(out, totals, x, records, scale, ndrange=8, workgroup=8, backend=ka_backend)
-    y = x * scale + 0.1
-    rows = [y[::-1] - y, np.sqrt(abs(x)) * (1 / 3), x * np.float16(0.1), [3] * 8, 2 * (x + scale)]
+    y = x * scale + bf16(0.1)
+    rows = [y[::-1] - y, np.sqrt(abs(x)) * bf16(1 / 3), x.astype("f") * np.float16(0.1), [3] * 8, 2 * (x + scale)]
     rows.append([np.nan] + [np.inf] * 7)
     np.testing.assert_array_equal(host(out), [np.array(row, float) for row in [*rows, [1] * 8]])
     assert host(totals).tolist() == [12, 1.25]

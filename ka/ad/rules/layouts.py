@@ -14,6 +14,7 @@ from ka.ad.tracing.argument_copies import array_or_none
 from ka.ad.tracing.tracer import is_differentiated, numbers
 from ka.ad.tracing.transformations import matching
 from ka.device.recording import is_compiling
+from ka.dtypes import result_type
 from ka.errors import DifferentiationError
 from ka.fields import has_floats
 from ka.memory.arrays import Array
@@ -49,7 +50,7 @@ def as_operand(leaf: Any, home: Backend | None = None) -> Array:
     """With no `home`, it stays where it is."""
     array = array_or_none(leaf)
     if array is None:
-        return (home or backend("cpu")).full((), leaf, np.result_type(example(leaf)))
+        return (home or backend("cpu")).full((), leaf, result_type(example(leaf)))
     return (home or array.backend).asarray(array)
 
 

@@ -16,7 +16,7 @@ from ka.ad.rules.layouts import LeafForm
 from ka.ad.rules.opaque import held, pull_back, push_forward, run_opaque
 from ka.ad.rules.operators import UsersOperator, Vector, convert, probe, transposed, zeros_like
 from ka.ad.rules.systems import LinearSystem, solved
-from ka.dtypes import category
+from ka.dtypes import category, result_type
 from ka.errors import DifferentiationError
 from ka.memory.arrays import Array
 from ka.memory.backends import backend
@@ -83,7 +83,7 @@ def _unknowns(b: Any) -> tuple[Any, list[LeafForm], list[Array]]:
         if category(array.dtype) not in "fc" and id(leaf) not in loose:
             return leaf
         forms.append(form)
-        vector.append(array.astype(np.promote_types(array.dtype, np.float32), copy=False))
+        vector.append(array.astype(result_type(array.dtype, np.float32), copy=False))
         return LeafForm.ARRAY
 
     layout = trees.map_leaves(take, b)
@@ -103,7 +103,7 @@ def _converted(matvec: Any, layout: Any, b: list[Array]) -> tuple[UsersOperator,
         if converted.transcript is None:
             operands = run_opaque(partial(_image, converted), b)
             dtypes = [each.dtype for each in operands]
-        wider = [x.astype(np.promote_types(x.dtype, dtype), copy=False) for x, dtype in zip(b, dtypes)]
+        wider = [x.astype(result_type(x.dtype, dtype), copy=False) for x, dtype in zip(b, dtypes)]
         if all(map(operator.is_, wider, b)):
             return converted, operands, b
         b = wider

@@ -8,13 +8,12 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from ka import array as xp
 from ka.ad.rules import layouts
 from ka.ad.rules.krylov import KrylovSolver, VectorSpace, added
 from ka.ad.rules.operators import LinearOperator, UsersOperator, Vector, as_vector, probe, transposed, zeros_like
 from ka.ad.tracing.tracer import sealing
+from ka.dtypes import finfo
 from ka.errors import DifferentiationError
 from ka.location import Location
 from ka.memory.arrays import Array
@@ -62,7 +61,7 @@ class _Solution:
         eases = system.preconditioner
         self._eases = eases and (eases.bound(others) if eases.transcript else partial(_unsealed, eases.bound(())))
         self._space = VectorSpace(self._matvec, self._eases, system.matvec.find_peers(self._b))
-        self._epsilon = max(float(np.finfo(x.dtype).eps) for x in self._b)
+        self._epsilon = max(float(finfo(x.dtype).eps) for x in self._b)
 
     def find(self) -> Vector:
         system, b = self._system, self._b
@@ -88,7 +87,7 @@ class _Solution:
             if solve and matvec is _no_transpose:
                 return self._checked_by_probe(self._by_user(solve, 1.0, b, 0.0), image)
         # Squares neither overflow nor underflow near 1, and a power of two changes no digit.
-        exponent = min(max(math.frexp(largest)[1], -(limit := min(np.finfo(x.dtype).maxexp for x in b) - 2)), limit)
+        exponent = min(max(math.frexp(largest)[1], -(limit := min(finfo(x.dtype).maxexp for x in b) - 2)), limit)
         scale = math.ldexp(1.0, exponent)
         krylov = KrylovSolver(self._space, b, partial(self._compiled, is_turned), system.max_iterations)
         methods: list[Method] = [partial(self._by_user, solve, scale)]

@@ -17,7 +17,7 @@ from ka.ad.tracing.floats import Float, settled
 from ka.ad.tracing.tracer import Tracer, chain
 from ka.custom_rules import Detour, custom_rule, warn
 from ka.device.recording import under
-from ka.dtypes import NumPyFloat, NumPyNumber
+from ka.dtypes import NumPyFloat, NumPyNumber, result_type
 from ka.errors import DifferentiationError, Error
 from ka.fields import has_floats
 from ka.introspection import signature
@@ -204,7 +204,7 @@ def _as_array(detour: Detour, value: Any, terms: list[tuple[Any, Any, Any]]) -> 
     else:
         is_weak = type(example(value)) in (int, float)
         kinds = [operand.dtype for operand, _, _ in terms if isinstance(operand, Array) and is_weak]
-        result = home.asarray(value, np.result_type(*kinds) if kinds else float if is_weak else None, copy=True)
+        result = home.asarray(value, result_type(*kinds) if kinds else float if is_weak else None, copy=True)
     for operand, plain, slope in terms:
         slope = slope if isinstance(slope, Array | Float) or not np.ndim(slope) else home.asarray(slope, copy=True)
         change = operand - plain  # it has the derivative of this tracer alone

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ka.device.recording import untraced
+from ka.dtypes import finfo
 from ka.language import atomic_add, global_id
 from ka.launch.dispatch import kernel
 from ka.memory.arrays import Array
@@ -50,5 +51,5 @@ def sketch(arrays: Sequence[Array]) -> tuple[float, float]:
 
 def differs(arrays: Sequence[Array], expected: Sequence[float], digits: float) -> bool:
     """`digits` is the share of their digits in which the arrays must agree with the sketch."""
-    epsilon = max((float(np.finfo(a.dtype).eps) for each in arrays for a in float_parts(each)), default=0.0)
+    epsilon = max((float(finfo(a.dtype).eps) for each in arrays for a in float_parts(each)), default=0.0)
     return any(abs(now - then) > epsilon**digits * expected[1] for now, then in zip(sketch(arrays), expected))

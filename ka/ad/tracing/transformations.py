@@ -23,7 +23,7 @@ from ka.ad.tracing.tracer import Tracer, is_differentiated
 from ka.ad.tracing.tracer import stop_gradient as stop_gradient
 from ka.custom_rules import derivative_of
 from ka.device.recording import is_compiling, on_host, under
-from ka.dtypes import category
+from ka.dtypes import category, result_type
 from ka.errors import DifferentiationError, LaunchError
 from ka.fields import has_floats
 from ka.memory.arrays import Array
@@ -107,7 +107,7 @@ class DifferentiatedArguments:
 
     def _own_copy(self, leaf: Any, argument: Any, position: int, number: int) -> Any:
         if isinstance(leaf, complex | np.complexfloating):
-            return backend().full((), leaf, np.result_type(example(leaf)))
+            return backend().full((), leaf, result_type(example(leaf)))
         array = array_or_none(leaf)
         if array is None:
             if not isinstance(leaf, Float | float | int | str | None):

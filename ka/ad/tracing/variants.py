@@ -20,6 +20,7 @@ from ka.ad.tracing.operations import Operation
 from ka.ad.tracing.provenance import is_whole
 from ka.ad.tracing.pure_replays import Flatten, MatchedCall, PureReplays
 from ka.device.recording import untraced
+from ka.dtypes import category
 from ka.errors import LaunchError
 from ka.location import Location
 from ka.memory.arrays import Array
@@ -206,9 +207,8 @@ class StatelessFunction:
         if not (call and self._is_as_signed(call.identity, inputs, signature)):
             return False
         found = memo.replays.find(call, flatten, varied)
-        if not (
-            found and [each for each in found[0].shapes if each[1].kind in "fc"] == [(y.shape, y.dtype) for y in seeds]
-        ):
+        seeded = [(y.shape, y.dtype) for y in seeds]
+        if not (found and [each for each in found[0].shapes if category(each[1]) in "fc"] == seeded):
             return False
         found[0].pull(call, found[1], [*map(allocation_of, (*seeds, *outputs))])
         return True

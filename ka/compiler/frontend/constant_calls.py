@@ -18,6 +18,7 @@ from ka.compiler.frontend.diagnostics import describe, name_of
 from ka.compiler.frontend.mappings import is_mapping
 from ka.compiler.frontend.source import without_warnings
 from ka.compiler.frontend.values import IndexedIterator, Instance, List, is_constant
+from ka.dtypes import finfo, result_type
 
 _PURE_MODULES = ("numpy", "ml_dtypes", "math", "cmath", "operator", "itertools", "fractions", "statistics")
 _PURE_BUILTINS = ("bin", "chr", "frozenset", "hex", "issubclass", "oct", "ord", "set", "slice")
@@ -76,7 +77,7 @@ def _from_python(t: Trace, value: Any, name: str, given: list[Any]) -> Any:
 
 
 def _is_pure(function: Any) -> bool:
-    if isinstance(function, EnumMeta | np.ufunc):
+    if isinstance(function, EnumMeta | np.ufunc) or function in (finfo, result_type):
         return True
     if isinstance(function, BuiltinMethodType) and not isinstance(function.__self__, ModuleType | None):
         return isinstance(function.__self__, _IMMUTABLE) and is_constant(function.__self__)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ka.dtypes import category
+from ka.dtypes import category, result_type
 from ka.ir import BOOL, F64, I64, Type
 
 
@@ -69,6 +69,6 @@ def of_constant(value: Any) -> Kind | None:
 def promote(a: Kind, b: Kind) -> Kind:
     if a.weak and b.weak:
         return max(a, b, key=_WEAK_ORDER.index)
-    kind = of_dtype(np.result_type(*(side.python_type(0) if side.weak else side.dtype for side in (a, b))))
+    kind = of_dtype(result_type(*(side.python_type(0) if side.weak else side.dtype for side in (a, b))))
     assert kind is not None
     return kind

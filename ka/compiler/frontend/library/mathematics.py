@@ -17,6 +17,7 @@ from ka.compiler.frontend.kinds import WEAK_BOOL, WEAK_COMPLEX, WEAK_FLOAT, WEAK
 from ka.compiler.frontend.library import lookups, methods
 from ka.compiler.frontend.registry import Handler, from_complex_library, from_library, library_handler, run_handler
 from ka.compiler.frontend.values import IndexedIterator, Number, is_constant, kind_of, number
+from ka.dtypes import finfo, loop_types, result_type
 from ka.ir import BOOL, F32
 from ka.ir.ops import ELEMENTWISE
 
@@ -211,7 +212,7 @@ def _ufunc(t: Trace, ufunc: np.ufunc, args: list[Any]) -> Any:
     given = [arithmetic.kind(arg) for arg in args]
     types = [own.python_type if own.weak and own != WEAK_BOOL else own.dtype for own in given]
     try:
-        loop = [dtype_kind(t, dtype) for dtype in ufunc.resolve_dtypes((*types, *[None] * ufunc.nout))]
+        loop = [dtype_kind(t, dtype) for dtype in loop_types(ufunc, types)]
     except TypeError:
         t.refuse(f"np.{name} does not take {' and '.join(map(str, given))}. Convert the argument.")
     if name == "power" and type(args[1]) is not Number and not given[1].is_complex:
@@ -271,7 +272,11 @@ def _dimensions(name: str, of_number: Any) -> Handler:
 
 def _result_type(t: Trace, *args: Any) -> Any:
     examples = [arg.kind.python_type(0) if isinstance(arg, Number | View) else arg for arg in args]
-    return constant_calls.call(t, np.result_type, examples, {})
+    return constant_calls.call(t, result_type, examples, {})
+
+
+def _finfo(t: Trace, dtype: Any) -> Any:
+    return constant_calls.call(t, finfo, [dtype], {})
 
 
 _NUMPY: dict[str, Handler] = {
@@ -297,3 +302,5 @@ _NUMPY |= {"around": _NUMPY["round"], "amin": _NUMPY["min"], "amax": _NUMPY["max
 
 
 registry.families.append(_handler)
+for _package in ("numpy", "ka"):
+    registry.register(_package, {"finfo": _finfo})
