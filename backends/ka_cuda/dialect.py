@@ -40,12 +40,12 @@ extern __shared__ __align__(16) u8 ka_shared[];"""
     fence = "__threadfence();"
     after_report = f"*(volatile u32 *)reports[{REPORT_WORDS}] = 1;"  # a flag in host memory: see `CudaStream`
     static_local_bytes = 48 << 10
-    room_for_copies = 44 << 10
 
     def __init__(self, target: CudaTarget) -> None:
         self.device = target.name
         self.ptx_version = target.capability
         self.local_bytes = target.local_bytes
+        self.room_for_copies = max(44, (target.local_bytes >> 10) // 3 - 3) << 10  # three groups stay resident
         self._parameter_bytes = target.parameter_bytes
 
     def passing(self, words: int, arrays: int) -> tuple[bool, bool]:

@@ -26,7 +26,8 @@ MAX_GRID_YZ = 65535
 MAX_ITEMS_X = 1 << 31
 MAX_WORKGROUP_Z = 64
 PIECE = struct.Struct("<3qq")  # a piece's first group on x, y and z, and how often each thread repeats
-_GROUPS_A_UNIT = 32  # enough to hide the last, partly filled wave of groups
+_WAVES = 4  # of resident groups: enough to hide the last, partly filled one
+_RESIDENT_GROUPS, _UNIT_LOCAL_BYTES = 8, 224 << 10
 _MAX_REPEATS_IN_A_GRID = 4  # groups that run far apart no longer share their halos in the cache
 _REMEMBERED = 64
 
@@ -115,7 +116,8 @@ def pieces(
     repeats = 1
     if variant.repeats:
         limit = MAX_REPEATS if len(groups) == 1 else _MAX_REPEATS_IN_A_GRID
-        most = max(1, min(math.prod(counts) // (_GROUPS_A_UNIT * units), limit))
+        resident = min(_UNIT_LOCAL_BYTES // max(variant.dynamic_local_bytes, 1), _RESIDENT_GROUPS) or 1
+        most = max(1, min(math.prod(counts) // (_WAVES * resident * units), limit))
         blocks = -(-counts[axis] // most)
         repeats, counts[axis] = -(-counts[axis] // blocks), blocks
     whole, steps = _folded(tuple(counts)), ((MAX_ITEMS_X - 1) // threads[0], MAX_GRID_YZ, MAX_GRID_YZ)

@@ -154,10 +154,14 @@ def test_a_launch_asks_for_the_local_memory_that_small_arrays_take(program):
     assert program(to_neighbours, zeros(2), zeros(2), rank=2).fast.copies is None
 
 
-def test_small_arrays_are_summed_in_each_groups_copy(gpu, monkeypatch, tmp_path):
+@pytest.fixture
+def room(gpu, monkeypatch, tmp_path):
     if gpu.name.startswith("opencl"):  # which declares all the room, so it makes no copies of its own accord
         monkeypatch.setattr("ka_opencl.dialect.OpenCL.room_for_copies", 4096)
         monkeypatch.setenv("KA_CACHE_DIR", str(tmp_path))
+
+
+def test_small_arrays_are_summed_in_each_groups_copy(gpu, room):
     rng, kernel = np.random.default_rng(0), ka.kernel(tally)
     for rows, n in ((7, 100_001), (100, 3), (20_000, 5000)):
         keys, x = rng.integers(0, [rows, 4], (n, 2)), rng.integers(0, 9, n).astype(float)
@@ -194,3 +198,76 @@ def test_updates_that_load_ahead_see_their_own_cells(gpu):
     given, totals, sums = seeds.copy(), np.ones_like(seeds), np.zeros(1000, np.float32)
     ka.kernel(backwards)(given, totals, sums, ndrange=96, workgroup=32, backend=gpu)
     assert not given.any() and (totals == seeds + 1).all() and (sums == seeds.sum(0)).all()
+
+
+def extremes(lows, highs, keys, x):
+    i = ka.global_id()
+    ka.atomic_max(highs, keys[i], x[i])
+    ka.atomic_min(lows, keys[i], x[i])
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.float64])
+def test_extremes_are_taken_in_each_groups_copy(gpu, program, dtype, room):
+    arrays = zeros(1, dtype), zeros(1, dtype), zeros(1, int), zeros(1, dtype)
+    assert "_max_local_" in program(extremes, *arrays).fast.source
+    rng = np.random.default_rng(0)
+    keys, x = rng.integers(0, 9, 100_001), rng.integers(-1000, 0, 100_001).astype(dtype) * 1000
+    x[keys == 3] //= 2
+    lows, highs = np.full((2, 10), -600_000, dtype)
+    ka.kernel(extremes)(lows, highs, keys, x, ndrange=len(x), backend=gpu)
+    assert highs.tolist() == [x[keys == key].max(initial=-600_000) for key in range(10)]
+    assert lows.tolist() == [x[keys == key].min(initial=-600_000) for key in range(10)]
+
+
+def by_column(sums, peaks, x):
+    j, i = ka.global_id()
+    if j % 3:
+        ka.atomic_add(sums, i + 1, x[j, i])
+    ka.atomic_max(peaks, (ka.local_id(0), i), x[j, i])
+
+
+def test_a_thread_sums_its_rows_of_a_column(gpu, program):
+    fast = program(by_column, zeros(), zeros(2), zeros(2), rank=2).fast
+    assert fast.repeats and "ka_update" not in fast.source.partition("__global__")[2].partition("done:")[0]
+    for rows, columns in ((5, 3), (40_001, 70)):
+        x = np.random.default_rng(0).integers(-99, 99, (rows, columns)).astype(np.float32)
+        sums, peaks = np.ones(columns + 1, np.float32), np.zeros((4, columns), np.float32)
+        ka.kernel(by_column)(sums, peaks, x, ndrange=x.shape, workgroup=(4, 32), backend=gpu)
+        np.testing.assert_array_equal(sums, [1, *(1 + x[np.arange(rows) % 3 > 0].sum(0))])
+        np.testing.assert_array_equal(peaks, [x[j::4].max(0, initial=0) for j in range(4)])
+    with pytest.raises(IndexError, match="sums"):
+        ka.kernel(by_column)(sums[:-1], peaks, x, ndrange=x.shape, workgroup=(4, 32), backend=gpu)
+
+
+def centred(sums, totals, x):
+    row, columns = ka.group_id(), range(ka.local_id(), x.shape[1], 64)
+    total = 0.0
+    for j in columns:
+        total += x[row, j]
+    totals[row] = total = ka.group_sum(total)
+    for j in columns:
+        ka.atomic_add(sums, j, x[row, j] - total)
+
+
+def test_groups_that_add_to_the_same_row_take_turns_on_one_copy(gpu, program):
+    fast = program(centred, zeros(), zeros(), zeros(2), workgroup=(64,)).fast
+    assert fast.repeats and "ka_update_add_local_f32" in fast.source
+    for rows, columns in ((3, 100), (30_001, 100), (9, 20_000)) if gpu.device.is_gpu else ((3, 100),):
+        x = np.random.default_rng(0).integers(-9, 9, (rows, columns)).astype(float)
+        sums, totals = np.ones(columns), np.zeros(rows + 1)
+        ka.kernel(centred)(sums, totals, x, ndrange=64 * rows, workgroup=64, backend=gpu)
+        np.testing.assert_array_equal(totals, [*x.sum(1), 0])
+        np.testing.assert_array_equal(sums, 1 + x.sum(0) - x.sum())
+
+
+def test_only_long_runs_of_adds_call_their_helpers(program):
+    def spread(count, branches):
+        def kernel(out, x):
+            for branch in ka.unroll(range(branches)):
+                if x[branch] > 0:
+                    for k in ka.unroll(range(count)):
+                        ka.atomic_add(out, (branch, k + len(x)), x[ka.global_id()])
+
+        return "__noinline__" in program(kernel, zeros(2), zeros()).fast.source
+
+    assert spread(200, 1) and not spread(70, 3)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import cached_property
 
 import numpy as np
 
@@ -18,7 +19,8 @@ from ka.errors import CompileError, LaunchError
 from ka.ir import BOOL, I32, I64, U32, Const, Memory, Op, Scope, Type, Value
 from ka.ir.hints import JOINT_ADDS, unwidened
 
-_MAX_INLINED_ADDS = {False: 32, True: 128}  # by whether the variant is the fast one. Their shuffles compile slowly.
+_MAX_INLINED_ADDS = {False: 32, True: 512}  # by whether the variant is the fast one. Their shuffles compile slowly.
+_MAX_INLINED_IN_A_BLOCK = 128
 
 
 class MemoryPrinter(ValuePrinter):
@@ -28,6 +30,15 @@ class MemoryPrinter(ValuePrinter):
         self.arrays: dict[Memory, str] = {}
         self.scratch: dict[Type, int] = {}  # the length of the local array that group ops on each type share
         self._global = dialect.spaces[Scope.GLOBAL]
+
+    @cached_property
+    def _calls_adds(self) -> bool:
+        """A call takes more registers, so the fast variant inlines unless one block would outgrow the code cache."""
+        adds, body = self.plan.joint_adds, self.plan.body
+        if len(adds) > _MAX_INLINED_ADDS[self.plan.is_fast]:
+            return True
+        blocks = [body, *[block for op in body.walk() for block in op.blocks]]
+        return any(sum(op in adds for op in block.ops) > _MAX_INLINED_IN_A_BLOCK for block in blocks)
 
     def declarations(self) -> tuple[list[str], int, bool]:
         """Of the local and private arrays. Also the bytes of local memory, and whether a launch must ask for them."""
@@ -157,9 +168,8 @@ class MemoryPrinter(ValuePrinter):
         for add, value in zip(adds, values):
             operands.append(" + ".join([self._array(add.array), *parts[add][1], str(parts[add][2])]))
             operands.append(self._as(value, share))
-        is_called = len(self.plan.joint_adds) > _MAX_INLINED_ADDS[self.plan.is_fast]
         batch = AddBatch(kind, memory.type, share, memory.scope, self._offset_type(memory), len(adds), shifts)
-        self._line(f"{warp_adds(self.scalars, batch, is_called)}({', '.join(operands)});")
+        self._line(f"{warp_adds(self.scalars, batch, self._calls_adds)}({', '.join(operands)});")
 
     def _fence(self, op: Op, must_span_groups: bool = True) -> None:
         if must_span_groups and not self.dialect.fence_spans_groups:

@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ka.compiler.analysis.accesses import Accesses
+from ka.compiler.gpu.program import coarse_axis
 from ka.ir import BOOL, I64, Block, Builder, Kernel, Op, Scope, Value, const
 from ka.ir.hints import ROLLED
 from ka.ir.ops import LOOPS, OPS, ORDERING, PURE
@@ -28,15 +29,23 @@ def can_coarsen(kernel: Kernel) -> bool:
     return kernel.skips_padding and not kernel.memories(Scope.LOCAL)
 
 
+def can_repeat(accesses: Accesses) -> bool:
+    """Whether one group of threads may run several whole groups in turn."""
+    return can_coarsen(accesses.kernel) or not (accesses.kernel.memories(Scope.LOCAL) or _may_wait(accesses))
+
+
+def _may_wait(accesses: Accesses) -> bool:
+    return any("atomic" in kinds for kinds in accesses.kinds.values())
+
+
 def interleaving(accesses: Accesses, accumulated: Kernel) -> int:
     """How many items a thread should run at once. `accumulated` has just the atomics that still go to memory."""
     kernel = accesses.kernel
     ops = [op for op in kernel.body.walk() if op.name != "check" and not (op.results and op.results[0].type is I64)]
     loads = [op for op in kernel.body.walk() if op.name == "load"]
-    waits = any("atomic" in kinds for kinds in accesses.kinds.values())
     heavy = not _HEAVY.isdisjoint(kernel.body.op_names()) or len(ops) > _MAX_OPS
     heavy = heavy or sum(op.name == "atomic" for op in accumulated.body.ops) > _MAX_ATOMICS
-    if heavy or waits or kernel.memories(Scope.PRIVATE) or not can_coarsen(kernel):
+    if heavy or _may_wait(accesses) or kernel.memories(Scope.PRIVATE) or not can_coarsen(kernel):
         return 1
     fresh_bytes = sum(array.type.size * (1 + array.is_complex) for array in {op.array for op in loads})
     count = _MAX_INTERLEAVED
@@ -46,12 +55,13 @@ def interleaving(accesses: Accesses, accumulated: Kernel) -> int:
 
 
 def coarsen(kernel: Kernel, interleaved: int, repeats: bool) -> Kernel:
-    if not kernel.skips_padding:
+    if not (kernel.skips_padding or repeats):
         return kernel
     builder = _Interleaver(kernel.with_body(Block()))
 
     def single(slot: Value) -> None:
-        builder.when(builder.in_range(slot), lambda: builder.interleave(kernel.body, [slot]))
+        exists = builder.in_range(slot) if kernel.skips_padding else builder.has_group(slot)
+        builder.when(exists, lambda: builder.interleave(kernel.body, [slot]))
 
     def several(round: Value) -> None:
         first = builder.op("mul", round, interleaved)
@@ -74,6 +84,11 @@ def coarsen(kernel: Kernel, interleaved: int, repeats: bool) -> Kernel:
 class _Interleaver(Builder):
     def in_range(self, slot: Value) -> Value:
         return self.emit("in_range", (slot,), (BOOL,))[0]
+
+    def has_group(self, slot: Value) -> Value:
+        axis = coarse_axis(len(self.kernel.axes))
+        (group,) = self.emit("group_id", (slot,), (I64,), attr=axis)
+        return self.emit("lt", (group, self.kernel.axes[axis].groups), (BOOL,))[0]
 
     def interleave(self, body: Block, slots: Sequence[Value]) -> None:
         items: list[dict[Value, Value]] = [{} for _ in slots]

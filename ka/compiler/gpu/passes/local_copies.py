@@ -1,7 +1,8 @@
-"""Gives each group a copy in local memory of the small arrays into which items add at places that the data choose.
+"""Gives each group a copy in local memory of the small arrays that all groups add to, or take extremes in.
 
-A table's gradient or a histogram would otherwise queue on a few addresses. Only a launch knows whether the arrays are
-small, so the kernel has both ways, and the launch asks for as much local memory as they take.
+These are arrays whose cells the data choose, as in a histogram, and those that every group goes through alike, as with
+the weights of a layer norm. Their atomics would otherwise queue on a few addresses. Only a launch knows whether the
+arrays are small, so the kernel has both ways, and the launch asks for as much local memory as they take.
 """
 
 from __future__ import annotations
@@ -12,10 +13,10 @@ from typing import NamedTuple
 
 from ka.compiler.analysis.accesses import Accesses
 from ka.compiler.analysis.slices import Slice
-from ka.compiler.gpu.passes.coarsen import can_coarsen
+from ka.compiler.gpu.passes.coarsen import can_coarsen, can_repeat
 from ka.ir import I64, U32, Block, Builder, Kernel, Memory, Op, Rewriter, Scope, Type, Value, const
 from ka.ir.folding import neutral
-from ka.ir.hints import COLLIDING_ADD, SCATTERED_ADD
+from ka.ir.hints import COLLIDING_ADD, SLIDING_ADD
 
 _MAX_OPS = 400  # that are written twice
 _MAX_WATCHED = 4  # adds at which a warp looks whether its lanes have one cell, as they do in sorted data
@@ -31,38 +32,59 @@ class Copied(NamedTuple):
 
 def copy_small_arrays(kernel: Kernel, accesses: Accesses, room: int) -> Copied:
     """After `mark_joint_adds`. `room` is in bytes."""
-    arrays = _scattered_arrays(kernel, accesses) if room and can_coarsen(kernel) else []
+    arrays = _shared_arrays(kernel, accesses) if room and can_repeat(accesses) else []
     ops = kernel.body.ops
     first = next((n for n, op in enumerate(ops) if any(inner.memory in arrays for inner in op.walk())), None)
     if first is None or sum(1 for op in ops[first:] for _ in op.walk()) > _MAX_OPS:
         return Copied(kernel, Block(), Block(), [])
-    copier, head, tail = _LocalCopier(kernel, arrays, room), Block(), Block()
+    copier, head, tail = _LocalCopier(kernel, arrays, str(accesses.reduction(arrays[0])), room), Block(), Block()
     head.ops, tail.ops = ops[:first], ops[first:]
     copier.inline(head)
     copier.both_ways(tail)
     return Copied(copier.kernel, copier.build((), copier.clear), copier.build((), copier.add_back), arrays)
 
 
-def _scattered_arrays(kernel: Kernel, accesses: Accesses) -> list[Memory]:
-    """Of one type."""
+def _shared_arrays(kernel: Kernel, accesses: Accesses) -> list[Memory]:
+    """Of one type, and with one kind of atomic."""
     found = []
-    for memory in dict.fromkeys(op.array for op in kernel.body.walk() if op.attr == SCATTERED_ADD):
-        if memory.scope is Scope.GLOBAL and accesses.reduction(memory) == "add":
-            sources = Slice(kernel)
-            sources.add([index for op in kernel.body.walk() if op.memory is memory for index in op.indices])
-            if any(op.name == "load" for op in sources.ops):
+    atomics = [op for op in kernel.body.walk() if op.name == "atomic" and op.array.scope is Scope.GLOBAL]
+    for memory in dict.fromkeys(op.array for op in atomics if op.attr != COLLIDING_ADD):
+        if memory.type.size >= 4 and accesses.reduction(memory) in ("add", "min", "max"):
+            own = [op for op in atomics if op.memory is memory]
+            if _is_alike_in_groups(own) or (can_coarsen(kernel) and _is_scattered(kernel, own)):
                 found.append(memory)
-    return [memory for memory in found if memory.type is found[0].type]
+    kinds = [(memory.type, accesses.reduction(memory)) for memory in found]
+    return [memory for memory, kind in zip(found, kinds) if kind == kinds[0]]
+
+
+def _is_scattered(kernel: Kernel, atomics: Sequence[Op]) -> bool:
+    sources = Slice(kernel)
+    sources.add([index for op in atomics for index in op.indices])
+    is_irregular = any(op.attr not in (COLLIDING_ADD, SLIDING_ADD) for op in atomics)
+    return is_irregular and any(op.name == "load" for op in sources.ops)
+
+
+def _is_alike_in_groups(atomics: Sequence[Op]) -> bool:
+    """Whether their cells seem to follow from local ids and loops alone. A wrong guess costs only time."""
+    pending = list({index for op in atomics for index in op.indices})
+    seen, names = set(pending), set()
+    for op in (value.op for value in pending):
+        if op:
+            names.add(op.name)
+            pending += [arg for arg in op.args if arg not in seen]
+            seen.update(op.args)
+    return "local_id" in names and names.isdisjoint(("position", "group_id", "load"))
 
 
 class _LocalCopier(Rewriter):
-    def __init__(self, source: Kernel, arrays: list[Memory], room: int) -> None:
+    def __init__(self, source: Kernel, arrays: list[Memory], kind: str, room: int) -> None:
         super().__init__(source)
-        self.arrays, type = arrays, arrays[0].type
+        self.arrays, self.kind, type = arrays, kind, arrays[0].type
         self.pool = Memory.scratch("copies", Scope.LOCAL, type, (room // type.size,))
-        self.nothing = neutral("add", type)
-        adds = sum(op.memory in arrays for op in source.body.walk())
-        self.kind = COLLIDING_ADD if adds <= _MAX_WATCHED else "add"
+        self.nothing = neutral(kind, type)
+        atomics = [op for op in source.body.walk() if op.memory in arrays]
+        is_watched = kind == "add" and len(atomics) <= _MAX_WATCHED and not _is_alike_in_groups(atomics)
+        self.local_kind = COLLIDING_ADD if is_watched else kind
         self.starts: dict[Memory, Value] = {}  # while adds go to the copies
 
     def _places(self) -> tuple[list[Value], Value]:
@@ -100,7 +122,7 @@ class _LocalCopier(Rewriter):
         for index, extent in zip(args, op.memory.shape):
             rank = self.op("add", self.op("mul", rank, self.cast(extent, U32)), self.cast(index, U32))
         cell = self.op("add", self.cast(rank, I64), self.starts[op.memory])
-        return (self.atomic(self.kind, self.pool, [cell], args[-1]),)
+        return (self.atomic(self.local_kind, self.pool, [cell], args[-1]),)
 
     def _share_out(self, cells: Value, body: Callable[[Value], object]) -> None:
         """Among the group's threads. `body` takes a uint32."""
@@ -124,10 +146,10 @@ class _LocalCopier(Rewriter):
         places, are_used = self._places()
         for array, start, stop in zip(self.arrays, places, places[1:]):
             cells = self.select(are_used, self.op("sub", stop, start), const(0))
-            self._share_out(cells, partial(_add_cell, self, self.pool, array, start))
+            self._share_out(cells, partial(_add_cell, self, self.kind, self.pool, array, start))
 
 
-def _add_cell(builder: Builder, pool: Memory, array: Memory, start: Value, rank: Value) -> None:
+def _add_cell(builder: Builder, kind: str, pool: Memory, array: Memory, start: Value, rank: Value) -> None:
     total, bits = builder.load(pool, [builder.op("add", start, builder.cast(rank, I64))]), Type(f"uint{pool.type.bits}")
 
     def add() -> None:
@@ -135,7 +157,7 @@ def _add_cell(builder: Builder, pool: Memory, array: Memory, start: Value, rank:
         for extent in (builder.cast(extent, U32) for extent in array.shape[:0:-1]):
             indices.append(builder.op("mod", rest, extent))
             rest = builder.op("floordiv", rest, extent)
-        builder.atomic("add", array, [builder.cast(index, I64) for index in (rest, *reversed(indices))], total)
+        builder.atomic(kind, array, [builder.cast(index, I64) for index in (rest, *reversed(indices))], total)
 
-    nothing = builder.bitcast(neutral("add", pool.type), bits)
+    nothing = builder.bitcast(neutral(kind, pool.type), bits)
     builder.when(builder.op("ne", builder.bitcast(total, bits), nothing), add)

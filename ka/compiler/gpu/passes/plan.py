@@ -18,7 +18,7 @@ from ka.compiler.gpu.passes.prove_checks import prove_checks
 from ka.compiler.gpu.passes.qualifiers import Qualifiers
 from ka.compiler.gpu.passes.row_threads import give_rows_to_threads
 from ka.compiler.passes.guarded_products import fuse_guarded_sums
-from ka.ir import Block, Kernel, Memory, Op, Value
+from ka.ir import Block, Kernel, Memory, Op, Scope, Value
 from ka.ir.ops import COLLECTIVES
 from ka.ir.pipeline import Pipeline
 
@@ -37,7 +37,7 @@ class VariantPlan(NamedTuple):
     rows: int
     joint_adds: dict[Op, list[Op]]
     copied: list[Memory]  # into the one local array, if they are small
-    has_totals: bool  # in registers
+    has_totals: bool  # in registers, which a thread keeps over several groups
 
 
 def make_plan(kernel: Kernel, test: LaunchTest | None, isolates_regions: bool, room_for_copies: int = 0) -> VariantPlan:
@@ -61,12 +61,14 @@ def make_plan(kernel: Kernel, test: LaunchTest | None, isolates_regions: bool, r
     qualifiers = Qualifiers(accesses)
     _, before, after, per_group = passes.run(accumulate, accesses)
     interleaved = interleaving(accesses, passes.kernel) if test and not per_group else 1
-    has_totals, may_repeat = bool(after.ops), not per_group and can_coarsen(passes.kernel)
+    has_totals = bool(after.ops) and not per_group and can_coarsen(passes.kernel)
     passes.run(mark_joint_adds, only_colliding=not test)  # the others would lengthen a compile for little
-    _, clearing, adding, copied = passes.run(copy_small_arrays, accesses, room_for_copies if test and may_repeat else 0)
+    room = room_for_copies if test and not per_group else 0
+    _, clearing, adding, copied = passes.run(copy_small_arrays, accesses, room)
+    qualifiers.unseen.update(passes.kernel.memories(Scope.LOCAL) if copied else ())
     before.ops += clearing.ops
     after.ops += adding.ops
-    repeats = bool(after.ops) and may_repeat
+    repeats = has_totals or bool(copied)
     if test and not needs_flags:
         passes.run(batch_loads, qualifiers, vectors=True)
     if test:
