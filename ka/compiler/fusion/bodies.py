@@ -20,7 +20,7 @@ from ka.ir.ops import COLLECTIVES, LOOPS, MARKERS
 Ints: TypeAlias = tuple[int, ...]
 Place: TypeAlias = tuple[int, Ints]  # an offset, and a stride on each axis of the range, in elements
 
-_UNJOINABLE = {*COLLECTIVES, *LOOPS, "local_id", "group_id", "fence", "print"}  # loops have layouts of their own
+_UNJOINABLE = {*COLLECTIVES, "local_id", "group_id", "fence", "print"}
 _MAX_CELLS = 4  # of one array
 
 
@@ -42,16 +42,22 @@ class FixedBody:
         self.extents = extents  # that its code takes at run time, beside `kernel.scalars`
         ops = list(kernel.body.walk())
         self.size, self.cost = len(ops), sum(map(cost, ops))
+        self.has_loops = any(op.name in LOOPS for op in ops)
         self.has_atomics = any(op.name == "atomic" for op in ops)
 
 
-def is_joinable(kernel: Kernel) -> bool:
-    """Whether its items may be grouped and numbered in any way."""
+def is_joinable(kernel: Kernel, takes_loops: bool = False) -> bool:
+    """Whether its items may be grouped and numbered in any way.
+
+    Loops have layouts of their own. One that `takes_loops` gives those up for loops in a branch, which may be rare.
+    """
+    names = {op.name for op in kernel.body.ops} if takes_loops else kernel.body.op_names()
     of_groups = {value for axis in kernel.axes for value in (axis.workgroup, axis.groups)}
     return (
         kernel.workgroup is None
         and kernel.skips_padding
         and _UNJOINABLE.isdisjoint(kernel.body.op_names())
+        and LOOPS.isdisjoint(names)
         and of_groups.isdisjoint(kernel.body.used_values())
         and not kernel.memories(Scope.PRIVATE)
     )

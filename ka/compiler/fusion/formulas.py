@@ -33,7 +33,7 @@ def formula_of(body: FixedBody, operand: int) -> CellFormula | None:
     """None if the value depends on the item's position, or on anything that the body changes."""
     arrays = body.kernel.arrays
     stores = [op for op in body.kernel.body.walk() if op.memory is arrays[operand] and op.name != "load"]
-    if len(stores) != 1 or not body.operands[operand].overwrites:
+    if body.has_loops or len(stores) != 1 or not body.operands[operand].overwrites:
         return None
     needed = Slice(body.kernel, stores.__contains__)
     unchanged = {memory for memory, each in zip(arrays, body.operands) if each.place and not each.writes}

@@ -10,10 +10,10 @@ from dataclasses import replace
 from ka.compiler.fusion.batching import batch
 from ka.compiler.fusion.joining import Joint, join
 from ka.launch.overloads import Overload
-from ka.program.fusion.clusters import MAX_OPS, MAX_SCALARS, SMALL, Cluster
+from ka.program.fusion.clusters import MAX_OPS, MAX_SCALARS, Cluster
 from ka.program.fusion.derived import overload_of
 from ka.program.fusion.launches import MAX_KERNELS, joint_of
-from ka.program.fusion.members import Fusibles, Member
+from ka.program.fusion.members import SMALL, Fusibles, Member
 from ka.program.record import BufferView, Entry, LaunchEntry, Record
 from ka.program.regions import meets
 

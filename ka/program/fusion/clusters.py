@@ -12,14 +12,13 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 from ka.compiler.fusion.bodies import Ints, inner_sizes
-from ka.program.fusion.members import Fusibles, Member, OperandView
+from ka.program.fusion.members import SMALL, Fusibles, Member, OperandView
 from ka.program.record import Entry, ProgramBuffer, Record
 from ndrange import MAX_RANK
 
 _REACH = 16  # clusters that a launch may pass: it bounds the search, and how much longer a buffer may live
 _MAX_MEMBERS, MAX_OPS, _MAX_INPUTS, MAX_SCALARS = 64, 800, 24, 64  # for compile time, registers and parameters
 _VECTOR = 16  # items. A shorter last axis would leave lanes idle
-SMALL = 1 << 18  # items that take a GPU less time than their launch does
 
 
 class Cluster:

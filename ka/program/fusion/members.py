@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +18,7 @@ from ka.program.fusion.derived import overload_of
 from ka.program.record import BufferView, CopyEntry, Entry, FillEntry, LaunchEntry, ProgramBuffer, Record
 from ka.program.regions import Region, meets
 
+SMALL = 1 << 18  # items that take a GPU less time than their launch does
 _MAX_LAYOUTS = 64  # of one kernel: more come from a loop whose ranges keep changing, which no compile would repay
 
 
@@ -78,7 +80,8 @@ class Fusibles:
     def _member(self, entry: Entry, launch: LaunchEntry, done: Effects) -> Member | None:
         overload, views = launch.overload, launch.views
         if overload not in self._bodies:
-            self._bodies[overload] = {} if not overload.routine and is_joinable(overload.prepared()) else None
+            joins = not overload.routine and is_joinable(overload.prepared(), self._backend.device.is_gpu)
+            self._bodies[overload] = {} if joins else None
         bodies = self._bodies[overload]
         if bodies is None or launch.workgroup or not all(launch.ranges):
             return None
@@ -88,6 +91,8 @@ class Fusibles:
                 return None
             bodies[key] = _body(overload, key[0], tuple([(view.shape, element_strides(view)) for view in views]))
         (body, cells), accesses = bodies[key], list[OperandView]()
+        if body.has_loops and math.prod(body.shape) > SMALL:
+            return None
         for operand, cell in zip(body.operands, cells):
             view = views[operand.position]
             if cell:

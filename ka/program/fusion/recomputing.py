@@ -211,7 +211,7 @@ def _gain(temporaries: Sequence[_Temporary], is_host: bool) -> float:
         for view in reader.views:
             new.pop(view.buffer, None)
         # A GPU's reduction computes while it waits for memory.
-        hidden = 0 if is_host or is_joinable(reader.overload.prepared()) else byte * sum(new.values())
+        hidden = 0 if is_host or is_joinable(reader.overload.prepared(), True) else byte * sum(new.values())
         gain += byte * (sum(old.values()) - sum(new.values())) - max(sum(work.values()) - hidden, 0)
     return gain
 

@@ -109,3 +109,36 @@ def test_the_shares_of_a_weight_do_not_pile_up():
 
     _, listing = third_call(cost, CPU, *random((9, 33), (33, 33)))
     assert max(line.count("temporary") for line in listing.splitlines()) <= 4
+
+
+def test_an_infinite_factor_beside_a_zero_seed_adds_nothing(ka_backend):
+    x, w = random((128, 128), (128, 128))
+    x[5, 7], seed = np.inf, np.ones((128, 128))
+    seed[5] = 0
+    mask = ka_backend.asarray(seed > 0)
+    with np.errstate(invalid="ignore"):
+        (dx, dw), _ = third_call(lambda x, w: xp.sum(xp.where(mask, x @ w, 0.0)) + xp.sum(w), ka_backend, x, w)
+    x[5] = 0
+    np.testing.assert_allclose(dx, seed @ w.T, atol=1e-11)
+    np.testing.assert_allclose(dw, x.T @ seed + 1, atol=1e-11)
+
+
+def test_a_gpu_joins_a_small_launch_whose_loop_is_in_a_branch(gathering_interpreter):
+    @ka.kernel
+    def mend(y, rows):
+        i = ka.global_id()
+        if y[i] < 0:
+            y[i] = 0
+            for k in range(rows.shape[1]):
+                y[i] += rows[i, k]
+
+    def f(x, rows):
+        y = x - 1
+        mend(y, rows, ndrange=len(y))
+        return 2 * y
+
+    x, rows = random(20, (20, 30))
+    jitted, arrays = ka.jit(f), [gathering_interpreter.asarray(each) for each in (x, rows)]
+    for _ in range(3):
+        np.testing.assert_allclose(jitted(*arrays).numpy(), 2 * np.where(x < 1, rows.sum(1), x - 1))
+    assert "elementwise+mend" in jitted.inspect(*arrays)
