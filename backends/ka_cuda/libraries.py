@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from ka_cuda.device import CudaDevice
 
 _BLAS_SCRATCH = 32 << 20  # what cuBLAS recommends for Hopper
+_BLAS_COPIES = 4  # of a small product's operands, which leave cuBLAS room to split its sums
 _ALIGNMENT = 256
 DATA_TYPES = {"f": 0, "d": 1, "F": 4, "D": 5}  # cudaDataType
 _FORWARD, _BACKWARD = -1, 1
@@ -150,11 +151,12 @@ class _CudaRoutine(RoutineExecutable):
 class _Gemm(_CudaRoutine):
     """It finds the transposed product, from the transposed factors."""
 
-    library, scratch_bytes = "blas", _BLAS_SCRATCH
+    library = "blas"
 
     def __init__(self, call: RoutineCall, libraries: CudaLibraries) -> None:
         super().__init__(call, libraries)
         a, b, product = call.operands
+        self.scratch_bytes = min(_padded(_BLAS_COPIES * sum(map(_nbytes, call.operands))), _BLAS_SCRATCH)
         self._handle, self._a, self._b = libraries.blas_handle, as_columns(a), as_columns(b)
         self._numbers = np.array([1, 0], product.dtype)
         self._one, self._zero = self._numbers.ctypes.data, self._numbers[1:].ctypes.data
@@ -166,7 +168,7 @@ class _Gemm(_CudaRoutine):
         (a_turn, a_lead, a_step), (b_turn, b_lead, b_step) = self._a, self._b
         (count, rows, columns), length = self.call.operands[2].shape, self.call.operands[0].shape[2]
         blas.set_stream(handle, stream.native)
-        blas.set_workspace(handle, scratch, _BLAS_SCRATCH)  # which setting the stream forgets
+        blas.set_workspace(handle, scratch, self.scratch_bytes)  # which setting the stream forgets
         head = handle, b_turn, a_turn, columns, rows, length, self._one
         if count > 1:
             self._gemm(*head, b, b_lead, b_step, a, a_lead, a_step, self._zero, c, columns, rows * columns, count)
