@@ -12,7 +12,7 @@ from benchmarks import python_path
 
 def start(worker, backend, *arguments):
     env = {**os.environ, "PYTHONPATH": python_path(), "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
-    env |= {"JAX_PLATFORMS": backend}
+    env |= {"JAX_PLATFORMS": backend, "PEERS_GPU": "1" if backend == "cuda" else ""}
     command = [sys.executable, "-m", worker, backend, json.dumps(arguments)]
     return subprocess.Popen(command, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
@@ -60,7 +60,7 @@ def main(parser, argv, worker, rows, header, line, targets):
         if args.profile and row and "profile" in row:
             print(textwrap.indent(row["profile"], "    "), flush=True)
     for what, measured, most in targets(results, args.gpu):
-        print(f"{what:56}{measured:8.2f}  at most {most:<5.3g}{'' if measured <= most else 'missed'}".rstrip())
+        print(f"{what:56}{measured:8.2f}  at most {most:<6.3g}{'' if measured <= most else 'missed'}".rstrip())
     if args.json:
         args.json.write_text(json.dumps(results, indent=1))
     return int(not all(row and row["is_right"] for row in results.values()))

@@ -21,7 +21,11 @@ ROWS = {  # the workload is the first word, and these are its arguments at each 
     "neighbours": ((4,), (32,), (100,)),
     "ensemble": ((10, 5), (10_000, 100), (250_000, 100)),
     "norm": ((6, 256), (1024, 1024), (16384, 4096)),
+    "layer": ((6, 40), (1024, 1024), (16384, 1024)),
+    "heat3d": ((8,), (128,), (512,)),
+    "blackscholes": ((100,), (2**20,), (2**26,)),
 }
+BOUND_BY_MEMORY = "heat3d", "blackscholes"  # which have a target of their own
 HEADER = (
     f"{'':16}{'ka ms':>10}{'JAX ms':>10}{'ratio':>7}{'gradient':>10}{'JAX':>10}{'ratio':>7}"
     f"{'/ value':>9}{'compile s':>11}{'JAX':>6}{'error':>8}"
@@ -39,6 +43,9 @@ def line(name, row):
 def targets(results, is_gpu=False):
     """(what, measured, the most that it may be). A wrong result meets none."""
     rows = {name: row for name, row in results.items() if row and row["is_right"]}
+    for name in BOUND_BY_MEMORY:
+        if (row := rows.pop(name, None)) and is_gpu:
+            yield f"gradient over JAX's ({name})", row["gradient"] / row["peer_gradient"], 1
     if not rows:
         return
     mean, most = (1 / 2.5, 2) if is_gpu else (1 / 6.5, 1.25)

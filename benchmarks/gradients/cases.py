@@ -38,8 +38,10 @@ def to_jax(dtype, *groups):
     return jax.block_until_ready([[jax.numpy.asarray(array) for array in group] for group in groups])
 
 
-def kernel_case(backend, kernel, peer, *, outputs, inputs, constants=(), scratch=(), accumulates=False, **launch):
-    """Pair `kernel(*outputs, *inputs, *constants, *scratch)` with `peer(*inputs, *constants)`.
+def kernel_case(
+    backend, kernel, peer, *, outputs, inputs, constants=(), scratch=(), scalars=(), accumulates=False, **launch
+):
+    """Pair `kernel(*outputs, *inputs, *constants, *scratch, *scalars)` with `peer(*inputs, *constants, *scalars)`.
 
     `outputs` and `scratch` are shapes. Only `inputs` are differentiated, with random seeds on the outputs.
     """
@@ -47,7 +49,7 @@ def kernel_case(backend, kernel, peer, *, outputs, inputs, constants=(), scratch
     host_seeds = [rng.random(shape, dtype) for shape in outputs]
     xs, seeds = to_ka(backend, inputs), to_ka(backend, host_seeds)
     ys = [backend.zeros(shape, dtype) for shape in outputs]
-    rest = to_ka(backend, constants) + [backend.zeros(shape, dtype) for shape in scratch]
+    rest = to_ka(backend, constants) + [backend.zeros(shape, dtype) for shape in scratch] + list(scalars)
     dxs, dys = [ad.make_zero(x) for x in xs], [ad.make_zero(y) for y in ys]
     annotated = [ad.Duplicated(*pair) for pair in zip(ys + xs, dys + dxs)]
 
@@ -71,11 +73,11 @@ def kernel_case(backend, kernel, peer, *, outputs, inputs, constants=(), scratch
 
     @jax.jit
     def pull(inputs, constants, seeds):
-        values, pullback = jax.vjp(lambda *a: jax.tree.leaves(peer(*a, *constants)), *inputs)
+        values, pullback = jax.vjp(lambda *a: jax.tree.leaves(peer(*a, *constants, *scalars)), *inputs)
         return values, pullback(seeds)
 
     jxs, jrest, jseeds = to_jax(dtype, inputs, constants, host_seeds)
-    primal = jax.jit(peer)
+    primal = jax.jit(lambda *arrays: peer(*arrays, *scalars))
     return Case(ka.jit(value), ka.jit(gradient), lambda: primal(*jxs, *jrest), lambda: pull(jxs, jrest, jseeds), dtype)
 
 

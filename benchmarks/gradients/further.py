@@ -1,4 +1,6 @@
-"""Workloads of other kinds: a periodic stencil, a table, a neighbour list, a loop in time, and shared weights."""
+"""Workloads of other kinds: a periodic stencil, a table, a neighbour list, a loop in time, shared weights, and
+two kernels that are bound by memory.
+"""
 
 import itertools
 import math
@@ -9,7 +11,8 @@ from jax import lax
 
 import ka
 from benchmarks.gradients.cases import kernel_case
-from benchmarks.kernels import further
+from benchmarks.kernels import core, further
+from benchmarks.peers import with_jax
 
 F32 = np.float32
 
@@ -132,3 +135,29 @@ def norm(backend, rng, rows, width, group=256):
     inputs = [rng.standard_normal(shape, F32) for shape in ((rows, width), width, width)]
     launch = {"ndrange": rows * group, "workgroup": group}
     return kernel_case(backend, normalise, peer, outputs=[(rows, width)], inputs=inputs, **launch)
+
+
+def layer(backend, rng, rows, width):
+    """An activation with a weight and a bias for each column."""
+
+    @ka.kernel
+    def activate(out, x, weight, bias):
+        j, i = ka.global_id()
+        out[j, i] = np.tanh(x[j, i] * weight[i] + bias[i])
+
+    def peer(x, weight, bias):
+        return jnp.tanh(x * weight + bias)
+
+    inputs = [rng.standard_normal(shape, F32) for shape in ((rows, width), width, width)]
+    return kernel_case(backend, activate, peer, outputs=[(rows, width)], inputs=inputs, ndrange=(rows, width))
+
+
+def heat3d(backend, rng, n):
+    arrays = {"outputs": [(n,) * 3], "inputs": [rng.random((n + 2,) * 3)]}
+    return kernel_case(backend, core.heat3d, with_jax.heat3d, **arrays, scalars=[0.1], ndrange=(n,) * 3)
+
+
+def blackscholes(backend, rng, n):
+    inputs = [low + (high - low) * rng.random(n, F32) for low, high in ((5, 30), (1, 100), (0.25, 10))]
+    arrays = {"outputs": [(n,)] * 2, "inputs": inputs}
+    return kernel_case(backend, core.blackscholes, with_jax.blackscholes, **arrays, scalars=[0.02, 0.3], ndrange=n)
