@@ -29,7 +29,7 @@ class _CellTotal(NamedTuple):
     is_of_group: bool  # else each thread has its own cell
 
 
-class _Fixed(NamedTuple):
+class _Invariant(NamedTuple):
     """A value that is the same for all the items that a thread takes."""
 
     number: int  # equal for equal expressions
@@ -82,7 +82,7 @@ class _Accumulator(Rewriter):
         self.accesses = accesses
         self.cells: dict[Hashable, _CellTotal] = {}
         self.numbers: dict[Hashable, int] = {}
-        self.fixed: dict[Value, _Fixed] = {}
+        self.fixed: dict[Value, _Invariant] = {}
         coarse = coarse_axis(len(source.axes))
         for op in source.body.walk():
             is_own_id = can_coarsen(source) and (op.name == "local_id" or (op.name == "position" and op.attr != coarse))
@@ -92,7 +92,7 @@ class _Accumulator(Rewriter):
                     key = (op.name, op.attr, op.result.type, *operands)
                     if depth < _MAX_DEPTH:
                         axes = frozenset([op.attr]) if is_own_id else self._axes(op.args)
-                        self.fixed[op.result] = _Fixed(self.numbers.setdefault(key, len(self.numbers)), depth, axes)
+                        self.fixed[op.result] = _Invariant(self.numbers.setdefault(key, len(self.numbers)), depth, axes)
 
     def _number(self, value: Value) -> Hashable:
         return value if isinstance(value, Const | Param) else self.fixed.get(value, (None,))[0]

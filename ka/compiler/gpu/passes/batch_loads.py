@@ -39,11 +39,12 @@ class _Batch(NamedTuple):
 
 def batch_loads(kernel: Kernel, qualifiers: Qualifiers, vectors: bool) -> Kernel:
     loops = [op for op in kernel.body.walk() if op.name == "for"]
-    batches = {loop: batch for loop in loops if (batch := _choose(kernel, loop, qualifiers, vectors))}
+    has_phases = not COLLECTIVES.isdisjoint(kernel.body.op_names())  # then few warps hide each other's waits
+    batches = {loop: batch for loop in loops if (batch := _choose(kernel, loop, qualifiers, vectors, has_phases))}
     return _Batcher(kernel, batches).run() if batches else kernel
 
 
-def _choose(kernel: Kernel, loop: Op, qualifiers: Qualifiers, vectors: bool) -> _Batch | None:
+def _choose(kernel: Kernel, loop: Op, qualifiers: Qualifiers, vectors: bool, has_phases: bool) -> _Batch | None:
     (body,), count = loop.blocks, loop.args[0]
     ops, names = list(body.walk()), body.op_names()
     if names & _BARRED or (isinstance(count, Const) and count.value <= _SHORT):
@@ -53,7 +54,8 @@ def _choose(kernel: Kernel, loop: Op, qualifiers: Qualifiers, vectors: bool) -> 
     inside = {*body.params, *(result for op in ops for result in op.results)}
     unknown, addressing, loads = inside - {body.params[0]}, [], []
     has_adds = any(op.name == "atomic" and op.array in qualifiers.unseen for op in ops)  # which hold all loads back
-    updated = _updated_once(loop, qualifiers.plain, inside) if has_adds and "fence" not in names else set()
+    loads_ahead = (has_adds or has_phases) and "fence" not in names
+    updated = _updated_once(loop, qualifiers.plain, inside) if loads_ahead else set()
     for op in body.ops:
         if op.name == "store":
             updated.discard(op.array)
@@ -67,11 +69,13 @@ def _choose(kernel: Kernel, loop: Op, qualifiers: Qualifiers, vectors: bool) -> 
     unchanging = [op for op in loads if op.array in qualifiers.read_only]
     rows = _row_walks(unchanging, body.params[0], inside) if vectors else {}
     collides = "check" not in names and any(op.attr == COLLIDING_ADD for op in body.ops)
-    trips, size = _MAX_ADDING_TRIPS if collides else _MAX_TRIPS, sum(load.array.type.size for load in loads)
+    trips = _MAX_ADDING_TRIPS if collides or (has_phases and not rows) else _MAX_TRIPS
+    size = sum(load.array.type.size for load in loads)
     while trips * len(ops) > _MAX_OPS or trips * size > _MAX_BYTES * (2 if rows else 1):
         trips //= 2
     rows = {load: start for load, start in rows.items() if trips * load.array.type.size >= VECTOR_BYTES}
-    pays = trips > 1 and (collides or loads and (rows or loads != unchanging or names & _HOLDS_LOADS_BACK))
+    would_wait = has_phases or loads != unchanging or names & _HOLDS_LOADS_BACK
+    pays = trips > 1 and (collides or (loads and (rows or would_wait)))
     return _Batch(trips, addressing, loads, rows, collides) if pays else None
 
 
