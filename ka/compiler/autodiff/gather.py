@@ -112,10 +112,11 @@ class _StencilGatherer(Rewriter):
             shifts = [point.shift for point in points]
             reach = [max(abs(shift[axis]) for shift in shifts) for axis in range(len(self.kernel.axes))]
             inside = self.op("and", self._has_item(reach, 1), self._has_item(reach, -1))
-            (total,) = self.if_(inside, partial(self._total, points, False), partial(self._total, points, True))
             own = next(point.add for point in points if not any(point.shift))
             cell = self.all_new(own.indices)
-            self.store(own.array, cell, self.op("add", self.load(own.array, cell), total))
+            old = self.load(own.array, cell)  # no compiler would start it before the atomics on other cells
+            (total,) = self.if_(inside, partial(self._total, points, False), partial(self._total, points, True))
+            self.store(own.array, cell, self.op("add", old, total))
         return self.kernel
 
     def _has_item(self, shift: Sequence[int], sign: int) -> Value:
