@@ -18,8 +18,7 @@ class CudaGraph:
     def __init__(self, context: PrimaryContext, works: Sequence[Callable[[Stream], Any]], stream: CudaStream) -> None:
         self._context, self._handle = context, None
         with context:
-            with context.capture_lock:
-                graph = _capture(works, stream)
+            graph = capture(context, works, stream)
             try:
                 self._handle = checked(cu.cuGraphInstantiate(graph, 0), _ACTION)
             finally:
@@ -34,6 +33,12 @@ class CudaGraph:
         self._context.guard.check()
         with self._context.if_needed(), stream.lock:
             checked(cu.cuGraphLaunch(self._handle, stream.handle), "launch a graph")
+
+
+def capture(context: PrimaryContext, works: Sequence[Callable[[Stream], Any]], stream: CudaStream) -> Any:
+    """A graph of the works, which the caller must destroy."""
+    with context, stream.lock, context.capture_lock:  # a replay already has the stream's lock
+        return _capture(works, stream)
 
 
 def _capture(works: Sequence[Callable[[Stream], Any]], stream: CudaStream) -> Any:

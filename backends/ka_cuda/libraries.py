@@ -10,7 +10,7 @@ import sys
 import threading
 from abc import abstractmethod
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -19,13 +19,13 @@ from ka.abi.contract import Allocation, Stream
 from ka.abi.routines import BLAS_PREFIXES, OperandLayout, RoutineCall, RoutineExecutable, as_columns
 from ka.errors import BackendError, Error
 from ka_cuda.driver import checked, cu
+from ka_cuda.graph import capture
 from ka_cuda.stream import CudaStream
 
 if TYPE_CHECKING:
     from ka_cuda.device import CudaDevice
 
-_BLAS_SCRATCH = 32 << 20  # what cuBLAS recommends for Hopper
-_BLAS_COPIES = 4  # of a small product's operands, which leave cuBLAS room to split its sums
+_BLAS_SCRATCH = 32 << 20  # what cuBLAS recommends for Hopper. With less, even small products take up to twice as long
 _ALIGNMENT = 256
 DATA_TYPES = {"f": 0, "d": 1, "F": 4, "D": 5}  # cudaDataType
 _FORWARD, _BACKWARD = -1, 1
@@ -122,9 +122,10 @@ class Translated:
             raise BackendError(f"CUDA's library could not do {name} for an array of shape {shape}: {error}") from error
 
 
-class _CudaRoutine(RoutineExecutable):
+class CudaRoutine(RoutineExecutable):
     library: str
     scratch_bytes = 0
+    fits_replay = True
 
     def __init__(self, call: RoutineCall, libraries: CudaLibraries) -> None:
         super().__init__(call)
@@ -132,6 +133,12 @@ class _CudaRoutine(RoutineExecutable):
 
     def scratch_for(self, addresses: Sequence[int]) -> int:
         return self.scratch_bytes
+
+    def capture(self, block: bytes, stream: CudaStream) -> int:
+        """A graph of one call, which the caller must destroy."""
+        addresses = self._addresses.unpack_from(block)
+        self._libraries.scratch(stream, self.scratch_for(addresses))  # allocating may have to wait for a capture
+        return int(capture(self._libraries.device.context, [partial(self.run, addresses, ())], stream))
 
     def run(self, addresses: Sequence[int], allocations: Sequence[Allocation], stream: Stream) -> None:
         assert isinstance(stream, CudaStream)
@@ -148,15 +155,14 @@ class _CudaRoutine(RoutineExecutable):
     def enqueue(self, addresses: Sequence[int], scratch: int, stream: CudaStream) -> None: ...
 
 
-class _Gemm(_CudaRoutine):
+class _Gemm(CudaRoutine):
     """It finds the transposed product, from the transposed factors."""
 
-    library = "blas"
+    library, scratch_bytes = "blas", _BLAS_SCRATCH
 
     def __init__(self, call: RoutineCall, libraries: CudaLibraries) -> None:
         super().__init__(call, libraries)
         a, b, product = call.operands
-        self.scratch_bytes = min(_padded(_BLAS_COPIES * sum(map(_nbytes, call.operands))), _BLAS_SCRATCH)
         self._handle, self._a, self._b = libraries.blas_handle, as_columns(a), as_columns(b)
         self._numbers = np.array([1, 0], product.dtype)
         self._one, self._zero = self._numbers.ctypes.data, self._numbers[1:].ctypes.data
@@ -168,7 +174,7 @@ class _Gemm(_CudaRoutine):
         (a_turn, a_lead, a_step), (b_turn, b_lead, b_step) = self._a, self._b
         (count, rows, columns), length = self.call.operands[2].shape, self.call.operands[0].shape[2]
         blas.set_stream(handle, stream.native)
-        blas.set_workspace(handle, scratch, self.scratch_bytes)  # which setting the stream forgets
+        blas.set_workspace(handle, scratch, _BLAS_SCRATCH)  # which setting the stream forgets
         head = handle, b_turn, a_turn, columns, rows, length, self._one
         if count > 1:
             self._gemm(*head, b, b_lead, b_step, a, a_lead, a_step, self._zero, c, columns, rows * columns, count)
@@ -176,7 +182,7 @@ class _Gemm(_CudaRoutine):
             self._gemm(*head, b, b_lead, a, a_lead, self._zero, c, columns)
 
 
-class _Transform(_CudaRoutine):
+class _Transform(CudaRoutine):
     """Of a contiguous array over its last axes, or for complex numbers its first. It does not scale."""
 
     library = "fft"
@@ -228,4 +234,4 @@ class _Transform(_CudaRoutine):
             checked(cu.cuMemcpyDtoDAsync(target, written, sizes[1], stream.handle), "copy on the device")
 
 
-_ROUTINES: dict[str, type[_CudaRoutine]] = {"gemm": _Gemm, "c2c": _Transform, "r2c": _Transform, "c2r": _Transform}
+_ROUTINES: dict[str, type[CudaRoutine]] = {"gemm": _Gemm, "c2c": _Transform, "r2c": _Transform, "c2r": _Transform}

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
 # The words of a table. The first five are the driver's functions. Without a graph, `EXECUTABLE` is 0.
 PUSH, POP, LAUNCH, UPDATE, LAUNCH_GRAPH, CONTEXT, STREAM, EXECUTABLE, ROWS, COUNT = range(10)
 # A row stands for one kernel. It starts with a `CUDA_KERNEL_NODE_PARAMS`, whose sizes take half a word each.
+# A library's call has no function, and its patches allow only the addresses with which it was captured.
 FUNCTION, GRID_XY, GRID_Z_WIDTH, HEIGHT_DEPTH, SHARED_BYTES, _, EXTRA = range(7)
 NODE, PARAMETERS, PATCHES, PATCH_COUNT, IS_STALE, SIZE, EXTRA_WORDS = range(9, 16)
 ROW_WORDS = EXTRA_WORDS + 5
@@ -50,24 +51,26 @@ def _launch_graph(table: int) -> int:
     return word(table, COUNT)
 
 
-def _launch_rows(table: int, first: int) -> int:
-    for number in range(first, word(table, COUNT)):
+def _launch_rows(table: int, first: int, stop: int) -> int:
+    for number in range(first, stop):
         row = _row(table, number)
         xy, zw, hd = word(row, GRID_XY), word(row, GRID_Z_WIDTH), word(row, HEIGHT_DEPTH)
         x, y, z, width, height, depth = xy & _HALF, xy >> 32, zw & _HALF, zw >> 32, hd & _HALF, hd >> 32
         function, shared, stream = word(row, FUNCTION), word(row, SHARED_BYTES), word(table, STREAM)
         if call_int(word(table, LAUNCH), function, x, y, z, width, height, depth, shared, stream, 0, word(row, EXTRA)):
             return number
-    return word(table, COUNT)
+    return stop
 
 
-def replay(table: int, values: int, first: int) -> int:
-    """The first row that was not launched, or a negative outcome."""
-    for number in range(first, word(table, COUNT)):
-        if not _patch(_row(table, number), values):
-            return OUT_OF_RANGE - number
+def replay(table: int, values: int, first: int, patched: int) -> int:
+    """The first row that was not launched, or a negative outcome. The rows before `patched` have these values."""
+    has_graph, stop = word(table, EXECUTABLE) and not first, patched
+    while stop < word(table, COUNT) and (has_graph or word(_row(table, stop), FUNCTION)):
+        if not _patch(_row(table, stop), values):
+            return OUT_OF_RANGE - stop
+        stop += 1
     if call_int(word(table, PUSH), word(table, CONTEXT)):
         return first
-    outcome = _launch_graph(table) if word(table, EXECUTABLE) and not first else _launch_rows(table, first)
+    outcome = _launch_graph(table) if has_graph else _launch_rows(table, first, stop)
     call_int(word(table, POP), stack(1))
     return outcome

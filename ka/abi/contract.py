@@ -172,7 +172,7 @@ class Executable(ABC):
     """One loaded kernel. Its code is freed with it."""
 
     fits_graph = True  # its launches may be given to `Device.make_graph` and `Device.make_replay`
-    fits_replay = True  # else only to the first, as a call of a library cannot be patched
+    fits_replay = True  # else only to the first
 
     def resources(self, workgroup: tuple[int, ...]) -> Resources:
         """Optional."""

@@ -5,17 +5,14 @@ from __future__ import annotations
 import itertools
 import re
 import struct
-from collections import Counter
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from functools import partial
 from typing import Any
 
 from ka.abi.block import array_words
 from ka.abi.contract import Allocation, Device, Stream
 from ka.abi.packed import SOURCE, TARGET, PackedCommand, copy_block
 from ka.device.commands import Clear, Command, Copy, Run
-from ka.errors import BackendError, Error
+from ka.errors import Error
 from ka.launch.native import switch
 from ka.launch.routines import RoutineOverload
 from ka.program.arena import assign_offsets, lifetimes
@@ -23,7 +20,6 @@ from ka.program.record import BufferView, CopyEntry, Entry, FillEntry, HostEntry
 from ka.tracked import concrete
 
 _ONE_SCALAR = re.compile(r"[a-zA-Z](?:\dx)?")  # in a `struct` format
-_MAX_GRAPHS, _MAX_COUNTED = 8, 256  # sets of values, for one record
 _WORD_MASK = (1 << 64) - 1
 
 
@@ -95,33 +91,9 @@ def pack_command(command: Command, numbers: dict[Allocation, int]) -> PackedComm
     return command
 
 
-def _fits_graph(command: PackedCommand | Command) -> bool:
-    return isinstance(command, PackedCommand) and (command.code is None or command.code.fits_graph)
-
-
-def _fits_replay(command: Any) -> bool:
-    return _fits_graph(command) and (command.code is None or command.code.fits_replay)
-
-
-class _CapturedRuns:
-    """A device's replay cannot patch a library's launches. So values that keep coming back get a graph of their own."""
-
-    def __init__(self, commands: Sequence[Any], device: Device) -> None:
-        self._commands, self._device = commands, device
-        self._counts: Counter[bytes] = Counter()
-        self._graphs: dict[bytes, Callable[[Stream], None] | None] = {}
-
-    def find(self, values: bytes, allocations: Sequence[Allocation], stream: Stream) -> Callable[[Stream], None] | None:
-        if values not in self._graphs and len(self._graphs) < _MAX_GRAPHS:
-            if len(self._counts) > _MAX_COUNTED:
-                self._counts.clear()
-            self._counts[values] += 1
-            if self._counts[values] > 1 + len(self._graphs):
-                works = [partial(command.run, values, allocations) for command in self._commands]
-                self._graphs[values] = None
-                with suppress(BackendError):  # nothing has run, and the stretches do the same work
-                    self._graphs[values] = self._device.make_graph(works, stream)
-        return self._graphs.get(values)
+def _fits_replay(command: PackedCommand | Command) -> bool:
+    code = command.code if isinstance(command, PackedCommand) else None
+    return isinstance(command, PackedCommand) and (code is None or (code.fits_graph and code.fits_replay))
 
 
 class CommandRunner:
@@ -137,8 +109,6 @@ class CommandRunner:
             self._stretches.append((start, stretch, replay))
             start += len(stretch)
         self.is_native = all(replay for _, _, replay in self._stretches)
-        has_routines = all(map(_fits_graph, commands)) and not all(map(_fits_replay, commands))
-        self._captured = _CapturedRuns(commands, device) if has_routines and len(self._stretches) > 2 else None
 
     def run(
         self,
@@ -148,9 +118,6 @@ class CommandRunner:
         on_fault: Callable[[Error, int], None] | None = None,
     ) -> list[Any] | None:
         """A host stops at its first fault, and tells `on_fault` the command's position. Returns scratch memory."""
-        if self._captured and (graph := self._captured.find(values, allocations, stream)):
-            graph(stream)
-            return None
         scratch = []
         for start, stretch, replay in self._stretches:
             done = 0
