@@ -1,4 +1,4 @@
-"""Questions about dtypes that NumPy answers wrongly for bfloat16, whose kind is "V" and which is no `np.number`.
+"""Dtypes, and the questions that NumPy answers wrongly for bfloat16, whose kind is "V" and which is no `np.number`.
 
 Only `bfloat16()` imports ml_dtypes: a program that holds such a number has imported it already.
 """
@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+BYTE = np.dtype(np.uint8)
 HALVES = ("float16", "bfloat16")  # which are stored in 16 bits, and computed in float32
 
 

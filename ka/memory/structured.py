@@ -8,15 +8,13 @@ import numpy as np
 
 from ka import fields
 from ka.device import recording
-from ka.dtypes import category
+from ka.dtypes import BYTE, category
 from ka.fields import RecordField
 from ka.memory import overlap
 from ka.tracked import Tracked
 
 if TYPE_CHECKING:
     from ka.memory.arrays import Array
-
-_BYTE = np.dtype(np.uint8)
 
 
 def view_of_field(array: Array, field: RecordField) -> Array:
@@ -39,7 +37,7 @@ def float_parts(array: Array) -> list[Array]:
 
 
 def as_bytes(array: Array) -> Array:
-    return array._view(0, (*array._shape, array._dtype.itemsize), (*array._strides, 1), _BYTE)
+    return array._view(0, (*array._shape, array._dtype.itemsize), (*array._strides, 1), BYTE)
 
 
 def named(array: Array, name: str) -> Array:
@@ -65,7 +63,7 @@ def _movable(array: Array) -> list[tuple[RecordField, Array]]:
     for field in fields.all_fields(array._dtype):
         if not fields.is_numeric(field.dtype):
             field = RecordField(
-                field.path, _BYTE, field.offset, (*field.shape, field.dtype.itemsize), (*field.strides, 1)
+                field.path, BYTE, field.offset, (*field.shape, field.dtype.itemsize), (*field.strides, 1)
             )
         found.append((field, view_of_field(array, field)))
     return found

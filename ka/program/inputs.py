@@ -22,6 +22,7 @@ import numpy as np
 from ka.abi.contract import Allocation, allocation_stamps
 from ka.device import recording
 from ka.device.commands import HostArray
+from ka.dtypes import BYTE
 from ka.errors import LaunchError
 from ka.location import Location
 from ka.memory import backends
@@ -32,7 +33,6 @@ from ka.memory.views import address_of, allocation_of, array_at, as_numpy, defau
 from ka.program.record import BufferView, CopyEntry, Entry, FillEntry, ProgramBuffer
 from ka.tracebacks import calling_line
 
-BYTE = np.dtype(np.uint8)
 _low = itemgetter(0)
 
 

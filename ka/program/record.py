@@ -17,6 +17,7 @@ import numpy as np
 
 from ka.abi.contract import Allocation
 from ka.device.commands import Command
+from ka.dtypes import BYTE
 from ka.launch.overloads import Overload
 from ka.memory import geometry
 from ka.memory.arrays import Array
@@ -24,7 +25,6 @@ from ka.memory.backends import Backend
 from ka.memory.views import address_of, allocation_of, array_at, layout_of
 
 Bindings: TypeAlias = Mapping["ProgramBuffer", Allocation]
-_BYTE = np.dtype(np.uint8)
 
 
 class ProgramBuffer:
@@ -41,7 +41,7 @@ class ProgramBuffer:
         return _new_view((self, address_of(array) - self.address, shape, strides, dtype))
 
     def bytes_at(self, address: int, nbytes: int) -> BufferView:
-        return BufferView(self, address - self.address, (nbytes,), (1,), _BYTE)
+        return BufferView(self, address - self.address, (nbytes,), (1,), BYTE)
 
 
 class BufferView(NamedTuple):

@@ -24,6 +24,7 @@ from ka.device import devices, queues, recording
 from ka.device.commands import Clear, Command, Copy, Order, Transfer, Upload
 from ka.device.queues import Queue
 from ka.device.recording import Recorder, Watchlist, under
+from ka.dtypes import BYTE
 from ka.errors import Error, LaunchError
 from ka.launch.record import Launch, enqueue, submit
 from ka.location import Location
@@ -43,7 +44,7 @@ from ka.memory.views import (
 )
 from ka.program import assignments
 from ka.program.branches import CatchUp
-from ka.program.inputs import BYTE, MemoryMap, bytes_of, owner_of
+from ka.program.inputs import MemoryMap, bytes_of, owner_of
 from ka.program.numbers import NumberTrace
 from ka.program.numpy_scratch import NumPyScratch
 from ka.program.record import CopyEntry, Entry, FillEntry, LaunchEntry, ProgramBuffer

@@ -9,7 +9,6 @@ import pytest
 import ka
 from ka import ad
 from ka import array as xp
-from ka.ad.tracing import tracer
 from ka.device import recording
 
 
@@ -103,6 +102,6 @@ def test_ctrl_c_at_any_moment_closes_every_tracer():
     while interrupt_after(moment):
         moment += 1
         gc.collect(0)
-        assert (recording.watching, recording.thread.recorder, tracer.thread.assigning) == ([], None, False), moment
+        assert (recording.watching, recording.thread.recorder) == ([], None), moment
         assert not recording.opened and identity.__code__ is code, moment
     assert moment > 100 and second_derivative() == 12

@@ -27,7 +27,8 @@ if TYPE_CHECKING:
 
 _POINTER, _WORD = ctypes.c_void_p, ctypes.c_int64
 _RUN = ctypes.CFUNCTYPE(ctypes.c_int32, _POINTER, _POINTER, _POINTER, _POINTER, _WORD)
-_CYCLES_PER_SECOND = 3e9
+CYCLES_PER_SECOND = 3e9
+GUESSED_TRIPS = 100  # of a loop whose length is not known
 _INLINE_SECONDS = 8e-6  # for less work than this, waking threads costs more than it saves
 _PROBED_SECONDS = 25e-6  # the same, for work whose length is found by timing it
 _COPYING_SECONDS = 200e-6  # the same, if each thread needs a copy of an array, which Python makes and merges
@@ -58,8 +59,8 @@ class CpuExecutable(Executable):
         self._run = _RUN(self._image.addresses["run"])
         self._box = struct.Struct("8xq" * traits.rank).pack
         self._sizes = struct.Struct(f"{8 * axis_word(0)}x" + f"q{8 * AXIS_WORDS - 8}x" * traits.rank).unpack_from
-        self._inline_items = int(_INLINE_SECONDS * _CYCLES_PER_SECOND / traits.cycles) if traits.is_bounded else 1
-        self._brief_items = _BRIEF_SECONDS * _CYCLES_PER_SECOND / traits.cycles if traits.is_bounded else 0
+        self._inline_items = int(_INLINE_SECONDS * CYCLES_PER_SECOND / traits.cycles) if traits.is_bounded else 1
+        self._brief_items = _BRIEF_SECONDS * CYCLES_PER_SECOND / traits.cycles if traits.is_bounded else 0
         words = self._words = (_WORD * KernelWords.WORDS)()
         words[KernelWords.RUN], words[KernelWords.RANK] = self._image.addresses["run"], traits.rank
         words[KernelWords.COUNTS_GROUPS], words[KernelWords.RUNS_PADDING] = traits.sees_groups, traits.runs_padding
@@ -131,7 +132,7 @@ class CpuExecutable(Executable):
         traits = self._traits.of_launch(words)
         flags, threads = self._stream_flag(words), numba_pool.thread_count()
         schedule = self._schedules.find(words, threads)
-        waited, estimate = schedule.suspend(), items * traits.cycles / _CYCLES_PER_SECOND
+        waited, estimate = schedule.suspend(), items * traits.cycles / CYCLES_PER_SECOND
         if schedule.alone is None and traits.is_bounded:
             schedule.alone = estimate
         wants_threads = threads > 1 and (
@@ -189,7 +190,7 @@ class CpuExecutable(Executable):
         may_share = threads > 1 and items > max(self._inline_items // 8, 1)
         tiling = self._cut(words, extents, workgroup, threads) if may_share else None
         scheduler.reserve(threads, own.scratch_bytes)  # any thread may lead
-        seconds, kernel = items * traits.cycles / _CYCLES_PER_SECOND, ctypes.addressof(self._words)
+        seconds, kernel = items * traits.cycles / CYCLES_PER_SECOND, ctypes.addressof(self._words)
         return Survey(kernel, extents, self._stream_flag(words), seconds, traits.is_bounded, tiling)
 
     def _stream_flag(self, words: Any) -> int:

@@ -17,14 +17,12 @@ from ka_cpu.binary import CpuBinary, Traits
 from ka_cpu.runtime import numba_pool, tiling
 from ka_cpu.runtime.congestion import Congestion
 from ka_cpu.runtime.copies import Copies
-from ka_cpu.runtime.executable import CpuExecutable
+from ka_cpu.runtime.executable import CYCLES_PER_SECOND, GUESSED_TRIPS, CpuExecutable
 from ka_cpu.runtime.scheduler import scheduler
 from ka_cpu.runtime.structs import KernelWords, PhaseWords
 
 _PARTS = (32, 16, 8, 4, 2)  # the first whose copies are worth their cost
 _LEAST_CYCLES = 600_000  # that are worth making copies for
-_CYCLES_PER_SECOND = 3e9
-_GUESSED_TRIPS = 100  # of a loop whose length is not known
 _congestion = Congestion()
 
 
@@ -57,7 +55,7 @@ class FixedOrderExecutable(CpuExecutable):
             return self._run_inline(block, extents, flags)
         threads = numba_pool.thread_count()
         schedule = self._schedules.find(words, threads)
-        alone = schedule.alone or cycles / _CYCLES_PER_SECOND
+        alone = schedule.alone or cycles / CYCLES_PER_SECOND
         if threads > 1 and not (
             _congestion.allows_threads(time.perf_counter(), alone) and scheduler.request_threads(alone)
         ):
@@ -78,4 +76,4 @@ class FixedOrderExecutable(CpuExecutable):
 
 
 def _cycles(traits: Traits) -> float:
-    return traits.cycles * (1 if traits.is_bounded else _GUESSED_TRIPS)
+    return traits.cycles * (1 if traits.is_bounded else GUESSED_TRIPS)

@@ -16,7 +16,7 @@ from ka_cpu.binary import RECORD_BYTES
 from ka_cpu.runtime import driver, numba_pool, replay_driver
 from ka_cpu.runtime.allocator import HostBuffer, new_buffer
 from ka_cpu.runtime.copies import PackedCopies, pack_copies
-from ka_cpu.runtime.executable import CpuExecutable, Survey
+from ka_cpu.runtime.executable import GUESSED_TRIPS, CpuExecutable, Survey
 from ka_cpu.runtime.interrupts import call_interruptibly
 from ka_cpu.runtime.products import TiledProduct
 from ka_cpu.runtime.scheduler import scheduler
@@ -29,7 +29,6 @@ _BYTES_PER_SECOND = 20e9  # that one thread copies or clears
 _TILE_BYTES, _TILES_PER_THREAD = 1 << 20, 16
 _COPY_BYTES = 1 << 20  # for each thread. Larger copies of arrays are left to Python
 _BRIEF_SECONDS = 0.05  # a longer replay lets Ctrl-C stop it
-_GUESSED_TRIPS = 100  # of a loop whose length is not known
 _SHARED_SECONDS = replay_driver.SHARED_TIME * 1e-9
 _MAX_NANOSECONDS = 1 << 50
 
@@ -185,4 +184,4 @@ def _survey_move(nbytes: int, threads: int) -> Survey:
 
 
 def _guess(survey: Survey) -> float:
-    return survey.seconds * (1 if survey.is_bounded else _GUESSED_TRIPS)
+    return survey.seconds * (1 if survey.is_bounded else GUESSED_TRIPS)

@@ -24,10 +24,11 @@ from ka.ad.tracing.record_adjoints import DeferringRecorder, Underivable, joined
 from ka.ad.tracing.reverse_tracer import ReverseTracer
 from ka.ad.tracing.sweep import Sweep
 from ka.device.recording import under
+from ka.dtypes import BYTE
 from ka.errors import Error
 from ka.memory.arrays import Array
 from ka.memory.views import address_of, allocation_of, assign_to, current_queue, is_contiguous
-from ka.program.inputs import BYTE, groups
+from ka.program.inputs import groups
 from ka.program.jit.function import Jitted
 from ka.program.jit.holders import BoundMethod
 from ka.program.jit.recordings import CallRecording

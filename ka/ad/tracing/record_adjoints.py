@@ -14,14 +14,13 @@ from ka.ad.tracing.sweep import Sweep
 from ka.device.commands import Clear, Command, Copy
 from ka.device.queues import Queue
 from ka.device.recording import Recorder, under
-from ka.dtypes import is_half
+from ka.dtypes import BYTE, is_half
 from ka.errors import Error
 from ka.launch.record import Launch, submit
 from ka.memory import geometry, transfers
 from ka.memory.arrays import Array
 from ka.memory.backends import Backend
 from ka.memory.views import address_of, allocation_of, assign_to, current_queue, is_contiguous
-from ka.program.inputs import BYTE
 from ka.program.numbers import NumberTrace, Stage
 from ka.program.passes.buffers import with_homes
 from ka.program.record import (

@@ -19,10 +19,10 @@ from ka.ad.tracing.sweep import Sweep
 from ka.ad.tracing.tracer import thread
 from ka.device import recording
 from ka.device.queues import Queue
+from ka.dtypes import BYTE
 from ka.errors import DifferentiationError, Error
 from ka.memory.arrays import Array
 from ka.memory.views import address_of, allocation_of, array_at, current_queue
-from ka.program.inputs import BYTE
 from ka.program.record import Record
 from ka.program.segments import Places
 from ka.tracked import primal

@@ -66,7 +66,6 @@ _CAPTURED = (
 
 
 class _TracingState(threading.local):
-    assigning = False  # the launches that are being made stand for an assignment
     provenance: Provenance | None = None  # which is following this thread's work
     provisional: Tracer | None = None  # for the jitted function that is about to be recorded
     sealed: Sequence[Tracer] = ()  # those whose data the running function must not use, as they cannot see into it
@@ -114,10 +113,10 @@ class Tracer(Recorder, ABC):
     def follow(self, work: Callable[[], _T]) -> _T:
         """`work()`, with this tracer open."""
         self.below = recording.thread.recorder
-        close = partial(self._switch, None, self.below, thread.assigning, self in recording.watching)  # as when paused
+        close = partial(self._switch, None, self.below, self in recording.watching)  # as when paused
         try:
             try:
-                self._switch(threading.get_ident(), self, thread.assigning, True)
+                self._switch(threading.get_ident(), self, True)
                 return work()
             finally:
                 close()
@@ -125,10 +124,10 @@ class Tracer(Recorder, ABC):
             close()  # Ctrl-C may have come in the middle of the first
             raise
 
-    def _switch(self, owner: int | None, innermost: Recorder | None, assigning: bool, is_listed: bool) -> None:
+    def _switch(self, owner: int | None, innermost: Recorder | None, is_listed: bool) -> None:
         from ka.ad.tracing import host_rules
 
-        self.owner, recording.thread.recorder, thread.assigning = owner, innermost, assigning
+        self.owner, recording.thread.recorder = owner, innermost
         recording.enrol(self, recording.opened, is_listed)
         recording.thread.watching = 0  # too few is safe, should Ctrl-C come now
         recording.enrol(self, recording.watching, is_listed)
@@ -234,7 +233,7 @@ class Tracer(Recorder, ABC):
         is_run_time = isinstance(value, RuntimeNumber) and is_differentiated(target)
         if isinstance(value, Float) or is_run_time:
             if target.size:
-                _assign_by(fill_kernel, [target], value)
+                launch_elementwise(fill_kernel, [target], value)
             return True
         if not any(map(is_differentiated, [target, *sources])):
             for tracer in chain():
@@ -256,7 +255,7 @@ class Tracer(Recorder, ABC):
             source, 0, target.shape, geometry.broadcast_strides(source.shape, source.strides, target.shape)
         )
         if target.size:
-            _assign_by(copy_kernel, [target, source])
+            launch_elementwise(copy_kernel, [target, source])
         return True
 
     def launch(self, launch: Launch) -> bool:
@@ -366,14 +365,6 @@ def _jitted_caller() -> Callable[..., Any]:
     from ka.ad.tracing.jitted import call
 
     return call
-
-
-def _assign_by(elementwise: Any, arrays: list[Array], *scalars: Any) -> None:
-    outer, thread.assigning = thread.assigning, True
-    try:
-        launch_elementwise(elementwise, arrays, *scalars)
-    finally:
-        thread.assigning = outer
 
 
 def _is_handed_out(array: Array) -> bool:

@@ -7,10 +7,11 @@ from typing import Any
 
 from ka.abi.contract import Allocation
 from ka.ad.tracing.aliases import same_bits
-from ka.ad.tracing.loops.snapshots import BYTE, copy_type, whole
+from ka.ad.tracing.loops.snapshots import copy_type, whole
 from ka.ad.tracing.tracer import chain
 from ka.device import recording
 from ka.device.recording import Recorder, under
+from ka.dtypes import BYTE
 from ka.memory import overlap
 from ka.memory.arrays import Array
 from ka.memory.views import address_of, allocation_of, array_at, assign_to, layout_of, view_of

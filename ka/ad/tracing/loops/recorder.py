@@ -20,7 +20,7 @@ import numpy as np
 from ka.abi.contract import Allocation
 from ka.ad.tracing.floats import Float, settled
 from ka.ad.tracing.loops.mirrors import Mirror, Mirrors, needs_mirror
-from ka.ad.tracing.loops.snapshots import BYTE, LoopBuffer, Snapshots, copy_type, whole
+from ka.ad.tracing.loops.snapshots import LoopBuffer, Snapshots, copy_type, whole
 from ka.ad.tracing.loops.steps import UNTRACED, InnerLoop, LoopRecord, SlotView, StepOperation, StepSlot, WorkKind
 from ka.ad.tracing.reverse_tracer import ReverseTracer
 from ka.ad.tracing.tracer import Tracer, chain
@@ -28,7 +28,7 @@ from ka.device import recording
 from ka.device.commands import Clear, Command, Copy, Download, Order, Upload
 from ka.device.queues import Queue
 from ka.device.recording import Recorder, under
-from ka.dtypes import category
+from ka.dtypes import BYTE, category
 from ka.errors import DifferentiationError, Error, LaunchError
 from ka.launch.overloads import Overload
 from ka.launch.record import Launch, submit

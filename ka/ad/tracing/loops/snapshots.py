@@ -18,12 +18,10 @@ import numpy as np
 from ka.abi.contract import Allocation
 from ka.ad.tracing.regions import ActiveRegion
 from ka.ad.tracing.saving import compact_copy
-from ka.dtypes import category
+from ka.dtypes import BYTE, category
 from ka.memory.arrays import Array
 from ka.memory.backends import Backend
 from ka.memory.views import allocation_of, array_at
-
-BYTE = np.dtype(np.uint8)
 
 
 def steps_to_next_snapshot(steps: int, snapshots: int) -> int:
