@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import sys
 from abc import ABCMeta
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -53,18 +53,42 @@ def result_type(*operands: Any) -> np.dtype[Any]:
     return brain if found.char == "e" else found
 
 
-def loop_types(ufunc: np.ufunc, operands: Sequence[Any]) -> tuple[np.dtype[Any], ...]:
-    """Use this for `ufunc.resolve_dtypes`, likewise. Each operand is a dtype, or Python's int, float or complex."""
-    outputs = (None,) * ufunc.nout
-    if (brain := _first_bfloat16(operands)) is None:
-        return ufunc.resolve_dtypes((*operands, *outputs))
-    found = ufunc.resolve_dtypes((*_with_float16(operands), *outputs))
-    return tuple(brain if dtype.char == "e" else dtype for dtype in found)
+def loop_types(
+    ufunc: np.ufunc, operands: Sequence[Any], dtype: np.dtype[Any] | None = None, casting: Any = "same_kind"
+) -> tuple[np.dtype[Any], ...]:
+    """Use this for `ufunc.resolve_dtypes`, likewise. Each operand is a dtype, or Python's int, float or complex.
+
+    `dtype` and `casting` are the ufunc's keywords.
+    """
+    half = _first_bfloat16((*operands, dtype))
+    if half is not None:
+        operands = _with_float16(operands)
+        if dtype is not None and is_half(dtype):
+            half, dtype = dtype, np.dtype(np.float16)
+    options: dict[str, Any] = {} if dtype is None else {"signature": (None,) * ufunc.nin + (dtype,) * ufunc.nout}
+    found = ufunc.resolve_dtypes((*operands, *[None] * ufunc.nout), casting=casting, **options)
+    return found if half is None else tuple(half if each.char == "e" else each for each in found)
+
+
+def can_cast(source: Any, target: Any, casting: Any = "safe") -> bool:
+    """Use this for `np.can_cast`. Before 0.7, ml_dtypes has complex numbers and bfloat16 as one kind."""
+    if casting == "same_kind":
+        source, target = (np.float16 if _first_bfloat16([each]) is not None else each for each in (source, target))
+    return np.can_cast(source, target, casting)
 
 
 def finfo(dtype: Any) -> Any:
     """Use this for `np.finfo`, which knows bfloat16 only from ml_dtypes 0.7 on."""
     return sys.modules["ml_dtypes"].finfo(dtype) if _first_bfloat16([dtype]) is not None else np.finfo(dtype)
+
+
+def scalar_maker(dtype: np.dtype[Any]) -> Callable[[Any], Any]:
+    """Use this for `dtype.type` on any NumPy scalar. Before 0.7, ml_dtypes refuses NumPy's bools."""
+    return _as_bfloat16 if is_bfloat16(dtype) else dtype.type
+
+
+def _as_bfloat16(number: Any) -> Any:
+    return bfloat16()(int(number) if isinstance(number, np.bool_) else number)
 
 
 def _dtype_of(operand: Any) -> np.dtype[Any] | None:

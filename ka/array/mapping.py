@@ -12,7 +12,7 @@ import numpy as np
 from ka.array import operands as given
 from ka.array.operands import DType, planned
 from ka.device.recording import is_differentiating
-from ka.dtypes import NumPyFloat, result_type
+from ka.dtypes import NumPyFloat, result_type, scalar_maker
 from ka.language import global_id, group_id, group_size, local_id
 from ka.launch.dispatch import Kernel, kernel
 from ka.memory import geometry, overlap
@@ -118,9 +118,9 @@ def _plan(rule: Rule, out: Any, *described: Any) -> _MapPlan:
     converters: dict[int, Callable[[Any], Any]] = {}
     for n, (each, to) in enumerate(zip(described, loop.types)):
         if to is not None and type(each) is not tuple:
-            converters[n + 1] = to.type
+            converters[n + 1] = scalar_maker(to)
         elif to is not None and n not in arrays and each[1]:
-            converters[n + 1] = partial(at_run_time, to.type)
+            converters[n + 1] = partial(at_run_time, scalar_maker(to))
     views = {0: ((shape, strides), (extents, out_steps))}  # the layout of each array, and the one that the kernel takes
     outer = max(len(extents) - MAX_RANK, 0)
     for n, own in zip(arrays, steps):

@@ -16,6 +16,7 @@ import numpy as np
 import ka.array as xp
 from ka.array import elementwise, indexing, mapping
 from ka.array.operands import BOOL, array_of, arrays_of, axis_of, check_cast, deliver, home, output, placed, stretched
+from ka.dtypes import loop_types
 from ka.errors import CompileError
 from ka.memory import geometry
 from ka.memory.arrays import Array
@@ -226,10 +227,7 @@ def _call(
         compute = partial(compute, axis=axis)
     if dtype is not None:
         backend, inputs = home(inputs), tuple(mapping.normalized(inputs))
-        wanted = (*[None] * ufunc.nin, *[np.dtype(dtype)] * ufunc.nout)
-        types = ufunc.resolve_dtypes(
-            (*map(mapping.type_of, inputs), *[None] * ufunc.nout), signature=wanted, casting=casting
-        )
+        types = loop_types(ufunc, [*map(mapping.type_of, inputs)], np.dtype(dtype), casting)
         inputs = tuple([backend.asarray(x, own) for x, own in zip(inputs, types)])
     if out is None or (where is True and casting == "same_kind"):
         return compute(*inputs, out=out)

@@ -12,7 +12,7 @@ import numpy as np
 
 from ka.device import host_routines
 from ka.device.recording import is_differentiating
-from ka.dtypes import NumPyNumber, category
+from ka.dtypes import NumPyNumber, can_cast, category
 from ka.errors import LaunchError
 from ka.launch.dispatch import Kernel, kernel
 from ka.matrices import LinAlgError
@@ -184,5 +184,5 @@ def deliver(result: Array, out: Any, casting: Any = "same_kind") -> Any:
 
 
 def check_cast(result: DType, out: DType, casting: Any = "same_kind") -> None:
-    if not np.can_cast(result, out, casting):
+    if not can_cast(result, out, casting):
         raise TypeError(f"a result of {result} cannot be stored in an array of {out}. Convert it with astype.")

@@ -10,6 +10,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
+from ka.dtypes import scalar_maker
 from ka.errors import InternalError
 from ka.ir.ops import OPS, WRITES, OpName
 from ka.ir.types import BOOL, F64, I64, Type
@@ -61,7 +62,7 @@ def const(number: Any, type: Type = I64) -> Const:
             value = float(number)
         else:
             with np.errstate(all="ignore"):
-                value = float(type.dtype.type(number))
+                value = float(scalar_maker(type.dtype)(number))
         key = value.hex()  # tells -0.0 from 0.0, and makes NaN equal itself
     else:
         key = value = bool(number) if type is BOOL else type.wrap(int(number))

@@ -12,7 +12,7 @@ import numpy as np
 
 from ka.ad.tracing.transformations import jvp, vjp
 from ka.device.recording import is_compiling
-from ka.dtypes import NumPyNumber, category
+from ka.dtypes import NumPyNumber, can_cast, category
 from ka.errors import DifferentiationError, LaunchError
 from ka.memory.arrays import Array
 from ka.memory.backends import Backend, backend
@@ -99,7 +99,7 @@ def pushed_forward(operation: Operation, count: int, varied: Sequence[int]) -> O
 def as_declared(result: Any, shape: tuple[int, ...], dtype: Any, inputs: Sequence[Array], lead: int = 0) -> Array:
     """`as_result`, for one that `out_shapes` describes. It has `lead` axes from `vmap` in front."""
     array = as_result(result, inputs)
-    if not hasattr(result, "dtype") and np.can_cast(array.dtype, dtype, "same_kind"):
+    if not hasattr(result, "dtype") and can_cast(array.dtype, dtype, "same_kind"):
         array = array.astype(dtype)  # a Python number
     if (array.shape[lead:], array.dtype) != (shape, dtype):
         raise LaunchError(

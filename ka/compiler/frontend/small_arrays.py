@@ -24,6 +24,7 @@ from ka.compiler.frontend.kinds import Kind
 from ka.compiler.frontend.ranges import Range
 from ka.compiler.frontend.storage import MAX_UNROLLED, Made
 from ka.compiler.frontend.values import Choice, List, as_number, kind_of
+from ka.dtypes import can_cast
 from ka.ir import Memory, Param, Scope, const
 
 
@@ -248,7 +249,7 @@ def in_place(t: Trace, kind: Kind, apply: Callable[[Any, Any], Any]) -> Callable
 
 def require_castable(t: Trace, given: Kind, wanted: Kind) -> None:
     """NumPy never rounds a result to a lesser kind of number."""
-    if given != wanted and not np.can_cast(given.dtype, wanted.dtype, "same_kind"):
+    if given != wanted and not can_cast(given.dtype, wanted.dtype, "same_kind"):
         t.refuse(f"this would store {given.dtype} results in an array of {wanted.dtype}. Convert the operand.")
 
 
