@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from ka.compiler.analysis.affine import split
-from ka.ir import BOOL, Builder, Const, Type, Value, const
+from ka.ir import BF16, BOOL, F32, Builder, Const, Type, Value, const
 
 TRUE, FALSE = const(True, BOOL), const(False, BOOL)
 NEAR = 1 << 32  # offsets this small cannot wrap from one side of an array to the other
@@ -81,6 +81,8 @@ def _select(builder: Builder, args: Sequence[Value], result: Type) -> Value | No
 
 
 def _cast(builder: Builder, args: Sequence[Value], result: Type) -> Value | None:
+    if result is BF16 and args[0].type is F32:
+        return None  # `lower_ops` makes every conversion to bfloat16 this one
     inner = operands(args[0], "cast")
     return builder.cast(inner[0], result) if inner and _holds(args[0].type, inner[0].type) else None
 
