@@ -254,6 +254,8 @@ def each_option(t: Trace, choice: Choice, action: Callable[[Any], Any], first: i
 
 def pick(t: Trace, index: Value, values: Sequence[Any]) -> Any:
     """`values[index]`, for an index that is in range."""
+    if not values:
+        raise Unreachable
     if len(values) > MAX_NESTED and all(type(value) is View for value in values):
         roots = {id(value.root) for value in values if not layout_of(value).types(t)}
         if len(roots) == len(values):  # as a join would find, in a time that grows as the square of their number
