@@ -37,6 +37,8 @@ def to_python(t: Trace, value: Any) -> Any:
     if isinstance(value, View):
         if (array := arrays.as_constant(value)) is None:
             raise NotConstant
+        if isinstance(array, np.ndarray):
+            array.setflags(write=False)  # it is a copy, so a write to it would be lost
         return array
     if isinstance(value, tuple):
         return tuple.__new__(type(value), [to_python(t, member) for member in value])
@@ -108,5 +110,7 @@ def call(t: Trace, function: Any, args: list[Any], keywords: dict[str, Any]) -> 
         with np.errstate(all="ignore"), without_warnings():
             result = function(*plain_args, **plain_keywords)
     except Exception as error:
+        if "read-only" in str(error):
+            t.refuse(f"{name} cannot write to its argument in a kernel. Assign its result instead.")
         t.refuse(f"{name} raised {type(error).__name__}: {error}")
     return _from_python(t, result, name, [*plain_args, *plain_keywords.values()])

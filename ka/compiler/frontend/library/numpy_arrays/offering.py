@@ -48,7 +48,8 @@ def taking_choices(function: Any, handler: Handler, folds: bool) -> Handler:
                     return call(t, *args[:n], option, *args[n + 1 :], **keywords)
 
                 return each_option(t, given, with_option) if others else with_option(given)
-        if folds and "out" not in keywords and constant_calls.is_known((*args, *keywords.values())):
+        has_out = "out" in keywords or (isinstance(function, np.ufunc) and len(args) > function.nin)
+        if folds and not has_out and constant_calls.is_known((*args, *keywords.values())):
             return constant_calls.call(t, function, list(args), keywords)
         return run_handler(t, handler, name_of(function), list(args), keywords)
 
