@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ka.dtypes import category, result_type
-from ka.ir import BOOL, F64, I64, Type
+from ka.ir import BOOL, F32, F64, I64, Type
 
 
 class Kind(NamedTuple):
@@ -63,6 +63,11 @@ def of_constant(value: Any) -> Kind | None:
     if isinstance(value, int | float):  # a subclass, such as an IntEnum
         return WEAK_INT if isinstance(value, int) else WEAK_FLOAT
     return None
+
+
+def accumulating(kind: Kind) -> Kind:
+    """NumPy sums float16 in float32."""
+    return Kind(F32) if kind.type.is_half else kind
 
 
 @cache

@@ -203,6 +203,16 @@ def _ufunc_handler(ufunc: np.ufunc) -> Handler:
     return _unless_constant(ufunc, call)
 
 
+def loop_kinds(t: Trace, ufunc: np.ufunc, given: list[Kind], dtype: np.dtype[Any] | None = None) -> list[Kind]:
+    """What NumPy converts the operands to, and then the results' kinds."""
+    types = [own.python_type if own.weak and own != WEAK_BOOL else own.dtype for own in given]
+    try:
+        return [dtype_kind(t, found) for found in loop_types(ufunc, types, dtype)]
+    except TypeError:
+        asked = "" if dtype is None else f" with dtype={dtype}"
+        t.refuse(f"np.{ufunc.__name__} does not take {' and '.join(map(str, given))}{asked}. Convert the argument.")
+
+
 def _ufunc(t: Trace, ufunc: np.ufunc, args: list[Any]) -> Any:
     name = ufunc.__name__
     if name in _NUMPY_COMPARISONS:
@@ -210,11 +220,7 @@ def _ufunc(t: Trace, ufunc: np.ufunc, args: list[Any]) -> Any:
     if name.startswith("logical_"):
         return number(Kind(BOOL), t.op(name.removeprefix("logical_"), *[operators.truth(t, arg) for arg in args]))
     given = [arithmetic.kind(arg) for arg in args]
-    types = [own.python_type if own.weak and own != WEAK_BOOL else own.dtype for own in given]
-    try:
-        loop = [dtype_kind(t, dtype) for dtype in loop_types(ufunc, types)]
-    except TypeError:
-        t.refuse(f"np.{name} does not take {' and '.join(map(str, given))}. Convert the argument.")
+    loop = loop_kinds(t, ufunc, given)
     if name == "power" and type(args[1]) is not Number and not given[1].is_complex:
         loop[1] = loop[1].real  # a constant real exponent may become multiplications
     result = _ufunc_result(t, ufunc, [convert(t, arg, own) for arg, own in zip(args, loop)])
@@ -263,7 +269,7 @@ def _clip(t: Trace, a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = 
 
 
 def _reduction(name: str) -> Handler:
-    return lambda t, a: strong(t, a if kind_of(a) else from_library(t, f"array_{name}", a))
+    return lambda t, a: strong(t, from_library(t, f"array_{name}", a))
 
 
 def _dimensions(name: str, of_number: Any) -> Handler:
@@ -295,7 +301,7 @@ _NUMPY: dict[str, Handler] = {
     **{name: library_handler(f"array_{name}") for name in ("argmin", "argmax")},
     **{
         name: library_handler(f"numpy_{name}")
-        for name in "round angle sinc isclose nan_to_num fix isposinf isneginf dot polyval norm unravel_index".split()
+        for name in "round angle sinc isclose nan_to_num fix isposinf isneginf polyval norm unravel_index".split()
     },
 }
 _NUMPY |= {"around": _NUMPY["round"], "amin": _NUMPY["min"], "amax": _NUMPY["max"]}

@@ -219,7 +219,7 @@ def gcd(a: Any, b: Any) -> Any:
 
 def lcm(a: Any, b: Any) -> Any:
     divisor = gcd(a, b)
-    return abs(a // divisor * b) if divisor != 0 else divisor
+    return abs(a // divisor) * abs(b) if divisor != 0 else divisor
 
 
 def isqrt(n: Any) -> Any:

@@ -10,11 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from ka.compiler.frontend import conversions, registry
+from ka.compiler.frontend import arithmetic, conversions, kinds, registry
 from ka.compiler.frontend.library.real_functions import degrees, round_to
 from ka.compiler.frontend.values import Builtin
 
 present: Any = Builtin(conversions.present)  # rules out None, which the language has no spelling for
+_widened: Any = Builtin(lambda t, x: conversions.convert(t, x, kinds.accumulating(arithmetic.kind(x))))
 
 
 def total(values: Any, /, start: Any = 0) -> Any:
@@ -93,9 +94,8 @@ def array_argmax(a: Any) -> Any:
 
 
 def numpy_norm(x: Any) -> Any:
-    return np.sqrt(
-        sum(np.real(value * np.conj(value) if np.iscomplexobj(value) else value * 1.0 * value) for value in x)
-    )
+    squares = sum(np.real(v * np.conj(v) if np.iscomplexobj(v) else v * 1.0 * v) for v in map(_widened, x))
+    return np.sqrt(np.real(x.dtype.type(0) * 1.0).dtype.type(squares) if isinstance(x, np.ndarray) else squares)
 
 
 def numpy_unravel_index(indices: Any, shape: Any) -> Any:
@@ -113,17 +113,19 @@ def _elements(function: Any, a: Any, *initial: Any) -> Any:
     return fold(function, a, *initial)
 
 
-def _accumulator(a: Any, value: Any) -> Any:
-    """`value` in the type that NumPy sums `a` in."""
-    return np.sum(a.dtype.type(value)) if isinstance(a, np.ndarray) else value
+def _accumulated(function: Any, a: Any, identity: Any) -> Any:
+    if not isinstance(a, np.ndarray):
+        return _elements(function, a, identity)
+    start = np.sum(a.dtype.type(identity))  # in the type of NumPy's result
+    return start.dtype.type(_elements(function, a, _widened(start)))
 
 
 def array_sum(a: Any) -> Any:
-    return _elements(lambda x, y: x + y, a, _accumulator(a, 0))
+    return _accumulated(lambda x, y: x + y, a, 0)
 
 
 def array_prod(a: Any) -> Any:
-    return _elements(lambda x, y: x * y, a, _accumulator(a, 1))
+    return _accumulated(lambda x, y: x * y, a, 1)
 
 
 def array_min(a: Any) -> Any:
@@ -135,15 +137,20 @@ def array_max(a: Any) -> Any:
 
 
 def array_mean(a: Any) -> Any:
-    return array_sum(a) / (a.size if isinstance(a, np.ndarray) else len(a))
+    if not isinstance(a, np.ndarray):
+        return array_sum(a) / len(a)
+    zero = np.mean(a.dtype.type(0))  # a float, so a sum of integers does not wrap
+    return zero.dtype.type(_elements(lambda x, y: x + y, a, _widened(zero)) / a.size)
 
 
-def numpy_dot(a: Any, b: Any) -> Any:
-    return np.sum(sumprod(a, b))
+def numpy_dot(a: Any, b: Any, working: Any) -> Any:
+    return total((working(x) * working(y) for x, y in zip(a, b, strict=True)), working(0))
 
 
 def numpy_polyval(p: Any, x: Any) -> Any:
-    return fold(lambda total, coefficient: total * x + np.positive(coefficient), p, np.positive(x).dtype.type(0))
+    x = np.asarray(x)
+    zeros = np.zeros_like(x, np.result_type(x, p) if isinstance(p, np.ndarray) else None)
+    return fold(lambda total, coefficient: total * x + np.asarray(coefficient), p, zeros)
 
 
 def numpy_round(a: Any, decimals: Any = 0) -> Any:

@@ -12,7 +12,16 @@ from typing import Any
 
 import numpy as np
 
-from ka.compiler.frontend import array_elements, array_indexing, arrays, kinds, registry, sequences, small_arrays
+from ka.compiler.frontend import (
+    array_elements,
+    array_indexing,
+    arrays,
+    constant_calls,
+    kinds,
+    registry,
+    sequences,
+    small_arrays,
+)
 from ka.compiler.frontend.array_elements import Follows, Index, elements, layout_evidence, shape_of, sized
 from ka.compiler.frontend.arrays import View
 from ka.compiler.frontend.context import Trace
@@ -24,7 +33,7 @@ from ka.compiler.frontend.library.numpy_arrays.offering import axis_of, by_numpy
 from ka.compiler.frontend.small_arrays import as_array, is_array_like
 from ka.compiler.frontend.storage import MAX_ELEMENTS
 from ka.compiler.frontend.values import List, is_constant, kind_of
-from ka.ir import const
+from ka.ir import BOOL, const
 
 _MAX_WRITTEN_OUT = 256  # elements; more are moved by a loop, which looks up each one's source
 _COPYING_MODES = ("constant", "edge", "reflect", "symmetric", "wrap")
@@ -83,6 +92,8 @@ def _setting(t: Trace, value: Any) -> Any:
         found = value
     elif isinstance(value, tuple | List):
         return tuple([_setting(t, member) for member in sequences.members(t, value)])
+    elif constant_calls.is_known(value):  # perhaps a mask, or a table of widths
+        found = constant_calls.to_python(t, value)
     else:
         found = integers(t, value, "this argument")
         found = found if is_array_like(value) else found[0]
@@ -101,10 +112,10 @@ def _join(name: str, t: Trace, arrays: Any, *axis: Any, dtype: Any = None, **key
     numbering = _Numbering(t)
     if not is_array_like(arrays):
         t.refuse(f"np.{name} takes a tuple or list of arrays, not {describe(arrays)}.")
-    parts = [
-        numbering.of(member)
-        for member in sequences.members(t, sized(t, arrays) if isinstance(arrays, View) else arrays)
-    ]
+    members = sequences.members(t, sized(t, arrays) if isinstance(arrays, View) else arrays)
+    parts = [numbering.of(member) for member in members]
+    if name == "concatenate" and dtype is None and members:  # the others make arrays of Python's numbers first
+        dtype = reduce(kinds.promote, [kind_of(x) or view.kind for x, view in zip(members, numbering.operands)]).dtype
     if keywords.keys() - {"axis"} or len(axis) > 1:
         t.refuse(f"np.{name} takes only `axis` and `dtype` in a kernel. Assign its result in place of `out`.")
     settings = [_setting(t, value) for value in (*axis, *keywords.values())]
@@ -149,10 +160,11 @@ def _take(t: Trace, a: Any, indices: Any, axis: Any = None) -> Any:
     if axis is None and len(view.shape) != 1:
         view = views.flatten(t, view)
     before = [slice(None)] * (0 if axis is None else axis_of(t, axis, len(view.shape)))
-    if is_array_like(indices):
-        return array_indexing.get(t, view, (*before, as_array(t, indices)))
-    found = array_indexing.get(t, view, (*before, as_array(t, (indices,))))
-    return array_indexing.get(t, found, (*before, 0))
+    positions = as_array(t, indices if is_array_like(indices) else (indices,))
+    if positions.kind.type is BOOL:  # which are positions here, and no mask
+        positions = array_elements.copy(t, positions, kinds.WEAK_INT.strong)
+    found = array_indexing.get(t, view, (*before, positions))
+    return found if is_array_like(indices) else array_indexing.get(t, found, (*before, 0))
 
 
 def _fill_diagonal(t: Trace, a: Any, val: Any) -> None:

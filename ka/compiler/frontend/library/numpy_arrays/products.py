@@ -17,7 +17,7 @@ from ka.compiler.frontend.arrays import NEW_AXIS, View
 from ka.compiler.frontend.context import Trace
 from ka.compiler.frontend.conversions import convert
 from ka.compiler.frontend.extents import pinned_int
-from ka.compiler.frontend.kinds import Kind
+from ka.compiler.frontend.kinds import Kind, accumulating
 from ka.compiler.frontend.library.numpy_arrays import views
 from ka.compiler.frontend.library.numpy_arrays.offering import (
     axes_of,
@@ -32,14 +32,8 @@ from ka.compiler.frontend.registry import from_library
 from ka.compiler.frontend.small_arrays import as_array, broadcast, elementwise, is_array_like
 from ka.compiler.frontend.source import without_warnings
 from ka.compiler.frontend.storage import Made
-from ka.ir import F32
 
 _Labels = Sequence[Hashable]  # one for each axis. Those that are ints broadcast.
-
-
-def accumulating(kind: Kind) -> Kind:
-    """NumPy sums float16 in float32."""
-    return Kind(F32) if kind.type.is_half else kind
 
 
 def _contract(
@@ -86,6 +80,11 @@ def _has_any_length(t: Trace, a: Any, b: Any) -> bool:
     return len(given) < 2 or not all(known_shape(t, view) for view in given)
 
 
+def _looped_dot(t: Trace, a: Any, b: Any) -> Any:
+    kind = kinds.promote(as_array(t, a).kind, as_array(t, b).kind)
+    return convert(t, from_library(t, "numpy_dot", a, b, accumulating(kind).python_type), kind)
+
+
 def _batch(view: View, core: int) -> list[Hashable]:
     return list(range(core - len(view.shape), 0))
 
@@ -94,7 +93,7 @@ def _matmul(t: Trace, a: Any, b: Any, /, out: Any = None) -> Any:
     if not (is_array_like(a) and is_array_like(b)):
         t.refuse("`@` needs two arrays that have axes. Use `*` to multiply by a number.")
     if isinstance(a, View) and isinstance(b, View) and _has_any_length(t, a, b):
-        return into(t, out, from_library(t, "numpy_dot", a, b))
+        return into(t, out, _looped_dot(t, a, b))
     a, b = as_array(t, a), as_array(t, b)
     rows, columns = ["i"] * (len(a.shape) > 1), ["j"] * (len(b.shape) > 1)
     first, second = _batch(a, 2), _batch(b, 2)
@@ -111,7 +110,7 @@ def _summed_over(t: Trace, name: str, a: View, b: View, pairs: Sequence[tuple[in
 
 def _dot(t: Trace, a: Any, b: Any, out: Any = None) -> Any:
     if is_array_like(a) and is_array_like(b) and _has_any_length(t, a, b):
-        return into(t, out, from_library(t, "numpy_dot", a, b))
+        return into(t, out, _looped_dot(t, a, b))
     a, b = as_array(t, a), as_array(t, b)
     pairs = [(len(a.shape) - 1, max(len(b.shape) - 2, 0))] * bool(a.shape and b.shape)
     return into(t, out, _summed_over(t, "np.dot", a, b, pairs))
@@ -207,13 +206,8 @@ def _einsum(t: Trace, subscripts: Any, *given: Any, dtype: Any = None, optimize:
             t.refuse(f"the subscripts '{subscripts}' take a diagonal of the shape {shape_of(t, view)}, which has none.")
     if len(operands) == 1 and kept and set(kept) == set(labels[0]) and dtype is None and out is None:
         return _einsum_view(t, operands[0], labels[0], kept)
-    return into(
-        t,
-        out,
-        _contract(
-            t, "np.einsum", operands, labels, kept, None if dtype is None else kind_or(t, dtype, operands[0].kind)
-        ),
-    )
+    common = reduce(kinds.promote, [view.kind for view in (*operands, out) if isinstance(view, View)])
+    return into(t, out, _contract(t, "np.einsum", operands, labels, kept, kind_or(t, dtype, common)))
 
 
 def _einsum_view(t: Trace, view: View, labels: list[Hashable], kept: _Labels) -> View:

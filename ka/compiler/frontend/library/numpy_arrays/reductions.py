@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from ka.compiler.frontend import arithmetic, array_elements, arrays, kinds, operators, sequences, small_arrays
+from ka.compiler.frontend import arithmetic, array_elements, arrays, kinds, operators, small_arrays
 from ka.compiler.frontend.array_elements import Index, at, build, fold, known_shape, reader, shape_of, sized
 from ka.compiler.frontend.arrays import View
 from ka.compiler.frontend.context import Trace
 from ka.compiler.frontend.conversions import convert, numeric, parts_as
 from ka.compiler.frontend.extents import pinned_int
-from ka.compiler.frontend.kinds import Kind
+from ka.compiler.frontend.kinds import Kind, accumulating
 from ka.compiler.frontend.library.numpy_arrays import views
 from ka.compiler.frontend.library.numpy_arrays.offering import (
     axes_of,
@@ -26,10 +26,9 @@ from ka.compiler.frontend.library.numpy_arrays.offering import (
     offer,
     offer_method,
 )
-from ka.compiler.frontend.library.numpy_arrays.products import accumulating
 from ka.compiler.frontend.small_arrays import as_array, elementwise, is_array_like
 from ka.compiler.frontend.storage import MAX_UNROLLED
-from ka.compiler.frontend.values import Builtin, boolean, is_constant, number
+from ka.compiler.frontend.values import Builtin, boolean, is_constant, kind_of, number
 from ka.ir import BOOL, I64, Value, const
 
 _Pairwise = Callable[[Any, Any], Any]
@@ -110,6 +109,14 @@ def _truth(op: str, t: Trace, a: Any, axis: Any = None, *, keepdims: Any = False
     return reduced(t, as_array(t, a), axis, keepdims, _TRUTH, partial(arithmetic.binary, t, op), op == "and")
 
 
+def _ptp(t: Trace, a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
+    return operators.binary(t, "sub", *[_extreme(end, t, a, axis, keepdims=keepdims) for end in ("max", "min")])
+
+
+def _count_nonzero(t: Trace, a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
+    return _total("add", t, operators.compare(t, "ne", as_array(t, a), 0), axis, keepdims=keepdims)
+
+
 def _count(t: Trace, view: View, axis: Any) -> int:
     return math.prod(shape_of(t, view)[n] for n in axes_of(t, axis, len(view.shape)))
 
@@ -134,10 +141,12 @@ def _squared(t: Trace, x: Any) -> Any:
 
 def _var(t: Trace, a: Any, axis: Any = None, dtype: Any = None, *, ddof: Any = 0, keepdims: Any = False) -> Any:
     view = as_array(t, a)
+    if not kind_or(t, dtype, _FLOAT).type.is_float:
+        t.refuse("the dtype of a variance must be a float in a kernel. Convert the result instead.")
     mean = _mean(t, view, axis, dtype, keepdims=True)
     squares = elementwise(t, lambda x, m: _squared(t, arithmetic.binary(t, "sub", x, m)), view, mean)
     count = float(max(_count(t, view, axis) - pinned_int(t, ddof, "`ddof`"), 0))
-    return operators.binary(t, "truediv", _total("add", t, squares, axis, keepdims=keepdims), count)
+    return operators.binary(t, "truediv", _total("add", t, squares, axis, dtype, keepdims=keepdims), count)
 
 
 def _position(name: str, t: Trace, a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
@@ -306,7 +315,7 @@ def _or_by_loop(function: Any, handler: Any, most_axes: int = 64) -> Any:
             if isinstance(a, View):
                 is_looped = known_shape(t, a) is None and len(a.shape) <= most_axes
             else:
-                is_looped = not is_array_like(a) or not any(map(is_array_like, sequences.members(t, a)))
+                is_looped = not (is_array_like(a) or kind_of(a))
             if is_looped:
                 return of_numbers(function)(t, a)
         return t.call(Builtin(handler), [a, *args], keywords)
@@ -333,8 +342,8 @@ _METHODS: dict[str, Any] = {
 _FUNCTIONS: dict[str, Any] = {
     "amin": _METHODS["min"],
     "amax": _METHODS["max"],
-    "ptp": lambda t, a, axis=None: operators.binary(t, "sub", *[_extreme(end, t, a, axis) for end in ("max", "min")]),
-    "count_nonzero": lambda t, a, axis=None: _total("add", t, operators.compare(t, "ne", as_array(t, a), 0), axis),
+    "ptp": _ptp,
+    "count_nonzero": _count_nonzero,
     "average": _average,
     "sort": partial(_sorted, False),
     "diff": _diff,
@@ -342,7 +351,7 @@ _FUNCTIONS: dict[str, Any] = {
     "allclose": lambda t, *args, **keywords: _python_bool(t, t.call(np.isclose, list(args), keywords)),
     "linalg.norm": _or_by_loop(np.linalg.norm, _norm, 1),
     "linalg.matrix_norm": lambda t, x, /, *, keepdims=False, ord="fro": _norm(t, x, ord, (-2, -1), keepdims),
-    "linalg.vector_norm": lambda t, x, /, *, axis=None, ord=2: _norm(t, x, ord, axis, is_vector=True),
+    "linalg.vector_norm": lambda t, x, /, *, axis=None, keepdims=False, ord=2: _norm(t, x, ord, axis, keepdims, True),
 }
 for _name, _handler in (_METHODS | _FUNCTIONS).items():
     offer(_name, _handler)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from functools import partial
 from typing import Any
 
@@ -9,14 +10,15 @@ import numpy as np
 
 from ka.compiler.frontend import arithmetic, array_elements, array_indexing, registry, small_arrays
 from ka.compiler.frontend.array_elements import elements, shape_of
-from ka.compiler.frontend.arrays import NEW_AXIS, View
+from ka.compiler.frontend.arrays import NEW_AXIS, FromEnd, View
 from ka.compiler.frontend.context import Trace
 from ka.compiler.frontend.conversions import convert, dtype_kind
 from ka.compiler.frontend.diagnostics import describe, name_of
 from ka.compiler.frontend.kinds import Kind
-from ka.compiler.frontend.library import methods
+from ka.compiler.frontend.library import mathematics, methods
 from ka.compiler.frontend.library.numpy_arrays import reductions
 from ka.compiler.frontend.library.numpy_arrays.offering import (
+    axes_of,
     axis_of,
     into,
     kind_or,
@@ -27,7 +29,7 @@ from ka.compiler.frontend.library.numpy_arrays.offering import (
 )
 from ka.compiler.frontend.registry import Handler, run_handler
 from ka.compiler.frontend.small_arrays import as_array, elementwise, is_array_like
-from ka.compiler.frontend.values import Choice
+from ka.compiler.frontend.values import Choice, kind_of
 from ka.dtypes import NumPyNumber
 
 
@@ -45,23 +47,31 @@ def _ufunc(ufunc: np.ufunc, t: Trace, /, *args: Any, out: Any = None, dtype: Any
         args, out = args[:-1], args[-1]
     if type(out) is tuple and len(out) == 1:
         (out,) = out
-    if dtype is not None:
-        args = tuple([elementwise(t, lambda x: convert(t, x, dtype_kind(t, dtype)), arg) for arg in args])
+    if out is not None and ufunc.nout > 1:
+        t.refuse(f"np.{ufunc.__name__} takes no `out` in a kernel. Assign its results.")
+    if dtype is not None and len(args) == ufunc.nin:  # it is the result's, which need not be the operands'
+        given = [kind_of(arg) or as_array(t, arg).kind for arg in args]
+        loop = mathematics.loop_kinds(t, ufunc, given, dtype_kind(t, dtype).dtype)
+        args = tuple([elementwise(t, partial(convert, t, kind=kind), arg) for arg, kind in zip(args, loop)])
     return _broadcasting(ufunc, t, *args, out=out)
 
 
-def _pairwise(ufunc: np.ufunc, t: Trace, view: View, dtype: Any) -> tuple[Kind, Any]:
-    """The dtype that it reduces in, and the function of two numbers."""
+def _pairwise(ufunc: np.ufunc, t: Trace, view: View, dtype: Any, rank: int = 1) -> tuple[Kind, Any]:
+    """The dtype that it reduces `rank` axes in, and the function of two numbers."""
     try:
-        own = dtype_kind(t, ufunc.reduce(np.ones(1, view.kind.dtype)).dtype)
-    except (TypeError, ValueError) as error:
+        own = dtype_kind(t, ufunc.reduce(np.ones((1,) * rank, view.kind.dtype), None).dtype)
+    except (TypeError, ValueError, RuntimeError) as error:
         t.refuse(f"np.{ufunc.__name__} cannot reduce {view.kind}: {error}")
     return kind_or(t, dtype, own), partial(of_numbers(ufunc), t)
 
 
 def _reduce(ufunc: np.ufunc, t: Trace, array: Any, axis: Any = 0, dtype: Any = None, *, keepdims: Any = False) -> Any:
     view = as_array(t, array)
-    return reductions.reduced(t, view, axis, keepdims, *_pairwise(ufunc, t, view, dtype), ufunc.identity)
+    lengths = [shape_of(t, view)[n] for n in axes_of(t, axis, len(view.shape))]
+    kind, combine = _pairwise(ufunc, t, view, dtype, max(len(lengths), 1))
+    identity = None if ufunc.identity is None else np.array(ufunc.identity).astype(kind.dtype)[()]
+    initial = identity if math.prod(lengths) == 1 else None  # which makes a lone hypot or gcd positive
+    return reductions.reduced(t, view, axis, keepdims, kind, combine, identity, initial)
 
 
 def _accumulate(ufunc: np.ufunc, t: Trace, array: Any, axis: Any = 0, dtype: Any = None) -> Any:
@@ -131,8 +141,10 @@ def _conjugate(t: Trace, a: View) -> Any:
 
 def _item(t: Trace, a: View, *index: Any) -> Any:
     if index:
+        parts = index[0] if len(index) == 1 and isinstance(index[0], tuple) else index
+        key = tuple([FromEnd(part) if type(part) is int and part < 0 else part for part in parts])
         flat = len(index) == 1 and len(a.shape) != 1 and not isinstance(index[0], tuple)
-        a = array_indexing.get(t, t.call(np.ravel, [a]) if flat else a, index if len(index) > 1 else index[0])
+        a = array_indexing.get(t, t.call(np.ravel, [a]) if flat else a, key)
     elif a.shape:
         if set(shape_of(t, a)) != {1}:
             t.refuse(f".item() needs one element, and this has the shape {shape_of(t, a)}. Index it.")
