@@ -14,6 +14,7 @@ from ka.bases import KernelBase
 from ka.compiler.frontend import source
 from ka.compiler.frontend.definitions import nested_codes
 from ka.compiler.frontend.library import numba_calls
+from ka.dtypes import is_bfloat16
 from ka.errors import KernelAssertionError, KernelIndexError, KernelZeroDivisionError
 from ka_debug import arithmetic, library, linalg, rewrite, small_arrays
 from ka_debug.arithmetic import OPERATORS, Fault, is_number
@@ -23,6 +24,8 @@ from ka_debug.views import CheckedArray, NegativeLiteral, WatchedMemory, content
 
 if TYPE_CHECKING:
     from ka_debug.python_launch import PythonLaunch
+
+_BFLOAT16_METHODS = ("sum", "prod", "mean", "var", "std", "trace", "clip", "argsort")  # see `with_bfloat16`
 
 
 class _Indexed:
@@ -153,6 +156,8 @@ class Hooks:
             return lambda dtype: arithmetic.convert(holder, np.dtype(dtype))
         if name in ("astype", "dot") and type(holder) in (CheckedArray, np.ndarray):
             return functools.partial(small_arrays.astype if name == "astype" else self.callee(np.dot), holder)
+        if name in _BFLOAT16_METHODS and type(holder) in (CheckedArray, np.ndarray) and is_bfloat16(holder.dtype):
+            return functools.partial(self.callee(getattr(np, name)), holder)
         return getattr(holder, name)
 
     # Operators

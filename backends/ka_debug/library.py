@@ -41,9 +41,11 @@ def runs_as_it_is(function: FunctionType) -> bool:
 
 
 def of_ufunc(ufunc: Any) -> Function:
+    compute = small_arrays.with_bfloat16(ufunc)
+
     def call(*args: Any, **keywords: Any) -> Any:
-        if len(args) > ufunc.nin or "out" in keywords:
-            out = args[ufunc.nin] if len(args) > ufunc.nin else keywords.pop("out")
+        out = args[ufunc.nin] if len(args) > ufunc.nin else keywords.pop("out", None)
+        if out is not None:
             return small_arrays.into(out, call(*args[: ufunc.nin], **keywords))
         operands = [contents(arg) for arg in args]
         if keywords:
@@ -53,7 +55,7 @@ def of_ufunc(ufunc: Any) -> Function:
         if ufunc in _UFUNC_OPERATORS:
             return strong(arithmetic.binary(_UFUNC_OPERATORS[ufunc], *operands))
         try:
-            return ufunc(*operands)
+            return compute(*operands)
         except OverflowError:
             return ufunc(*promote(operands))
 

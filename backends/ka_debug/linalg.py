@@ -12,6 +12,7 @@ from ka import matrices
 from ka.dtypes import result_type
 from ka.matrices import SINGULAR, KernelLinAlgError, dagger, finite_part
 from ka_debug.arithmetic import Fault
+from ka_debug.small_arrays import with_bfloat16
 
 if TYPE_CHECKING:
     from ka_debug.hooks import Hooks
@@ -64,7 +65,7 @@ def _cholesky(a: Any, /, *, upper: bool = False) -> Any:
 
 
 def _matrix_power(a: Any, n: int) -> Any:
-    return np.linalg.matrix_power(_inv(a) if n < 0 else np.asarray(a), abs(n))
+    return with_bfloat16(np.linalg.matrix_power)(_inv(a) if n < 0 else np.asarray(a), abs(n))
 
 
 def _phases(v: Any) -> Any:

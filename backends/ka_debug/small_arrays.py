@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ka.dtypes import category, result_type
+from ka.dtypes import category, finfo, is_bfloat16, result_type
 from ka.errors import KernelAssertionError
 from ka_debug import arithmetic
 from ka_debug.arithmetic import OPERATORS, Fault, convert, is_number
@@ -23,7 +23,41 @@ _VIEWING = frozenset(
 _NOT_READING = frozenset(
     "shape ndim size result_type iscomplexobj isscalar zeros_like ones_like full_like empty_like".split()
 )
+# NumPy sums bfloat16 in bfloat16, and some of these widen it, or do not know that it is a float.
+_THROUGH_FLOAT32 = frozenset(
+    "sum prod mean average var std trace norm vector_norm matrix_norm dot vdot inner tensordot einsum matmul vecdot "
+    "matvec vecmat matrix_power multi_dot clip nan_to_num sinc sort argsort linspace degrees radians".split()
+)
 _ZEROED: dict[Any, Any] = {np.empty: np.zeros, np.empty_like: np.zeros_like}
+
+
+def with_bfloat16(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A function of `_THROUGH_FLOAT32` computes bfloat16 in float32 and rounds once, as compiled code does."""
+    if (name := getattr(function, "__name__", "")) not in _THROUGH_FLOAT32:
+        return function
+
+    def call(*args: Any, **keywords: Any) -> Any:
+        given = (*args, *keywords.values())
+        operands = [x for x in given if isinstance(x, np.ndarray | np.generic)]
+        half = next((x.dtype for x in operands if is_bfloat16(x.dtype)), None)
+        if half is None:
+            return function(*args, **keywords)
+        if name == "einsum" and len(args) == 2 and "dtype" not in keywords:
+            if np.may_share_memory(bits := function(args[0], args[1].view(np.uint16)), args[1]):
+                return bits.view(half)
+        if name == "nan_to_num":
+            limits = [("posinf", finfo(half).max), ("neginf", finfo(half).min)]
+            keywords = dict(limits[max(len(args) - 3, 0) :]) | keywords
+        result = function(*map(_widened, args), **{key: _widened(x) for key, x in keywords.items()})
+        has_dtype = keywords.get("dtype") is not None or any(isinstance(x, type | np.dtype) for x in given)
+        is_wide = has_dtype or any(result_type(half, x) == np.float32 for x in operands)
+        return result if is_wide or result.dtype != np.float32 else result.astype(half)
+
+    return call
+
+
+def _widened(x: Any) -> Any:
+    return x.astype(np.float32) if isinstance(x, np.ndarray | np.generic) and is_bfloat16(x.dtype) else x
 
 
 def takes(*operands: Any) -> bool:
@@ -38,6 +72,9 @@ def binary(name: str, a: Any, b: Any) -> Any:
     a, b = (x if is_number(x) else np.asarray(x) for x in (a, b))
     if name == "MatMult":
         return _product(np.matmul, a, b)
+    if any(is_bfloat16(result_type(x)) for x in (a, b)):  # else ml_dtypes might widen
+        common = result_type(a, b)
+        a, b = (np.asarray(x).astype(common) for x in (a, b))
     if not all(result_type(x).kind in "biu" for x in (a, b)) or name == "Div" or not np.size(a) * np.size(b):
         return OPERATORS[name][0](a, b)
     # Integers fault and wrap as they do one by one.
@@ -52,7 +89,7 @@ def binary(name: str, a: Any, b: Any) -> Any:
 def _product(function: Callable[..., Any], a: Any, b: Any) -> Any:
     if np.ndim(a) == np.ndim(b) == 1 and len(a) != len(b):
         raise Fault(KernelAssertionError, "these sequences differ in length")
-    return function(a, b)
+    return with_bfloat16(function)(a, b)
 
 
 def astype(array: Any, dtype: Any, order: Any = "K", *, copy: bool = True) -> Any:
@@ -86,10 +123,15 @@ def of_numpy(function: Callable[..., Any]) -> Callable[..., Any]:
 
     def call(*args: Any, **keywords: Any) -> Any:
         if keywords.get("out") is not None:
+            if name == "einsum" and keywords.get("dtype") is None:  # which computes in the type of `out` too
+                common = result_type(keywords["out"].dtype, *map(np.asarray, args[1:]))
+                args = (args[0], *[np.asarray(x, common) for x in args[1:]])
             return into(keywords.pop("out"), call(*args, **keywords))
         if name == "copyto":
             into(*args)
             return None
+        if name == "nan_to_num" and not (args[1] if len(args) > 1 else keywords.get("copy", True)) and np.ndim(args[0]):
+            return into(args[0], call(args[0], True, *args[2:], **{k: x for k, x in keywords.items() if k != "copy"}))
         if name == "astype":
             return astype(*args, **keywords)
         if args and type(args[0]) is CheckedArray:
@@ -102,11 +144,11 @@ def of_numpy(function: Callable[..., Any]) -> Callable[..., Any]:
             if name in _NOT_READING:
                 args = (args[0].numpy(), *args[1:])
         if name == "einsum" and len(args) == 2 and type(args[1]) is CheckedArray:
-            return args[1].viewed(lambda array: function(args[0], array, **keywords))
+            return args[1].viewed(lambda array: with_bfloat16(function)(args[0], array, **keywords))
         given = [np.asarray(x) if type(x) is CheckedArray else x for x in args]
         if name == "dot" and len(given) == 2:
             return _product(function, *given)
-        result = _ZEROED.get(function, function)(*given, **keywords)
+        result = with_bfloat16(_ZEROED.get(function, function))(*given, **keywords)
         is_scalar = isinstance(result, np.ndarray) and not result.ndim and name not in ("zeros", "empty")
         return result[()] if is_scalar else result
 

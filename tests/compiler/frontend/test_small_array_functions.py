@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 from array_harness import agree
 
+import ka
+
 RNG = np.random.default_rng(0)
 V, M = RNG.normal(size=(2, 3)), RNG.normal(size=(2, 3, 3))
 K = np.int32([[2, 0, 1], [1, 1, -1]])
@@ -246,10 +248,56 @@ PRODUCTS = [
 ]
 
 
-@pytest.mark.parametrize("family", ["OPERATORS", "INDEXING", "CREATION", "SHAPES", "REDUCTIONS", "PRODUCTS"])
+def with_outputs(v, m, k):
+    sums, products, finite = np.ones(3), np.zeros(3), v / 0
+    np.add(TABLE[0], 1, sums)
+    np.einsum("i,i->i", np.int8(k * 50), np.int8(k * 50), out=products)
+    np.nan_to_num(finite, copy=False)
+    return sums, products, finite, np.add(v, 1, out=None)
+
+
+OPTIONS = [
+    with_outputs,
+    lambda v, m, k: (np.less(v, m, dtype=bool), np.isnan(v * np.nan, dtype=bool), np.ldexp(v, k, dtype=float)),
+    lambda v, m, k: (np.hypot.reduce(-abs(m[:1])), np.gcd.reduce(-k[:1]), np.bitwise_and.reduce(np.uint8(k[:0]))),
+    lambda v, m, k: (np.take(v, [True, False, True]), m.take(k > 0, 1), np.delete(v, np.arange(3) > 0), m.item(-2)),
+    lambda v, m, k: (np.concatenate((np.float32(v), 1.5), axis=None), np.pad(m, np.array([[1, 0], [0, 2]]))),
+    lambda v, m, k: (v.var(dtype=np.float32), np.polyval(v, m), np.lcm(np.int8(k * 7 + 8), 11)),
+    lambda v, m, k: [f(m, axis=0, keepdims=True) for f in (np.ptp, np.count_nonzero, np.linalg.vector_norm)],
+    lambda v, m, k: [f((np.int8(k[0] * 60), np.int8(100))) for f in (np.sum, np.prod, np.mean)],
+    lambda v, m, k: (np.sum(k[0]), k[0].mean(), np.max((np.float32(v[0]), 0.1)), np.dot(k, (2**31, 1, 0))),
+]
+
+
+@pytest.mark.parametrize("family", ["OPERATORS", "INDEXING", "CREATION", "SHAPES", "REDUCTIONS", "PRODUCTS", "OPTIONS"])
 def test_a_family_agrees_with_numpy(family, interpreter):
     for backend in (interpreter, "debug"):
         agree(backend, globals()[family], V, M, K)
+
+
+@pytest.mark.parametrize("value", [np.float16(1.5), np.int64(2**61), np.True_, np.complex64(1 + 2j)], ids=repr)
+def test_loops_of_any_length_add_in_numpys_types(value):
+    agree("cpu", [lambda a: (a.sum(), a.mean(), a @ a, np.dot(a, a), np.linalg.norm(a))], np.full((1, 5000), value))
+
+
+def test_a_write_by_numpy_to_constants_is_refused(interpreter):
+    def written(v):
+        sums = np.ones(3)
+        np.nancumsum(TABLE[0], out=sums)
+        return sums
+
+    with pytest.raises(ka.CompileError, match="cannot write to its argument"):
+        agree(interpreter, [written], V)
+
+
+def test_a_loop_over_a_shape_that_may_be_empty(interpreter):
+    @ka.kernel
+    def extents(out, m):
+        for axis, extent in enumerate(np.shape(sum(m))):
+            out[axis] = extent
+
+    extents(out := np.zeros(1), np.ones((2, 3)), ndrange=1, backend=interpreter)
+    assert out[0] == 3
 
 
 def test_on_each_backend(ka_backend):
