@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ka.dtypes import category, is_half
 from ka.errors import Error, KernelAssertionError
 
 SINGULAR = {
@@ -69,7 +70,7 @@ def require_matrices(name: str, shape: tuple[int, ...], is_square: bool) -> None
 
 def _matrices(name: str, value: Any, is_square: bool) -> Any:
     require_matrices(name, (a := np.asarray(value)).shape, is_square)
-    return a.astype(float) if a.dtype.kind in "biu" else a
+    return a.astype(float) if category(a.dtype) in "biu" else a.astype(np.float32) if is_half(a.dtype) else a
 
 
 def finite_part(a: Any) -> tuple[Any, Any]:
@@ -91,6 +92,6 @@ def matrix_function(f: Callable[[Any], Any], A: Any) -> Any:
     w, v = np.linalg.eigh(a / 2 + dagger(a) / 2)
     w += unknown[..., 0]
     values = np.array([f(x) for x in w.flat])
-    if values.ndim > 1 or values.dtype.kind not in "biuf":
+    if values.ndim > 1 or category(values.dtype) not in "biuf":
         raise TypeError("the function that ka.matrix_function applies must take a real number, and return one.")
     return v * values.astype(w.dtype).reshape(w.shape)[..., None, :] @ dagger(v) + unknown

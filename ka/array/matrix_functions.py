@@ -10,7 +10,7 @@ import numpy as np
 
 from ka import matrices
 from ka.array.operands import arrays_of, kernel_of
-from ka.dtypes import category
+from ka.dtypes import category, is_half
 from ka.language import global_id
 from ka.memory.arrays import Array
 
@@ -33,7 +33,7 @@ def _stack(name: str, value: Any, is_square: bool) -> tuple[Array, tuple[int, ..
     """With one leading axis, the shape that this stands for, and the dtype of the results."""
     (a,) = arrays_of(value)
     matrices.require_matrices(name, a.shape, is_square)
-    batch = a.shape[:-2]
+    a, batch = a.astype(np.float32) if is_half(a.dtype) else a, a.shape[:-2]
     return a.reshape(math.prod(batch), *a.shape[-2:]), batch, a.dtype if category(a.dtype) in "fc" else np.float64
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from ka.array import elementwise, manipulation, reductions, selection
 from ka.array.arranging import atleast_1d
 from ka.array.operands import arrays_of, axes_of, axis_of, home, is_scalar, kernel_of, placed, sliced
-from ka.dtypes import result_type
+from ka.dtypes import is_half, result_type
 from ka.language import global_id
 from ka.memory.arrays import Array
 
@@ -148,6 +148,9 @@ def convolve(a: Any, v: Any, mode: str = "full") -> Array:
     cuts = {"full": 0, "same": len(v) - 1, "valid": 2 * (len(v) - 1)}
     if mode not in cuts:
         raise ValueError(f"mode must be 'full', 'same' or 'valid', not {mode!r}.")
-    result: Array = a.backend.empty(len(a) + len(v) - 1 - cuts[mode], result_type(a.dtype, v.dtype))
+    dtype = result_type(a.dtype, v.dtype)
+    if is_half(dtype):  # whose sums would stop growing
+        return convolve(a.astype(np.float32), v.astype(np.float32), mode).astype(dtype)
+    result: Array = a.backend.empty(len(a) + len(v) - 1 - cuts[mode], dtype)
     kernel_of(_convolve)(a, v, cuts[mode] // 2, result, ndrange=len(result))
     return result

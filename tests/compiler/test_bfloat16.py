@@ -148,3 +148,47 @@ def test_a_custom_rule_gives_the_gradient_on_the_host():
     ad.custom_rule(square)(lambda x: (3 * x,))
     x = xp.asarray(np.array([1, 2], bf16))
     assert host(ad.grad(lambda x: xp.sum(square(x).astype(np.float32)))(x)).tolist() == [3, 6]
+
+
+def test_bools_and_float16_convert(ka_backend):
+    @ka.kernel
+    def convert(out, x, halves):
+        out[0], out[1], out[2], out[3] = x[0] < x[1], halves[0], x.max(0), x[1] * np.True_
+
+    out = ka_backend.empty(4, bf16)
+    convert(out, np.array([1, 3, 2], bf16), np.float16([1 + 3 * 2**-9]), ndrange=1, backend=ka_backend)
+    assert host(out).tolist() == [1, 1 + 2**-7, 3, 3]
+    assert host(out * np.True_).tolist() == host(out).tolist()
+
+
+@pytest.mark.parametrize("backend", ["cpu", "debug"])
+def test_a_kernel_sums_an_array_in_float32(backend):
+    @ka.kernel
+    def reduce(out, a):
+        results = a.sum(), a.mean(), a @ a, np.linalg.norm(a), np.einsum("i->", a[:512]), np.clip(a[0], 0.0, 1.0)
+        for n, result in enumerate(results):
+            assert result.dtype == a.dtype
+            out[n] = result
+
+    reduce(out := np.zeros(6), np.full(1024, 1.5, bf16), ndrange=1, backend=backend)
+    assert out.tolist() == [1536, 1.5, 2304, 48, 768, 1]
+
+
+@pytest.mark.parametrize("dtype", [bf16, np.float16])
+def test_halves_are_widened_on_the_host(dtype):
+    ones = xp.ones(4096, dtype=dtype)
+    total = xp.convolve(ones, ones, "valid")
+    assert (total.dtype, host(total).tolist()) == (dtype, [4096])
+    matrix = np.array([[0, -2], [3, 0]], dtype)
+    for given in (matrix, xp.asarray(matrix)):
+        rotation, _ = ka.polar(given)
+        assert rotation.dtype == np.float32 and xp.allclose(rotation, np.array([[0, -1], [1, 0]]), atol=1e-6)
+    assert ka.matrix_function(dtype, np.diag([1.0, 2.0])).tolist() == [[1, 0], [0, 2]]
+
+
+def test_casts_are_those_of_float16():
+    x = xp.ones(2, dtype=bf16)
+    assert xp.add(x, 1, out=xp.empty(2, dtype=np.float16)).tolist() == [2, 2]
+    with pytest.raises(TypeError, match="cannot be stored"):
+        x += 1j
+    assert host(ka.jit(lambda x: np.add(x, 0.5, dtype=bf16))(x)).tolist() == [1.5, 1.5]
