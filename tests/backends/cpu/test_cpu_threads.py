@@ -71,7 +71,7 @@ def test_a_launch_thought_long_stops_using_copies_once_it_proves_short(monkeypat
 
     merged, merge = [], Copies.merge
     monkeypatch.setattr(Copies, "merge", lambda self: merged.append(merge(self)))
-    monkeypatch.setattr("ka_cpu.runtime.executable._CYCLES_PER_SECOND", 1)  # so that the first estimate is days
+    monkeypatch.setattr("ka_cpu.runtime.executable.CYCLES_PER_SECOND", 1)  # so that the first estimate is days
     monkeypatch.setattr("ka_cpu.runtime.executable._COPYING_SECONDS", 1000)
     x, bins = np.arange(90_000) % 9, np.zeros(9, int)
     for _ in range(3):
