@@ -26,7 +26,7 @@ IMMUTABLE_TYPE = 1 << 8  # of a class's flags: it is built in
 _STANDARD = os.path.dirname(functools.__file__)
 _OPAQUE_PACKAGES = frozenset("astropy jax jaxlib mpi4py numba numpy pandas pint pyopencl torch unyt xarray".split())
 _OWN_PACKAGES = frozenset("ka ka_cpu ka_cuda ka_debug ka_opencl ndrange".split())
-_OPEN_CLASSES = frozenset({"Namespace", "SimpleNamespace", "UserDict", "UserList"})  # of the standard library
+_OPEN_CLASSES = frozenset("ChainMap Namespace SimpleNamespace UserDict UserList".split())  # of the standard library
 _ARRAY_PROTOCOLS = ("__dlpack__", "__array_interface__", "__cuda_array_interface__")
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from array import array
 from collections.abc import Hashable
 from datetime import date, time, timedelta
 from numbers import Number
@@ -36,7 +37,7 @@ def are_alike(values: list[Any], constants: list[Any]) -> bool:
 
 
 def has_contents(value: Any) -> bool:
-    return type(value) in (np.ndarray, bytearray)
+    return type(value) in (np.ndarray, bytearray, array)
 
 
 def contents_key(value: Any) -> Hashable:

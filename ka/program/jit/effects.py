@@ -247,12 +247,10 @@ class _UpdateWriter:
     def _new_holder(self, value: Any) -> str:
         """Empty for now, as it may be part of a cycle."""
         effects, cls = self._effects, class_of(value)
-        if cls is deque:
-            made = f"{self._helper(deque)}((), {value.maxlen})"
-        else:
-            made = {list: "[]", dict: "{}"}.get(cls) or f"{self._helper(holders.blank)}({self._constant(cls)})"
+        maxlen = value.maxlen if issubclass(cls, deque) else None
+        made = {list: "[]", dict: "{}"}.get(cls) or f"{self._helper(holders.blank)}({self._constant(cls)}, {maxlen})"
         name, position = self._made(value, made), len(effects.known) - 1
-        state: Members = {(ATTRIBUTE, "maxlen"): value.maxlen} if cls is deque else {}
+        state: Members = {(ATTRIBUTE, "maxlen"): maxlen} if issubclass(cls, deque) else {}
         effects.states[position] = state
         if (
             OWN_DICT[1] in holders.attribute_names(cls)

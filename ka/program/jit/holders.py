@@ -5,14 +5,19 @@ Unlike a tree's structures, these include functions, cells and sets, and an inst
 
 from __future__ import annotations
 
+import gc
+import weakref
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from enum import Enum
 from functools import lru_cache, partial
-from types import CellType, FunctionType, MethodType
+from types import CellType, FunctionType, MappingProxyType, MethodType
 from typing import Any, TypeAlias
 
-from ka import trees
+import numpy as np
+
+from ka import references, trees
 from ka.custom_rules import detour_of
 from ka.launch.arguments import AnnotationBase
 from ka.program.names import is_users
@@ -23,6 +28,7 @@ ITEM, ATTRIBUTE = "item", "attribute"
 Key: TypeAlias = tuple[str, Any]
 Members: TypeAlias = dict[Key, Any]
 OWN_DICT: Key = ATTRIBUTE, "__dict__"
+TARGET: Key = ATTRIBUTE, "<target>"
 
 _ATTRIBUTES: dict[type, tuple[str, ...]] = {
     CellType: ("cell_contents",),
@@ -32,10 +38,11 @@ _ATTRIBUTES: dict[type, tuple[str, ...]] = {
     property: ("fget", "fset", "fdel"),
     staticmethod: ("__func__",),
     classmethod: ("__func__",),
-    deque: ("maxlen",),
 }
 class_of: Callable[[Any], Any] = type  # which type checkers then take to be hashable
 _IMMUTABLE = (tuple, frozenset, MethodType, partial, property, staticmethod, classmethod)
+_WEAK_CONTAINERS = (weakref.WeakSet, weakref.WeakKeyDictionary, weakref.WeakValueDictionary)
+_VIEWS: tuple[type, ...] = (MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
 
 
 class Variable:
@@ -78,6 +85,7 @@ def attribute_names(cls: type) -> tuple[str, ...]:
         return _ATTRIBUTES[cls]
     return (
         *trees.slots(cls),
+        *["maxlen"] * issubclass(cls, deque),
         *["default_factory"] * issubclass(cls, defaultdict),
         *["__dict__"] * bool(cls.__dictoffset__),
     )
@@ -87,11 +95,25 @@ def is_holder(value: Any) -> bool:
     cls = type(value)
     if cls is FunctionType:  # a library's function leads to the user's only if it wraps one
         return is_users(value.__globals__) or "__wrapped__" in vars(value)
-    if cls in _ATTRIBUTES or cls in (tuple, list, dict, set, frozenset, Offset, Static):
+    if cls in _ATTRIBUTES or cls in (tuple, list, dict, Offset, Static, *_WEAK_CONTAINERS):
         return True
+    if issubclass(cls, deque | set | frozenset):
+        return not issubclass(cls, Enum)
     if trees.is_structure(cls):
         return trees.members(value) is not None
     return issubclass(cls, AnnotationBase)
+
+
+def target_of(value: Any) -> Any:
+    """The holder behind a weak reference or a dict's view, or those in an array of objects. Otherwise None."""
+    cls, target = type(value), references.referent(value)
+    if issubclass(cls, weakref.ref):
+        target = (weakref.WeakMethod if issubclass(cls, weakref.WeakMethod) else weakref.ref).__call__(value)
+    elif issubclass(cls, _VIEWS):
+        target = gc.get_referents(value)[0]
+    elif cls is np.ndarray and references.may_refer(value):
+        target = tuple(filter(is_holder, value.flat))
+    return target if target is not value and is_holder(target) else None
 
 
 def is_immutable(value: Any) -> bool:
@@ -154,9 +176,12 @@ def add_members(holder: Any, added: Members) -> None:
             put(holder, key, value)
 
 
-def blank(cls: type) -> Any:
+def blank(cls: type, maxlen: int | None = None) -> Any:
     """A mutable holder with no members."""
-    return trees.native_base(cls).__new__(cls)  # type: ignore[call-overload]
+    holder = trees.native_base(cls).__new__(cls)  # type: ignore[call-overload]
+    if maxlen is not None:
+        deque.__init__(holder, (), maxlen)
+    return holder
 
 
 def made(cls: Any, *values: Any) -> Any:

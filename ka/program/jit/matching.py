@@ -17,7 +17,7 @@ from ka.memory.views import address_of, is_writable, layout_of
 from ka.program import inputs
 from ka.program.jit import holders
 from ka.program.jit.constants import are_alike, constant_key, contents_key
-from ka.program.jit.holders import ATTRIBUTE, ITEM, OWN_DICT, Variable
+from ka.program.jit.holders import ATTRIBUTE, ITEM, OWN_DICT, TARGET, Variable
 from ka.program.jit.snapshot import LINK, CallSnapshot, NodeKind, ValueNode, array_key
 from ka.program.jit.source import FunctionText
 from ka.reads import MISSING, Pinned
@@ -143,6 +143,8 @@ class _MatcherWriter:
                 continue
             if cls is Variable:
                 read = f"{constant(node.value.scope)}.get({node.value.name!r}, {constant(MISSING)})"
+            elif (kind, key) == TARGET:
+                read = f"{constant(holders.target_of)}({name})"
             elif is_plain and member.value is not MISSING and (key == "__dict__" or not hasattr(cls, "__getattr__")):
                 read = f"{name}.{key}"
             else:

@@ -28,7 +28,7 @@ from ka.program import inputs
 from ka.program.jit import holders
 from ka.program.jit.constants import constant_key, contents_key, has_contents
 from ka.program.jit.eager import Eager
-from ka.program.jit.holders import ATTRIBUTE, ITEM, OWN_DICT, Key, Variable
+from ka.program.jit.holders import ATTRIBUTE, ITEM, OWN_DICT, TARGET, Key, Variable
 from ka.program.names import UsedNames, is_users, is_users_class, names_in
 from ka.program.numbers import is_traceable
 from ka.reads import MISSING, Pinned
@@ -121,6 +121,8 @@ class _CallWalk:
 
     def _open(self, node: ValueNode) -> None:
         value, cls = node.value, type(node.value)
+        if (target := holders.target_of(value)) is not None:
+            node.members[TARGET] = self._node(target, None)
         if holders.is_holder(value):
             node.kind = NodeKind.HOLDER
             self._open_holder(node)
@@ -160,7 +162,8 @@ class _CallWalk:
             if key[1] == "cell_contents":
                 name = node.name
             node.members[key] = self._node(member, name)
-            if not name and trees.is_structure(type(key[1])) and not holders.is_immutable(key[1]):
+            is_object = not name and (trees.is_structure(type(key[1])) or holders.target_of(key[1]) is not None)
+            if is_object and not holders.is_immutable(key[1]):
                 node.members[LINK, key[1]] = self._node(key[1], None)  # an object that is a key has members too
         if cls is FunctionType and value.__closure__:
             for cell, name in zip(value.__closure__, value.__code__.co_freevars):

@@ -1,7 +1,10 @@
 """Which calls share a recording, and what is watched."""
 
+import array
 import sys
 import types
+import weakref
+from collections import ChainMap, deque
 
 import numpy as np
 import pytest
@@ -187,3 +190,76 @@ def test_the_32nd_recording_names_what_keeps_changing():
     with pytest.warns(UserWarning, match=r"args\[0\]\.u keeps changing"):
         for n in range(32):
             jitted(types.SimpleNamespace(u=np.zeros(n)))
+
+
+class Source:
+    def __init__(self):
+        self.rate = 1.0
+
+    def get(self):
+        return self.rate
+
+
+class Ring(deque):
+    pass
+
+
+class Tags(set):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("hold", "read"),
+    [
+        (weakref.ref, lambda held: held().rate),
+        (weakref.proxy, lambda held: held.rate),
+        (lambda source: weakref.WeakMethod(source.get), lambda held: held()()),
+        (lambda source: weakref.WeakSet([source]), lambda held: sum(each.rate for each in held)),
+        (lambda source: weakref.WeakKeyDictionary({source: 0}), lambda held: sum(each.rate for each in held)),
+        (lambda source: weakref.WeakValueDictionary(a=source), lambda held: held["a"].rate),
+        (lambda source: np.array([source]), lambda held: held[0].rate),
+        (lambda source: Ring([source]), lambda held: held[0].rate),
+        (lambda source: Tags([source]), lambda held: sum(each.rate for each in held)),
+        (lambda source: ChainMap(vars(source)), lambda held: held["rate"]),
+        (lambda source: types.MappingProxyType(vars(source)), lambda held: held["rate"]),
+        (lambda source: vars(source).values(), sum),
+    ],
+)
+def test_a_change_is_seen_through_whatever_leads_to_it(hold, read):
+    (jitted, count), source, y = counted(lambda y, held: add(y, np.ones(8), read(held))), Source(), np.zeros(8)
+    held = hold(source)
+    for source.rate in (1.0, 1.0, 1.0, 1.0, 10.0):
+        jitted(y, held)
+    assert y[0] == 14 and count() <= 3
+
+
+def test_a_weak_reference_is_written_through_and_may_die():
+    def step(y, reference):
+        if source := reference():
+            add(y, np.ones(8), source.rate)
+            source.rate *= 2
+
+    (jitted, count), sources, y = counted(step), [Source()], np.zeros(8)
+    reference = weakref.ref(sources[0])
+    for _ in range(5):
+        jitted(y, reference)
+    assert sources.pop().rate == 32 and count() == 2
+    jitted(y, reference)
+    assert y[0] == 31
+
+
+def test_a_subclass_of_deque_is_changed_and_made_as_a_deque_is():
+    def step(ring):
+        ring.append(ring[0] + ring[1])
+        return Ring(ring, maxlen=3)
+
+    (jitted, count), ring = counted(step), Ring([1, 1], maxlen=2)
+    *_, last = [jitted(ring) for _ in range(5)]
+    assert list(ring) == list(last) == [8, 13] and (type(last), last.maxlen, count()) == (Ring, 3, 2)
+
+
+def test_the_contents_of_a_standard_array_are_watched():
+    jitted, rates, y = ka.jit(lambda y, rates: add(y, np.ones(8), rates[0])), array.array("d", [0]), np.zeros(8)
+    for rates[0] in (1, 1, 1, 10):
+        jitted(y, rates)
+    assert y[0] == 13
