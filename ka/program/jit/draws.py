@@ -1,4 +1,4 @@
-"""Notices random numbers that a function draws on the host, which may steer it alike in two calls by chance."""
+"""Notices what a function draws from random generators and iterators, which may be alike in two calls by chance."""
 
 from __future__ import annotations
 
@@ -29,6 +29,32 @@ class HostDraws:
         """`is_own` says that the draws since the last note were the function's, and not a `ka.eager` one's."""
         before, self._states = self._states, list(map(_state, self._generators))
         self.ends += [new for old, new in zip(before, self._states) if is_own and new != old]
+
+
+def is_iterator(value: Any) -> bool:
+    """A generator, or what `iter`, `zip` or `itertools` gives. Nothing shows how far one has got."""
+    return type(value).__module__ in ("builtins", "itertools") and hasattr(type(value), "__next__")
+
+
+class IteratorStandIn:
+    def __init__(self, source: Any) -> None:
+        self.source = source
+        self.is_advanced = False
+
+    __class__ = property(lambda self: type(self.source))
+
+    def __iter__(self) -> IteratorStandIn:
+        return self
+
+    def __next__(self) -> Any:
+        item = next(self.source)
+        self.is_advanced = True
+        return item
+
+    def __getattr__(self, name: str) -> Any:
+        found = getattr(object.__getattribute__(self, "source"), name)
+        self.is_advanced |= name in ("send", "throw")
+        return found
 
 
 def _state(generator: Any) -> bytes:

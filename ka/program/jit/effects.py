@@ -18,6 +18,7 @@ import numpy as np
 from ka.memory.arrays import Array, can_hold
 from ka.program.jit import holders
 from ka.program.jit.constants import constant_key
+from ka.program.jit.draws import IteratorStandIn, is_iterator
 from ka.program.jit.holders import ATTRIBUTE, ITEM, OWN_DICT, Key, Members, Variable, class_of
 from ka.program.jit.matching import known_nodes
 from ka.program.jit.snapshot import LINK, CallSnapshot, NodeKind, ValueNode
@@ -84,6 +85,7 @@ class EffectTracker:
         # Logs outside the arguments that get only messages. Like a print, they show when the Python runs.
         self.unreplayed: set[int] = set()
         self.positions: dict[int, int] = {}  # by address
+        self.iterators: dict[ValueNode, IteratorStandIn] = {}
         self._originals: dict[int, tuple[Any, Any]] = {}  # by the address of a substitute: it, and what it stands for
         self._constants = {id(node.value) for node in snapshot.nodes if node.kind is NodeKind.CONSTANT}
 
@@ -97,6 +99,10 @@ class EffectTracker:
                     if isinstance(node.value, np.ndarray | np.void)
                     else tensor_stand_in(node.array)
                 )
+        self.iterators = {
+            n: IteratorStandIn(n.value) for n in self.snapshot.nodes if n.is_argument and is_iterator(n.value)
+        }
+        made.update(self.iterators)
         for node in reversed(self.snapshot.nodes):
             if node.kind is NodeKind.HOLDER and holders.is_immutable(node.value):
                 members = [member for key, member in node.members.items() if key[0] != LINK]
@@ -229,6 +235,8 @@ class _UpdateWriter:
         if is_array(value):
             self.update.arrays.append(len(effects.known))
             return self._made(value, self._leaf(value))
+        if cls is IteratorStandIn:
+            return self._constant(value.source)
         if cls is BuiltinMethodType and not issubclass(type(value.__self__), ModuleType | type | type(None)):
             return f"{self.expression(value.__self__)}.{value.__name__}"
         if id(value) in effects._constants or not holders.is_holder(value):

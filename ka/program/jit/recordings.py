@@ -190,6 +190,7 @@ class CallRecording:
                 self._recorder = ProgressRecorder(effects, self.trace, self._progress, catch_up)
                 result = self._recorder.run(lambda: function(*args, **kwargs))
                 self._draws.note()
+                self._advanced = [snapshot.path(node) for node, each in effects.iterators.items() if each.is_advanced]
                 self.is_trial = self._recorder.scratch.is_trial
                 if self._recorder.catch_up:
                     raise other_work(definition_line(function))
@@ -326,6 +327,12 @@ class CallRecording:
 
     def check_like(self, first: CallRecording, function: Any) -> None:
         """Raise unless this does what `first` did, which was given the like."""
+        if self._advanced:
+            raise LaunchError(
+                f"this jitted function takes items from the iterator {self._advanced[0]}, which a replay would not do. "
+                "Pass the items as arguments, or take them in a function marked with ka.eager.",
+                definition_line(function),
+            )
         try:
             check_same(first.program, self.program)
         except LaunchError as error:

@@ -1,5 +1,6 @@
 """Jitted functions that are written for NumPy's arrays."""
 
+import itertools
 import random
 from types import ModuleType
 
@@ -99,3 +100,22 @@ def test_numpy_is_not_taken_for_the_users_code_during_a_recording():
 
     found = ka.jit(lambda: names._imports_ka.__wrapped__("numpy"))()
     assert found is False
+
+
+@pytest.mark.parametrize("rates", [lambda: itertools.cycle([1, 1, 1, 10]), lambda: (n for n in [1, 1, 1, 10])])
+def test_an_iterator_among_the_arguments_is_advanced_only_by_eager_functions(rates):
+    def step(x, state, take):
+        axpy(x, np.ones(8), take(state["rates"]), ndrange=8)
+        return state["rates"]
+
+    jitted, x, state = ka.jit(step), np.zeros(8), {"rates": rates()}
+    jitted(x, state, next)
+    with pytest.raises(ka.LaunchError, match=r"takes items from the iterator args\[1\]\['rates'\]"):
+        jitted(x, state, next)
+
+    x[:], take = 0, ka.eager(lambda rates: float(next(rates)))
+    state["rates"] = given = rates()
+    assert all(jitted(x, state, take) is given for _ in range(4)) and x[0] == 13
+    for _ in range(4):  # a new one is a new argument
+        jitted(x, {"rates": rates()}, next)
+    assert x[0] == 17
