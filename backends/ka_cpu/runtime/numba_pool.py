@@ -70,7 +70,7 @@ def was_forked() -> bool:
     if sys.platform != "linux":
         return False
     try:
-        with open("/proc/self/stat", "rb") as file:
+        with open(f"/proc/self/task/{os.getpid()}/stat", "rb") as file:  # qemu makes up /proc/self/stat
             return bool(int(file.read().rpartition(b")")[2].split()[6]) & _FORKED_WITHOUT_EXEC)
     except (OSError, ValueError, IndexError):
         return False
