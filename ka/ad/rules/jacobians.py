@@ -22,7 +22,7 @@ from ka.ad.tracing.transcripts import Transcriber, Transcript
 from ka.ad.tracing.transformations import DifferentiatedArguments, check_outputs, jvp, positions_of, varies, vjp
 from ka.custom_rules import derivative_of
 from ka.device import recording
-from ka.dtypes import category
+from ka.dtypes import category, result_type
 from ka.errors import DifferentiationError
 from ka.launch.dispatch import kernel
 from ka.launch.record import Launch
@@ -207,6 +207,13 @@ class _Jacobian:
         except MissingRuleError:
             return second()
 
+    def _dtype(self, position: int, y: Array) -> Any:
+        """The argument's, as for a gradient, whichever mode made the block. A number has none to impose."""
+        x = self._arguments.inputs[position]
+        if not isinstance(x, Array):
+            return y.dtype
+        return result_type(x.dtype, 1j) if category(y.dtype) == "c" else x.dtype
+
     def result(self, is_tuple: bool) -> Any:
         layout, arguments = trees.map_leaves(varies, self._output), self._arguments
         rows = zip(self._results, self._blocks())
@@ -216,7 +223,7 @@ class _Jacobian:
                 return None
             y, row = next(rows)
             found = {
-                n: _delivered(arguments.leaves[n], block.copy().reshape((*y.shape, *x.shape)))
+                n: _delivered(arguments.leaves[n], block.astype(self._dtype(n, y), "C").reshape((*y.shape, *x.shape)))
                 for n, x, block in zip(self._varied, self._likes, row)
             }
             filled = arguments.filled(map(found.get, range(len(arguments.leaves))))

@@ -7,8 +7,6 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from ka import trees
 from ka.ad.launches import raising_for_user
 from ka.ad.rules import layouts
@@ -16,6 +14,7 @@ from ka.ad.rules.layouts import LeafForm
 from ka.ad.rules.opaque import held, pull_back, push_forward, run_opaque
 from ka.ad.rules.operators import UsersOperator, Vector, convert, probe, transposed, zeros_like
 from ka.ad.rules.systems import LinearSystem, solved
+from ka.array.operands import inexact
 from ka.dtypes import category, result_type
 from ka.errors import DifferentiationError
 from ka.memory.arrays import Array
@@ -83,7 +82,7 @@ def _unknowns(b: Any) -> tuple[Any, list[LeafForm], list[Array]]:
         if category(array.dtype) not in "fc" and id(leaf) not in loose:
             return leaf
         forms.append(form)
-        vector.append(array.astype(result_type(array.dtype, np.float32), copy=False))
+        vector.append(inexact(array))
         return LeafForm.ARRAY
 
     layout = trees.map_leaves(take, b)

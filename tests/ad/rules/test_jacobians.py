@@ -96,3 +96,10 @@ def test_what_has_no_jacobian_is_refused():
         ad.jacobian(lambda x: x * float(x[0]))(np.ones(2))
     with pytest.raises(ka.DifferentiationError, match="real floats"):
         ad.jacobian(xp.sin)(np.arange(2))
+
+
+@pytest.mark.parametrize("rows", [1, 6], ids=["reverse", "forward"])
+@pytest.mark.parametrize(("given", "made"), [("f4", "f8"), ("f8", "f4")])
+def test_a_block_has_the_dtype_of_its_argument_in_either_mode(rows, given, made):
+    found = ad.jacobian(lambda x: x.astype(made)[:rows])(cpu.ones(6, given))
+    np.testing.assert_array_equal(found.numpy(), np.eye(6, dtype=given)[:rows], strict=True)

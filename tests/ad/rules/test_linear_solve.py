@@ -230,3 +230,8 @@ def test_what_has_no_answer_is_refused(matvec, options, message):
     with pytest.raises(ka.DifferentiationError, match=message) as caught:
         ad.linear_solve(matvec, cpu.asarray(B), **options)
     assert "ad.linear_solve(matvec" in caught.value.location.text
+
+
+def test_small_integers_are_solved_for_in_float64():
+    found = ad.linear_solve(lambda x: 3 * x, cpu.asarray(np.int8([1, 2])))
+    np.testing.assert_allclose(found.numpy(), [1 / 3, 2 / 3], 1e-10, strict=True)
