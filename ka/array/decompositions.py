@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ka.array import creation, mapping, reductions
+from ka.array import creation, elementwise, mapping, reductions
 from ka.array.operands import kernel_of, stretched
 from ka.array.products import multiply
 from ka.errors import DifferentiationError
@@ -288,8 +288,20 @@ def singular_values(a: Array) -> Array:
     return _SingularValues()([a], ((min(a.shape[1:]),), _real(a)))[0]
 
 
+def _across_the_cut(a: Array, da: Array, tolerances: Array) -> Any:
+    """What the tangent of `pinv` gains if the singular values that it drops are not zero."""
+    s, u, vh = svd(a, False)
+    is_kept, column, row = s > s[:, :1] * tolerances[:, None], s[:, :, None], s[:, None]
+    is_across = is_kept[:, :, None] != is_kept[:, None]
+    high = elementwise.where(is_across, elementwise.maximum(column, row), 1)
+    ratio = elementwise.where(is_across, elementwise.minimum(column, row), 0) / high
+    back, v = conjugate_transpose(u), conjugate_transpose(vh)
+    change = _chain(back, da, v) / high
+    return _chain(v, (change + ratio * conjugate_transpose(change)) * (ratio / (1 - ratio * ratio) / high), back)
+
+
 class _PseudoInverse(_MatrixRoutine):
-    name, needed = "pinv", (0, 2)
+    name, needed = "pinv", (0, 1, 2)
 
     def tangents(self, operands: Sequence[Any], tangents: Sequence[Any]) -> list[Array | None]:
         """Golub and Pereyra's, for a matrix that keeps its rank."""
@@ -301,5 +313,14 @@ class _PseudoInverse(_MatrixRoutine):
         return [left + right - _chain(_chain(left, a) + _chain(p, da), p) - _chain(p, a, right)]
 
 
-def pseudo_inverse(a: Array, tolerances: Array) -> Array:
-    return _PseudoInverse()([a, tolerances], (a.shape[:0:-1], a.dtype))[0]
+class _TruncatedInverse(_PseudoInverse):
+    """For a tolerance that may drop more than rounding errors."""
+
+    def tangents(self, operands: Sequence[Any], tangents: Sequence[Any]) -> list[Array | None]:
+        (tangent,) = super().tangents(operands, tangents)
+        return [None if tangent is None else tangent + _across_the_cut(operands[0], tangents[0], operands[1])]
+
+
+def pseudo_inverse(a: Array, tolerances: Array, may_truncate: bool) -> Array:
+    routine = _TruncatedInverse() if may_truncate else _PseudoInverse()
+    return routine([a, tolerances], (a.shape[:0:-1], a.dtype))[0]

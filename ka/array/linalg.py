@@ -127,8 +127,11 @@ def _tolerances(stack: Array, batch: Ints, rtol: Any) -> Array:
 def pinv(x: Any, /, rcond: Any = None, *, rtol: Any = None) -> Array:
     """The pseudo-inverse. Singular values up to `rtol` times the largest count as zero. `rcond` is its older name."""
     stack, batch = stack_of(x, "pinv")
-    tolerances = _tolerances(stack, batch, rcond if rtol is None else rtol)
-    return _unstacked(batch, decompositions.pseudo_inverse(stack, tolerances))[0]
+    if rcond is not None and rtol is not None:
+        raise ValueError("rcond and rtol are two names for one thing. Give only one.")
+    rtol = rcond if rtol is None else rtol
+    is_rounding = rtol is None or (type(rtol) is float and rtol <= 100 * np.finfo(stack.dtype).eps)
+    return _unstacked(batch, decompositions.pseudo_inverse(stack, _tolerances(stack, batch, rtol), not is_rounding))[0]
 
 
 def matrix_rank(x: Any, /, *, rtol: Any = None) -> Any:
