@@ -12,6 +12,7 @@ from ka.array import linalg
 from ka.array.indexing import take
 from ka.array.manipulation import concat, flip, moveaxis
 from ka.array.operands import array_of, arrays_of, axes_of, axis_of, sliced
+from ka.bases import ArrayBase
 from ka.memory.arrays import Array
 from ka.memory.views import make_read_only
 
@@ -91,16 +92,22 @@ def _positions(x: Array, first: int = 0) -> Any:
     return np.arange(first, first + x.size).reshape(x.shape)
 
 
+def _on_host(obj: Any) -> Any:
+    """Under `ka.jit`, NumPy would hand a call with a ka.Array straight back."""
+    return np.asarray(obj) if isinstance(obj, ArrayBase) else obj
+
+
 def delete(arr: Any, obj: Any, axis: int | None = None) -> Any:
     """A copy without the indices that `obj` names along `axis`, or in C order."""
     x = array_of(arr)
-    return take(x, np.delete(np.arange(x.size if axis is None else x.shape[axis_of(axis, x.ndim)]), obj), axis)
+    extent = x.size if axis is None else x.shape[axis_of(axis, x.ndim)]
+    return take(x, np.delete(np.arange(extent), _on_host(obj)), axis)
 
 
 def insert(arr: Any, obj: Any, values: Any, axis: int | None = None) -> Any:
     """A copy with `values` before the indices that `obj` names along `axis`, or in C order."""
     x, new = arrays_of(arr, values)
-    sources = np.insert(_positions(x), obj, _positions(new, x.size), axis)
+    sources = np.insert(_positions(x), _on_host(obj), _positions(new, x.size), axis)
     return take(append(x, new.astype(x.dtype, copy=False)), sources)
 
 

@@ -305,7 +305,9 @@ def nan_to_num(x: Any, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = None
 
 def angle(z: Any, deg: bool = False) -> Any:
     """The argument of each complex number."""
-    return atan2(imag(z), real(z)) * (180 / math.pi) if deg else atan2(imag(z), real(z))
+    z = array_of(z)
+    radians = atan2(imag(z), real(z)) if z.dtype.kind == "c" else atan2(0, z)
+    return radians * (180 / math.pi) if deg else radians
 
 
 _SINC = Formula(formulas.sinc)

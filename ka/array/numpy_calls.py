@@ -15,8 +15,23 @@ import numpy as np
 
 import ka.array as xp
 from ka.array import elementwise, indexing, mapping
-from ka.array.operands import BOOL, array_of, arrays_of, axis_of, check_cast, deliver, home, output, placed, stretched
-from ka.dtypes import loop_types
+from ka.array.operands import (
+    BOOL,
+    INDEX,
+    array_of,
+    arrays_of,
+    axis_of,
+    check_cast,
+    deliver,
+    home,
+    is_scalar,
+    output,
+    placed,
+    promotable,
+    stretched,
+)
+from ka.array.reductions import wanted_dtype
+from ka.dtypes import category, loop_types, result_type
 from ka.errors import CompileError
 from ka.memory import geometry
 from ka.memory.arrays import Array
@@ -29,9 +44,12 @@ _C_ORDER = ("C", "K", "A")  # what ka.array makes is in C order
 
 def _copyto(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) -> None:
     target = output(dst)
-    if isinstance(src, Array | np.ndarray):
-        check_cast(src.dtype, target.dtype, casting)
-    target[...] = src if where is True else xp.where(where, src, target)
+    src = src if is_scalar(src) else placed(src, target.backend)
+    kind = promotable(src)
+    is_weak = type(kind) in (int, float, complex)
+    check_cast(result_type(target.dtype, kind) if is_weak else result_type(kind), target.dtype, casting)
+    # Converted first, as a common type could round the elements that stay.
+    target[...] = src if where is True else xp.where(where, target.backend.asarray(src, target.dtype), target)
 
 
 def _transpose(a: Any, axes: Any = None) -> Any:
@@ -61,6 +79,7 @@ def _take(a: Any, indices: Any, axis: int | None = None, out: Any = None, mode: 
     if mode != "raise":
         a, indices = arrays_of(a, indices)
         extent = a.size if axis is None else a.shape[axis_of(axis, a.ndim)]
+        indices = indices.astype(INDEX, copy=False) if indices.dtype.kind in "biu" else indices
         indices = indices % extent if mode == "wrap" else xp.clip(indices, 0, extent - 1)
     return xp.take(a, indices, axis, out=out)
 
@@ -96,6 +115,13 @@ def _meshgrid(*xi: Any, copy: bool = True, sparse: bool = False, indexing: str =
     return tuple([xp.meshgrid(*ones[:n], x, *ones[n + 1 :], indexing=indexing)[n] for n, x in enumerate(lines)])
 
 
+def _pinv(a: Any, rcond: Any = None, *, rtol: Any = _Parameter.empty) -> Array:
+    """NumPy has the standard's cut-off only if `rtol` is named."""
+    if rtol is _Parameter.empty:
+        return xp.linalg.pinv(a, 1e-15 if rcond is None else rcond)
+    return xp.linalg.pinv(a, rcond, rtol=rtol)
+
+
 def _array_equiv(a1: Any, a2: Any) -> bool:
     try:
         np.broadcast_shapes(np.shape(a1), np.shape(a2))
@@ -115,6 +141,7 @@ _SPELLINGS: dict[Any, Callable[..., Any]] = {
     np.empty_like: _like(None),
     np.full_like: _like(None),
     np.linalg.multi_dot: lambda arrays: reduce(xp.dot, arrays_of(*arrays)),
+    np.linalg.pinv: _pinv,
     np.linspace: _linspace,
     np.meshgrid: _meshgrid,
     np.ones_like: _like(1),
@@ -239,6 +266,14 @@ def _call(
     return deliver(result if where is True else xp.where(where, result, target), out)
 
 
+def _in_loop_type(ufunc: np.ufunc, x: Array, dtype: Any, out: Any) -> Array:
+    """In the type that NumPy reduces in, which `initial` does not change."""
+    if ufunc in (np.logical_and, np.logical_or):
+        return x.astype(BOOL, copy=False)
+    given = x.dtype if (dtype := wanted_dtype(dtype, x, out)) is None else np.dtype(dtype)
+    return x.astype(loop_types(ufunc, (given, given))[-1], copy=False)
+
+
 def _reduce(ufunc: np.ufunc, x: Any, axis: Any = 0, dtype: Any = None, initial: Any = None, **options: Any) -> Any:
     if ufunc not in _ASSOCIATIVE:
         return NotImplemented
@@ -246,22 +281,24 @@ def _reduce(ufunc: np.ufunc, x: Any, axis: Any = 0, dtype: Any = None, initial: 
     options |= {"axis": axis if x.ndim or axis not in (0, -1) else None}
     if ufunc in (np.add, np.multiply):
         return _REDUCTIONS[ufunc](x, dtype=dtype, initial=initial, **options)
-    x = x if dtype is None else x.astype(dtype, copy=False)
+    x = _in_loop_type(ufunc, x, dtype, options.get("out"))
     if ufunc in (np.minimum, np.maximum):
         return _REDUCTIONS[ufunc](x, initial=initial, **options)
     if options.pop("where", True) is not True:
         return NotImplemented
     if ufunc in _REDUCTIONS and initial is None:
         return _REDUCTIONS[ufunc](x, **options)
-    return xp.reduce(ufunc, x, 0 if initial is None and ufunc is np.hypot else initial, **options)
+    if initial is None and (ufunc is np.hypot or (ufunc is np.logaddexp and not x.size)):
+        initial = ufunc.identity
+    return xp.reduce(ufunc, x, None if initial is None else x.backend.full((), initial, x.dtype), **options)
 
 
 def _accumulate(ufunc: np.ufunc, x: Any, axis: int = 0, dtype: Any = None, out: Any = None) -> Any:
     if ufunc in (np.add, np.multiply):
         return (xp.cumsum if ufunc is np.add else xp.cumprod)(x, axis, dtype, out)
-    if ufunc in (np.logical_and, np.logical_or):
-        x = array_of(x).astype(BOOL)
-    return xp.accumulate(ufunc, x, axis=axis, dtype=dtype, out=out) if ufunc in _ASSOCIATIVE else NotImplemented
+    if ufunc not in _ASSOCIATIVE:
+        return NotImplemented
+    return xp.accumulate(ufunc, _in_loop_type(ufunc, array_of(x), dtype, out), axis=axis, dtype=dtype, out=out)
 
 
 def _outer(ufunc: np.ufunc, a: Any, b: Any, **options: Any) -> Any:
@@ -274,6 +311,9 @@ def _at(ufunc: np.ufunc, a: Any, key: Any, b: Any = None) -> Any:
         return NotImplemented
     target = output(a)
     shares = placed(b, target.backend)
+    if category(target.dtype) not in "fc" and category(shares.dtype) in "fc":  # NumPy would truncate after each share
+        raise TypeError(f"{ufunc.__name__}.at cannot add {shares.dtype} to {target.dtype}. Convert one with astype.")
+    shares = shares.astype(target.dtype, copy=False)  # before the sign changes, which could wrap around
     indexing.add_at(target, key, shares if ufunc is np.add else -shares)
     return None
 

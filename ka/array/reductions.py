@@ -28,7 +28,7 @@ from ka.array.operands import (
 )
 from ka.custom_rules import custom_rule
 from ka.device.recording import is_differentiating, thread
-from ka.dtypes import category, finfo, result_type
+from ka.dtypes import category, finfo, is_half, result_type
 from ka.memory.arrays import Array, as_dtype
 from ka.memory.backends import Backend
 from ka.memory.geometry import Ints
@@ -148,15 +148,19 @@ def prod(
 
 def _mean_where(x: Any, axis: Any, dtype: Any, keepdims: bool, where: Any, less: Any = 0) -> Any:
     x, where = arrays_of(x, where)
-    total = sum(x, axis, dtype, None, keepdims, where=where)
+    dtype = as_dtype(dtype)
+    total = sum(x, axis, np.float32 if is_half(dtype) else dtype, None, keepdims, where=where)
     count = elementwise.maximum(count_nonzero(stretched(where, x.shape), axis, keepdims=keepdims) - less, 0)
-    return (total / count.astype(result_type(total.dtype, np.float32))).astype(total.dtype, copy=False)
+    return (total / count.astype(result_type(total.dtype, np.float32))).astype(dtype, copy=False)
 
 
 def mean(
     x: Any, /, axis: Any = None, dtype: Any = None, out: Any = None, keepdims: bool = False, *, where: Any = True
 ) -> Any:
     """The mean along `axis`, or of all the elements. The mean of integers is a float64."""
+    if dtype is None and out is not None:
+        x = array_of(x)
+        dtype = result_type(inexact(x.dtype, x.backend), output(out).dtype)
     if where is True:
         return _reduce(_MEAN, x, axis, dtype, keepdims, out)
     x, where = arrays_of(x, where)
@@ -185,7 +189,8 @@ def std(
     *, correction: Any = None, where: Any = True,
 ) -> Any:  # fmt: skip
     """The square root of `var`."""
-    return deliver(elementwise.sqrt(var(x, axis, dtype, None, ddof, keepdims, correction=correction, where=where)), out)
+    variance = var(x, axis, dtype, None, ddof, keepdims, correction=correction, where=where)
+    return deliver(elementwise.sqrt(variance).astype(variance.dtype, copy=False), out)
 
 
 def min(

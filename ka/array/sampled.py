@@ -101,6 +101,9 @@ def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None, period
     at, points, values = arrays_of(x, xp, fp)
     if points.ndim != 1 or points.shape != values.shape or not points.size:
         raise ValueError(f"xp and fp must be vectors of one length, not of shapes {points.shape} and {values.shape}.")
+    beyond = [end for end in (left, right) if end is not None and values.dtype.kind != "c"]
+    if any(map(np.iscomplexobj, (at, points, *beyond))):
+        raise TypeError("interp needs real x and xp, and real left and right unless fp is complex.")
     real = reductions.inexact(np.dtype(int), at.backend)
     at, points = at.astype(real, copy=False), points.astype(real, copy=False)
     values = values.astype(result_type(real, values.dtype), copy=False)

@@ -55,7 +55,8 @@ def _extreme_number(extreme: Any, worst: float, x: Array, axis: Any, out: Any, k
     if category(x.dtype) not in "fc":
         return extreme(x, axis, out, keepdims)
     is_number = _is_number(x)
-    found = extreme(elementwise.where(is_number, x, worst), axis, None, keepdims)
+    stand_in = complex(worst, worst) if x.dtype.kind == "c" else worst
+    found = extreme(elementwise.where(is_number, x, stand_in), axis, None, keepdims)
     return deliver(elementwise.where(reductions.any(is_number, axis, None, keepdims), found, math.nan), out)
 
 

@@ -12,8 +12,8 @@ import numpy as np
 
 from ka.array import elementwise, linalg, manipulation, reductions
 from ka.array.arranging import diagonal
-from ka.array.operands import arrays_of, deliver
-from ka.dtypes import result_type
+from ka.array.operands import arrays_of, deliver, output
+from ka.dtypes import can_cast, result_type
 from ka.memory.arrays import Array
 
 _LETTERS = string.ascii_uppercase + string.ascii_lowercase
@@ -87,19 +87,22 @@ def einsum(*operands: Any, out: Any = None, dtype: Any = None, optimize: Any = F
     subscripts, given = _spelled(operands)
     arrays = arrays_of(*given)
     np.einsum(subscripts, *[np.zeros((1,) * x.ndim) for x in arrays])  # NumPy checks the subscripts
-    inputs, arrow, output = subscripts.partition("->")
+    inputs, arrow, wanted = subscripts.partition("->")
     spare = [x.ndim - len(term.replace("...", "")) for x, term in zip(arrays, inputs.split(","))]
     labels = list(map(_labels, inputs.split(","), spare))
     if not arrow:
-        output = "..." + "".join(letter for letter in _LETTERS if inputs.count(letter) == 1)
-    kept, lengths = _labels(output, max(spare)), dict[str, int]()
+        wanted = "..." + "".join(letter for letter in _LETTERS if inputs.count(letter) == 1)
+    kept, lengths = _labels(wanted, max(spare)), dict[str, int]()
     for label, length in (pair for own, x in zip(labels, arrays) for pair in zip(own, x.shape)):
         if lengths.get(label, 1) == 1:
             lengths[label] = length
         elif length not in (1, lengths[label]):
             shapes = ", ".join(str(x.shape) for x in arrays)
             raise ValueError(f"{subscripts!r} does not suit the shapes {shapes}: {lengths[label]} meets {length}.")
-    dtype = result_type(*[x.dtype for x in arrays]) if dtype is None else dtype
+    if dtype is None:  # as in NumPy, a wider `out` widens the computation
+        dtype = result_type(*[x.dtype for x in arrays], *([] if out is None else [output(out).dtype]))
+    elif lossy := [x.dtype for x in arrays if not can_cast(x.dtype, np.dtype(dtype))]:
+        raise TypeError(f"einsum cannot safely convert {lossy[0]} to {np.dtype(dtype)}. Convert it with astype.")
     factors = [_factor(x.astype(dtype, copy=False), own, lengths) for x, own in zip(arrays, labels)]
 
     def needed(pair: tuple[int, int]) -> set[str]:

@@ -19,7 +19,8 @@ from ka.tracebacks import calling_line
 from ka.tracked import Tracked, example
 
 ASK_LAYOUT = frozenset({np.shape, np.ndim, np.size, np.result_type, np.iscomplexobj, np.isrealobj, np.can_cast})
-_ALWAYS_HOST = frozenset({np.swapaxes, np.searchsorted})  # NumPy would call the method, and so give a ka.Array
+# NumPy's own code would give a ka.Array, or a view where it promises a copy, or would need more of an ndarray.
+_ALWAYS_HOST = frozenset({np.swapaxes, np.searchsorted, np.tile, np.take_along_axis})
 
 
 def mapped(function: Callable[[Any], Any], value: Any) -> Any:

@@ -114,6 +114,70 @@ def test_numpy_follows_jitted_arrays(name, convert):
         assert all(isinstance(each, ka.Array) != (convert is np.array) for each in found)
 
 
+def changed(function, x, *args, **options):
+    function(x := x.copy(), *args, **options)
+    return x
+
+
+SMALL = np.array([[100, 7, 90], [120, 3, 80]], np.int8)
+RARE_TYPES = {
+    "einsum into a wider out": (SMALL, lambda x: np.einsum("ij,ij->i", x, x, out=np.zeros_like(x[:, 0], int))),
+    "reduce into a wider out": (SMALL, lambda x: np.hypot.reduce(x, out=np.zeros_like(x[0], float))),
+    "accumulate into a wider out": (SMALL, lambda x: np.hypot.accumulate(x, out=np.zeros_like(x, float))),
+    "mean into a wider out": (X.astype("f4"), lambda x: np.mean(x, 1, out=np.zeros_like(x[:, 0], float))),
+    "initial of another type": (SMALL, lambda x: np.fmin.reduce(x, initial=5.5)),
+    "reduce of nothing": (X[:0], np.logaddexp.reduce),
+    "mean of many halves": (np.full((1, 4), 30_000, "f2"), lambda x: np.mean(x, 1, where=MASK)),
+    "std as an integer": (SMALL, lambda x: np.std(x, dtype=int)),
+    "subtracting unsigned numbers": (W, lambda x: changed(np.subtract.at, x, [0, 0], np.uint8(3))),
+    "copyto beside large integers": (
+        np.arange(4) + 2**60,
+        lambda x: changed(np.copyto, x, W, casting="unsafe", where=MASK),
+    ),
+    "narrow indices": (np.arange(200.0), lambda x: np.take(x, np.int8([-1, 100]), mode="wrap")),
+    "nanmin of infinities": (np.array([complex(np.inf, 1), np.nan]), np.nanmin),
+    "angle of truths": (MASK, np.angle),
+    "pinv": (np.diag([1, 7e-16]), lambda x: (np.linalg.pinv(x), np.linalg.pinv(x, rtol=None))),
+}
+
+
+@pytest.mark.parametrize("name", RARE_TYPES)
+def test_keywords_with_rare_types(name):
+    x, case = RARE_TYPES[name]
+    found, expected = members(ka.jit(lambda x: case(x))(ka.array.asarray(x))), members(case(x))
+    check(found, expected)
+    if x.dtype == int:
+        assert found[0].tolist() == expected[0].tolist()
+
+
+@pytest.mark.parametrize(
+    ("error", "case"),
+    [
+        (TypeError, lambda x: np.add.at(x.astype(int), [0, 0], 1.5)),
+        (TypeError, lambda x: np.copyto(x.astype(int), 1.5)),
+        (TypeError, lambda x: np.einsum("i,i", x, x, dtype=int)),
+        (TypeError, lambda x: np.interp(x * 1j, GRID, W)),
+        (ValueError, lambda x: np.linalg.pinv(x[None], 0.1, rtol=0.2)),
+        (ka.LaunchError, lambda x: np.delete(x, np.argmax(x))),
+    ],
+)
+def test_what_would_lose_part_of_an_argument_is_refused(error, case):
+    with pytest.raises(error):
+        ka.jit(case)(ka.array.asarray(W))
+
+
+def test_numpy_tiles_and_takes_a_plain_array():
+    x = ka.array.asarray(X, copy=True)
+    np.tile(x, 1).fill(0)
+    check([x, np.take_along_axis(x, np.array([5, 0]), None)], [X, X.ravel()[[5, 0]]])
+
+
+def test_pinv_follows_the_singular_values_that_it_drops():
+    a, direction, step = X + 1j * X[::-1] ** 2, np.cos(np.arange(12.0)).reshape(X.shape) * (1 + 2j), 1e-6
+    slope = (np.linalg.pinv(a + step * direction, 0.5) - np.linalg.pinv(a - step * direction, 0.5)) / (2 * step)
+    check([ad.jvp(lambda a: np.linalg.pinv(a, 0.5), (a,), (direction,))[1]], [slope], 1e-8)
+
+
 def test_numpy_follows_differentiated_floats():
     def cost(a, b):
         bounded = np.clip(a, 0, 1) * np.where(b > 0, b, 0) + np.arctan2(a, b)
