@@ -34,7 +34,7 @@ def arrays(n):
     return ", ".join(f"x{j}" for j in range(n)), lines, [duplicated(4) for _ in range(n + 1)]
 
 
-def reverse_source(write, n, folder):
+def reverse_source(write, n, folder, backend="cpu"):
     parameters, lines, args = write(n)
     path = folder / f"grown{n}.py"
     head = f"import ka\n@ka.kernel\ndef grown(y, {parameters}):\n    i = ka.global_id()\n"
@@ -42,7 +42,7 @@ def reverse_source(write, n, folder):
     spec = importlib.util.spec_from_file_location(path.stem, path)
     spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
     with cProfile.Profile() as profile:
-        source = ad.inspect(module.grown, *args, ndrange=4, backend="cpu", stage="source")
+        source = ad.inspect(module.grown, *args, ndrange=4, backend=backend, stage="source")
     return source, pstats.Stats(profile).total_calls
 
 
@@ -52,6 +52,12 @@ def test_ten_times_the_kernel_is_at_most_fifteen_times_the_work(write, tmp_path)
     (small, few), (large, many) = (reverse_source(write, n, tmp_path) for n in (8, 80))
     assert len(large) <= 15 * len(small) and many <= 15 * few
     assert max(block.count("\n") for block in re.split(r"(?m)^\S+:|= phi |= alloca ", large)) < 1.1 * MAX_BLOCK
+
+
+@pytest.mark.parametrize("write", [carried, stores, arrays])
+def test_the_gpus_passes_grow_no_faster(write, tmp_path, device):
+    _, few, many = (reverse_source(write, n, tmp_path, device)[1] for n in (2, 8, 80))
+    assert many <= 15 * few
 
 
 def test_a_large_triangle_of_loops_is_not_unrolled():

@@ -38,7 +38,7 @@ def warm(monkeypatch):
             call()
             if not repeat.resolved:
                 return
-        pytest.fail("the call never became warm")
+        pytest.fail(f"the call never became warm: {sites.why_off() or 'the launcher is on'}")
 
     repeat.resolved = repeat.handed = 0
     monkeypatch.setattr(calls, "resolve", partial(counted, "resolved", calls.resolve))

@@ -83,9 +83,9 @@ class _Accumulator(Rewriter):
         self.cells: dict[Hashable, _CellTotal] = {}
         self.numbers: dict[Hashable, int] = {}
         self.fixed: dict[Value, _Invariant] = {}
-        coarse = coarse_axis(len(source.axes))
+        coarse, takes_rows = coarse_axis(len(source.axes)), can_coarsen(source)
         for op in source.body.walk():
-            is_own_id = can_coarsen(source) and (op.name == "local_id" or (op.name == "position" and op.attr != coarse))
+            is_own_id = takes_rows and (op.name == "local_id" or (op.name == "position" and op.attr != coarse))
             if is_own_id or (op.name in _OF_THE_GROUP and not op.result.type.is_float):
                 if None not in (operands := [self._number(arg) for arg in op.args]):
                     depth = 1 + max([self.fixed[arg].depth for arg in op.args if arg in self.fixed], default=0)
