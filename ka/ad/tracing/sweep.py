@@ -22,7 +22,7 @@ from ka.launch.dispatch import kernel
 from ka.memory import overlap
 from ka.memory.arrays import Array
 from ka.memory.structured import float_parts
-from ka.memory.views import current_queue
+from ka.memory.views import assign_to, current_queue
 from ka.program.record import BufferView
 
 
@@ -102,8 +102,12 @@ class Sweep:
 
     def add_share(self, view: BufferView, share: Array) -> None:
         """To the adjoint of a view of real numbers, no two of which overlap."""
+        is_first = view.buffer not in self.shadows.buffers
         shadow = self.shadows.view(view, complete=False)
-        add_into(shadow, share)
+        if is_first and not overlap.overlaps_itself(shadow):
+            assign_to(shadow, share)  # `ka.jit` sees through a copy, but not through a sum with zeros
+        else:
+            add_into(shadow, share)
         if shadow.dtype.char == "f":
             self._drain_if_filled(current_queue(shadow.backend), view, shadow, 1)
 

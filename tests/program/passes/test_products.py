@@ -142,3 +142,10 @@ def test_a_gpu_joins_a_small_launch_whose_loop_is_in_a_branch(gathering_interpre
     for _ in range(3):
         np.testing.assert_allclose(jitted(*arrays).numpy(), 2 * np.where(x < 1, rows.sum(1), x - 1))
     assert "elementwise+mend" in jitted.inspect(*arrays)
+
+
+def test_a_first_share_is_written_straight_into_the_gradient():
+    a, b = random((100, 100), (100, 100))
+    (da, db), listing = third_call(lambda a, b: xp.sum((a @ b) ** 2) / 2, CPU, a, b)
+    np.testing.assert_allclose([da, db], [a @ b @ b.T, a.T @ a @ b], atol=1e-9)
+    assert "_add" not in listing and "copy" not in listing
