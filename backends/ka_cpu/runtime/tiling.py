@@ -11,6 +11,7 @@ from ka_cpu.binary import AtomicArray, Traits
 
 _TILE_CYCLES = 10_000  # the least work that is worth a tile
 _TILES_PER_THREAD = {True: 16, False: 64}  # by whether all items take about as long
+_LONG_ROW = 4096  # items. In shorter pieces of rows, the processor cannot fetch ahead
 _COPY_BYTES = 64 << 20  # of one array's copies, for all threads
 
 
@@ -61,7 +62,10 @@ def cut(
         # A copy costs about a cycle an element to clear and to merge; a lock, about twenty an update.
         cost = footprint.elements * threads / max(items * update.per_item, 1)
         may_copy = update.reduction and footprint.nbytes * threads <= _COPY_BYTES
-        if _at_once(extents, tried, narrower) >= enough and narrower and not (may_copy and cost < 0.001):
+        row = traits.lane_axis
+        has_short_rows = not traits.sees_groups and tried[row] < min(lengths[row], _LONG_ROW)
+        is_cheap = may_copy and cost < (0.1 if has_short_rows else 0.001)
+        if _at_once(extents, tried, narrower) >= enough and narrower and not is_cheap:
             reach, lengths = narrower, tried
         elif may_copy and cost < 4:
             copied.append(update)

@@ -94,6 +94,14 @@ def test_tiles_on_a_ring_never_meet(threads):
     assert coloured > 5
 
 
+@pytest.mark.parametrize(("shape", "is_copied"), [((1024, 1024), True), ((4, 1024), False), ((64, 1 << 17), False)])
+def test_threads_copy_the_sums_of_columns_rather_than_take_short_rows(shape, is_copied):
+    update = AtomicArray(ArrayArgument(0, 0, "float64", False), 2, "add", {1: 0}, 1.0)
+    traits = Traits(2, False, False, 1, (8, 4), 100.0, True, (), 0, (update,), ())
+    made = tiling.cut(traits, shape, [1, 1], 2, [tiling.Footprint(shape[1], 8 * shape[1])])
+    assert not made.flags and bool(made.copied) == is_copied
+
+
 def test_a_periodic_scatter_needs_no_locks_unless_it_goes_round_twice(tmp_path):
     script = """
         import numba
