@@ -92,8 +92,9 @@ def pack_command(command: Command, numbers: dict[Allocation, int]) -> PackedComm
 
 
 def _fits_replay(command: PackedCommand | Command) -> bool:
-    code = command.code if isinstance(command, PackedCommand) else None
-    return isinstance(command, PackedCommand) and (code is None or (code.fits_graph and code.fits_replay))
+    if not isinstance(command, PackedCommand):
+        return False
+    return command.code is None or (command.code.fits_graph and command.code.fits_replay)
 
 
 class CommandRunner:
