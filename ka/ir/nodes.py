@@ -146,6 +146,10 @@ class Block:
             else:
                 pending.pop()
 
+    def all_blocks(self) -> list[Block]:
+        """Itself and every block inside it. The list is complete, so the caller may change their ops."""
+        return [self, *[block for op in self.walk() for block in op.blocks]]
+
     def op_names(self) -> set[OpName]:
         """Of all the ops inside it."""
         return {op.name for op in self.walk()}

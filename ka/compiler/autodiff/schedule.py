@@ -30,7 +30,7 @@ def compute_late(kernel: Kernel, shadows: Container[Memory | None]) -> None:
             for inner in op.walk()
         )
 
-    for block in (kernel.body, *(block for op in ops for block in op.blocks)):
+    for block in kernel.body.all_blocks():
         _reorder(block, {op for op in block.ops if can_wait(op)})
 
 

@@ -94,7 +94,7 @@ def drop_unread(t: Trace) -> None:
         return
     ops = list(t.kernel.body.walk())
     unread = set[Memory | None](t.small_memories) - {op.memory for op in ops if op.name != "store"}
-    for block in [t.kernel.body, *(block for op in ops for block in op.blocks)]:
+    for block in t.kernel.body.all_blocks():
         block.ops = [op for op in block.ops if op.memory not in unread]
     for memory in t.small_memories:
         memory.release()

@@ -59,7 +59,7 @@ def fuse_guarded_sums(kernel: Kernel) -> Kernel:
         return kernel
     uses = Counter(value for op in ops for values in (op.args, *(b.yields for b in op.blocks)) for value in values)
     sums: dict[Op, int] = {}  # which operand of each is a product that nothing else uses
-    for block in (kernel.body, *(block for op in ops for block in op.blocks)):
+    for block in kernel.body.all_blocks():
         near = {op.result for op in block.ops if (op.name == "mul_zero" or op.attr == GUARD) and uses[op.result] == 1}
         sums |= {op: n for op in block.ops if op.name == "add" for n in (0, 1) if op.args[n] in near}
     return _Fuser(kernel, sums).run() if sums else kernel

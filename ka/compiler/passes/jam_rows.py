@@ -127,7 +127,7 @@ def _share_out(olds: Sequence[Value], news: Sequence[Value], items: _Items) -> N
 def _merge_adds(kernel: Kernel) -> None:
     """In place: a block's adds to one cell become one. Shares that are widened are summed first only in pairs."""
     accesses, builder = Accesses(kernel), Builder(kernel)
-    for block in [kernel.body, *(block for op in kernel.body.walk() for block in op.blocks)]:
+    for block in kernel.body.all_blocks():
         cells: dict[tuple[Memory, tuple[Value, ...]], list[Op]] = {}
         for op in block.ops:
             if op.name == "atomic" and op.array.type.size >= 4 and accesses.reduction(op.array) == "add":

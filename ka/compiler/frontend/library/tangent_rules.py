@@ -100,7 +100,7 @@ def _is_self_contained(t: Trace, block: Block, outside: set[Memory]) -> bool:
 def _closed(t: Trace, block: Block, position: int, captured: list[Value]) -> Block:
     """A copy that takes the captured values as parameters from that position on."""
     read = {None, *(op.memory for op in block.walk() if op.name == "load")}
-    for each in [block, *(inner for op in block.walk() for inner in op.blocks)]:
+    for each in block.all_blocks():
         each.ops = [op for op in each.ops if op.memory in read]
     block.params[position:position] = captured
     return Rewriter(t.kernel).copy_block(block) if captured else block

@@ -37,8 +37,7 @@ class MemoryPrinter(ValuePrinter):
         adds, body = self.plan.joint_adds, self.plan.body
         if len(adds) > _MAX_INLINED_ADDS[self.plan.is_fast]:
             return True
-        blocks = [body, *[block for op in body.walk() for block in op.blocks]]
-        return any(sum(op in adds for op in block.ops) > _MAX_INLINED_IN_A_BLOCK for block in blocks)
+        return any(sum(op in adds for op in block.ops) > _MAX_INLINED_IN_A_BLOCK for block in body.all_blocks())
 
     def declarations(self) -> tuple[list[str], int, bool]:
         """Of the local and private arrays. Also the bytes of local memory, and whether a launch must ask for them."""
